@@ -1,0 +1,1 @@
+"""Chooses scales and codes from sample data, before any training step."""

@@ -1,0 +1,41 @@
+"""One block with its calibration data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from hf_qat.calibration.batches import Batch
+from hf_qat.calibration.stacks import Call
+from hf_qat.calibration.stream import Stream
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.trainable import TrainableLayer
+
+
+@dataclass(frozen=True)
+class Side:
+    """What a block receives in one of the two models: the float one, or the one quantized so far."""
+
+    calls: Sequence[Call]
+    inputs: Stream
+
+    def run(self, index: int) -> Tensor:
+        return self.calls[index](self.inputs[index])
+
+    def outputs(self) -> Stream:
+        return Stream(map(self.run, range(len(self.calls))))
+
+
+@dataclass(frozen=True)
+class Block:
+    module: nn.Module
+    batches: Sequence[Batch]
+    original: Side
+    quantized: Side
+    targets: Stream
+    """The float block's outputs in the float model."""
+
+    @cached_property
+    def layers(self) -> list[TrainableLayer]:
+        return list(find_layers(self.module, TrainableLayer).values())

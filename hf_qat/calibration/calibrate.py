@@ -1,0 +1,105 @@
+"""Takes a model from round-to-nearest to a calibrated grid, one block at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.calibration.batches import Batch, collect
+from hf_qat.calibration.block import Block, Side
+from hf_qat.calibration.layerwise import round_block
+from hf_qat.calibration.loose import round_loose
+from hf_qat.calibration.reconstruction import reconstruct
+from hf_qat.calibration.rounding import round_layer
+from hf_qat.calibration.stacks import Stack, Trace, find_stacks
+from hf_qat.errors import QATError
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.trainable import TrainableLayer, standing_in, trainable_layers, unquantized
+from hf_qat.log import logger, progress
+
+DEFAULT_TOKENS = 32_768
+DEFAULT_PASSES = 2
+
+
+def calibrate(
+    model: PreTrainedModel,
+    batches: Iterable[Mapping[str, Any] | Tensor],
+    max_tokens: int = DEFAULT_TOKENS,
+    reconstruction_passes: int = DEFAULT_PASSES,
+) -> None:
+    """Chooses the scales and codes that best reproduce the model's float outputs on `batches`.
+
+    It overwrites the latent weights, so copy the teacher first. It computes in the dtype of an enclosing
+    autocast, and leaves the random state and the training mode as they were.
+
+    Args:
+        model: A model loaded with `quantization_config=QATConfig()`.
+        batches: What the model's forward pass takes, or tensors of token ids. They are read once.
+        max_tokens: Reading stops at the batch that reaches this many tokens.
+        reconstruction_passes: How often gradient descent on each block goes over the data; 0 only rounds.
+    """
+    layers = list(trainable_layers(model).values())
+    if max_tokens < 1 or reconstruction_passes < 0:
+        raise QATError(
+            "Calibration cannot work: use max_tokens above 0 and reconstruction_passes of 0 or more."
+        )
+    with _undisturbing(model), torch.no_grad():
+        data = collect(model, batches, max_tokens)
+        _warn_if_scarce(layers, data)
+        for layer in layers:
+            layer.forget_grid()
+        with unquantized(layers):
+            stacks = find_stacks(model, data[0])
+            originals = [stack.trace(model, data) for stack in stacks]
+            stacked = {part for stack in stacks for block in stack.blocks for part in block.modules()}
+            round_loose(model, [layer for layer in layers if layer not in stacked], data)
+        for stack in stacks:
+            _calibrate_stack(stack, originals.pop(0), stack.trace(model, data), data, reconstruction_passes)
+        for layer in layers:
+            layer.calibrated = True
+
+
+def _calibrate_stack(
+    stack: Stack, original: Trace, quantized: Trace, data: Sequence[Batch], passes: int
+) -> None:
+    generator = torch.Generator().manual_seed(0)
+    float_inputs, inputs = original.inputs, quantized.inputs
+    for index in progress(range(len(stack.blocks)), "Calibrating", "block"):
+        module = stack.blocks[index]
+        float_side, side = Side(original.calls[index], float_inputs), Side(quantized.calls[index], inputs)
+        with unquantized(find_layers(module, TrainableLayer).values()):
+            block = Block(module, data, float_side, side, float_side.outputs())
+        if block.layers:
+            round_block(block, range(len(data)))
+            for layer in block.layers:
+                if not layer.calibrated:  # the data never reached it
+                    round_layer(layer, layer.matrix, None)
+            if passes:
+                reconstruct(block, passes * len(data), generator)
+        if index + 1 < len(stack.blocks):
+            with standing_in({layer: layer.quantized().dequantize() for layer in block.layers}):
+                float_inputs, inputs = block.targets, side.outputs()
+
+
+def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:
+    tokens, width = sum(batch.tokens for batch in data), max(layer.matrix.shape[1] for layer in layers)
+    if tokens < 2 * width:
+        logger.warning(
+            "%d tokens are few for calibrating layers with %d inputs, and quality will suffer: give %d or more.",
+            *(tokens, width, 8 * width),
+        )
+
+
+@contextmanager
+def _undisturbing(model: PreTrainedModel) -> Iterator[None]:
+    modes: dict[nn.Module, bool] = {module: module.training for module in model.modules()}
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        model.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode

@@ -1,0 +1,96 @@
+"""Gradient descent on a block's codes, scales, norms and biases, towards the float block's output.
+
+Unlike rounding layer by layer, it sees through attention and gating (as in BRECQ, Li et al. 2021, AutoRound,
+Cheng et al. 2024, and EfficientQAT, Chen et al. 2024).
+"""
+
+import torch
+from torch import Tensor
+
+from hf_qat.calibration.block import Block
+from hf_qat.grid.quantize import from_steps, learned_scale, step_limits, to_steps
+from hf_qat.kernels.device import ambient_dtype
+from hf_qat.layers.trainable import TrainableLayer, standing_in
+
+_CODE_RATE = 0.003
+"""In steps of the grid."""
+_GAIN_RATE = 0.001
+"""As a share of the value."""
+_CHECKED_BATCHES = 4
+
+
+def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
+    """Leaves the block as it was unless its error falls."""
+    grids = {layer: _Grid(layer) for layer in block.layers}
+    vectors = [p for p in block.module.parameters() if p.ndim == 1 and p.requires_grad]
+    originals = [vector.detach().clone() for vector in vectors]
+    checked = range(min(_CHECKED_BATCHES, len(block.batches)))
+
+    def error(index: int) -> Tensor:
+        with standing_in({layer: grid.weight() for layer, grid in grids.items()}):
+            difference = block.quantized.run(index).float() - block.targets[index]
+        return block.batches[index].weighted(difference).square().sum()
+
+    before = sum(float(error(index)) for index in checked)
+    if not 0 < before < torch.inf:
+        return
+    optimizer = torch.optim.Adam(
+        [
+            {"params": [grid.steps for grid in grids.values()], "lr": _CODE_RATE},
+            {"params": [grid.log_gain for grid in grids.values()], "lr": _GAIN_RATE},
+            *({"params": [v], "lr": _GAIN_RATE * float(v.abs().median())} for v in vectors),
+        ],
+        betas=(0.9, 0.99),
+        eps=1e-12,
+        fused=True,
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    # Adam ignores the loss's size. This one keeps fp16 gradients in range.
+    loss_scale = (block.targets[0].numel() * len(checked) / before) ** 0.5 / 16
+    for index in _shuffled(len(block.batches), steps, generator):
+        # Unlike backward(), this does not set off the hooks of data parallelism.
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(error(index) * loss_scale, learned, allow_unused=True)
+        for parameter, gradient in zip(learned, gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        torch.clear_autocast_cache()  # it would hold on to the biases of the step before
+        for grid in grids.values():
+            grid.steps.clamp_(*grid.limits)
+
+    if sum(float(error(index)) for index in checked) < before:
+        for grid in grids.values():
+            grid.store()
+    else:
+        for vector, original in zip(vectors, originals, strict=True):
+            vector.copy_(original)
+        torch.clear_autocast_cache()
+
+
+class _Grid:
+    """A layer's weight in steps of its grid, so that one learning rate suits every group."""
+
+    def __init__(self, layer: TrainableLayer) -> None:
+        self._layer = layer
+        self.limits = step_limits(layer.zero_point, layer.scheme)
+        self.steps = (
+            to_steps(layer.matrix.contiguous(), layer.base_scale).clamp_(*self.limits).requires_grad_()
+        )
+        self.log_gain = torch.zeros_like(layer.base_scale, requires_grad=True)
+
+    def weight(self) -> Tensor:
+        scale = learned_scale(self._layer.base_scale, self.log_gain)
+        return from_steps(self.steps, scale, ambient_dtype(scale.device))
+
+    def store(self) -> None:
+        scale = learned_scale(self._layer.base_scale, self.log_gain)
+        self._layer.set_grid(scale, self._layer.zero_point)
+        self._layer.matrix.copy_((self.steps * scale.unsqueeze(-1)).flatten(-2))
+
+
+def _shuffled(count: int, steps: int, generator: torch.Generator) -> list[int]:
+    passes = [torch.randperm(count, generator=generator) for _ in range(-(-steps // count))]
+    return torch.cat(passes)[:steps].tolist()

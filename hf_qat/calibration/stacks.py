@@ -1,0 +1,143 @@
+"""Finds a model's stacks of blocks, and records their arguments so that each block can run on its own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.calibration.batches import Batch
+from hf_qat.calibration.stream import Stream
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.trainable import TrainableLayer
+
+
+class StopForward(Exception):
+    """Raised by a hook that has seen all that it needs."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A block and its arguments for one batch, but for the hidden states."""
+
+    block: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden_states(self.block(hidden, *self.args, **self.kwargs))
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Stream
+    """Of the first block."""
+    calls: list[list[Call]]
+    """By block, then by batch."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Blocks that each take the output of the one before."""
+
+    blocks: list[nn.Module]
+    passes_only_hidden: bool
+
+    def trace(self, model: PreTrainedModel, batches: Sequence[Batch]) -> Trace:
+        calls: list[list[Call]] = [[] for _ in self.blocks]
+
+        def first_inputs() -> Iterator[Tensor]:
+            for batch in batches:
+                with _skipped(self.blocks if self.passes_only_hidden else []):
+                    seen = _record(model, batch, self.blocks)
+                for of_block, (call, _, _) in zip(calls, seen, strict=True):
+                    of_block.append(call)
+                yield seen[0][1]
+
+        return Trace(Stream(first_inputs()), calls)
+
+
+def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:
+    """The outermost lists of modules that, tried on `batch`, give the same outputs when run one by one."""
+    stacks = []
+    for blocks in _module_lists(model):
+        seen = _record(model, batch, blocks)
+        if [call.block for call, _, _ in seen] == blocks and _replays(seen):
+            stacks.append(Stack(blocks, all(isinstance(output, Tensor) for _, _, output in seen)))
+    return stacks
+
+
+def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
+    def stop(module: nn.Module, args: Any) -> None:
+        raise StopForward
+
+    head = model.get_output_embeddings()
+    with nullcontext() if head is None else head.register_forward_pre_hook(stop), suppress(StopForward):
+        model(**batch.inputs)
+
+
+def hidden_states(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def _module_lists(module: nn.Module) -> Iterator[list[nn.Module]]:
+    for child in module.children():
+        if not isinstance(child, nn.ModuleList):
+            yield from _module_lists(child)
+        elif find_layers(child, TrainableLayer):
+            yield list(child)
+
+
+def _record(model: PreTrainedModel, batch: Batch, blocks: list[nn.Module]) -> list[tuple[Call, Any, Any]]:
+    """The call, input and output of each block."""
+    seen = []
+
+    def watch(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        kwargs = dict(kwargs)
+        hidden = args[0] if args else kwargs.pop("hidden_states", None)
+        seen.append((Call(block, args[1:], kwargs), hidden, output))
+
+    with ExitStack() as hooks:
+        for block in set(blocks):
+            hooks.enter_context(block.register_forward_hook(watch, with_kwargs=True))
+        run_without_head(model, batch)
+    return seen
+
+
+def _replays(seen: list[tuple[Call, Any, Any]]) -> bool:
+    hidden = seen[0][1]
+    if not isinstance(hidden, Tensor) or len({call.block for call, _, _ in seen}) < len(seen):
+        return False
+    for call, given, output in seen:
+        if not (isinstance(given, Tensor) and _same(hidden, given)):
+            return False
+        hidden = call(given)
+        if not _same(hidden, hidden_states(output)):
+            return False
+    return True
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second.to(first), 1e-2, 1e-4, equal_nan=True)
+
+
+@contextmanager
+def _skipped(blocks: list[nn.Module]) -> Iterator[None]:
+    """Inside, the blocks hand their input on, so that recording their arguments costs nothing."""
+
+    def identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden_states
+
+    own: list[Callable[..., Any] | None] = [vars(block).get("forward") for block in blocks]
+    for block in blocks:
+        block.forward = identity
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, own, strict=True):
+            del block.forward
+            if forward is not None:  # Accelerate's device hooks live there
+                block.forward = forward

@@ -1,0 +1,1 @@
+"""Training text: read from files or the Hub, or written by the model itself."""

@@ -1,0 +1,80 @@
+"""Has a language model write its own training text (as in LLM-QAT, Liu et al. 2023)."""
+
+import inspect
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_qat.data.decoding import decoding_attention, preallocated_cache, rows_that_fit
+from hf_qat.layers.head import HeadSplit
+from hf_qat.log import progress
+
+FREE = -1
+"""In a prompt, a position that the model fills."""
+
+
+def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, seed: int) -> Tensor:
+    """`[rows, length]` openings.
+
+    Most rows open with a random token, which spreads the text over topics and languages and shows calibration
+    many first tokens, whose activations are unlike any other's. Every fourth opens a document. For a chat
+    model, half open a user's turn.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
+    start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
+    always_first = [start] if tokenizer("a")["input_ids"][0] == start else []
+    user_turn = _user_turn(tokenizer)
+    prompts = torch.full((rows, length), FREE)
+    for row, choice in enumerate(torch.randint(len(ordinary), (rows,), generator=generator).tolist()):
+        opening = [*always_first, ordinary[choice]]
+        if row % 2 and 0 < len(user_turn) <= length // 2:
+            opening = user_turn
+        elif row % 4 == 0 and start is not None:
+            opening = [start]
+        prompts[row, : len(opening)] = torch.tensor(opening)
+    return prompts
+
+
+@torch.no_grad()
+def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Fills the prompts at temperature 1. Yields batches of tokens with the features before the head."""
+    rows, length = prompts.shape
+    split = HeadSplit(model)
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(rows, length, generator=generator)
+    batch_count = -(-rows // rows_that_fit(model, length))
+    batches = zip(prompts.tensor_split(batch_count), draws.tensor_split(batch_count), strict=True)
+    for number, (tokens, draw) in enumerate(batches, 1):
+        tokens, draw = tokens.to(model.device, copy=True), draw.to(model.device)
+        cache, steps = preallocated_cache(model, length), []
+        with decoding_attention(model):
+            for position in progress(range(length), f"Writing text {number}/{batch_count}", "token"):
+                inputs = {"input_ids": tokens[:, position, None], cache_name: cache, "use_cache": True}
+                features, head = split.run(model, inputs)
+                steps.append(features[:, 0])
+                if position + 1 < length:
+                    drawn = _draw(head.logits(features[:, 0]), draw[:, position, None])
+                    tokens[:, position + 1] = tokens[:, position + 1].where(
+                        tokens[:, position + 1] != FREE, drawn
+                    )
+        yield tokens.cpu(), torch.stack(steps, 1).cpu()
+
+
+def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    """By the inverse of the distribution: one random number a row, where `multinomial` takes one a class."""
+    cumulative = logits.softmax(-1).cumsum_(-1)
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    return drawn[:, 0].clamp_max(logits.shape[-1] - 1)
+
+
+def _user_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The chat template up to where the user speaks (as in Magpie, Xu et al. 2024)."""
+    if not tokenizer.chat_template:
+        return []
+    marker = "HF_QAT_USER_TEXT"
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    return tokenizer(chat.partition(marker)[0], add_special_tokens=False)["input_ids"]

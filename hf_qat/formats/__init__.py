@@ -1,0 +1,1 @@
+"""The saved format: tensor names, the config that describes them, and the writer."""

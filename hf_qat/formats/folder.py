@@ -1,0 +1,76 @@
+"""Reading a model's folder, and replacing its files without leaving half of one."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers.utils import CONFIG_NAME, cached_file
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.formats.manifest import Manifest
+
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+def read_config(name_or_path: str | Path, **hub_options: Any) -> dict[str, Any]:
+    """The config.json of a folder or a Hub model, as it is written."""
+    name, path = str(name_or_path), Path(name_or_path)
+    if path.is_file():
+        raise QATError(f"{name} is a file: give the model's folder or its Hub id.")
+    if not path.exists() and (path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
+        raise QATError(f"The model folder {name} does not exist: check the path, or give a Hub id.")
+    if path.is_dir() and not (path / hub_options.get("subfolder", "") / CONFIG_NAME).is_file():
+        raise QATError(f"{name} holds no {CONFIG_NAME}: give a folder written by save_pretrained.")
+    try:
+        return json.loads(Path(cached_file(name, CONFIG_NAME, **hub_options)).read_text(encoding="utf-8"))
+    except json.JSONDecodeError as error:
+        raise QATError(f"The {CONFIG_NAME} of {name} is not JSON ({error}): restore the file.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise QATError(
+            f"The model {name} is neither a folder nor reachable on the Hub ({first_line(error)}): "
+            "check the name and the connection, or run `hf auth login` if it is private."
+        ) from error
+
+
+def read_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest | None:
+    """None for a float model. A model that another tool quantized is an error."""
+    return Manifest.from_config(read_config(name_or_path, **hub_options), str(name_or_path))
+
+
+def require_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest:
+    manifest = read_manifest(name_or_path, **hub_options)
+    if manifest is None:
+        raise QATError(f"{name_or_path} is a float model: give a model that hf_qat saved.")
+    return manifest
+
+
+def weight_bytes(name_or_path: str | Path) -> int:
+    folder = Path(name_or_path)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(str(name_or_path), allow_patterns="model*.safetensors"))
+    return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` once all of them are written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        yield Path(scratch)
+        move_model(Path(scratch), folder)
+
+
+def move_model(source: Path, folder: Path) -> None:
+    """The config moves last, and the weights of an earlier save go, so that they cannot shadow new ones."""
+    names = sorted((file.name for file in source.iterdir()), key=lambda name: name == CONFIG_NAME)
+    for name in names:
+        (source / name).replace(folder / name)
+    if any(_WEIGHT_FILE.fullmatch(name) for name in names):
+        for file in folder.iterdir():
+            if _WEIGHT_FILE.fullmatch(file.name) and file.name not in names:
+                file.unlink()

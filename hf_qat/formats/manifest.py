@@ -1,0 +1,64 @@
+"""What a saved model says about itself, in the `quantization_config` of its config.json."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from hf_qat.errors import QATError
+from hf_qat.grid.scheme import Scheme
+
+FORMAT_VERSION = 1
+MANIFEST_KEY = "hf_qat"
+TRAINABLE_METHOD = "hf_qat"
+PACKED_METHOD = "hf_qat_packed"
+
+Layout = Literal["compressed-tensors", "packed", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    layout: Layout
+    schemes: dict[str, Scheme]
+    tied_to: dict[str, str]
+    """Layers that are not stored, because they use another's weight."""
+    left_in_float: dict[str, str]
+    dtype: str
+    """Of the float tensors in the finished model. A checkpoint holds them in fp32."""
+    base_model: str | None
+    """The float model that this one descends from."""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = [{**asdict(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
+        return {"format_version": FORMAT_VERSION, **asdict(self), "schemes": groups}
+
+    def layers_by_scheme(self) -> dict[Scheme, list[str]]:
+        groups: dict[Scheme, list[str]] = {}
+        for name, scheme in self.schemes.items():
+            groups.setdefault(scheme, []).append(name)
+        return groups
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], source: str) -> "Manifest | None":
+        """The manifest in the contents of a config.json; None for a float model."""
+        quantization = config.get("quantization_config") or config.get("text_config", {}).get(
+            "quantization_config"
+        )
+        if not quantization:
+            return None
+        if MANIFEST_KEY not in quantization:
+            raise QATError(
+                f"{source} is already quantized by another tool "
+                f"({quantization.get('quant_method', 'unnamed method')}): use the float model it came from."
+            )
+        fields = dict(quantization[MANIFEST_KEY])
+        version = fields.pop("format_version", None)
+        if version != FORMAT_VERSION:
+            raise QATError(
+                f"{source} has format version {version}, and this hf_qat reads {FORMAT_VERSION}: upgrade it."
+            )
+        schemes = {
+            name: Scheme(group["bits"], group["group_size"], group["symmetric"])
+            for group in fields.pop("schemes")
+            for name in group["layers"]
+        }
+        return cls(schemes=schemes, **fields)

@@ -1,0 +1,67 @@
+"""The compressed-tensors config, for the models that stock transformers reads exactly."""
+
+import re
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hf_qat.formats.manifest import Manifest
+from hf_qat.grid.scheme import PER_CHANNEL, Scheme
+from hf_qat.layers.base import QuantizedLayer, find_layers
+
+
+def stock_obstacle(model: nn.Module) -> str | None:
+    """Why stock transformers would misread this model, or None."""
+    layers = find_layers(model, QuantizedLayer).values()
+    if any(isinstance(layer, Conv1D) for layer in layers):
+        return "it has Conv1D layers"
+    # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
+    schemes = {layer.scheme for layer in layers}
+    expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
+    if _has_quantized_embedding(model) and not expands_exactly:
+        return "it has quantized embeddings without one symmetric scheme of at most 4 bits for all layers"
+    return None
+
+
+def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
+    groups = manifest.layers_by_scheme()
+    expand_on_load = _has_quantized_embedding(model)
+    kinds = (nn.Linear, nn.Embedding) if expand_on_load else (nn.Linear,)
+
+    def targets(names: list[str]) -> list[str]:
+        if len(groups) == 1:
+            return [kind.__name__ for kind in kinds]
+        # Without its prefix, a name also matches when the base model is loaded on its own.
+        bare_names = (name.removeprefix(f"{model.base_model_prefix}.") for name in names)
+        return [rf"re:(.*\.)?{re.escape(name)}$" for name in bare_names]
+
+    in_float = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in manifest.schemes]
+    prefix = f"{model.base_model_prefix}."
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{index}": {"targets": targets(names), "weights": _weights_entry(scheme)}
+            for index, (scheme, names) in enumerate(groups.items())
+        },
+        "ignore": list(dict.fromkeys(in_float + [name.removeprefix(prefix) for name in in_float])),
+        **({"dequantize": True} if expand_on_load else {}),
+    }
+
+
+def _has_quantized_embedding(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding) for layer in find_layers(model, QuantizedLayer).values())
+
+
+def _weights_entry(scheme: Scheme) -> dict[str, Any]:
+    per_channel = scheme.group_size == PER_CHANNEL
+    return {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": scheme.symmetric,
+        "strategy": "channel" if per_channel else "group",
+        "group_size": None if per_channel else scheme.group_size,
+    }

@@ -1,0 +1,1 @@
+"""Pure tensor functions that define the integer grid. Nothing here imports transformers."""

@@ -1,0 +1,1 @@
+"""Storage layouts and matrix products for packed weights, one per device."""

@@ -1,0 +1,39 @@
+"""What each device is fast at."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for matrix products. Emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        if capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"):
+            return torch.bfloat16
+    return torch.float32
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+    """Autocast to `dtype`. fp32 switches an enclosing autocast off."""
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=dtype)
+
+
+def ambient_dtype(device: torch.device, otherwise: torch.dtype = torch.float32) -> torch.dtype:
+    """The dtype of the enclosing autocast, if there is one."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
+
+
+def working_memory(device: torch.device) -> int:
+    """The bytes that a cache may take where a larger one only buys speed."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 3
+    return 2 << 30

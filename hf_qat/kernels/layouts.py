@@ -1,0 +1,134 @@
+"""How packed codes lie in memory. Each of torch's INT4 kernels wants an order of its own."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hf_qat.grid.packing import pack, unpack
+from hf_qat.grid.scheme import Scheme
+from hf_qat.kernels.device import fastest_dtype
+
+_KERNEL_GROUP_SIZES = (256, 128, 64, 32)
+# Layouts pad a weight to a multiple of this many rows, and slices of rows start at one.
+ROW_TILE = 64
+
+
+@dataclass(frozen=True)
+class PlainLayout:
+    """The order of the saved file. It has no kernel, holds any scheme, and is the others' reference."""
+
+    scheme: Scheme
+    width: int
+
+    def pack(self, codes: Tensor) -> Tensor:
+        return pack(codes, self.scheme.bits)
+
+    def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
+        """The codes of a run of rows. Padding rows may follow the last real one."""
+        return unpack(data[start:stop], self.scheme.bits, self.width)
+
+    def gather(self, data: Tensor, rows: Tensor) -> Tensor:
+        """The codes of the rows with these indices."""
+        return unpack(data[rows], self.scheme.bits, self.width)
+
+    def kernel_suits(self, inputs: Tensor) -> bool:
+        """Whether `matmul` beats expanding the weight for these `[tokens, width]` inputs."""
+        return False
+
+    def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
+        raise NotImplementedError("The plain layout has no kernel.")
+
+    @property
+    def kernel_group_size(self) -> int | None:
+        """The largest group that the kernels take and that divides ours; scales repeat to match."""
+        group_size = self.width // self.scheme.groups(self.width)
+        return next((size for size in _KERNEL_GROUP_SIZES if group_size % size == 0), None)
+
+
+@dataclass(frozen=True)
+class CpuInt4Layout(PlainLayout):
+    """Blocks of rows, stored column by column. A byte holds a row and the one half a block below it."""
+
+    block_rows: int
+
+    def pack(self, codes: Tensor) -> Tensor:
+        return torch._convert_weight_to_int4pack_for_cpu(_padded_unsigned(codes).to(torch.int32), 1)
+
+    def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
+        blocks = data[start:stop].view(torch.int8).view(-1, self.width, self.block_rows // 2).mT.contiguous()
+        return torch.cat([blocks, blocks >> 4], 1).bitwise_and_(15).sub_(8).flatten(0, 1)
+
+    def gather(self, data: Tensor, rows: Tensor) -> Tensor:
+        half = self.block_rows // 2
+        pairs = data.view(torch.int8).view(-1, self.width, half)[rows // self.block_rows, :, rows % half]
+        shift = (rows % self.block_rows // half * 4).to(torch.int8)
+        return (pairs >> shift.unsqueeze(-1)).bitwise_and_(15).sub_(8)
+
+    def kernel_suits(self, inputs: Tensor) -> bool:
+        if inputs.dtype != torch.bfloat16:  # only the bf16 kernel is vectorised
+            return len(inputs) == 1
+        return len(inputs) <= (16 if fastest_dtype(inputs.device) == torch.bfloat16 else 128)
+
+    def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(
+            inputs, data, self.kernel_group_size, scales_and_offsets
+        )
+
+
+@dataclass(frozen=True)
+class CudaInt4Layout(PlainLayout):
+    """The tensor-core tiles of torch's CUDA kernel, eight rows to each. Only that kernel reads them."""
+
+    def pack(self, codes: Tensor) -> Tensor:
+        unsigned = _padded_unsigned(codes)
+        inner_tiles = next(tiles for tiles in (8, 4, 2) if self.width % (16 * tiles) == 0)
+        return torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], inner_tiles)
+
+    def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
+        tiles = data[start // 8 : stop // 8]
+        identity = torch.eye(self.width, dtype=torch.bfloat16, device=data.device)
+        unit_scales = identity.new_tensor([1, 0]).repeat(self.width // 32, len(tiles) * 8, 1)
+        return torch._weight_int4pack_mm(identity, tiles, 32, unit_scales).T.to(torch.int8).contiguous()
+
+    def gather(self, data: Tensor, rows: Tensor) -> Tensor:
+        return self.rows(data, 0, len(data) * 8)[rows]
+
+    def kernel_suits(self, inputs: Tensor) -> bool:
+        return inputs.dtype == torch.bfloat16
+
+    def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
+        return torch.ops.aten._weight_int4pack_mm(inputs, data, self.kernel_group_size, scales_and_offsets)
+
+
+def choose_layout(
+    scheme: Scheme, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool
+) -> PlainLayout:
+    """The layout with a kernel for this case, if any. `looked_up` says that an embedding reads rows."""
+    plain = PlainLayout(scheme, width)
+    if scheme.bits != 4 or plain.kernel_group_size is None:
+        return plain
+    if device.type == "cpu" and (block_rows := _cpu_block_rows()):
+        return CpuInt4Layout(scheme, width, block_rows)
+    has_cuda_kernel = device.type == "cuda" and torch.version.hip is None
+    if has_cuda_kernel and dtype == fastest_dtype(device) == torch.bfloat16 and not looked_up:
+        return CudaInt4Layout(scheme, width)
+    return plain
+
+
+@cache
+def _cpu_block_rows() -> int | None:
+    """The block depends on the instruction set and is undocumented, so a round trip finds it."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-8, 8, (2 * ROW_TILE, 32), dtype=torch.int8, generator=generator, device="cpu")
+    for block_rows in (32, 64):
+        layout = CpuInt4Layout(Scheme(4, 32), 32, block_rows)
+        if torch.equal(layout.rows(layout.pack(codes), 0, len(codes)), codes):
+            return block_rows
+    return None
+
+
+def _padded_unsigned(codes: Tensor) -> Tensor:
+    return pad(codes + 8, (0, 0, 0, -len(codes) % ROW_TILE)).to(torch.uint8).contiguous()

@@ -1,0 +1,93 @@
+"""Splits a language model before its head, so that logits can be made a few tokens at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+
+from hf_qat.kernels.device import computing_in
+
+
+@dataclass(frozen=True)
+class Head:
+    """Turns features into logits. Without a weight, the features are the logits."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    factor: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, features: Tensor) -> Tensor:
+        if self.weight is None:
+            return features.float()
+        logits = linear(features.to(self.weight), self.weight, self.bias).float()
+        if self.factor != 1:
+            logits = logits * self.factor
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def detached(self) -> "Head":
+        weight, bias = (None if tensor is None else tensor.detach() for tensor in (self.weight, self.bias))
+        return replace(self, weight=weight, bias=bias)
+
+    def tokens_per_chunk(self, features: Tensor) -> int:
+        """On a CPU, logits above 32 MB would be fresh pages from the system every time."""
+        classes = features.shape[-1] if self.weight is None else len(self.weight)
+        return max(1, (7_500_000 if features.device.type == "cpu" else 1 << 26) // classes)
+
+
+class HeadSplit:
+    """Runs a model up to its head. A model whose head we cannot reproduce runs whole instead."""
+
+    def __init__(self, model: PreTrainedModel, enabled: bool = True) -> None:
+        self._module = model.get_output_embeddings()
+        self._verified = self._probe(model) if enabled and isinstance(self._module, nn.Linear) else None
+
+    def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
+        """The features and the live head. `forward` is the model or a wrapper around it."""
+        if self._verified is None:
+            return forward(**inputs)["logits"], Head()
+        with self._watching(skip_head=True) as seen:
+            forward(**inputs)
+        features, weight, bias = seen[0]
+        return features, replace(self._verified, weight=weight, bias=bias)
+
+    @contextmanager
+    def _watching(self, skip_head: bool) -> Iterator[list[tuple[Tensor, Tensor, Tensor | None]]]:
+        seen = []
+
+        def watch(module: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
+            seen.append((args[0], module.weight, module.bias))
+            return (args[0][..., :0, :],) if skip_head else args
+
+        with self._module.register_forward_pre_hook(watch):
+            yield seen
+
+    @torch.no_grad()
+    def _probe(self, model: PreTrainedModel) -> Head | None:
+        """Finds what the model does to its head's output, and checks that we can do the same."""
+        tokens = torch.arange(1, 5, device=model.device).unsqueeze(0)
+        devices = [model.device] if model.device.type == "cuda" else []
+        with (
+            torch.random.fork_rng(devices),  # dropout must not shift a resumed run's random numbers
+            computing_in(torch.float32, model.device),
+            self._watching(skip_head=False) as seen,
+        ):
+            actual = type(model).forward(model, input_ids=tokens, use_cache=False, return_dict=True).logits
+            if len(seen) != 1:
+                return None
+            features, weight, bias = seen[0]
+            raw = Head(weight, bias).logits(features)
+            if raw.shape != actual.shape:
+                return None
+            softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+            fitted = float((actual * raw).sum() / raw.square().sum())
+            for candidate in (Head(), Head(softcap=softcap), Head(factor=fitted)):
+                ours = replace(candidate, weight=weight, bias=bias).logits(features)
+                if torch.allclose(ours, actual.float(), rtol=1e-5, atol=1e-6):
+                    return candidate
+        return None

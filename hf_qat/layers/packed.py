@@ -1,0 +1,48 @@
+"""Inference layers whose weights stay packed."""
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.kernels.packed_weight import PackedWeight
+from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, become, oriented
+
+
+class PackedLayer(QuantizedLayer):
+    packed: PackedWeight
+
+    @property
+    def weight(self) -> Tensor:
+        """An expanded copy, for a parent that bypasses `forward`."""
+        return oriented(self, self.quantized().dequantize()).to(self.packed.dtype)
+
+    def quantized(self) -> QuantizedWeight:
+        return self.packed.quantized()
+
+
+class _PackedProjection(PackedLayer):
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        outputs = self.packed.matmul(input)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class PackedLinear(_PackedProjection, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class PackedConv1D(_PackedProjection, Conv1D):
+    __repr__ = nn.Module.__repr__
+
+
+class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        return self.packed.lookup(input)
+
+
+def make_packed(module: nn.Module, packed: PackedWeight) -> PackedLayer:
+    """`module` must already be without its float weight."""
+    layer = become(module, (PackedLinear, PackedConv1D, PackedEmbedding))
+    layer.scheme, layer.packed = packed.scheme, packed
+    return layer

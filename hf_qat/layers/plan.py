@@ -1,0 +1,143 @@
+"""Decides which module gets which scheme. It needs shapes only, so it runs before any weight is read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Protocol
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.grid.scheme import PER_CHANNEL, Scheme
+from hf_qat.layers.base import STOCK_TYPES, oriented
+
+_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)($|\.)")
+_AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
+UNSUPPORTED = "not a Linear, Conv1D or Embedding"
+
+
+class Request(Protocol):
+    """The fields of `QATConfig` that a plan follows."""
+
+    bits: int
+    group_size: int | str
+    symmetric: bool
+    embedding_bits: int | None
+    modules_to_not_convert: list[str]
+    overrides: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    schemes: dict[str, Scheme]
+    """By module name. Both sides of a tie are here."""
+    tied_to: dict[str, str]
+    """Quantized modules that use another's weight."""
+    left_in_float: dict[str, str]
+    """The reason, for each matrix that is not quantized."""
+
+
+def make_plan(model: PreTrainedModel, request: Request) -> Plan:
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
+    every_name = [name for name, _ in model.named_modules()]
+    _require_matches("modules_to_not_convert", request.modules_to_not_convert, every_name)
+    _require_matches("overrides", request.overrides, modules)
+
+    tied_to = {user: owner for user, owner in _weight_ties(model).items() if {user, owner} <= set(modules)}
+    families = defaultdict(list)
+    for name in modules:
+        families[tied_to.get(name, name)].append(name)
+
+    left_in_float = _unsupported_matrices(model, modules)
+    body = set(model.base_model.modules())
+    options = {}
+    for owner, names in families.items():
+        members = [modules[name] for name in names]
+        is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
+        chosen = _options(names, request, is_table)
+        if any(_matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
+            left_in_float |= dict.fromkeys(names, "named in modules_to_not_convert")
+        elif chosen["bits"] is None:
+            left_in_float |= dict.fromkeys(names, "embedding or head, and embedding_bits is not set")
+        elif not is_table and modules[owner] not in body:
+            left_in_float |= dict.fromkeys(names, "task head")
+        elif _ROUTER.search(owner):
+            left_in_float |= dict.fromkeys(names, "router of experts")
+        else:
+            options[owner] = chosen
+
+    if not options:
+        raise QATError("No layer is left to quantize: shorten modules_to_not_convert or use another model.")
+    widths = {name: oriented(modules[name], modules[name].weight).shape[1] for name in options}
+    by_owner = {name: _scheme(name, chosen, widths) for name, chosen in options.items()}
+    schemes = {name: by_owner[tied_to.get(name, name)] for name in modules if name not in left_in_float}
+    for pattern in request.overrides:
+        if not any(_matches(name, pattern) for name in schemes):
+            name = next(name for name in modules if _matches(name, pattern))
+            raise QATError(
+                f"overrides has {pattern!r}, which matches only layers left in float, such as {name} "
+                f"({left_in_float[name]}): remove it, or quantize those layers."
+            )
+    return Plan(schemes, {user: owner for user, owner in tied_to.items() if user in schemes}, left_in_float)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern covers whole, consecutive parts of the name: `mlp` but not `ml`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _require_matches(field: str, patterns: Iterable[str], names: Iterable[str]) -> None:
+    names = list(names)
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in names):
+            raise QATError(
+                f"{field} has {pattern!r}, which matches no module: use a whole name or a glob, "
+                f"such as {names[len(names) // 2]!r}."
+            )
+
+
+def _weight_ties(model: PreTrainedModel) -> dict[str, str]:
+    return {
+        user.removesuffix(".weight"): owner.removesuffix(".weight")
+        for user, owner in model.all_tied_weights_keys.items()
+    }
+
+
+def _unsupported_matrices(model: nn.Module, supported: Mapping[str, nn.Module]) -> dict[str, str]:
+    return {
+        name: UNSUPPORTED
+        for name, parameter in model.named_parameters()
+        if parameter.ndim > 1 and name.removesuffix(".weight") not in supported
+    }
+
+
+def _options(names: list[str], request: Request, is_table: bool) -> dict[str, Any]:
+    """Later overrides win. One that names either side of a tie applies to both."""
+    bits = request.embedding_bits if is_table else request.bits
+    options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
+    for pattern, override in request.overrides.items():
+        if bits is not None and any(_matches(name, pattern) for name in names):
+            options |= override
+    return options
+
+
+def _scheme(name: str, options: dict[str, Any], widths: dict[str, int]) -> Scheme:
+    group_size = options["group_size"]
+    if group_size == "auto":
+        # A width that no group divides goes per channel, and does not drag the others with it.
+        groupable = [width for width in widths.values() if width % 32 == 0]
+        sizes = _AUTO_GROUP_SIZES[options["bits"]] if widths[name] in groupable else ()
+        group_size = next((s for s in sizes if all(width % s == 0 for width in groupable)), PER_CHANNEL)
+    scheme = Scheme(options["bits"], group_size, options["symmetric"])
+    if not scheme.fits(widths[name]):
+        fitting = [
+            str(size) for size in (16, 32, 64, 128, 256) if all(w % size == 0 for w in widths.values())
+        ]
+        raise QATError(
+            f"group_size={group_size} does not divide the {widths[name]} inputs of {name}: "
+            f"use {', '.join([*fitting, '-1 (per channel)'])} or 'auto'."
+        )
+    return scheme

@@ -1,0 +1,62 @@
+"""A plan in words, and the size that it leads to."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_qat.grid.packing import packed_width
+from hf_qat.grid.scheme import Scheme
+from hf_qat.layers.base import oriented
+from hf_qat.layers.plan import Plan
+
+
+def layer_bytes(rows: int, width: int, scheme: Scheme) -> int:
+    groups = scheme.groups(width)
+    zero_words = 0 if scheme.symmetric else packed_width(rows, scheme.bits) * groups
+    return 4 * (rows * packed_width(width, scheme.bits) + zero_words) + 2 * rows * groups
+
+
+def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype) -> int:
+    """The size of the saved weights of a model that still has its stock layers. No plan means float."""
+    total = 0
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        module_name = name.removesuffix(".weight")
+        if name in model.all_tied_weights_keys:
+            continue
+        if plan is not None and module_name in plan.schemes:
+            rows, width = oriented(model.get_submodule(module_name), parameter).shape
+            total += layer_bytes(rows, width, plan.schemes[module_name])
+        else:
+            total += parameter.numel() * dtype.itemsize
+    return total
+
+
+def describe_plan(plan: Plan) -> list[str]:
+    quantized = {name: str(scheme) for name, scheme in plan.schemes.items()}
+    return [
+        *(f"Quantized ({scheme}): {names}" for scheme, names in _names_by_label(quantized).items()),
+        *(f"Left in float ({why}): {names}" for why, names in _names_by_label(plan.left_in_float).items()),
+        "Left in float (too small to matter): norms and biases",
+    ]
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def _names_by_label(labels: Mapping[str, str]) -> dict[str, str]:
+    """Folds `layers.0.up`, `layers.1.up` into `layers.*.up (2)`."""
+    names = defaultdict(list)
+    for name, label in labels.items():
+        names[label].append(name)
+    return {label: _fold(members) for label, members in names.items()}
+
+
+def _fold(names: list[str]) -> str:
+    patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names]
+    counts = Counter(patterns)
+    shown = (f"{p} ({counts[p]})" if counts[p] > 1 else name for name, p in zip(names, patterns, strict=True))
+    return ", ".join(dict.fromkeys(shown))

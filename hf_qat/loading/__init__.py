@@ -1,0 +1,1 @@
+"""The hooks into `from_pretrained`."""

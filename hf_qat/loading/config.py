@@ -1,0 +1,85 @@
+"""The configs that select our quantizers in `from_pretrained`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_qat.errors import QATError
+from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
+from hf_qat.grid.scheme import check_bits, check_group_size
+
+
+@register_quantization_config(TRAINABLE_METHOD)
+class QATConfig(QuantizationConfigMixin):
+    """Loads a model ready for quantization-aware training.
+
+    Args:
+        bits: 2, 3, 4 or 8.
+        group_size: Inputs that share a scale; -1 is per channel. "auto" takes the largest of 128, 64 and 32
+            that divides every width (64 at most for 2 bits, per channel for 8).
+        symmetric: If false, each group also has an integer zero point.
+        embedding_bits: Bits for the embeddings and the head. None leaves them in float.
+        modules_to_not_convert: Module names or globs to leave in float, each with its subtree, on top of
+            the defaults.
+        overrides: For a module name or glob, its own `bits`, `group_size` or `symmetric`.
+    """
+
+    def __init__(
+        self,
+        bits: int = 4,
+        group_size: int | str = "auto",
+        symmetric: bool = True,
+        embedding_bits: int | None = None,
+        modules_to_not_convert: Sequence[str] | None = None,
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None:
+        _check_options({"bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
+        if embedding_bits is not None:
+            check_bits(embedding_bits, "embedding_bits")
+        skipped = [] if modules_to_not_convert is None else modules_to_not_convert
+        if not isinstance(skipped, list | tuple) or not all(isinstance(name, str) for name in skipped):
+            raise QATError(f"modules_to_not_convert={skipped!r} is not a list of names: write ['lm_head'].")
+        overrides = {} if overrides is None else overrides
+        if not isinstance(overrides, Mapping) or not all(isinstance(o, Mapping) for o in overrides.values()):
+            raise QATError(f"overrides={overrides!r} cannot work: write {{'down_proj': {{'bits': 8}}}}.")
+        for pattern, options in overrides.items():
+            _check_options(options, f"overrides[{pattern!r}].")
+
+        self.quant_method = TRAINABLE_METHOD
+        self.bits = bits
+        self.group_size = group_size
+        self.symmetric = symmetric
+        self.embedding_bits = embedding_bits
+        self.modules_to_not_convert = list(skipped)
+        self.overrides = {str(pattern): dict(options) for pattern, options in overrides.items()}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        fields = {
+            key: value for key, value in config_dict.items() if key not in ("quant_method", MANIFEST_KEY)
+        }
+        return super().from_dict(fields, return_unused_kwargs, **kwargs)
+
+
+@register_quantization_config(PACKED_METHOD)
+class PackedConfig(QuantizationConfigMixin):
+    """Loads a finished model: expanded to float, or kept packed."""
+
+    def __init__(self, dequantize: bool = True, **saved_fields: Any) -> None:
+        self.quant_method = PACKED_METHOD
+        self.dequantize = dequantize
+
+
+def _check_options(options: Mapping[str, Any], prefix: str) -> None:
+    for key, value in options.items():
+        if key == "bits":
+            check_bits(value, prefix + key)
+        elif key == "group_size":
+            if value != "auto":
+                check_group_size(value, prefix + key)
+        elif key != "symmetric":
+            raise QATError(f"{prefix}{key} is not a setting: use bits, group_size or symmetric.")
+        elif not isinstance(value, bool):
+            raise QATError(f"{prefix}symmetric={value!r} cannot work: use true or false.")

@@ -1,0 +1,203 @@
+"""The `HfQuantizer`s that `from_pretrained` finds in its registry."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from hf_qat.errors import QATError
+from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
+from hf_qat.formats.stock import stock_obstacle
+from hf_qat.formats.writer import save_pretrained
+from hf_qat.kernels.packed_weight import PackedWeight
+from hf_qat.layers.leftovers import use_as_saved
+from hf_qat.layers.packed import make_packed
+from hf_qat.layers.plan import UNSUPPORTED, make_plan
+from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
+from hf_qat.layers.trainable import TrainableLayer, make_trainable
+from hf_qat.loading.stored import StoredLayers, manifest_beside
+from hf_qat.log import logger
+
+
+class _Quantizer(HfQuantizer):
+    """Holds what the writer needs to know about a model."""
+
+    manifest: Manifest
+    source_uses_cache = False
+    tensors_to_save: dict[str, Tensor] | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict):
+            _refuse_offloading(device_map)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if self.tensors_to_save is None:
+            raise QATError("The class's save_pretrained cannot pack: call model.save_pretrained(folder).")
+        return self.tensors_to_save, {}
+
+    def _take_over_saving(self, model: PreTrainedModel) -> None:
+        self.source_uses_cache = getattr(model.config, "use_cache", False)
+        model.save_pretrained = partial(save_pretrained, model)
+        # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
+        for prefix, part in model.named_modules():
+            if isinstance(part, PreTrainedModel) and part._tied_weights_keys:
+                part._tied_weights_keys = {
+                    user: owner
+                    for user, owner in part.get_expanded_tied_weights_keys().items()
+                    if f"{prefix}.{user}".lstrip(".").removesuffix(".weight") not in self.manifest.schemes
+                }
+
+
+@register_quantizer(TRAINABLE_METHOD)
+class TrainableQuantizer(_Quantizer):
+    """Prepares a float model, one of our checkpoints or one of our finished models for training."""
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        return True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Small updates vanish in 16 bits, so the live model is fp32 and `dtype` is that of its files."""
+        self.saved_dtype = dtype
+        return torch.float32
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        self.plan = make_plan(model, self.quantization_config)
+        for line in describe_plan(self.plan):
+            (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
+        sizes = (megabytes(expected_bytes(model, plan, self.saved_dtype)) for plan in (self.plan, None))
+        logger.info("Saved weights will take %s, against %s in float.", *sizes)
+
+        source = manifest_beside(checkpoint_files)
+        self.base_model = source.base_model if source else model.name_or_path or None
+        self.stored = None
+        if source is not None and checkpoint_files:
+            self.stored = StoredLayers(model, source, checkpoint_files)
+            self.stored.add_placeholders()
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        _refuse_offloading(getattr(model, "hf_device_map", {}))
+        self.starts_from_float = self.stored is None
+        grids = self._reopen(self.stored) if self.stored else {}
+        self.stored = None
+
+        # Loading unties a pair whose stored values differ, so ties are only final now.
+        tied_to = {
+            user: owner
+            for user, owner in self.plan.tied_to.items()
+            if model.get_submodule(user).weight is model.get_submodule(owner).weight
+        }
+        layers: dict[str, TrainableLayer] = {}
+        for name in sorted(self.plan.schemes, key=lambda name: name in tied_to):
+            owner = tied_to.get(name, name)
+            layer = make_trainable(model.get_submodule(name), self.plan.schemes[name], layers.get(owner))
+            if owner in grids:
+                for leaf, value in grids[owner].items():
+                    layer.get_parameter(leaf).detach().copy_(value)
+                layer.calibrated = True
+            layers[name] = layer
+        stay_fp32 = model._keep_in_fp32_modules_strict or ()
+        for name, module in model.named_modules():
+            use_as_saved(module, name, self.saved_dtype, stay_fp32)
+
+        dtype = str(self.saved_dtype).removeprefix("torch.")
+        settings = self.quantization_config.to_dict()
+        del settings["quant_method"]
+        self.manifest = Manifest(
+            "checkpoint",
+            self.plan.schemes,
+            tied_to,
+            self.plan.left_in_float,
+            dtype,
+            self.base_model,
+            settings,
+        )
+        self._take_over_saving(model)
+        if obstacle := stock_obstacle(model):
+            logger.info("Loading the saved model will need `import hf_qat`, because %s.", obstacle)
+        return model
+
+    def _reopen(self, stored: StoredLayers) -> dict[str, dict[str, Tensor]]:
+        """Gives stored layers float weights again. Returns the grids of those whose scheme is unchanged."""
+        grids = {}
+        for name in stored.owners():
+            tensors = stored.take(name)
+            unchanged = self.plan.schemes.get(name) == stored.schemes[name]
+            if unchanged and stored.layout == "checkpoint":
+                latent = tensors.pop("weight")
+                grids[name] = {leaf: value for leaf, value in tensors.items() if leaf != "grid_bits"}
+            else:
+                weight = stored.unpack(name, tensors)
+                latent = weight.dequantize()
+                if unchanged:
+                    zero = {} if weight.zero is None else {"zero_point": weight.zero}
+                    grids[name] = {"base_scale": weight.scale, **zero}
+            stored.set_weight(name, latent, torch.float32)
+        stored.retie()
+        return grids
+
+
+@register_quantizer(PACKED_METHOD)
+class PackedQuantizer(_Quantizer):
+    """Loads one of our saved models for inference."""
+
+    requires_calibration = True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        source = manifest_beside(checkpoint_files)
+        if source is None or not checkpoint_files:
+            raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
+        self.stored = StoredLayers(model, source, checkpoint_files)
+        self.stored.add_placeholders()
+        self.manifest = replace(source, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        _refuse_offloading(getattr(model, "hf_device_map", {}))
+        stored, dtype = self.stored, model.config.dtype
+        del self.stored
+        if self.quantization_config.dequantize:
+            for name in stored.owners():
+                stored.set_weight(name, stored.unpack(name, stored.take(name)).dequantize(), dtype)
+            stored.retie()
+            return model
+
+        for name in stored.owners():
+            module = model.get_submodule(name)
+            weight = stored.unpack(name, stored.take(name))
+            make_packed(module, PackedWeight(weight, dtype, looked_up=isinstance(module, torch.nn.Embedding)))
+        for user, owner in stored.tied_to.items():
+            stored.take(user)
+            make_packed(model.get_submodule(user), model.get_submodule(owner).packed)
+        self._take_over_saving(model)
+        return model
+
+
+def _refuse_offloading(device_map: dict[str, Any]) -> None:
+    devices = {str(device) for device in device_map.values()}
+    if "disk" in devices or ("cpu" in devices and len(devices) > 1):
+        raise QATError(
+            "Quantized layers cannot be offloaded: use a device_map without 'disk' or 'cpu' parts."
+        )

@@ -1,0 +1,32 @@
+"""The package's logger and progress bars."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+Item = TypeVar("Item")
+
+
+class _FallbackHandler(logging.Handler):
+    """Prints our messages unless the application has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            label = "warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(f"[hf_qat] {label}{record.getMessage()}", file=sys.stderr)
+
+
+logger = logging.getLogger("hf_qat")
+logger.addHandler(_FallbackHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def progress(items: Iterable[Item], label: str, unit: str, show: bool = True) -> Iterable[Item]:
+    """A bar with the time left. It redraws rarely when the output is a file."""
+    interval = 0.2 if sys.stderr.isatty() else 20
+    visible = show and logger.isEnabledFor(logging.INFO)
+    return tqdm(items, desc=label, unit=unit, disable=not visible, mininterval=interval, maxinterval=60)

@@ -1,0 +1,7 @@
+"""The whole job, from flags to a packed model. The scripts in `recipes/` and `hf-qat train` are built on it."""
+
+from hf_qat.recipe.console import as_command
+from hf_qat.recipe.job import Job
+from hf_qat.recipe.parsing import parse_settings
+
+__all__ = ["Job", "as_command", "parse_settings"]

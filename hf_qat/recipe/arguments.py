@@ -1,0 +1,86 @@
+"""The recipe's `TrainingArguments`: the user's, over defaults that suit the device and the objective."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.kernels.device import default_device, fastest_dtype
+from hf_qat.recipe.settings import Settings
+from hf_qat.training.plugin import check_arguments
+
+_WITHOUT_EFFECT = {
+    "do_train": "it always trains",
+    "do_predict": "it has no test split",
+    "hub_strategy": "it uploads once, at the end",
+    "hub_always_push": "it uploads once, at the end",
+    "label_names": "it makes its own labels",
+    "remove_unused_columns": "it makes its own columns",
+    "length_column_name": "its rows are all of one length",
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "distill": {"learning_rate": 2e-5, "adam_beta2": 0.99, "adam_epsilon": 1e-12},
+    "finetune": {"learning_rate": 5e-5, "warmup_steps": 0.05},
+}
+
+
+def training_arguments(settings: Settings, row_length: int) -> TrainingArguments:
+    given = settings.training
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise QATError(
+            "The recipe runs in one process: launch it with `accelerate launch --num_processes 1`."
+        )
+    for name, reason in _WITHOUT_EFFECT.items():
+        if name in given:
+            raise QATError(f"--{name} has no effect in the recipe, because {reason}: drop it.")
+    checkpoint = given.get("resume_from_checkpoint")
+    if checkpoint and not Path(checkpoint, "trainer_state.json").is_file():
+        raise QATError(
+            f"{checkpoint} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder."
+        )
+
+    try:
+        arguments = TrainingArguments(**{**_defaults(settings, row_length), **given, "push_to_hub": False})
+    except (ValueError, ImportError) as error:
+        raise QATError(f"The training flags cannot work ({first_line(error)}): change them.") from error
+    for name in (
+        "per_device_train_batch_size",
+        "gradient_accumulation_steps",
+        "learning_rate",
+        "num_train_epochs",
+    ):
+        if not getattr(arguments, name) > 0:
+            raise QATError(f"--{name} {getattr(arguments, name)} cannot work: use a positive number.")
+    check_arguments(arguments)
+    return arguments
+
+
+def _defaults(settings: Settings, row_length: int) -> dict[str, Any]:
+    given = settings.training.keys()
+    device = torch.device("cpu") if settings.training.get("use_cpu") else default_device()
+    rows = max(1, (1024 if device.type == "cpu" else 4096) // row_length)
+    saves = given & {"save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end"}
+    evaluates = given & {"eval_steps", "load_best_model_at_end"}
+    defaults = {
+        **_DEFAULTS[settings.options.objective],
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": rows,
+        "logging_steps": 0.1,
+        "save_strategy": "steps" if saves else "no",
+        "eval_strategy": "steps" if evaluates else "no",
+        "prediction_loss_only": True,
+        "remove_unused_columns": False,
+        "use_cpu": device.type == "cpu",
+        "dataloader_pin_memory": device.type == "cuda",
+    }
+    if "load_best_model_at_end" in given:  # Trainer needs its saves to fall on evaluations
+        interval = settings.training.get("eval_steps") or settings.training.get("save_steps") or 0.25
+        defaults |= {"eval_steps": interval, "save_steps": interval}
+    if not given & {"bf16", "fp16"} and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
+        dtype = fastest_dtype(device)
+        defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+    return defaults

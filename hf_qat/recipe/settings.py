@@ -1,0 +1,85 @@
+"""What a run of the recipe was asked to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from hf_qat.errors import QATError
+from hf_qat.loading.config import QATConfig
+
+_NOT_DECIDING = (
+    "output_dir",
+    "overwrite_output_dir",
+    "eval_file",
+    "push_to_hub",
+    "resume_from_checkpoint",
+    "hub_",
+)
+_PATHS = ("model_name_or_path", "teacher", "train_file", "dataset_name")
+
+
+def _option(help: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class RecipeOptions:
+    """The recipe's own flags."""
+
+    model_name_or_path: str = _option("A causal language model: a folder or a Hub id.")
+    train_file: str | None = _option("A .txt or .jsonl file. Without data, the model writes its own.")
+    dataset_name: str | None = _option("A data set on the Hub or on disk, in place of --train_file.")
+    dataset_config_name: str | None = _option("The data set's configuration.")
+    dataset_split: str = _option("The data set's split.", "train")
+    text_column: str | None = _option("The column that holds the text, if it is not clear.")
+    eval_file: str | None = _option("Text to report scores on. It never steers the run.")
+    train_tokens: int | None = _option("Distinct training tokens. The effort of every stage follows it.")
+    max_length: int | None = _option("Tokens in a row: 512, or the model's context if that is shorter.")
+    objective: Literal["distill", "finetune"] = _option(
+        "Keep the model as it is, or learn the data.", "distill"
+    )
+    teacher: str | None = _option("The float model to stay close to. By default, the input's ancestor.")
+    scale_learning_rate: float | None = _option("The peak rate of the scales' logarithms.")
+    overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
+
+    def __post_init__(self) -> None:
+        if not self.model_name_or_path:
+            raise QATError("No model is named: pass --model_name_or_path with a folder or a Hub id.")
+        if self.train_file and self.dataset_name:
+            raise QATError("--train_file and --dataset_name are both given: keep one.")
+        if not self.dataset_name and (self.dataset_config_name or self.dataset_split != "train"):
+            raise QATError(
+                "--dataset_config_name and --dataset_split need --dataset_name: add it or drop them."
+            )
+        if self.text_column and not (self.has_data or self.eval_file):
+            raise QATError("--text_column has no data to apply to: add --train_file or --dataset_name.")
+        if self.objective == "finetune" and not self.has_data:
+            raise QATError("--objective finetune needs data: add --train_file or --dataset_name.")
+        for name, least in ("train_tokens", 1), ("max_length", 2):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise QATError(f"--{name} {value} cannot work: use at least {least}.")
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.train_file or self.dataset_name)
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: RecipeOptions
+    quantization: QATConfig
+    training: dict[str, Any]
+    """The `TrainingArguments` that the user gave. The recipe chooses the rest."""
+    given: dict[str, Any]
+    """Everything that the user gave, by flag or in YAML."""
+
+    def deciding(self) -> dict[str, Any]:
+        """The given settings that bear on the weights."""
+        return {name: value for name, value in self.given.items() if not name.startswith(_NOT_DECIDING)}
+
+    def public(self) -> dict[str, Any]:
+        """The same for a model card: local paths are cut to their last part."""
+        return {
+            name: Path(value).name if name in _PATHS and Path(value).exists() else value
+            for name, value in self.deciding().items()
+        }

@@ -1,0 +1,77 @@
+"""What can be known about a model before its weights are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
+from hf_qat.formats.folder import read_manifest
+from hf_qat.formats.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    manifest: Manifest | None
+    """None for a float model."""
+    skeleton: PreTrainedModel
+    """The architecture, on the meta device."""
+    tokenizer: PreTrainedTokenizerBase
+    dtype: torch.dtype
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.skeleton.config.get_text_config().vocab_size
+
+    def row_length(self, wanted: int | None) -> int:
+        limit = context_limit(self.skeleton.config.get_text_config())
+        if wanted is not None and limit is not None and wanted > limit:
+            raise QATError(
+                f"--max_length {wanted} is beyond the context of {self.name}: use at most {limit}."
+            )
+        return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
+
+    def require_same_vocabulary(self, other: "Source") -> None:
+        if (self.vocabulary_size, self.tokenizer.get_vocab()) != (
+            other.vocabulary_size,
+            other.tokenizer.get_vocab(),
+        ):
+            raise QATError(
+                f"{other.name} has another vocabulary than {self.name}: use a model of its family."
+            )
+
+
+def open_source(name: str) -> Source:
+    manifest = read_manifest(name)
+    folder = Path(name)
+    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        raise QATError(f"{name} holds no weights: give a folder written by save_pretrained.")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        dtype = config.dtype or torch.float32
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise QATError(
+            f"{name} is not a causal language model that transformers knows ({first_line(error)}): "
+            "upgrade transformers, or use QATConfig from Python for other kinds of model."
+        ) from error
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (ValueError, OSError, ImportError) as error:
+        raise QATError(
+            f"{name} has no usable tokenizer ({first_line(error)}): save one beside it."
+        ) from error
+    # Without its files, some tokenizers load as an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise QATError(f"{name} has no tokenizer: save one beside it.")
+    return Source(name, manifest, skeleton, tokenizer, dtype)

@@ -1,0 +1,1 @@
+"""What a run or a saved model shows its user."""

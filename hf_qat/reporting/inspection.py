@@ -1,0 +1,26 @@
+"""What a saved model holds, in words."""
+
+from collections.abc import Iterator
+
+from hf_qat.formats.folder import weight_bytes
+from hf_qat.formats.manifest import FORMAT_VERSION, Manifest
+from hf_qat.layers.plan import Plan
+from hf_qat.layers.summary import describe_plan, megabytes
+
+_READERS = {
+    "compressed-tensors": "stock transformers, with the compressed-tensors package",
+    "packed": "transformers, after `import hf_qat`",
+    "checkpoint": "transformers, after `import hf_qat`; it holds latent weights for further training",
+}
+
+
+def describe_model(name: str, manifest: Manifest) -> Iterator[str]:
+    yield f"Format: {manifest.layout}, version {FORMAT_VERSION}, float tensors in {manifest.dtype}"
+    yield f"Loads in: {_READERS[manifest.layout]}"
+    yield f"Float model: {manifest.base_model or 'unknown'}"
+    yield f"Weights: {megabytes(weight_bytes(name))}"
+    yield from describe_plan(Plan(manifest.schemes, manifest.tied_to, manifest.left_in_float))
+    for user, owner in manifest.tied_to.items():
+        yield f"Tied: {user} uses the weight of {owner}"
+    for key, value in manifest.settings.get("recipe", {}).items():
+        yield f"Recipe: {key} = {value}"

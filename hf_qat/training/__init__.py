@@ -1,0 +1,1 @@
+"""The Trainer callback, the distilling Trainer and their losses."""

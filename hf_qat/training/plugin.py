@@ -1,0 +1,92 @@
+"""The callback that gives a stock `Trainer` what QAT needs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS, calibrate
+from hf_qat.errors import QATError
+from hf_qat.kernels.device import computing_in
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.training.scale_rate import DEFAULT_SCALE_RATE, ScaleRate
+
+
+class QuantizerPlugin(TrainerCallback):
+    """Calibrates the model on the first batches, and gives the scales their own learning rate.
+
+    Args:
+        calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
+            A model that is already calibrated, as after resuming, is left as it is.
+        scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
+    """
+
+    def __init__(
+        self, calibration_tokens: int = DEFAULT_TOKENS, scale_learning_rate: float = DEFAULT_SCALE_RATE
+    ) -> None:
+        for name, value in (
+            ("calibration_tokens", calibration_tokens),
+            ("scale_learning_rate", scale_learning_rate),
+        ):
+            if not 0 <= value < math.inf:
+                raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
+        self.calibration_tokens = calibration_tokens
+        self.scale_learning_rate = scale_learning_rate
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
+        trainable_layers(context["model"])
+        check_arguments(args)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
+        check_arguments(args)
+        model = context["model"]
+        layers = trainable_layers(model).values()
+        self._scale_rate = ScaleRate(model, context["optimizer"], self.scale_learning_rate)
+        if (
+            self.calibration_tokens
+            and state.global_step == 0
+            and not all(layer.calibrated for layer in layers)
+        ):
+            with computing_in(compute_dtype(args), args.device):
+                calibrate(
+                    model, _undisturbed(context["train_dataloader"]), max_tokens=self.calibration_tokens
+                )
+            if args.world_size > 1:
+                _adopt_first_rank(model)
+
+    def on_pre_optimizer_step(self, *args: Any, **context: Any) -> None:
+        self._scale_rate.before_step()
+
+    def on_optimizer_step(self, *args: Any, **context: Any) -> None:
+        self._scale_rate.after_step()
+
+
+def compute_dtype(args: TrainingArguments) -> torch.dtype:
+    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+
+
+def check_arguments(args: TrainingArguments) -> None:
+    if args.n_gpu > 1:
+        raise QATError("QAT cannot run under DataParallel: choose one GPU with CUDA_VISIBLE_DEVICES=0.")
+    if args.fsdp or args.deepspeed:
+        raise QATError("QAT does not support FSDP or DeepSpeed: train without them.")
+    if any(kind in args.optim for kind in ("schedule_free", "lomo", "layerwise")):
+        raise QATError(f"optim={args.optim} cannot give the scales their own rate: use AdamW or Adafactor.")
+
+
+def _undisturbed(loader: Any) -> Iterable[dict[str, Tensor]]:
+    """Accelerate's wrapper would stay registered as active if we left it midway."""
+    return getattr(loader, "base_dataloader", loader)
+
+
+def _adopt_first_rank(model: nn.Module) -> None:
+    """Each rank calibrated on its own batches, and data parallelism needs equal weights."""
+    for parameter in model.parameters():
+        torch.distributed.broadcast(parameter.detach(), src=0)

@@ -1,0 +1,68 @@
+"""Where the outputs that a student is held to come from."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_qat.data.cache import TEACHER_FEATURES
+from hf_qat.errors import QATError
+from hf_qat.layers.head import Head, HeadSplit
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.loading.load import load_float
+
+
+class LiveTeacher:
+    """Runs a float model on each batch."""
+
+    def __init__(self, model: PreTrainedModel, is_causal: bool) -> None:
+        self.model = model.eval()
+        self._split = HeadSplit(model, enabled=is_causal)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
+        on_device = {k: v.to(self.model.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        return self._split.run(self.model, on_device)
+
+
+class CachedTeacher:
+    """Takes the teacher's features from the batch, so that only its head is in memory."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head.detached()
+
+    def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
+        return inputs[TEACHER_FEATURES], self.head
+
+
+def make_teacher(
+    student: PreTrainedModel, teacher: PreTrainedModel | str | os.PathLike[str] | None, is_causal: bool
+) -> LiveTeacher:
+    if teacher is student:
+        raise QATError(
+            "The teacher is the student itself: pass teacher=None to distil from its float weights."
+        )
+    if teacher is None:
+        untouched = not any(layer.calibrated for layer in trainable_layers(student).values())
+        if untouched and student.hf_quantizer.starts_from_float:
+            return LiveTeacher(_float_copy(student), is_causal)
+        teacher = student.hf_quantizer.manifest.base_model
+        if teacher is None:
+            raise QATError("The float model that this one descends from is unknown: pass it as teacher=.")
+    if isinstance(teacher, str | os.PathLike):
+        teacher = load_float(os.fspath(teacher), type(student))
+    if teacher.device.type == "cpu":
+        teacher.to(student.device)
+    return LiveTeacher(teacher, is_causal)
+
+
+def _float_copy(student: PreTrainedModel) -> PreTrainedModel:
+    """Unlike loading it again, a copy keeps a freshly initialised head and any edit made since loading."""
+    model = copy.deepcopy(student).requires_grad_(False)
+    for layer in trainable_layers(model).values():
+        layer.stand_in = layer.matrix
+    return model

@@ -1,0 +1,146 @@
+"""A `Trainer` that distils from the float model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer
+
+from hf_qat.data.cache import TEACHER_FEATURES
+from hf_qat.errors import QATError
+from hf_qat.layers.head import Head, HeadSplit
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.training.kl import summed_kl
+from hf_qat.training.plugin import QuantizerPlugin
+from hf_qat.training.teacher import CachedTeacher, LiveTeacher, make_teacher
+
+_IGNORED_LABEL = -100
+
+
+class QATTrainer(Trainer):
+    """Trains on `distill_weight * KL(teacher || model) + (1 - distill_weight) * the model's own loss`.
+
+    It adds a `QuantizerPlugin` unless `callbacks` has one. Other arguments are `Trainer`'s.
+
+    Args:
+        teacher: A model, or its folder or Hub id. By default, the float model that `model` descends from.
+        distill_weight: From 0 to 1. At 1, labels are optional and dropout is off.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        teacher: PreTrainedModel | CachedTeacher | str | os.PathLike[str] | None = None,
+        distill_weight: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        if not 0 <= distill_weight <= 1:
+            raise QATError(f"distill_weight={distill_weight} cannot work: use a number from 0 to 1.")
+        super().__init__(*args, **kwargs)
+        trainable_layers(self.model)
+        if not any(isinstance(callback, QuantizerPlugin) for callback in self.callback_handler.callbacks):
+            self.add_callback(QuantizerPlugin())
+        self.distill_weight = distill_weight
+        if distill_weight == 0:
+            return
+        if self.compute_loss_func is not None or self.label_smoother is not None:
+            raise QATError(
+                "compute_loss_func and label smoothing need distill_weight=0: drop them or set it."
+            )
+        # The loss is divided by the tokens of the whole accumulated batch, so Trainer must not divide again.
+        self.loss_is_scaled_for_ga = True
+        self._is_causal = self.model.can_generate() and not self.model.config.is_encoder_decoder
+        self._split = HeadSplit(self.model, enabled=self._is_causal)
+        self._teacher: CachedTeacher | LiveTeacher = (
+            teacher
+            if isinstance(teacher, CachedTeacher)
+            else make_teacher(self.model, teacher, self._is_causal)
+        )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with _without_dropout(self.model) if self.distill_weight == 1 else nullcontext():
+            return super().train(*args, **kwargs)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self.distill_weight and batches:
+            count = torch.tensor(sum(int(self._counted(batch).sum()) for batch in batches), device=device)
+            count = self.accelerator.reduce(count.float(), "mean")
+        return batches, count
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        if self.distill_weight == 0:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        unlabelled = dict(inputs)
+        if self._is_causal:
+            unlabelled.pop("labels", None)
+        teacher, teacher_head = self._teacher(unlabelled)
+        unlabelled.pop(TEACHER_FEATURES, None)
+
+        outputs = None
+        if self.distill_weight == 1 and not return_outputs:
+            student, head = self._split.run(model, unlabelled)
+        else:
+            outputs = model(**{key: value for key, value in inputs.items() if key != TEACHER_FEATURES})
+            student, head = outputs["logits"], Head()
+
+        counted = self._counted(inputs).to(student.device)
+        count = counted.sum()
+        selected = counted if counted.shape == student.shape[:-1] else ...
+        student, teacher = (
+            student[selected].flatten(0, -2),
+            teacher.to(student.device)[selected].flatten(0, -2),
+        )
+        if head.weight is None and student.shape[-1] == 1:
+            raise QATError("A model with one output has no distribution to distil: use distill_weight=0.")
+        loss = (
+            self.distill_weight
+            * summed_kl(student, head, teacher, teacher_head)
+            * count
+            / max(1, len(student))
+        )
+        if self.distill_weight < 1 and outputs is not None:
+            if outputs.get("loss") is None:
+                raise QATError("distill_weight below 1 needs the model's own loss: add labels to the data.")
+            loss = loss + (1 - self.distill_weight) * outputs["loss"].where(count > 0, 0) * count
+        total = num_items_in_batch if model.training and num_items_in_batch is not None else count
+        loss = loss / torch.as_tensor(total).clamp_min(1)
+        return (loss, outputs) if return_outputs else loss
+
+    def _counted(self, batch: Mapping[str, Any]) -> Tensor:
+        """The outputs that the loss covers: those with a label or, without labels, all but padding."""
+        labels = batch.get("labels")
+        if labels is None:
+            if batch.get("attention_mask") is not None:
+                return batch["attention_mask"].bool()
+            return torch.ones_like(batch[self.model.main_input_name], dtype=torch.bool)
+        counted = labels != _IGNORED_LABEL
+        return nn.functional.pad(counted[..., 1:], (0, 1)) if self._is_causal else counted
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """The teacher has none to match. `eval()` would switch activation checkpointing off as well."""
+    rates = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float)
+        and (name.endswith(("dropout", "dropout_prob", "layerdrop")) or isinstance(module, nn.Dropout))
+    ]
+    for module, name, _ in rates:
+        setattr(module, name, 0.0)
+    try:
+        yield
+    finally:
+        for module, name, value in rates:
+            setattr(module, name, value)

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from hf_qat.data.cache import TEACHER_FEATURES, cached_rows
+from hf_qat.data.sampler import FREE, make_prompts, sample
+from hf_qat.layers.head import HeadSplit
+from tests import tiny
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2", "opt"])
+def test_features_are_those_of_a_plain_forward_pass(architecture):
+    model, prompts = tiny.build(architecture), make_prompts(tiny.tokenizer(), 5, 24, seed=0)
+    attention = model.config._attn_implementation
+    [(rows, features)] = sample(model, prompts, seed=0)
+    assert model.config._attn_implementation == attention
+    assert torch.equal(rows[prompts != FREE], prompts[prompts != FREE])
+    expected, _ = HeadSplit(model).run(model, {"input_ids": rows})
+    torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)
+
+
+def test_tokens_follow_the_models_distribution():
+    model, prompts = tiny.build("llama", initializer_range=0.3), torch.tensor([[5, FREE]]).repeat(20_000, 1)
+    drawn = torch.cat([rows for rows, _ in sample(model, prompts, seed=0)])[:, 1]
+    expected = tiny.logits(model, prompts[:1, :1])[0, 0].softmax(-1)
+    torch.testing.assert_close(
+        drawn.bincount(minlength=tiny.VOCABULARY) / len(drawn), expected, atol=0.01, rtol=0
+    )
+
+
+def test_a_chat_model_also_writes_chats():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    openings = [tokenizer.decode(row[row != FREE]) for row in make_prompts(tokenizer, 8, 32, seed=0)]
+    assert openings.count("[user]") == 4
+
+
+def test_the_cache_is_reused_until_the_teacher_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path))
+    model, prompts, made = tiny.build("llama"), make_prompts(tiny.tokenizer(), 3, 8, seed=0), []
+
+    def make():
+        made.extend(sample(model, prompts, seed=0))
+        return made[-1:]
+
+    cached_rows(model, prompts, "", make)
+    _, later = cached_rows(model, prompts, "", make).split_at(2)
+    assert len(made) == 1
+    assert torch.equal(later[0]["input_ids"], made[0][0][2])
+    assert torch.equal(later[0][TEACHER_FEATURES], made[0][1][2].half())
+    model.model.norm.weight.detach()[0] += 1
+    cached_rows(model, prompts, "", make)
+    assert len(made) == 2

@@ -1,0 +1,20 @@
+import pytest
+
+from hf_qat.evaluation.scoring import Reference
+from tests import tiny
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
+def test_scores_match_plain_arithmetic(architecture, prepare):
+    original, model, rows = (
+        tiny.build(architecture),
+        prepare(architecture, embedding_bits=4),
+        tiny.tokens(6, 32),
+    )
+    reference = Reference(original, rows)
+    scores = reference.score(model)
+    assert scores.kl == pytest.approx(tiny.kl(original, model, rows), 1e-4)
+    assert scores.perplexity == pytest.approx(model(input_ids=rows, labels=rows).loss.exp().item(), 1e-4)
+    same = tiny.logits(original, rows).argmax(-1) == tiny.logits(model, rows).argmax(-1)
+    assert scores.top1_agreement == pytest.approx(same.float().mean().item())
+    assert reference.own_scores().kl == 0

@@ -1,0 +1,80 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hf_qat.cli import main
+from tests import tiny
+
+CASES = [
+    ("--model_name_or_path ./missing", "does not exist"),
+    ("--model_name_or_path nobody/nothing", "neither a folder nor reachable"),
+    ("--model_name_or_path foreign", "already quantized by another tool (gptq)"),
+    ("--model_name_or_path no-tokenizer", "tokenizer"),
+    ("--model_name_or_path no-weights", "no weights"),
+    ("--teacher ./missing", "does not exist"),
+    ("--teacher wider", "another vocabulary"),
+    ("--train_file missing.txt", "missing.txt does not exist"),
+    ("--eval_file missing.txt", "missing.txt does not exist"),
+    ("--train_file short.txt", "one training row and one held-out row"),
+    ("--train_file broken.jsonl", "broken.jsonl could not be read"),
+    ("--dataset_name nobody/nothing", "--dataset_name"),
+    ("--train_file short.txt --dataset_name x", "keep one"),
+    ("--objective finetune", "needs data"),
+    ("--config missing.yaml", "cannot be read"),
+    ("--config typo.yaml", "unknown key 'learning_rat': use learning_rate"),
+    ("--config broken.yaml", "not valid YAML"),
+    ("--bitz 4", "use --bits"),
+    ("--bits 5", "use 2, 3, 4 or 8"),
+    ("--bits four", "--bits"),
+    ("--group_size 48", "does not divide the 64 inputs"),
+    ("--modules_to_not_convert nothing", "matches no module"),
+    ("--max_length 65", "at most 64"),
+    ("--train_tokens 10", "raise --train_tokens"),
+    ("--learning_rate 0", "positive"),
+    ("--scale_learning_rate -1", "positive"),
+    ("--hub_strategy end", "has no effect"),
+    ("--resume_from_checkpoint occupied", "not a checkpoint"),
+    ("--output_dir occupied", "holds something else"),
+    ("--output_dir occupied --overwrite_output_dir", "holds something else"),
+    ("--output_dir model", "also an input"),
+    ("--output_dir short.txt/out", "is a file"),
+]
+
+
+@pytest.fixture
+def workplace(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path / "cache"))
+    for name in ("model", "foreign"):
+        shutil.copytree(source(), name)
+    shutil.copytree(source(), "no-tokenizer", ignore=shutil.ignore_patterns("tokenizer*"))
+    shutil.copytree(source(), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(source(vocab_size=tiny.VOCABULARY + 7), "wider")
+    config = json.loads(Path("foreign/config.json").read_text())
+    Path("occupied").mkdir()
+    for name, content in {
+        "foreign/config.json": json.dumps(
+            {**config, "quantization_config": {"quant_method": "gptq", "bits": 4}}
+        ),
+        "occupied/thesis.txt": "years of work",
+        "short.txt": "Too short.",
+        "broken.jsonl": '{"text": "a"}\n{"text": \n',
+        "typo.yaml": "learning_rat: 1e-5",
+        "broken.yaml": "bits: [4",
+    }.items():
+        Path(name).write_text(content)
+    return lambda: {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+
+@pytest.mark.parametrize(("flags", "message"), CASES)
+def test_bad_input_gets_one_line_and_changes_nothing(flags, message, workplace, capsys):
+    before = workplace()
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as ending:
+        main(["train", "--model_name_or_path", "model", "--output_dir", "out", *flags.split()])
+    assert ending.value.code == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+    assert workplace() == before

@@ -1,0 +1,126 @@
+"""Tiny models of real architectures, and text for them."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    PreTrainedTokenizerFast,
+    TrainingArguments,
+)
+
+from hf_qat.layers.base import QuantizedLayer, find_layers
+
+VOCABULARY = 257
+_SHARED = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "max_position_embeddings": 64}
+_LLAMA = {**_SHARED, **_TOKENS, "intermediate_size": 128, "num_key_value_heads": 2, "initializer_range": 0.1}
+ARCHITECTURES = {
+    "llama": ("llama", {**_LLAMA, "tie_word_embeddings": True}),
+    "llama-untied": (
+        "llama",
+        {**_LLAMA, "tie_word_embeddings": False, "mlp_bias": True, "attention_bias": True},
+    ),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
+    "gemma": ("gemma", {**_LLAMA, "head_dim": 16}),
+    "gemma2": ("gemma2", {**_LLAMA, "head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 2.0}),
+    "gpt2": ("gpt2", {**_SHARED, **_TOKENS, "initializer_range": 0.1}),
+    "opt": ("opt", {**_SHARED, **_TOKENS, "ffn_dim": 128, "word_embed_proj_dim": 32, "init_std": 0.1}),
+    "bert": (
+        "bert",
+        {**_SHARED, "intermediate_size": 128, "max_position_embeddings": 64, "initializer_range": 0.1},
+    ),
+}
+
+
+def auto_class(architecture):
+    return AutoModelForMaskedLM if architecture == "bert" else AutoModelForCausalLM
+
+
+def build(architecture, seed=0, **changes):
+    kind, fields = ARCHITECTURES[architecture]
+    torch.manual_seed(seed)
+    model = auto_class(architecture).from_config(
+        transformers.AutoConfig.for_model(kind, **{**fields, **changes})
+    )
+    with torch.no_grad():  # zeros and ones would hide a lost bias or norm
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def tokenizer():
+    """One token to a byte."""
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
+
+
+def tokens(rows=2, length=16, seed=0):
+    return torch.randint(1, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def dataset(rows=16, length=16, seed=1):
+    return [{"input_ids": row, "labels": row} for row in tokens(rows, length, seed)]
+
+
+def batches(count=8, rows=4, length=32):
+    return [{"input_ids": tokens(rows, length, seed=100 + index)} for index in range(count)]
+
+
+def sentences(count, seed=0):
+    choose = random.Random(seed).choice
+    parts = (
+        ["The cat", "A dog", "One bird"],
+        ["sees", "likes", "follows"],
+        ["the moon", "a river", "my hat"],
+    )
+    return [f"{' '.join(map(choose, parts))} on day {index}." for index in range(count)]
+
+
+def arguments(folder, **changes):
+    defaults = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-3,
+        "save_strategy": "no",
+    }
+    return TrainingArguments(str(folder), **{"use_cpu": True, "disable_tqdm": True, **defaults, **changes})
+
+
+@torch.no_grad()
+def logits(model, rows=None):
+    return model.eval()(input_ids=(tokens() if rows is None else rows).to(model.device)).logits.float().cpu()
+
+
+def kl(teacher, student, rows=None):
+    rows = tokens(16, 32, seed=7) if rows is None else rows
+    expected, actual = (logits(model, rows).log_softmax(-1) for model in (teacher, student))
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+@torch.no_grad()
+def disturb(model):
+    """Moves everything trainable, as training would."""
+    torch.manual_seed(5)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    return model
+
+
+def weights(model):
+    """The `[out, in]` weight of each quantized layer."""
+    return {
+        name: layer.quantized().dequantize() for name, layer in find_layers(model, QuantizedLayer).items()
+    }
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import Trainer
+
+from hf_qat import QATTrainer, QuantizerPlugin, load_packed
+from hf_qat.errors import QATError
+from hf_qat.layers.trainable import trainable_layers
+from tests import tiny
+from tests.tiny import assert_same
+
+
+def trainer_for(model, folder, kind="plugin", plugin=None, **changes):
+    callbacks = [plugin or QuantizerPlugin(256)] if kind != "bare" else []
+    return (QATTrainer if kind == "distilling" else Trainer)(
+        model,
+        tiny.arguments(folder, **changes),
+        train_dataset=tiny.dataset(),
+        eval_dataset=tiny.dataset(seed=2),
+        callbacks=callbacks,
+    )
+
+
+def test_training_starts_from_a_calibrated_model(prepare, tmp_path):
+    model = prepare()
+    rounded = tiny.kl(tiny.build("llama"), model)
+    arguments = tiny.arguments(tmp_path, max_steps=1, learning_rate=1e-9)
+    plugin = QuantizerPlugin(scale_learning_rate=0)
+    Trainer(model, arguments, train_dataset=tiny.dataset(64, 32), callbacks=[plugin]).train()
+    assert tiny.kl(tiny.build("llama"), model) < 0.8 * rounded
+
+
+def test_the_scales_learn_as_in_a_parameter_group_of_their_own(prepare, tmp_path):
+    ours, reference = prepare(), prepare()
+    trainer_for(ours, tmp_path, plugin=QuantizerPlugin(0, 0.01), weight_decay=0.0).train()
+    gains = [layer.scale_log_gain for layer in trainable_layers(reference).values()]
+    rest = [p for p in reference.parameters() if p.requires_grad and all(p is not gain for gain in gains)]
+    optimizer = torch.optim.AdamW([{"params": rest}, {"params": gains, "lr": 0.01}], 1e-3, weight_decay=0)
+    Trainer(
+        reference, tiny.arguments(tmp_path), train_dataset=tiny.dataset(), optimizers=(optimizer, None)
+    ).train()
+    torch.testing.assert_close(ours.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["plugin", "bare", "distilling"])
+def test_resuming_gives_the_weights_of_an_unbroken_run(architecture, kind, prepare, tmp_path):
+    def run(checkpoint):
+        model = prepare(architecture, torch.bfloat16, embedding_bits=4, symmetric=False)
+        trainer_for(model, tmp_path, kind, max_steps=6, save_strategy="steps", save_steps=3).train(checkpoint)
+        return model.state_dict()
+
+    assert_same(run(None), run(str(tmp_path / "checkpoint-3")))
+
+
+def test_the_best_checkpoint_is_the_one_packed(prepare, tmp_path):
+    model = prepare()
+    schedule = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    trainer = trainer_for(
+        model, tmp_path, max_steps=8, load_best_model_at_end=True, greater_is_better=True, **schedule
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "out")
+    assert not trainer.state.best_model_checkpoint.endswith("-8")
+    assert_same(
+        tiny.logits(load_packed(tmp_path / "out")),
+        tiny.logits(load_packed(trainer.state.best_model_checkpoint)),
+    )
+    assert not torch.equal(
+        tiny.logits(load_packed(tmp_path / "out")), tiny.logits(load_packed(tmp_path / "checkpoint-8"))
+    )
+
+
+def test_resuming_from_the_wrong_weights_raises(prepare, tmp_path):
+    trainer = trainer_for(prepare("gpt2"), tmp_path, save_strategy="steps", save_steps=2)
+    trainer.train()
+    with pytest.raises(QATError, match="bits=4"):
+        trainer_for(prepare("gpt2", bits=3), tmp_path).train(str(tmp_path / "checkpoint-2"))
+    trainer.save_model(tmp_path / "out")
+    trainer.state.save_to_json(tmp_path / "out/trainer_state.json")
+    with pytest.raises(QATError, match="not a QAT checkpoint"):
+        trainer_for(prepare("gpt2"), tmp_path).train(str(tmp_path / "out"))
+
+
+def test_a_float_model_is_refused(tmp_path):
+    with pytest.raises(QATError, match="quantization_config=QATConfig"):
+        trainer_for(tiny.build("llama"), tmp_path)
+
+
+_RANK = """
+import sys, torch
+from transformers import AutoModelForCausalLM, Trainer
+from hf_qat import QATConfig, QuantizerPlugin
+from tests import tiny
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=QATConfig())
+trainer = Trainer(model, tiny.arguments(sys.argv[2]), train_dataset=tiny.dataset(32), callbacks=[QuantizerPlugin()])
+trainer.train()
+assert trainer.args.world_size == 2
+torch.save(model.state_dict(), f"{sys.argv[2]}/rank{trainer.args.process_index}.pt")
+"""
+
+
+def test_two_processes_end_with_the_same_weights(source, tmp_path, pytestconfig):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [
+        *launcher,
+        "--nproc-per-node=2",
+        "--no-python",
+        sys.executable,
+        "-c",
+        _RANK,
+        source(),
+        str(tmp_path),
+    ]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=300)
+    assert_same(torch.load(tmp_path / "rank0.pt"), torch.load(tmp_path / "rank1.pt"))
