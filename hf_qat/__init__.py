@@ -1,4 +1,4 @@
-"""Quantization-aware training for Hugging Face models. Importing it registers the method with transformers."""
+"""Quantization-aware training for Hugging Face models. The import registers it with transformers."""
 
 import hf_qat.loading.quantizer  # noqa: F401
 from hf_qat.calibration.calibrate import calibrate

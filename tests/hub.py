@@ -54,6 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = self.server.repositories.get(name, {})
         if rest.startswith("/resolve/") and (content := files.get(rest.split("/", 3)[3])) is not None:
             self.answer(content, ETag=hashlib.sha256(content).hexdigest())
+        elif rest.startswith("/auth-check"):
+            self.answer({}, 200 if self.headers.get("Authorization") == "Bearer hf_good" else 403)
         elif re.fullmatch(r"/tree/[^/]+", rest):
             self.answer(
                 [{"type": "file", "path": p, "size": len(c), "oid": COMMIT} for p, c in files.items()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from hf_qat.log import logger, progress
 
 DEFAULT_TOKENS = 32_768
 DEFAULT_PASSES = 2
+_LEAST_STATISTICS_TOKENS = 16_384
 
 
 def calibrate(
@@ -73,7 +75,7 @@ def _calibrate_stack(
         with unquantized(find_layers(module, TrainableLayer).values()):
             block = Block(module, data, float_side, side, float_side.outputs())
         if block.layers:
-            round_block(block, range(len(data)))
+            round_block(block, _for_statistics(block))
             for layer in block.layers:
                 if not layer.calibrated:  # the data never reached it
                     round_layer(layer, layer.matrix, None)
@@ -84,11 +86,20 @@ def _calibrate_stack(
                 float_inputs, inputs = block.targets, side.outputs()
 
 
+def _for_statistics(block: Block) -> range:
+    """Rounding gains little from more tokens than a few times its inputs."""
+    wanted = max(_LEAST_STATISTICS_TOKENS, 8 * max(layer.matrix.shape[1] for layer in block.layers))
+    totals = accumulate(batch.tokens for batch in block.batches)
+    return range(
+        next((count for count, total in enumerate(totals, 1) if total >= wanted), len(block.batches))
+    )
+
+
 def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:
     tokens, width = sum(batch.tokens for batch in data), max(layer.matrix.shape[1] for layer in layers)
     if tokens < 2 * width:
         logger.warning(
-            "%d tokens are few for calibrating layers with %d inputs, and quality will suffer: give %d or more.",
+            "%d tokens are few to calibrate layers with %d inputs, so quality will suffer: give at least %d.",
             *(tokens, width, 8 * width),
         )
 

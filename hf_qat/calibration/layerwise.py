@@ -18,7 +18,8 @@ from hf_qat.calibration.statistics import damped, products
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.trainable import TrainableLayer, standing_in
 
-_RIDGE = 0.01
+_RIDGE = 0.3
+"""Most of what a layer's inputs lack is noise, which a weaker ridge would learn by heart."""
 
 
 def round_block(block: Block, batches: Sequence[int]) -> None:
@@ -29,7 +30,8 @@ def round_block(block: Block, batches: Sequence[int]) -> None:
     for group in input_groups(partial(block.quantized.run, 0), block.layers):
         hessian, drift = _statistics(block, batches, group, originals, current)
         with computing_in(torch.float32, hessian.device):
-            factor = cholesky(damped(hessian) + _RIDGE * damped(hessian).diagonal().diag())
+            normal = damped(hessian)
+            factor = cholesky(normal + (_RIDGE * (1 + normal.diagonal())).diag())
             step = (torch.cholesky_solve(drift, factor).T / hessian.diagonal().mean()).nan_to_num(0, 0, 0)
             for layer, change in zip(group, step.split([len(layer.matrix) for layer in group]), strict=True):
                 round_layer(layer, layer.matrix + change, hessian)

@@ -23,25 +23,27 @@ def round_loose(model: PreTrainedModel, layers: Sequence[TrainableLayer], batche
         id(layer.latent): layer for layer in sorted(layers, key=lambda x: not isinstance(x, nn.Embedding))
     }
     projections = [layer for layer in by_weight.values() if not isinstance(layer, nn.Embedding)]
-    for part in _in_parts(projections, working_memory(model.device)):
-        hessians = _hessians(model, part, batches)
+    for layer, hessian in gather_hessians(model, projections, batches):
         with computing_in(torch.float32, model.device):
-            for layer in part:
-                round_layer(layer, layer.matrix, hessians.get(layer))
+            round_layer(layer, layer.matrix, hessian)
     for layer in by_weight.values():
         if isinstance(layer, nn.Embedding):
             round_layer(layer, layer.matrix, None)
 
 
-def _in_parts(layers: list[TrainableLayer], room: int) -> Iterator[list[TrainableLayer]]:
-    """So that a part's Hessians fit in memory."""
-    if layers:
-        size = max(1, room // max(4 * layer.matrix.shape[1] ** 2 for layer in layers))
-        yield from (layers[start : start + size] for start in range(0, len(layers), size))
+def gather_hessians(
+    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
+) -> Iterator[tuple[TrainableLayer, Tensor | None]]:
+    """The products of each layer's inputs, from as many passes of the whole model as memory requires."""
+    largest = max((4 * layer.matrix.shape[1] ** 2 for layer in layers), default=1)
+    size = max(1, working_memory(model.device) // largest)
+    for start in range(0, len(layers), size):
+        hessians = _hessians(model, layers[start : start + size], batches)
+        yield from ((layer, hessians.pop(layer, None)) for layer in layers[start : start + size])
 
 
 def _hessians(
-    model: PreTrainedModel, layers: list[TrainableLayer], batches: Sequence[Batch]
+    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> dict[TrainableLayer, Tensor]:
     hessians: dict[TrainableLayer, Tensor] = {}
 
@@ -49,7 +51,7 @@ def _hessians(
         rows = batch.weighted(args[0])
         hessians[layer] = hessians.get(layer, 0) + products(rows, rows)
 
-    for batch in progress(batches, "Calibrating outside the blocks", "batch"):
+    for batch in progress(batches, "Gathering statistics", "batch"):
         with ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(gather, batch)))

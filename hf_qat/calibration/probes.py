@@ -28,7 +28,7 @@ def input_groups(run: Callable[[], Any], layers: Iterable[TrainableLayer]) -> li
 
 
 def input_of(layer: nn.Module, run: Callable[[], Any], finish: bool = False) -> tuple[Tensor | None, Any]:
-    """What the layer first receives, if it is called. Only with `finish` does `run` go on, and give its result."""
+    """What the layer first receives, if it is called. With `finish`, also the result of `run`."""
     seen: list[Tensor] = []
     result = None
 

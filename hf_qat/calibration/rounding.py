@@ -26,7 +26,7 @@ def round_layer(layer: TrainableLayer, weight: Tensor, hessian: Tensor | None) -
 def compensated(
     weight: Tensor, hessian: Tensor, scale: Tensor, zero: Tensor | None, scheme: Scheme
 ) -> Tensor:
-    """Latent weights whose plain rounding is the compensated one. The most active inputs are rounded first."""
+    """Latent weights whose plain rounding is the compensated one. The most active inputs go first."""
     order = hessian.diagonal().argsort(descending=True, stable=True)
     feedback = _feedback(hessian[order][:, order])
     groups = (order // (weight.shape[1] // scale.shape[1])).tolist()
@@ -42,6 +42,13 @@ def compensated(
             level = nearest_level(wanted, scales[group], None if zeros is None else zeros[group], scheme)
             torch.sub(original[column], level, out=errors[column])
     return latent[order.argsort()].T
+
+
+def uncompensated_variance(hessian: Tensor) -> Tensor:
+    """For each input, the part of its variance that the inputs rounded after it cannot stand in for."""
+    order = hessian.diagonal().argsort(stable=True)
+    factor = cholesky(damped(hessian)[order][:, order])
+    return factor.diagonal().square()[order.argsort()] * hessian.diagonal().mean()
 
 
 def _feedback(hessian: Tensor) -> Tensor:

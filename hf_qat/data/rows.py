@@ -44,9 +44,9 @@ def split_into_rows(
             train.append(tokens)
     if held_count < length:
         raise QATError(
-            f"{documents.name} has {total} tokens in {len(pool)} document(s), too few to fill one training row "
-            f"and one held-out row of {length} from different documents: add text, lower --max_length, or give "
-            "no data so that the model writes its own."
+            f"{documents.name} has {total} tokens in {len(pool)} document(s), too few to fill "
+            f"one training row and one held-out row of {length} from different documents: add text, "
+            "lower --max_length, or give no data so that the model writes its own."
         )
     return _as_rows(train, length)[:max_rows], _as_rows(held, length)[:held_rows]
 

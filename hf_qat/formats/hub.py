@@ -13,6 +13,7 @@ class HubRepository:
     def __init__(self, name: str, token: str | bool | None = None, private: bool | None = None) -> None:
         self._api = HfApi(token=token)
         self.name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
+        self._api.auth_check(self.name, write=True)
 
     def upload(
         self,

@@ -83,10 +83,9 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         module, _, leaf = key.rpartition(".")
         module = module.removesuffix(".packed")
         if module in layers and leaf != "bias":
-            if manifest.layout == "checkpoint":
-                # Tied layers keep their bits, by which resuming tells a checkpoint from other weights.
-                if module not in manifest.tied_to or leaf == "grid_bits":
-                    yield key, tensor.detach()
+            # Tied layers keep their bits, by which resuming tells a checkpoint from other weights.
+            if manifest.layout == "checkpoint" and (module not in manifest.tied_to or leaf == "grid_bits"):
+                yield key, tensor.detach()
         elif state.get(model.all_tied_weights_keys.get(key)) is not tensor:
             if manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32):
                 tensor = tensor.to(getattr(torch, manifest.dtype))

@@ -24,7 +24,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
     """The inverse of `pack`, as int8."""
     per_run, run_bytes, dtype = _run(bits)
-    runs = packed.contiguous().view(torch.uint8)
+    runs = packed.flatten().contiguous().view(torch.uint8).view(*packed.shape[:-1], 4 * packed.shape[-1])
     if run_bytes > 1:
         stream = pad(runs, (0, -runs.shape[-1] % run_bytes)).unflatten(-1, (-1, run_bytes)).to(dtype)
         runs = (stream << _shifts(run_bytes, 8, stream)).sum(-1, dtype=dtype)

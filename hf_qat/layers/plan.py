@@ -38,6 +38,8 @@ class Plan:
     """Quantized modules that use another's weight."""
     left_in_float: dict[str, str]
     """The reason, for each matrix that is not quantized."""
+    follow_bits: frozenset[str] = frozenset()
+    """The layers whose bits are the config's `bits`, not its `embedding_bits` or an override's."""
 
 
 def make_plan(model: PreTrainedModel, request: Request) -> Plan:
@@ -81,7 +83,9 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
                 f"overrides has {pattern!r}, which matches only layers left in float, such as {name} "
                 f"({left_in_float[name]}): remove it, or quantize those layers."
             )
-    return Plan(schemes, {user: owner for user, owner in tied_to.items() if user in schemes}, left_in_float)
+    tied_to = {user: owner for user, owner in tied_to.items() if user in schemes}
+    follow_bits = frozenset(name for name, chosen in options.items() if chosen["follows_bits"])
+    return Plan(schemes, tied_to, left_in_float, follow_bits)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -118,9 +122,10 @@ def _options(names: list[str], request: Request, is_table: bool) -> dict[str, An
     """Later overrides win. One that names either side of a tie applies to both."""
     bits = request.embedding_bits if is_table else request.bits
     options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
+    options["follows_bits"] = not is_table
     for pattern, override in request.overrides.items():
         if bits is not None and any(_matches(name, pattern) for name in names):
-            options |= override
+            options |= {**override, "follows_bits": options["follows_bits"] and "bits" not in override}
     return options
 
 

@@ -107,7 +107,9 @@ class TrainableLayer(QuantizedLayer):
                     f"The weights given for {prefix[:-1]} are float or packed, not a QAT checkpoint: "
                     "resume from a checkpoint-N folder of a QAT run, or open them with from_pretrained."
                 )
-            bits, symmetric = int(state_dict[prefix + "grid_bits"]), "zero_point" not in stored
+            bits = int(state_dict[prefix + "grid_bits"])
+            # A tied layer stores its bits alone.
+            symmetric = "zero_point" not in stored if "base_scale" in stored else self.scheme.symmetric
             if (bits, symmetric) != (self.scheme.bits, self.scheme.symmetric):
                 raise QATError(
                     f"The checkpoint holds {prefix[:-1]} with bits={bits} and symmetric={symmetric}, but "

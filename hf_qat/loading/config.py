@@ -11,8 +11,14 @@ from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHO
 from hf_qat.grid.scheme import check_bits, check_group_size
 
 
+class _Config(QuantizationConfigMixin):
+    def get(self, key: str, default: Any = None) -> Any:
+        """Transformers reads `config.quantization_config` as a dict, also where a caller has set it."""
+        return vars(self).get(key, default)
+
+
 @register_quantization_config(TRAINABLE_METHOD)
-class QATConfig(QuantizationConfigMixin):
+class QATConfig(_Config):
     """Loads a model ready for quantization-aware training.
 
     Args:
@@ -64,7 +70,7 @@ class QATConfig(QuantizationConfigMixin):
 
 
 @register_quantization_config(PACKED_METHOD)
-class PackedConfig(QuantizationConfigMixin):
+class PackedConfig(_Config):
     """Loads a finished model: expanded to float, or kept packed."""
 
     def __init__(self, dequantize: bool = True, **saved_fields: Any) -> None:

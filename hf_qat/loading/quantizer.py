@@ -46,17 +46,23 @@ class _Quantizer(HfQuantizer):
             raise QATError("The class's save_pretrained cannot pack: call model.save_pretrained(folder).")
         return self.tensors_to_save, {}
 
+    def _note_ties(self, model: PreTrainedModel) -> None:
+        """Transformers can only expand its patterns while the stock parameters exist."""
+        parts = [(name, part) for name, part in model.named_modules() if isinstance(part, PreTrainedModel)]
+        self._declared_ties = [(name, part, part.get_expanded_tied_weights_keys()) for name, part in parts]
+
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         model.save_pretrained = partial(save_pretrained, model)
+
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
-        for prefix, part in model.named_modules():
-            if isinstance(part, PreTrainedModel) and part._tied_weights_keys:
-                part._tied_weights_keys = {
-                    user: owner
-                    for user, owner in part.get_expanded_tied_weights_keys().items()
-                    if f"{prefix}.{user}".lstrip(".").removesuffix(".weight") not in self.manifest.schemes
-                }
+        for prefix, part, ties in self._declared_ties:
+            part._tied_weights_keys = {
+                user: owner
+                for user, owner in ties.items()
+                if f"{prefix}.{user}".lstrip(".").removesuffix(".weight") not in self.manifest.schemes
+            }
+        del self._declared_ties
 
 
 @register_quantizer(TRAINABLE_METHOD)
@@ -79,6 +85,7 @@ class TrainableQuantizer(_Quantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
+        self._note_ties(model)
         self.plan = make_plan(model, self.quantization_config)
         for line in describe_plan(self.plan):
             (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
@@ -170,6 +177,7 @@ class PackedQuantizer(_Quantizer):
         source = manifest_beside(checkpoint_files)
         if source is None or not checkpoint_files:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
+        self._note_ties(model)
         self.stored = StoredLayers(model, source, checkpoint_files)
         self.stored.add_placeholders()
         self.manifest = replace(source, schemes=self.stored.schemes, tied_to=self.stored.tied_to)

@@ -1,4 +1,4 @@
-"""The whole job, from flags to a packed model. The scripts in `recipes/` and `hf-qat train` are built on it."""
+"""The whole job, from flags to a packed model, for the scripts in `recipes/` and for `hf-qat train`."""
 
 from hf_qat.recipe.console import as_command
 from hf_qat.recipe.job import Job

@@ -48,7 +48,7 @@ class OutputFolder:
         (folder / RECORD_NAME).write_text(record + "\n", encoding="utf-8")
 
     def finish(self, model_folder: Path) -> list[str]:
-        """Moves the finished model in, and names its files. The record holds local paths, and is not one of them."""
+        """Moves the finished model in. Names the files to publish: not the record, which holds paths."""
         names = [file.name for file in model_folder.iterdir()]
         move_model(model_folder, self.path)
         shutil.rmtree(self.work)

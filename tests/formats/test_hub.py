@@ -27,7 +27,7 @@ flags = ["train", "--model_name_or_path", source, "--train_tokens", "256", "--pu
 main([*flags, "--output_dir", folder + "/recipe", "--hub_model_id", "me/recipe", "--hub_token", "hf_good"])
 tiny.assert_same(tiny.logits(load_packed("me/recipe")), tiny.logits(load_packed(folder + "/recipe")))
 with pytest.raises(SystemExit):
-    main([*flags, "--output_dir", folder + "/refused", "--hub_model_id", "me/refused", "--hub_token", "hf_bad"])
+    main([*flags, "--output_dir", folder + "/refused", "--hub_model_id=me/refused", "--hub_token=hf_bad"])
 """
 
 

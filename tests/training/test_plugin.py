@@ -95,7 +95,8 @@ from transformers import AutoModelForCausalLM, Trainer
 from hf_qat import QATConfig, QuantizerPlugin
 from tests import tiny
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=QATConfig())
-trainer = Trainer(model, tiny.arguments(sys.argv[2]), train_dataset=tiny.dataset(32), callbacks=[QuantizerPlugin()])
+arguments = tiny.arguments(sys.argv[2])
+trainer = Trainer(model, arguments, train_dataset=tiny.dataset(32), callbacks=[QuantizerPlugin()])
 trainer.train()
 assert trainer.args.world_size == 2
 torch.save(model.state_dict(), f"{sys.argv[2]}/rank{trainer.args.process_index}.pt")

@@ -1,0 +1,70 @@
+"""Runs the cases that have no recorded result, one at a time, then writes the table and the plot."""
+
+import argparse
+import json
+import tempfile
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.machine import describe_cpu
+from benchmarks.quality.cases import CASES, Case
+from benchmarks.quality.report import RESULTS, read_results, write_report
+from benchmarks.quality.runs import run_case
+from hf_qat.data.documents import read_file
+from hf_qat.data.rows import scoring_windows
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference, context_limit
+from hf_qat.loading.load import load_float
+from hf_qat.recipe import as_command
+
+LONG_WINDOW, LONG_WINDOWS = 4096, 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser.add_argument("--text", action="append", default=[], metavar="NAME=FILE", help="a text to score on")
+    parser.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB", help=f"such as {CASES[0].name}")
+    parser.add_argument("--again", action="store_true", help="measure cases that have a result too")
+    arguments = parser.parse_args()
+    texts = tuple(arguments.text)
+    if not all("=" in text for text in texts):
+        parser.error("write --text as NAME=FILE")
+    cases = [case for case in CASES if any(fnmatchcase(case.name, glob) for glob in arguments.cases)]
+    if not cases:
+        parser.error(f"no case matches; they are {', '.join(case.name for case in CASES)}")
+    for case in cases if texts else []:
+        if arguments.again or case.name not in read_results():
+            _measure(case, texts)
+    write_report()
+
+
+def _measure(case: Case, texts: tuple[str, ...]) -> None:
+    print(f"Measuring {case.name}", flush=True)
+    references, stages = _references(case.model, texts), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for outcome in run_case(case, Path(scratch)):
+            scores = {name: asdict(reference.score(outcome.model)) for name, reference in references.items()}
+            stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
+    results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
+    RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+
+
+@lru_cache(maxsize=1)
+def _references(name: str, texts: tuple[str, ...]) -> dict[str, Reference]:
+    """The first text is also scored in long windows, if the model can take them."""
+    model, tokenizer, references = load_float(name), AutoTokenizer.from_pretrained(name), {}
+    for index, (label, _, path) in enumerate(text.partition("=") for text in texts):
+        documents = read_file(path, None, 1 << 16)
+        references[label] = Reference(model, scoring_windows(documents, tokenizer, WINDOW_LENGTH, WINDOWS))
+        if index == 0 and (context_limit(model.config) or 0) >= LONG_WINDOW:
+            rows = scoring_windows(documents, tokenizer, LONG_WINDOW, LONG_WINDOWS)
+            references[f"{label} at {LONG_WINDOW:,}"] = Reference(model, rows)
+    return references
+
+
+if __name__ == "__main__":
+    with as_command():
+        main()

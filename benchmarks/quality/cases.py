@@ -1,0 +1,43 @@
+"""What is measured."""
+
+from dataclasses import dataclass
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+TOKENS = 65_536
+PEERS = ("torchao QAT", "GPTQ", "AutoRound")
+ROUND_TO_NEAREST = "round-to-nearest"
+OURS = "hf_qat"
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    model: str = SMOL
+    bits: int = 4
+    tokens: int = TOKENS
+    seed: int = 42
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.rpartition('/')[2]}/int{self.bits}/{self.method}/{self.tokens}/{self.seed}"
+
+    @property
+    def group_size(self) -> int:
+        return 128 if self.model == GPT2 else 64
+
+
+CASES = [
+    *(Case(method) for method in (ROUND_TO_NEAREST, *PEERS, OURS)),
+    Case(OURS, tokens=TOKENS // 4),
+    Case(OURS, tokens=TOKENS * 4),
+    *(Case(OURS, seed=seed) for seed in (43, 44)),
+    *(Case(method, bits=bits) for bits in (3, 2) for method in (ROUND_TO_NEAREST, "AutoRound", OURS)),
+    *(Case(method, bits=8) for method in (ROUND_TO_NEAREST, OURS)),
+    *(
+        Case(method, model)
+        for model in (GPT2, INSTRUCT)
+        for method in (ROUND_TO_NEAREST, "GPTQ", "AutoRound", OURS)
+    ),
+]

@@ -1,0 +1,97 @@
+"""Runs one peer, in the peers' environment: `python peers.py METHOD MODEL BITS GROUP_SIZE FOLDER`.
+
+It reads FOLDER/rows.pt, and writes the quantized model's values in float, with the time that they took.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+BATCH_ROWS = 2
+
+
+def auto_round(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+    from auto_round import AutoRound
+
+    data = [row[None] for row in rows]
+    grid = {"bits": bits, "group_size": group_size, "sym": True}
+    effort = {"iters": 200, "batch_size": BATCH_ROWS, "nsamples": len(rows), "seqlen": rows.shape[1]}
+    options = {"device_map": "cpu", "low_cpu_mem_usage": False, "enable_torch_compile": False}
+    AutoRound(model, tokenizer, dataset=data, **grid, **effort, **options).quantize()
+
+
+def gptq(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    grid = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": group_size}
+    group = {"targets": ["Linear"], "weights": {**grid, "observer": "mse", "actorder": "weight"}}
+    oneshot(
+        model=model,
+        processor=tokenizer,
+        dataset=Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}),
+        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+        max_seq_length=rows.shape[1],
+        num_calibration_samples=len(rows),
+    )
+
+
+def torchao_qat(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+    """One pass on the language-model loss, as in torchao's own examples."""
+    from torchao.quantization import quantize_
+    from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
+
+    def in_blocks(module: nn.Module, name: str) -> bool:
+        return isinstance(module, nn.Linear) and name != "lm_head"
+
+    grid = IntxFakeQuantizeConfig(getattr(torch, f"int{bits}"), group_size=group_size, is_symmetric=True)
+    quantize_(model, QATConfig(weight_config=grid, step="prepare"), filter_fn=in_blocks)
+    batches = rows.split(BATCH_ROWS)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
+    has_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    for batch in batches:
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
+            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    for module in model.modules():
+        if hasattr(module, "weight_fake_quantizer"):
+            module.weight.data = module.weight_fake_quantizer(module.weight).detach()
+
+
+def as_linears(model: nn.Module) -> set[str]:
+    """Not every peer knows GPT-2's Conv1D. Returns the weights that are now transposed."""
+    converted = {name: module for name, module in model.named_modules() if isinstance(module, Conv1D)}
+    for name, module in converted.items():
+        linear = nn.Linear(*module.weight.shape)
+        linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
+        model.set_submodule(name, linear)
+    return {f"{name}.weight" for name in converted}
+
+
+def main(method: str, name: str, bits: str, group_size: str, folder: str) -> None:
+    run = {"AutoRound": auto_round, "GPTQ": gptq, "torchao QAT": torchao_qat}[method]
+    start = time.perf_counter()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    keys, transposed = list(model.state_dict()), as_linears(model)
+    run(model, AutoTokenizer.from_pretrained(name), torch.load(Path(folder, "rows.pt")), int(bits), int(group_size))
+    seconds = time.perf_counter() - start
+
+    state = model.state_dict()
+    torch.save({key: (state[key].T if key in transposed else state[key]).float() for key in keys}, Path(folder, "state.pt"))
+    Path(folder, "seconds.json").write_text(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""Turns the recorded results into the tables and the plot of docs/quality.md."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, ScalarFormatter
+
+from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, SMOL, Case
+
+RESULTS = Path(__file__).with_name("results.json")
+_PAGE = Path(__file__).parents[2] / "docs" / "quality.md"
+_TABLES = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)", re.DOTALL)
+_MAIN_TEXT = "WikiText"
+
+
+def read_results() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def write_report() -> None:
+    results = read_results()
+    measured = {case: results[case.name] for case in CASES if case.name in results}
+    tables = [
+        _table(model, bits, {case: r for case, r in measured.items() if (case.model, case.bits) == (model, bits)})
+        for model, bits in dict.fromkeys((case.model, case.bits) for case in measured)
+    ]
+    text = "\n".join(tables)
+    print(text)
+    _PAGE.write_text(_TABLES.sub(lambda _: text, _PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    _plot({case: result for case, result in measured.items() if (case.model, case.bits) == (SMOL, 4)})
+
+
+def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]]:
+    for case, result in results.items():
+        for stage, figures in result["stages"].items():
+            label = case.method if stage == "final" else f"{case.method}, {stage} only"
+            yield case, label + ("" if case.seed == Case.seed else f", seed {case.seed}"), figures
+
+
+def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
+    texts = sorted({text for _, _, figures in _rows(results) for text in figures["scores"]})
+    first = texts[0]
+    machines = "; ".join(sorted({result["machine"] for result in results.values()}))
+    lines = [
+        f"### {model.rpartition('/')[2]}, {bits} bits\n",
+        f"Timed on: {machines}. Perplexity and top token are on {first}.\n",
+        f"| Method | Tokens | {' | '.join(f'KL, {text}' for text in texts)} | Perplexity | Same top token | Seconds |",
+        "|---|" + "--:|" * (len(texts) + 4),
+    ]
+    for case, label, figures in _rows(results):
+        scores = figures["scores"]
+        cells = [
+            label,
+            "0" if case.method == ROUND_TO_NEAREST else f"{case.tokens:,}",
+            *(f"{scores[text]['kl']:.4f}" if text in scores else "" for text in texts),
+            f"{scores[first]['perplexity']:.2f}" if first in scores else "",
+            f"{scores[first]['top1_agreement']:.1%}" if first in scores else "",
+            f"{figures['seconds']:,}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _plot(results: dict[Case, Any]) -> None:
+    """Times are comparable on one machine only, so it shows the machine with the most results."""
+    machines = [result["machine"] for result in results.values()]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for case, result in results.items():
+        final = result["stages"]["final"]
+        is_shown = case.seed == Case.seed and result["machine"] == max(machines, key=machines.count)
+        if is_shown and _MAIN_TEXT in final["scores"]:
+            point = (final["seconds"], final["scores"][_MAIN_TEXT]["kl"])
+            label = f"{OURS}, {case.tokens // 1000}k tokens" if case.method == OURS else case.method
+            axes.plot(*point, "o", color="tab:blue" if case.method == OURS else "dimgray")
+            axes.annotate(label, point, xytext=(6, 3), textcoords="offset points")
+    axes.set(xlabel="Seconds", ylabel=f"KL from the float model, {_MAIN_TEXT}", yscale="log")
+    axes.set_title("SmolLM2-135M at 4 bits: lower is closer")
+    axes.set_xlim(0, 1.3 * axes.get_xlim()[1])
+    axes.set_yticks([0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4])
+    axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    axes.grid(alpha=0.3)
+    figure.savefig(_PAGE.with_suffix(".png"), dpi=110)

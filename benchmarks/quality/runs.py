@@ -1,0 +1,98 @@
+"""Runs one case, and gives the models to score."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, Case
+from hf_qat import QATConfig, load_packed
+from hf_qat.layers.base import oriented
+from hf_qat.layers.plan import make_plan
+from hf_qat.loading.load import load_float, load_trainable
+from hf_qat.recipe import Job, parse_settings
+
+_HERE = Path(__file__).parent
+_PEERS_ENVIRONMENT = _HERE.parents[1] / ".venv-peers"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stage: str
+    model: PreTrainedModel
+    seconds: float
+    """From the float model's files to the quantized model. Writing the text is not counted for anyone."""
+
+
+def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
+    if case.method == ROUND_TO_NEAREST:
+        start = time.perf_counter()
+        model = load_trainable(case.model, _config(case))
+        yield Outcome("final", model, time.perf_counter() - start)
+        return
+    rows, _ = _job(case, scratch / "text").prepare_data()  # cached from here on
+    if case.method == OURS:
+        yield from _ours(case, scratch)
+    else:
+        torch.save(rows.tokens.clone(), scratch / "rows.pt")
+        yield _peer(case, scratch)
+
+
+def _config(case: Case) -> QATConfig:
+    return QATConfig(bits=case.bits, group_size=case.group_size)
+
+
+def _job(case: Case, folder: Path) -> Job:
+    flags = {"bits": case.bits, "group_size": case.group_size, "train_tokens": case.tokens, "seed": case.seed}
+    flags |= {"model_name_or_path": case.model, "output_dir": folder}  # type: ignore[dict-item]
+    return Job(parse_settings(["--use_cpu", *(f"--{name}={value}" for name, value in flags.items())]))
+
+
+def _ours(case: Case, scratch: Path) -> Iterator[Outcome]:
+    """The recipe with its defaults. Its time includes the saving and scoring of each stage."""
+    start = time.perf_counter()
+    job = _job(case, scratch / "final")
+    rows, held_out = job.prepare_data()
+    model = job.load_model()
+    job.calibrate(model, rows)
+    seconds = {"calibrated": time.perf_counter() - start}
+    model.save_pretrained(scratch / "calibrated")
+    job.train(model, rows, held_out)
+    job.finish()
+    seconds["final"] = time.perf_counter() - start
+    for stage, taken in seconds.items():
+        yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), taken)
+
+
+def _peer(case: Case, scratch: Path) -> Outcome:
+    arguments = [case.method, case.model, case.bits, case.group_size, scratch]
+    subprocess.run([_peers_python(), _HERE / "peers.py", *map(str, arguments)], check=True, cwd=scratch)
+    model = load_float(case.model)
+    model.load_state_dict(torch.load(scratch / "state.pt"))
+    _require_on_a_grid(model, case)
+    return Outcome("final", model, json.loads((scratch / "seconds.json").read_text()))
+
+
+def _require_on_a_grid(model: PreTrainedModel, case: Case) -> None:
+    """A peer that left a layer in float would get a score that it has not earned."""
+    for name in make_plan(model, _config(case)).schemes:
+        layer = model.get_submodule(name)
+        groups = oriented(layer, layer.weight).reshape(-1, case.group_size).sort().values
+        if (groups.diff() != 0).sum(-1).max() >= 2**case.bits:
+            raise RuntimeError(f"{case.method} left {name} off the {case.bits}-bit grid.")
+
+
+def _peers_python() -> Path:
+    python = _PEERS_ENVIRONMENT / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    installed = _PEERS_ENVIRONMENT / "installed"
+    if not installed.exists():
+        subprocess.run([sys.executable, "-m", "venv", _PEERS_ENVIRONMENT], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-r", _HERE / "requirements.txt"], check=True)
+        installed.touch()
+    return python

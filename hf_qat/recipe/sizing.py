@@ -1,0 +1,116 @@
+"""`--max_size`: the bits of each layer, chosen to fit a size."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_qat.calibration.allocation import Choice, allocate
+from hf_qat.calibration.batches import Batch, collect
+from hf_qat.calibration.probes import input_groups
+from hf_qat.calibration.sensitivity import harm_by_bits
+from hf_qat.calibration.stacks import run_without_head
+from hf_qat.errors import QATError
+from hf_qat.grid.scheme import BIT_WIDTHS
+from hf_qat.layers.plan import make_plan
+from hf_qat.layers.summary import expected_bytes, layer_bytes
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.loading.config import QATConfig
+from hf_qat.log import logger
+from hf_qat.recipe.source import Source
+
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_MEASURED_TOKENS = 8192
+_TRUSTED_GAIN = 0.9
+"""The estimates are rough, so a mixture replaces one width only below this share of its harm."""
+_HEADER_BYTES_PER_TENSOR = 112
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([kmg]i?b|b)?\s*", text.lower())
+    if not match:
+        raise QATError(f"--max_size {text} is not a size: write 650MB, 650MiB, 1.5GB or a number of bytes.")
+    return int(Decimal(match[1]) * _UNITS[match[2] or "b"])
+
+
+class SizeLimit:
+    """Chooses the bits of every layer that neither `embedding_bits` nor `overrides` gives bits to."""
+
+    def __init__(self, text: str, source: Source, request: QATConfig) -> None:
+        self._limit, self._request = parse_size(text), request
+        plan = make_plan(source.skeleton, request)
+        self._free = plan.follow_bits
+        smallest = {
+            name: replace(scheme, bits=min(BIT_WIDTHS)) if name in self._free else scheme
+            for name, scheme in plan.schemes.items()
+        }
+        tensors = [*source.skeleton.state_dict(), *(3 * [f"{name}.weight_zero_point" for name in smallest])]
+        header = sum(len(name) + _HEADER_BYTES_PER_TENSOR for name in tensors)
+        self._least = expected_bytes(source.skeleton, replace(plan, schemes=smallest), source.dtype) + header
+        if self._least > self._limit:
+            megabytes = math.ceil(self._least / 1e4) / 100
+            hint = "" if request.embedding_bits else ", or add --embedding_bits 4"
+            raise QATError(
+                f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}."
+            )
+
+    def fit(self, model: PreTrainedModel, rows: Tensor, saved_bytes: int) -> QATConfig | None:
+        """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""
+        names = {layer: name for name, layer in trainable_layers(model).items() if name in self._free}
+        batches = collect(model, rows.split(1), _MEASURED_TOKENS)
+        harm = harm_by_bits(model, list(names), batches)
+        groups = _fused_groups(model, list(names), batches[0])
+        options = [
+            {
+                bits: Choice(
+                    sum(_bytes(layer, bits) for layer in group), sum(harm[layer][bits] for layer in group)
+                )
+                for bits in BIT_WIDTHS
+            }
+            for group in groups
+        ]
+        chosen = allocate(
+            options, self._limit - self._least + sum(each[min(BIT_WIDTHS)].size for each in options)
+        )
+        mixed = sum(each[bits].harm for each, bits in zip(options, chosen, strict=True))
+        uniform = sum(each[self._request.bits].harm for each in options)
+        if saved_bytes <= self._limit and not mixed < _TRUSTED_GAIN * uniform:
+            logger.info(
+                "INT%d fits --max_size, and no mixture that fits is clearly better.", self._request.bits
+            )
+            return None
+
+        overrides = {
+            names[layer]: {"bits": bits, "group_size": layer.scheme.group_size}
+            for group, bits in zip(groups, chosen, strict=True)
+            for layer in group
+            if bits != layer.scheme.bits
+        }
+        counts = Counter(bits for group, bits in zip(groups, chosen, strict=True) for _ in group)
+        logger.info(
+            "To fit --max_size: %s.", ", ".join(f"{n} layers at {b} bits" for b, n in sorted(counts.items()))
+        )
+        given = self._request.overrides
+        merged = {name: {**given.get(name, {}), **override} for name, override in overrides.items()}
+        return QATConfig.from_dict({**self._request.to_dict(), "overrides": {**given, **merged}})
+
+
+def _bytes(layer: TrainableLayer, bits: int) -> int:
+    rows, width = layer.matrix.shape
+    return layer_bytes(rows, width, replace(layer.scheme, bits=bits))
+
+
+@torch.no_grad()
+def _fused_groups(
+    model: PreTrainedModel, layers: list[TrainableLayer], batch: Batch
+) -> list[list[TrainableLayer]]:
+    """Servers fuse the layers that read one tensor, such as q, k and v, so those get the same bits."""
+    groups = input_groups(partial(run_without_head, model, batch), layers)
+    called = {layer for group in groups for layer in group}
+    return groups + [[layer] for layer in layers if layer not in called]
