@@ -37,7 +37,9 @@ def gptq(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -
     oneshot(
         model=model,
         processor=tokenizer,
-        dataset=Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}),
+        dataset=Dataset.from_dict(
+            {"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}
+        ),
         recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
         max_seq_length=rows.shape[1],
         num_calibration_samples=len(rows),
@@ -85,11 +87,20 @@ def main(method: str, name: str, bits: str, group_size: str, folder: str) -> Non
     start = time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     keys, transposed = list(model.state_dict()), as_linears(model)
-    run(model, AutoTokenizer.from_pretrained(name), torch.load(Path(folder, "rows.pt")), int(bits), int(group_size))
+    run(
+        model,
+        AutoTokenizer.from_pretrained(name),
+        torch.load(Path(folder, "rows.pt")),
+        int(bits),
+        int(group_size),
+    )
     seconds = time.perf_counter() - start
 
     state = model.state_dict()
-    torch.save({key: (state[key].T if key in transposed else state[key]).float() for key in keys}, Path(folder, "state.pt"))
+    torch.save(
+        {key: (state[key].T if key in transposed else state[key]).float() for key in keys},
+        Path(folder, "state.pt"),
+    )
     Path(folder, "seconds.json").write_text(json.dumps(seconds))
 
 

@@ -25,7 +25,9 @@ def write_report() -> None:
     results = read_results()
     measured = {case: results[case.name] for case in CASES if case.name in results}
     tables = [
-        _table(model, bits, {case: r for case, r in measured.items() if (case.model, case.bits) == (model, bits)})
+        _table(
+            model, bits, {case: r for case, r in measured.items() if (case.model, case.bits) == (model, bits)}
+        )
         for model, bits in dict.fromkeys((case.model, case.bits) for case in measured)
     ]
     text = "\n".join(tables)

@@ -1,8 +1,9 @@
 """Turns the caller's batches into small ones that can be run many times."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,18 +22,23 @@ _FIRST_TOKEN_SHARE = 1 / 16
 class Batch:
     inputs: dict[str, Any]
     tokens: int
-    root_weights: Tensor | None
+    _root_weights: Tensor | None
 
-    def weighted(self, activations: Tensor) -> Tensor:
-        """`[tokens, width]` activations, each times the root of how much its token counts.
+    def root_weights(self, rows: Tensor) -> Tensor:
+        """For `[tokens, width]` activations, the root of how much each token counts.
 
         Padding counts for nothing. A row's first token counts for more than others, because in most models
         every later token attends to it, so that its errors reach them all.
         """
-        rows = activations.reshape(-1, activations.shape[-1])
-        if self.root_weights is None or self.root_weights.numel() != len(rows):
-            return rows
-        return rows * self.root_weights.to(rows).view(-1, 1)
+        if self._root_weights is None or self._root_weights.numel() != len(rows):
+            return torch.ones(len(rows), device=rows.device)
+        return self._root_weights.flatten().to(rows.device)
+
+
+def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
+    """The first batches, up to the one that reaches this many tokens."""
+    totals = accumulate(batch.tokens for batch in batches)
+    return batches[: 1 + sum(total < tokens for total in totals)]
 
 
 def collect(

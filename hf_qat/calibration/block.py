@@ -35,6 +35,8 @@ class Block:
     quantized: Side
     targets: Stream
     """The float block's outputs in the float model."""
+    metric: Tensor
+    """An error e in the output costs about |e @ metric|^2."""
 
     @cached_property
     def layers(self) -> list[TrainableLayer]:

@@ -2,28 +2,30 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.calibration.batches import Batch, collect
+from hf_qat.calibration.batches import Batch, collect, leading
 from hf_qat.calibration.block import Block, Side
+from hf_qat.calibration.fisher import block_metrics
+from hf_qat.calibration.folding import fold_block
 from hf_qat.calibration.layerwise import round_block
 from hf_qat.calibration.loose import round_loose
 from hf_qat.calibration.reconstruction import reconstruct
-from hf_qat.calibration.rounding import round_layer
 from hf_qat.calibration.stacks import Stack, Trace, find_stacks
+from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
+from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer, standing_in, trainable_layers, unquantized
 from hf_qat.log import logger, progress
 
 DEFAULT_TOKENS = 32_768
-DEFAULT_PASSES = 2
-_LEAST_STATISTICS_TOKENS = 16_384
+DEFAULT_PASSES = 1
+_FISHER_TOKENS = 6144
 
 
 def calibrate(
@@ -56,16 +58,24 @@ def calibrate(
         with unquantized(layers):
             stacks = find_stacks(model, data[0])
             originals = [stack.trace(model, data) for stack in stacks]
-            stacked = {part for stack in stacks for block in stack.blocks for part in block.modules()}
+            blocks = [block for stack in stacks for block in stack.blocks]
+            stacked = {part for block in blocks for part in block.modules()}
+            metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
             round_loose(model, [layer for layer in layers if layer not in stacked], data)
         for stack in stacks:
-            _calibrate_stack(stack, originals.pop(0), stack.trace(model, data), data, reconstruction_passes)
+            traces = originals.pop(0), stack.trace(model, data)
+            _calibrate_stack(stack, *traces, data, metrics, reconstruction_passes)
         for layer in layers:
             layer.calibrated = True
 
 
 def _calibrate_stack(
-    stack: Stack, original: Trace, quantized: Trace, data: Sequence[Batch], passes: int
+    stack: Stack,
+    original: Trace,
+    quantized: Trace,
+    data: Sequence[Batch],
+    metrics: dict[nn.Module, Tensor],
+    passes: int,
 ) -> None:
     generator = torch.Generator().manual_seed(0)
     float_inputs, inputs = original.inputs, quantized.inputs
@@ -73,26 +83,18 @@ def _calibrate_stack(
         module = stack.blocks[index]
         float_side, side = Side(original.calls[index], float_inputs), Side(quantized.calls[index], inputs)
         with unquantized(find_layers(module, TrainableLayer).values()):
-            block = Block(module, data, float_side, side, float_side.outputs())
+            targets = float_side.outputs()
+        plain = torch.eye(targets[0].shape[-1], device=targets[0].device)
+        block = Block(module, data, float_side, side, targets, metrics.pop(module, plain))
         if block.layers:
-            round_block(block, _for_statistics(block))
-            for layer in block.layers:
-                if not layer.calibrated:  # the data never reached it
-                    round_layer(layer, layer.matrix, None)
+            survey = survey_block(block, generator)
+            fold_block(block, survey)
+            round_block(block, survey)
             if passes:
                 reconstruct(block, passes * len(data), generator)
         if index + 1 < len(stack.blocks):
             with standing_in({layer: layer.quantized().dequantize() for layer in block.layers}):
-                float_inputs, inputs = block.targets, side.outputs()
-
-
-def _for_statistics(block: Block) -> range:
-    """Rounding gains little from more tokens than a few times its inputs."""
-    wanted = max(_LEAST_STATISTICS_TOKENS, 8 * max(layer.matrix.shape[1] for layer in block.layers))
-    totals = accumulate(batch.tokens for batch in block.batches)
-    return range(
-        next((count for count, total in enumerate(totals, 1) if total >= wanted), len(block.batches))
-    )
+                float_inputs, inputs = targets, side.outputs()
 
 
 def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:
@@ -107,10 +109,15 @@ def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None
 @contextmanager
 def _undisturbing(model: PreTrainedModel) -> Iterator[None]:
     modes: dict[nn.Module, bool] = {module: module.training for module in model.modules()}
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+    with (
+        torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),
+        # Autocast's cache would keep the old values of the biases that calibration changes.
+        computing_in(ambient_dtype(model.device), model.device, cache=False),
+    ):
         model.eval()
         try:
             yield
         finally:
+            torch.clear_autocast_cache()
             for module, mode in modes.items():
                 module.training = mode

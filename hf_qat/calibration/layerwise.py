@@ -4,7 +4,6 @@ A layer's inputs carry the errors of all layers before it. Before it is rounded,
 squares step that undoes them (as in GPTAQ, Li et al. 2025, and Qronos, Zhang et al. 2025).
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,63 +11,66 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hf_qat.calibration.block import Block
-from hf_qat.calibration.probes import input_groups, input_of
-from hf_qat.calibration.rounding import cholesky, round_layer
-from hf_qat.calibration.statistics import damped, products
+from hf_qat.calibration.probes import input_of
+from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.statistics import InputStatistics, cholesky, rough_products
+from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.trainable import TrainableLayer, standing_in
 
 _RIDGE = 0.3
 """Most of what a layer's inputs lack is noise, which a weaker ridge would learn by heart."""
 
+Weights = dict[TrainableLayer, Tensor]
 
-def round_block(block: Block, batches: Sequence[int]) -> None:
-    """Sets the grid and the latent weight of each layer that the block calls."""
-    dtype = ambient_dtype(block.layers[0].latent.device)
-    originals = {layer: layer.matrix.to(dtype, copy=True) for layer in block.layers}
+
+def round_block(block: Block, survey: Survey) -> None:
+    """Sets the grid and the latent weight of each layer."""
+    device = block.layers[0].latent.device
+    originals = {layer: layer.matrix.to(ambient_dtype(device), copy=True) for layer in block.layers}
     current = dict(originals)
-    for group in input_groups(partial(block.quantized.run, 0), block.layers):
-        hessian, drift = _statistics(block, batches, group, originals, current)
-        with computing_in(torch.float32, hessian.device):
-            normal = damped(hessian)
-            factor = cholesky(normal + (_RIDGE * (1 + normal.diagonal())).diag())
-            step = (torch.cholesky_solve(drift, factor).T / hessian.diagonal().mean()).nan_to_num(0, 0, 0)
-            for layer, change in zip(group, step.split([len(layer.matrix) for layer in group]), strict=True):
-                round_layer(layer, layer.matrix + change, hessian)
-                current[layer] = layer.quantized().dequantize().to(dtype)
+    for group in survey.groups:
+        statistics, drift = _gather(block, group, originals, current)
+        if statistics.is_usable:
+            with computing_in(torch.float32, device):
+                factor = cholesky(statistics.damped(_RIDGE, _RIDGE))
+                step = torch.cholesky_solve(drift, factor).T.nan_to_num(0, 0, 0)
+                inputs = Compensation(statistics.damped())
+                for layer, change in zip(
+                    group, step.split([len(each.matrix) for each in group]), strict=True
+                ):
+                    round_layer(layer, layer.matrix + change, inputs, survey.fishers.get(layer))
+                    current[layer] = layer.quantized().dequantize().to(originals[layer].dtype)
+    for layer in block.layers:
+        if not layer.calibrated:  # the data never reached it
+            round_layer(layer, layer.matrix)
 
 
-def _statistics(
-    block: Block,
-    batches: Sequence[int],
-    group: list[TrainableLayer],
-    originals: dict[TrainableLayer, Tensor],
-    current: dict[TrainableLayer, Tensor],
-) -> tuple[Tensor, Tensor]:
-    """The inputs' products with themselves, and with what the group's outputs would lack in float."""
+def _gather(
+    block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
+) -> tuple[InputStatistics, Tensor]:
+    """The inputs' statistics, and their products with what the group's outputs would lack in float."""
     first, weight = group[0], torch.cat([originals[layer] for layer in group])
-    hessian = first.matrix.new_zeros(weight.shape[1], weight.shape[1])
+    statistics = InputStatistics(weight.shape[1], weight.device)
     drift = first.matrix.new_zeros(weight.shape[1], weight.shape[0])
     with standing_in(current):
         is_last = len(group) == 1 and _adds_to_output(block, first)
-    for index in batches:
+    for index, batch in enumerate(block.batches):
         with standing_in(current):
             inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
         if inputs is None:
             continue
-        batch = block.batches[index]
-        rows = batch.weighted(inputs)
-        hessian += products(rows, rows)
+        weights = statistics.add(inputs, batch.root_weights(inputs))
         if is_last:  # it can make up for the errors in the residual stream too
-            lacking = block.targets[index] - outputs
+            lacking = (block.targets[index] - outputs).flatten(0, -2)
         else:
             with standing_in(originals):
                 wanted, _ = input_of(first, partial(block.original.run, index))
             if wanted is None or wanted.shape != inputs.shape:  # an expert that got other tokens
                 continue
             lacking = linear(wanted - inputs, weight)
-        drift += rows.T @ batch.weighted(lacking)
-    return hessian, drift
+        drift += rough_products(inputs, lacking * weights.square())
+    return statistics, drift
 
 
 def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:

@@ -1,7 +1,6 @@
 """Calibrates the layers outside any stack of blocks: embeddings, heads and the like."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.rounding import round_layer
+from hf_qat.calibration.probes import watching_inputs
+from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.stacks import run_without_head
-from hf_qat.calibration.statistics import products
+from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in, working_memory
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import progress
@@ -23,37 +23,37 @@ def round_loose(model: PreTrainedModel, layers: Sequence[TrainableLayer], batche
         id(layer.latent): layer for layer in sorted(layers, key=lambda x: not isinstance(x, nn.Embedding))
     }
     projections = [layer for layer in by_weight.values() if not isinstance(layer, nn.Embedding)]
-    for layer, hessian in gather_hessians(model, projections, batches):
+    for layer, inputs in gather_compensations(model, projections, batches):
         with computing_in(torch.float32, model.device):
-            round_layer(layer, layer.matrix, hessian)
+            round_layer(layer, layer.matrix, inputs)
     for layer in by_weight.values():
         if isinstance(layer, nn.Embedding):
-            round_layer(layer, layer.matrix, None)
+            round_layer(layer, layer.matrix)
 
 
-def gather_hessians(
+def gather_compensations(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
-) -> Iterator[tuple[TrainableLayer, Tensor | None]]:
-    """The products of each layer's inputs, from as many passes of the whole model as memory requires."""
+) -> Iterator[tuple[TrainableLayer, Compensation | None]]:
+    """For each layer's inputs, from as many passes of the whole model as memory requires."""
     largest = max((4 * layer.matrix.shape[1] ** 2 for layer in layers), default=1)
     size = max(1, working_memory(model.device) // largest)
     for start in range(0, len(layers), size):
-        hessians = _hessians(model, layers[start : start + size], batches)
-        yield from ((layer, hessians.pop(layer, None)) for layer in layers[start : start + size])
+        gathered = _gather(model, layers[start : start + size], batches)
+        for layer in list(gathered):
+            statistics = gathered.pop(layer)
+            yield layer, Compensation(statistics.damped()) if statistics.is_usable else None
 
 
-def _hessians(
+def _gather(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
-) -> dict[TrainableLayer, Tensor]:
-    hessians: dict[TrainableLayer, Tensor] = {}
+) -> dict[TrainableLayer, InputStatistics]:
+    gathered = {layer: InputStatistics(layer.matrix.shape[1], layer.matrix.device) for layer in layers}
 
-    def gather(batch: Batch, layer: TrainableLayer, args: tuple[Tensor, ...]) -> None:
-        rows = batch.weighted(args[0])
-        hessians[layer] = hessians.get(layer, 0) + products(rows, rows)
+    def take(batch: Batch, layer: TrainableLayer, rows: Tensor) -> None:
+        if len(rows):
+            gathered[layer].add(rows, batch.root_weights(rows))
 
     for batch in progress(batches, "Gathering statistics", "batch"):
-        with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(gather, batch)))
+        with watching_inputs(layers, partial(take, batch)):
             run_without_head(model, batch)
-    return hessians
+    return gathered

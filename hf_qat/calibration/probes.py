@@ -1,7 +1,7 @@
 """Looks at what flows through a block's layers."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,16 +27,33 @@ def input_groups(run: Callable[[], Any], layers: Iterable[TrainableLayer]) -> li
     return [group for _, group in groups.values()]
 
 
-def input_of(layer: nn.Module, run: Callable[[], Any], finish: bool = False) -> tuple[Tensor | None, Any]:
+@contextmanager
+def watching_inputs(
+    layers: Iterable[TrainableLayer], take: Callable[[TrainableLayer, Tensor], None]
+) -> Iterator[None]:
+    """Inside, `take` gets what each layer receives, as `[tokens, width]`."""
+
+    def watch(layer: TrainableLayer, args: tuple[Tensor, ...]) -> None:
+        take(layer, args[0].detach().reshape(-1, args[0].shape[-1]))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(watch))
+        yield
+
+
+def input_of(
+    layer: TrainableLayer, run: Callable[[], Any], finish: bool = False
+) -> tuple[Tensor | None, Any]:
     """What the layer first receives, if it is called. With `finish`, also the result of `run`."""
     seen: list[Tensor] = []
     result = None
 
-    def watch(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        seen.append(args[0])
+    def take(_: TrainableLayer, rows: Tensor) -> None:
+        seen.append(rows)
         if not finish:
             raise StopForward
 
-    with layer.register_forward_pre_hook(watch), suppress(StopForward):
+    with watching_inputs([layer], take), suppress(StopForward):
         result = run()
-    return (seen[0] if seen else None), result
+    return (seen[0] if seen and len(seen[0]) else None), result

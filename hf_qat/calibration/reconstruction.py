@@ -28,8 +28,12 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
 
     def error(index: int) -> Tensor:
         with standing_in({layer: grid.weight() for layer, grid in grids.items()}):
-            difference = block.quantized.run(index).float() - block.targets[index]
-        return block.batches[index].weighted(difference).square().sum()
+            outputs = block.quantized.run(index).flatten(0, -2)
+        targets = block.targets[index].flatten(0, -2).float()
+        # Norms follow, so errors count relative to their token's size. Unsquared, no token can take over.
+        relative = (outputs - targets) / targets.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-6)
+        lengths = (relative @ block.metric).float().norm(dim=-1)
+        return (lengths * block.batches[index].root_weights(outputs).square()).sum()
 
     before = sum(float(error(index)) for index in checked)
     if not 0 < before < torch.inf:
@@ -46,18 +50,15 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
     learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    # Adam ignores the loss's size. This one keeps fp16 gradients in range.
-    loss_scale = (block.targets[0].numel() * len(checked) / before) ** 0.5 / 16
     for index in _shuffled(len(block.batches), steps, generator):
         # Unlike backward(), this does not set off the hooks of data parallelism.
         with torch.enable_grad():
-            gradients = torch.autograd.grad(error(index) * loss_scale, learned, allow_unused=True)
+            gradients = torch.autograd.grad(error(index), learned, allow_unused=True)
         for parameter, gradient in zip(learned, gradients, strict=True):
             parameter.grad = gradient
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        torch.clear_autocast_cache()  # it would hold on to the biases of the step before
         for grid in grids.values():
             grid.steps.clamp_(*grid.limits)
 
@@ -67,7 +68,6 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     else:
         for vector, original in zip(vectors, originals, strict=True):
             vector.copy_(original)
-        torch.clear_autocast_cache()
 
 
 class _Grid:

@@ -1,36 +1,74 @@
-"""Rounding in which each input makes up for the errors of those before it (GPTQ, Frantar et al. 2023)."""
+"""Rounding in which each weight makes up for the errors of those before it.
+
+Errors pass from input to input as in GPTQ (Frantar et al. 2023), and from one band of outputs to the next as
+in YAQA (Tseng et al. 2025).
+"""
 
 import torch
 from torch import Tensor
 
-from hf_qat.calibration.statistics import damped
+from hf_qat.calibration.fisher import damped_fisher
+from hf_qat.calibration.statistics import cholesky
 from hf_qat.grid.quantize import nearest_level
 from hf_qat.grid.scales import search_grid
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.trainable import TrainableLayer
 
 _COLUMNS_AT_ONCE = 64
+_BANDS = 8
+_FISHER_DAMPING = 0.5
 
 
-def round_layer(layer: TrainableLayer, weight: Tensor, hessian: Tensor | None) -> None:
-    """Puts `weight` on the layer's grid. Without the inputs' products, all inputs count alike."""
-    hessian = None if hessian is None else damped(hessian)
-    importance = weight.new_ones(weight.shape[1]) if hessian is None else hessian.diagonal()
-    scale, zero = search_grid(weight, importance, layer.scheme)
-    layer.set_grid(scale, zero)
+class Compensation:
+    """How errors pass along one axis of a weight. Its most costly entries are rounded first."""
+
+    def __init__(self, costs: Tensor, priority: Tensor | None = None) -> None:
+        self.importance = costs.diagonal() / costs.diagonal().mean()
+        self.order = (self.importance if priority is None else priority).argsort(descending=True, stable=True)
+        backwards = self.order.flip(0)
+        factor = cholesky(costs[backwards][:, backwards]).flip(0, 1)
+        # costs = U D U^T with U a unit upper triangle. Unlike the usual form, this needs no inverse.
+        self.feedback = factor / factor.diagonal()
+        self.uncompensated = factor.diagonal().square()[self.order.argsort()]
+
+
+def round_layer(
+    layer: TrainableLayer, weight: Tensor, inputs: Compensation | None = None, fisher: Tensor | None = None
+) -> None:
+    """Puts `weight` on the layer's grid. With no statistics, it only searches for the scales."""
     layer.calibrated = True
-    if hessian is not None:
-        layer.matrix.copy_(compensated(weight, hessian, scale, zero, layer.scheme))
+    if inputs is None:
+        layer.set_grid(*search_grid(weight, weight.new_ones(weight.shape[1]), layer.scheme))
+        return
+    if fisher is None:
+        _round_rows(layer, slice(None), weight, inputs)
+        return
+    fisher = damped_fisher(fisher, _FISHER_DAMPING)
+    outputs = Compensation(fisher, fisher.diagonal() * weight.square().mean(-1))
+    errors, start = torch.empty_like(weight, memory_format=torch.contiguous_format), 0
+    for rows in outputs.order.chunk(_BANDS):
+        band = slice(start, start + len(rows))
+        passed_on = outputs.feedback[:start, band].T @ errors[:start]
+        shift = torch.linalg.solve_triangular(outputs.feedback[band, band].T, passed_on, upper=False)
+        errors[band] = _round_rows(layer, rows, weight[rows] + shift, inputs) - shift
+        start = band.stop
+
+
+def _round_rows(layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: Compensation) -> Tensor:
+    scale, zero = search_grid(weight, inputs.importance, layer.scheme)
+    latent, errors = compensated(weight, inputs, scale, zero, layer.scheme)
+    layer.set_grid(scale, zero, rows)
+    layer.matrix[rows] = latent
+    return errors
 
 
 def compensated(
-    weight: Tensor, hessian: Tensor, scale: Tensor, zero: Tensor | None, scheme: Scheme
-) -> Tensor:
-    """Latent weights whose plain rounding is the compensated one. The most active inputs go first."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    feedback = _feedback(hessian[order][:, order])
+    weight: Tensor, inputs: Compensation, scale: Tensor, zero: Tensor | None, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """Latent weights whose plain rounding is the compensated one, and what that rounding lacks of `weight`."""
+    order, feedback = inputs.order, inputs.feedback
     groups = (order // (weight.shape[1] // scale.shape[1])).tolist()
-    scales, zeros = scale.T.contiguous(), None if zero is None else zero.T.contiguous()
+    scales, zeros = scale.T.contiguous().unbind(), None if zero is None else zero.T.contiguous().unbind()
 
     original = weight.T[order].contiguous()
     latent, errors = original.clone(), torch.empty_like(original)
@@ -41,26 +79,5 @@ def compensated(
             wanted = latent[column].addmv_(errors[start:column].T, feedback[start:column, column])
             level = nearest_level(wanted, scales[group], None if zeros is None else zeros[group], scheme)
             torch.sub(original[column], level, out=errors[column])
-    return latent[order.argsort()].T
-
-
-def uncompensated_variance(hessian: Tensor) -> Tensor:
-    """For each input, the part of its variance that the inputs rounded after it cannot stand in for."""
-    order = hessian.diagonal().argsort(stable=True)
-    factor = cholesky(damped(hessian)[order][:, order])
-    return factor.diagonal().square()[order.argsort()] * hessian.diagonal().mean()
-
-
-def _feedback(hessian: Tensor) -> Tensor:
-    """The unit upper triangle U of hessian = U D U^T. Unlike the usual form, it needs no inverse."""
-    factor = cholesky(hessian.flip(0, 1)).flip(0, 1)
-    return factor / factor.diagonal()
-
-
-def cholesky(hessian: Tensor) -> Tensor:
-    """Strengthens the diagonal until the factor exists."""
-    for extra in (0, 0.01, 0.1, 1):
-        factor, failure = torch.linalg.cholesky_ex(hessian + (extra * hessian.diagonal()).diag())
-        if not failure:
-            return factor
-    return hessian.diagonal().sqrt().diag()
+    restored = order.argsort()
+    return latent[restored].T, errors[restored].T

@@ -5,23 +5,20 @@ To second order it is the rounding error, weighted by how strongly each output m
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.loose import gather_hessians
-from hf_qat.calibration.rounding import uncompensated_variance
+from hf_qat.calibration.fisher import prediction_gradients
+from hf_qat.calibration.loose import gather_compensations
+from hf_qat.calibration.rounding import Compensation
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import search_grid
 from hf_qat.grid.scheme import BIT_WIDTHS
-from hf_qat.kernels.device import computing_in
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers, unquantized
-from hf_qat.log import progress
 
 _SAMPLED_ROWS = 256
 
@@ -31,55 +28,30 @@ def harm_by_bits(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> dict[TrainableLayer, dict[int, float]]:
     """For projections of a model that gives logits. The figures share one unknown factor."""
-    harm = {}
+    fishers = {layer: layer.matrix.new_zeros(len(layer.matrix)) for layer in layers}
+
+    def take(layer: TrainableLayer, rows: Tensor) -> None:
+        fishers[layer] += rows.square().sum(0)
+
     with unquantized(trainable_layers(model).values()):
-        fisher = _output_fisher(model, layers, batches)
-        for layer, hessian in gather_hessians(model, layers, batches):
-            with computing_in(torch.float32, model.device):
-                harm[layer] = _harm(layer, fisher[layer], hessian)
-    return harm
+        prediction_gradients(model, layers, batches, take)
+        gathered = gather_compensations(model, layers, batches)
+        return {layer: _harm(layer, fishers[layer], inputs) for layer, inputs in gathered}
 
 
-def _harm(layer: TrainableLayer, fisher: Tensor, hessian: Tensor | None) -> dict[int, float]:
-    if hessian is None:
+def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) -> dict[int, float]:
+    if inputs is None:
         return dict.fromkeys(BIT_WIDTHS, 0.0)
-    variance, stride = uncompensated_variance(hessian), max(1, len(fisher) // _SAMPLED_ROWS)
+    variance, stride = inputs.uncompensated, max(1, len(fisher) // _SAMPLED_ROWS)
     # A row's error grows with its size, so a sample of rows gives the share that is lost.
-    at_stake = fisher * (layer.matrix.square() @ variance)
+    at_stake = fisher * (layer.matrix.square() * variance).sum(-1)
     rows = layer.matrix[::stride]
     harm = {}
     for bits in BIT_WIDTHS:
         scheme = replace(layer.scheme, bits=bits)
         error = fake_quantize(rows, *search_grid(rows, variance, scheme), scheme) - rows
-        share = (error.square() @ variance / (rows.square() @ variance)).nan_to_num(0).mean()
+        share = (
+            ((error.square() * variance).sum(-1) / (rows.square() * variance).sum(-1)).nan_to_num(0).mean()
+        )
         harm[bits] = float(share * at_stake.sum())
     return harm
-
-
-def _output_fisher(
-    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
-) -> dict[TrainableLayer, Tensor]:
-    """Each output's squared gradients, under labels drawn from the model itself."""
-    sums = {layer: layer.matrix.new_zeros(len(layer.matrix)) for layer in layers}
-    generator = torch.Generator(model.device).manual_seed(0)
-    anchor = torch.zeros((), device=model.device, requires_grad=True)
-
-    def add(layer: TrainableLayer, gradient: Tensor) -> None:
-        squares = gradient.float().flatten(0, -2).square()
-        # A few tokens, such as a row's first, have huge gradients. Calibration takes special care of those.
-        by_token = squares.sum(-1)
-        sums[layer] += (by_token.quantile(0.99) / by_token).nan_to_num(0).clamp_max(1).float() @ squares
-
-    def watch(layer: nn.Module, args: object, output: Tensor) -> Tensor:
-        output = output + anchor.to(output.device)
-        output.register_hook(partial(add, layer))
-        return output
-
-    with ExitStack() as hooks, torch.enable_grad():
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(watch))
-        for batch in progress(batches, "Measuring sensitivity", "batch"):
-            logits = model(**batch.inputs).logits.flatten(0, -2).float()
-            labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
-            torch.autograd.grad(nn.functional.cross_entropy(logits, labels, reduction="sum"), anchor)
-    return sums

@@ -1,11 +1,47 @@
-"""Sums of products of activations."""
+"""Sums of products of activations, made robust to the few tokens whose values are huge."""
 
 import torch
 from torch import Tensor
 
 from hf_qat.kernels.device import ambient_dtype, computing_in, fastest_dtype
 
-_DAMPING = 0.01
+_HEAVIEST_TOKEN = 2000
+_HEAVIEST_ORDINARY_TOKEN = 4
+"""In squared norms of the median token."""
+_TOKENS_OF_FULL_DAMPING = 32_768
+
+
+class InputStatistics:
+    """The products of a layer's inputs, which say what an error in its weight costs."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.hessian = torch.zeros(width, width, device=device)
+        self._ordinary_squares = torch.zeros(width, device=device)
+        self._tokens = 0
+
+    def add(self, inputs: Tensor, root_weights: Tensor) -> Tensor:
+        """Takes `[tokens, width]` inputs and `[tokens]` weights. Returns the weights that it applied."""
+        with computing_in(torch.float32, inputs.device):
+            squares = inputs.float().square() * (root_weights > 0).unsqueeze(-1)
+            norms = squares.sum(-1)
+            median = norms.where(root_weights > 0, torch.nan).nanmedian()
+            self._ordinary_squares += _capped_at(norms, _HEAVIEST_ORDINARY_TOKEN * median) @ squares
+            applied = (root_weights * _capped_at(norms, _HEAVIEST_TOKEN * median).sqrt()).unsqueeze(-1)
+        rows = inputs * applied.to(inputs.dtype)
+        self.hessian += products(rows, rows)
+        self._tokens += int(root_weights.count_nonzero())
+        return applied
+
+    @property
+    def is_usable(self) -> bool:
+        """Not if no token came, all inputs were zero, or something overflowed."""
+        return bool(self._ordinary_squares.mean() > 0 and self.hessian.isfinite().all())
+
+    def damped(self, shared: float = 0.02, own: float = 0.05) -> Tensor:
+        """The Hessian plus shares of the mean square and of each input's own, which fade with more tokens."""
+        fading = min(1, (_TOKENS_OF_FULL_DAMPING / self._tokens) ** 0.5)
+        extra = fading * (shared * self._ordinary_squares.mean() + own * self._ordinary_squares)
+        return self.hessian + (extra + 1e-4 * self.hessian.diagonal()).diag()
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
@@ -21,8 +57,28 @@ def products(left: Tensor, right: Tensor) -> Tensor:
         return torch.addmm(rounded, left, right, beta=-1).float().add_(rounded)
 
 
-def damped(hessian: Tensor) -> Tensor:
-    """Positive definite, whatever the data were: dead inputs, too few tokens or an overflow."""
-    mean = hessian.diagonal().mean()
-    identity = torch.eye(len(hessian), device=hessian.device)
-    return hessian / mean + _DAMPING * identity if mean > 0 and hessian.isfinite().all() else identity
+def rough_products(left: Tensor, right: Tensor) -> Tensor:
+    """The same in less time, for results that are damped so much that bf16 will do."""
+    if ambient_dtype(left.device) != torch.bfloat16:
+        return products(left, right)
+    return (left.bfloat16().T.contiguous() @ right.bfloat16()).float()
+
+
+def trimmed(gradients: Tensor) -> Tensor:
+    """As `[tokens, width]`, with the largest hundredth of the tokens shrunk to the size of the next."""
+    rows = gradients.flatten(0, -2).float().nan_to_num(0, 0, 0)
+    norms = rows.norm(dim=-1)
+    return rows * _capped_at(norms, norms.quantile(0.99)).unsqueeze(-1)
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Strengthens the diagonal until the factor exists."""
+    for extra in (0, 0.01, 0.1, 1):
+        factor, failure = torch.linalg.cholesky_ex(matrix + (extra * matrix.diagonal()).diag())
+        if not failure:
+            return factor
+    return torch.eye(len(matrix), device=matrix.device)
+
+
+def _capped_at(sizes: Tensor, limit: Tensor) -> Tensor:
+    return torch.where(sizes > limit, limit / sizes, 1)

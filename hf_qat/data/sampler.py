@@ -48,8 +48,8 @@ def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple
     draws = torch.rand(rows, length, generator=generator)
     batch_count = -(-rows // rows_that_fit(model, length))
     batches = zip(prompts.tensor_split(batch_count), draws.tensor_split(batch_count), strict=True)
-    for number, (tokens, draw) in enumerate(batches, 1):
-        tokens, draw = tokens.to(model.device, copy=True), draw.to(model.device)
+    for number, (tokens, uniform) in enumerate(batches, 1):
+        tokens, uniform = tokens.to(model.device, copy=True), uniform.to(model.device)
         cache, steps = preallocated_cache(model, length), []
         with decoding_attention(model):
             for position in progress(range(length), f"Writing text {number}/{batch_count}", "token"):
@@ -57,18 +57,18 @@ def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple
                 features, head = split.run(model, inputs)
                 steps.append(features[:, 0])
                 if position + 1 < length:
-                    drawn = _draw(head.logits(features[:, 0]), draw[:, position, None])
+                    drawn = draw(head.logits(features[:, 0]).softmax(-1), uniform[:, position, None])
                     tokens[:, position + 1] = tokens[:, position + 1].where(
                         tokens[:, position + 1] != FREE, drawn
                     )
         yield tokens.cpu(), torch.stack(steps, 1).cpu()
 
 
-def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
     """By the inverse of the distribution: one random number a row, where `multinomial` takes one a class."""
-    cumulative = logits.softmax(-1).cumsum_(-1)
+    cumulative = probabilities.cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    return drawn[:, 0].clamp_max(logits.shape[-1] - 1)
+    return drawn[:, 0].clamp_max(probabilities.shape[-1] - 1)
 
 
 def _user_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:

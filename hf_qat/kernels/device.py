@@ -20,11 +20,13 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+def computing_in(
+    dtype: torch.dtype, device: torch.device, cache: bool | None = None
+) -> AbstractContextManager[object]:
     """Autocast to `dtype`. fp32 switches an enclosing autocast off."""
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype=dtype)
+    return torch.autocast(device.type, dtype=dtype, cache_enabled=cache)
 
 
 def ambient_dtype(device: torch.device, otherwise: torch.dtype = torch.float32) -> torch.dtype:

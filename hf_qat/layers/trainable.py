@@ -69,11 +69,11 @@ class TrainableLayer(QuantizedLayer):
         return QuantizedWeight(codes, self.scale, zero, self.scheme)
 
     @torch.no_grad()
-    def set_grid(self, scale: Tensor, zero: Tensor | None) -> None:
-        self.base_scale.copy_(scale)
-        self.scale_log_gain.zero_()
+    def set_grid(self, scale: Tensor, zero: Tensor | None, rows: Tensor | slice = slice(None)) -> None:
+        self.base_scale[rows] = scale
+        self.scale_log_gain[rows] = 0
         if self.zero_point is not None and zero is not None:
-            self.zero_point.copy_(zero)
+            self.zero_point[rows] = zero
 
     @torch.no_grad()
     def forget_grid(self) -> None:

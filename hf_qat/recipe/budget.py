@@ -1,21 +1,71 @@
 """How many tokens a run uses."""
 
+import time
+
 import torch
+from transformers import TrainingArguments
 
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
+from hf_qat.errors import QATError
+from hf_qat.kernels.device import computing_in
+from hf_qat.loading.load import load_float
+from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
+from hf_qat.training.plugin import compute_dtype
 
-_CPU_TOKENS = 32_768
+_CPU_TOKENS = {torch.float32: 24_576, torch.bfloat16: 32_768}
 _ACCELERATOR_TOKENS = 262_144
+# What a run costs, in forward and backward passes of the float model over one token.
+_FIXED_COST = 40_000
+_COST_PER_TOKEN = {"distill": 2.2, "finetune": 0.3}
+_COST_PER_TOKEN_AND_EPOCH = 1.3
 
 
-def training_tokens(options: RecipeOptions, device: torch.device) -> int | None:
+def training_tokens(options: RecipeOptions, arguments: TrainingArguments, row_length: int) -> int | None:
     """None stands for all of the user's data."""
+    if options.max_minutes is not None:
+        seconds = _seconds_per_token(options.model_name_or_path, arguments, row_length)
+        return tokens_within(
+            options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length
+        )
     if options.train_tokens is not None or options.objective == "finetune":
         return options.train_tokens
-    return _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
+    if arguments.device.type != "cpu":
+        return _ACCELERATOR_TOKENS
+    return _CPU_TOKENS.get(compute_dtype(arguments), _CPU_TOKENS[torch.float32])
+
+
+def tokens_within(
+    minutes: float, seconds_per_token: float, objective: str, epochs: float, row_length: int
+) -> int:
+    per_token = _COST_PER_TOKEN[objective] + epochs * _COST_PER_TOKEN_AND_EPOCH
+    rows = int((60 * minutes / seconds_per_token - _FIXED_COST) / per_token / row_length)
+    if rows < 1:
+        least = (_FIXED_COST + per_token * row_length) * seconds_per_token / 60
+        raise QATError(
+            f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
+        )
+    logger.info(
+        "--max_minutes allows about %d tokens. Repeat this run with --train_tokens.", rows * row_length
+    )
+    return rows * row_length
 
 
 def calibration_tokens(options: RecipeOptions, available: int) -> int:
     """A fine-tune moves the weights afterwards, so a longer calibration would be wasted on it."""
     return available if options.objective == "distill" else min(available, DEFAULT_TOKENS)
+
+
+def _seconds_per_token(name: str, arguments: TrainingArguments, row_length: int) -> float:
+    model = load_float(name).to(arguments.device)
+    rows = torch.randint(2, (arguments.per_device_train_batch_size, row_length), device=arguments.device)
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with computing_in(compute_dtype(arguments), arguments.device):
+            loss = model(input_ids=rows, labels=rows, use_cache=False).loss
+        loss.backward()
+        loss.item()  # waits for the device
+        times.append(time.perf_counter() - start)
+        model.zero_grad()
+    return min(times) / rows.numel()

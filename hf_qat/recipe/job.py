@@ -1,6 +1,7 @@
 """The steps of a run, in the order in which a recipe calls them."""
 
 import shlex
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from hf_qat.layers.base import QuantizedLayer
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.loading.config import QATConfig
 from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.log import logger
 from hf_qat.recipe.arguments import training_arguments
@@ -29,6 +31,7 @@ from hf_qat.recipe.budget import calibration_tokens, training_tokens
 from hf_qat.recipe.corpus import Corpus
 from hf_qat.recipe.output import OutputFolder
 from hf_qat.recipe.settings import Settings
+from hf_qat.recipe.sizing import SizeLimit
 from hf_qat.recipe.source import Source, open_source
 from hf_qat.recipe.stages import Stages
 from hf_qat.reporting.card import write_card
@@ -48,19 +51,17 @@ class Job:
         length = self._source.row_length(options.max_length)
         self._teacher.row_length(length)
         self._arguments = training_arguments(settings, length)
-        rate = (
-            {}
-            if options.scale_learning_rate is None
-            else {"scale_learning_rate": options.scale_learning_rate}
-        )
-        self._plugin = QuantizerPlugin(calibration_tokens=0, **rate)
+        self._plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
+        self._size_limit = None
+        if options.max_size is not None:
+            self._size_limit = SizeLimit(options.max_size, self._source, settings.quantization)
         inputs = [self._source.name, self._teacher.name]
         self._output = OutputFolder(
             self._arguments.output_dir, settings.deciding(), inputs, options.overwrite_output_dir
         )
 
         tokenizer = self._source.tokenizer
-        tokens = training_tokens(options, self._arguments.device)
+        tokens = training_tokens(options, self._arguments, length)
         data_seed = self._arguments.seed if self._arguments.data_seed is None else self._arguments.data_seed
         self._corpus = Corpus(options, tokenizer, length, tokens, data_seed)
         self._eval_rows = None
@@ -78,6 +79,7 @@ class Job:
         teacher = load_float(self._teacher.name).to(self._arguments.device)
         with self._computing():
             training, held_out = self._corpus.complete(teacher)
+        self._training_rows = training.tokens
         self._reference = Reference(teacher, held_out.tokens)
         reported = self._reference if self._eval_rows is None else Reference(teacher, self._eval_rows)
         float_bytes = expected_bytes(self._teacher.skeleton, None, self._teacher.dtype)
@@ -86,10 +88,13 @@ class Job:
         return training, held_out
 
     def load_model(self) -> PreTrainedModel:
-        model = load_trainable(self._source.name, self.settings.quantization).to(self._arguments.device)
-        quantizer = model.hf_quantizer
-        recorded = {**quantizer.manifest.settings, "recipe": self._public_settings()}
-        quantizer.manifest = replace(quantizer.manifest, settings=recorded)
+        model = self._load(self.settings.quantization)
+        if self._size_limit is not None:
+            with self._computing():
+                mixture = self._size_limit.fit(model, self._training_rows, self._stages.measure(model))
+            if mixture is not None:
+                del model
+                model = self._load(mixture)
         self._stages.record("input" if _is_calibrated(model) else "round-to-nearest", model)
         return model
 
@@ -136,7 +141,14 @@ class Job:
         if self._repository is not None:
             self._upload(self._repository, names)
 
-    def _computing(self) -> Any:
+    def _load(self, quantization: QATConfig) -> PreTrainedModel:
+        model = load_trainable(self._source.name, quantization).to(self._arguments.device)
+        quantizer = model.hf_quantizer
+        recorded = {**quantizer.manifest.settings, "recipe": self._public_settings()}
+        quantizer.manifest = replace(quantizer.manifest, settings=recorded)
+        return model
+
+    def _computing(self) -> AbstractContextManager[object]:
         return computing_in(compute_dtype(self._arguments), self._arguments.device)
 
     def _public_settings(self) -> dict[str, Any]:

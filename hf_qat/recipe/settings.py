@@ -1,11 +1,13 @@
 """What a run of the recipe was asked to do."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from hf_qat.errors import QATError
 from hf_qat.loading.config import QATConfig
+from hf_qat.training.scale_rate import DEFAULT_SCALE_RATE
 
 _NOT_DECIDING = (
     "output_dir",
@@ -34,12 +36,14 @@ class RecipeOptions:
     text_column: str | None = _option("The column that holds the text, if it is not clear.")
     eval_file: str | None = _option("Text to report scores on. It never steers the run.")
     train_tokens: int | None = _option("Distinct training tokens. The effort of every stage follows it.")
+    max_minutes: float | None = _option("Sets --train_tokens to what should take this long here.")
+    max_size: str | None = _option("A limit on the weight files, such as 650MB. It sets each layer's bits.")
     max_length: int | None = _option("Tokens in a row: 512, or the model's context if that is shorter.")
     objective: Literal["distill", "finetune"] = _option(
         "Keep the model as it is, or learn the data.", "distill"
     )
     teacher: str | None = _option("The float model to stay close to. By default, the input's ancestor.")
-    scale_learning_rate: float | None = _option("The peak rate of the scales' logarithms.")
+    scale_learning_rate: float = _option("The peak rate of the scales' logarithms.", DEFAULT_SCALE_RATE)
     overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
 
     def __post_init__(self) -> None:
@@ -55,6 +59,10 @@ class RecipeOptions:
             raise QATError("--text_column has no data to apply to: add --train_file or --dataset_name.")
         if self.objective == "finetune" and not self.has_data:
             raise QATError("--objective finetune needs data: add --train_file or --dataset_name.")
+        if self.max_minutes is not None and self.train_tokens is not None:
+            raise QATError("--max_minutes and --train_tokens both set the budget: keep one.")
+        if self.max_minutes is not None and not 0 < self.max_minutes < math.inf:
+            raise QATError(f"--max_minutes {self.max_minutes} cannot work: use a positive number.")
         for name, least in ("train_tokens", 1), ("max_length", 2):
             if (value := getattr(self, name)) is not None and value < least:
                 raise QATError(f"--{name} {value} cannot work: use at least {least}.")

@@ -56,9 +56,7 @@ class SizeLimit:
         if self._least > self._limit:
             megabytes = math.ceil(self._least / 1e4) / 100
             hint = "" if request.embedding_bits else ", or add --embedding_bits 4"
-            raise QATError(
-                f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}."
-            )
+            raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
 
     def fit(self, model: PreTrainedModel, rows: Tensor, saved_bytes: int) -> QATConfig | None:
         """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,12 @@ class Stages:
             dropped = candidate
         if dropped is not None:
             shutil.rmtree(dropped.folder)
+
+    def measure(self, model: PreTrainedModel) -> int:
+        """The bytes of its weight files, headers included."""
+        with tempfile.TemporaryDirectory(dir=self._work) as folder:
+            model.save_pretrained(folder)
+            return weight_bytes(folder)
 
     def _loss(self, scores: Scores) -> float:
         loss = scores.kl if self._objective == "distill" else scores.perplexity

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat.calibration.calibrate import DEFAULT_TOKENS, calibrate
+from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.trainable import trainable_layers
@@ -22,18 +22,24 @@ class QuantizerPlugin(TrainerCallback):
         calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
             A model that is already calibrated, as after resuming, is left as it is.
         scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
+        reconstruction_passes: How often gradient descent on each block goes over the calibration data.
     """
 
     def __init__(
-        self, calibration_tokens: int = DEFAULT_TOKENS, scale_learning_rate: float = DEFAULT_SCALE_RATE
+        self,
+        calibration_tokens: int = DEFAULT_TOKENS,
+        scale_learning_rate: float = DEFAULT_SCALE_RATE,
+        reconstruction_passes: int = DEFAULT_PASSES,
     ) -> None:
         for name, value in (
             ("calibration_tokens", calibration_tokens),
             ("scale_learning_rate", scale_learning_rate),
+            ("reconstruction_passes", reconstruction_passes),
         ):
             if not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
         self.calibration_tokens = calibration_tokens
+        self.reconstruction_passes = reconstruction_passes
         self.scale_learning_rate = scale_learning_rate
 
     def on_init_end(
@@ -56,7 +62,10 @@ class QuantizerPlugin(TrainerCallback):
         ):
             with computing_in(compute_dtype(args), args.device):
                 calibrate(
-                    model, _undisturbed(context["train_dataloader"]), max_tokens=self.calibration_tokens
+                    model,
+                    _undisturbed(context["train_dataloader"]),
+                    self.calibration_tokens,
+                    self.reconstruction_passes,
                 )
             if args.world_size > 1:
                 _adopt_first_rank(model)

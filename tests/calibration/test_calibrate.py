@@ -4,8 +4,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from hf_qat import QATConfig, calibrate
 from hf_qat.calibration import stream
-from hf_qat.calibration.rounding import compensated
-from hf_qat.calibration.statistics import damped, products
+from hf_qat.calibration.rounding import Compensation, compensated
+from hf_qat.calibration.statistics import products
 from hf_qat.errors import QATError
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import min_max_grid
@@ -19,14 +19,16 @@ def test_rounding_matches_the_textbook_form(symmetric):
     torch.manual_seed(0)
     scheme, weight = Scheme(3, 32, symmetric), torch.randn(8, 160)
     inputs = torch.randn(400, 160) @ torch.randn(160, 160)
-    hessian, (scale, zero) = damped(inputs.T @ inputs), min_max_grid(weight, scheme)
+    hessian, (scale, zero) = inputs.T @ inputs + 100 * torch.eye(160), min_max_grid(weight, scheme)
 
     expected, inverse = weight.double(), hessian.double().inverse()
     for column in hessian.diagonal().argsort(descending=True):
         error = (expected - fake_quantize(expected, scale, zero, scheme))[:, column]
         expected = expected - error.outer(inverse[column] / inverse[column, column])
         inverse = inverse - inverse[column].outer(inverse[column]) / inverse[column, column]
-    ours = fake_quantize(compensated(weight, hessian, scale, zero, scheme), scale, zero, scheme)
+    ours = fake_quantize(
+        compensated(weight, Compensation(hessian), scale, zero, scheme)[0], scale, zero, scheme
+    )
     torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
 
 

@@ -1,0 +1,114 @@
+"""Scales a layer's inputs against the module that makes them, which leaves the block's function as it is.
+
+Inputs that are large and hard to predict get finer steps, and outlying columns stop stretching their groups
+(as in AWQ, Lin et al. 2024). Each fold is tried on the block first, so no architecture needs to be known.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hf_qat.calibration.block import Block
+from hf_qat.calibration.statistics import cholesky
+from hf_qat.calibration.survey import Survey
+from hf_qat.kernels.device import computing_in
+from hf_qat.layers.trainable import TrainableLayer, unquantized
+
+_STRENGTH = 0.15
+_LARGEST_FACTOR = 16
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A module whose outputs may be a group's inputs."""
+
+    module: nn.Module
+    channels: Tensor
+    """For each input, the output that it comes from."""
+    offset: float = 0
+    """Gemma's norms multiply by 1 + weight."""
+
+    @property
+    def weight(self) -> Tensor:
+        """`[outputs, ...]`"""
+        if isinstance(self.module, TrainableLayer):
+            return self.module.matrix
+        return self.module.get_parameter("weight").detach().unsqueeze(-1)
+
+    def tensors(self, group: list[TrainableLayer]) -> list[Tensor]:
+        bias = self.module._parameters.get("bias")
+        return [self.weight, *([] if bias is None else [bias.detach()]), *(layer.matrix for layer in group)]
+
+    def fold(self, group: list[TrainableLayer], factors: Tensor) -> None:
+        self.weight.add_(self.offset).div_(factors.unsqueeze(-1)).sub_(self.offset)
+        if (bias := self.module._parameters.get("bias")) is not None:
+            bias.div_(factors)
+        for layer in group:
+            layer.matrix.mul_(factors[self.channels])
+
+    def factors(self, by_input: Tensor) -> Tensor:
+        """An output that feeds several inputs gets their geometric mean, and one that feeds none gets 1."""
+        logarithms = by_input.new_zeros(len(self.weight))
+        return logarithms.scatter_reduce_(0, self.channels, by_input.log(), "mean", include_self=False).exp()
+
+
+def fold_block(block: Block, survey: Survey) -> None:
+    with unquantized(block.layers):
+        expected = block.original.run(0)
+        for group in survey.groups:
+            # At 8 bits, rounding the changed norm to the file's dtype would cost as much as the fold gains.
+            if all(layer.scheme.bits == 8 for layer in group) or not survey.fishers.keys() >= set(group):
+                continue
+            source = next((s for s in _sources(block, group) if _is_exact(block, group, s, expected)), None)
+            if source is not None:
+                factors = source.factors(_wanted_factors(group, survey))
+                source.fold(group, factors)
+                if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
+                    survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
+                expected = block.original.run(0)
+
+
+def _wanted_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
+    hessian = survey.input_products[group[0]]
+    with computing_in(torch.float32, hessian.device):
+        diagonal = hessian.diagonal()
+        factor = cholesky(hessian + 0.01 * (diagonal + diagonal.median()).diag())
+        unpredictable = 1 / torch.cholesky_inverse(factor).diagonal()
+        column_sizes = sum(survey.fishers[layer].diagonal() @ layer.matrix.square() for layer in group)
+        factors = (unpredictable / column_sizes) ** _STRENGTH
+        return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+
+
+def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
+    inputs = torch.arange(group[0].matrix.shape[1], device=group[0].matrix.device)
+    head_widths = {getattr(module, "head_dim", None) for module in block.module.modules()} - {None}
+    for module in block.module.modules():
+        if isinstance(module, TrainableLayer) and module not in group:
+            outputs = torch.arange(len(module.matrix), device=inputs.device)
+            if len(outputs) >= len(inputs):  # a fused layer has its values, or its up projection, last
+                yield _Source(module, outputs[-len(inputs) :])
+            for width in head_widths:
+                if len(inputs) > len(outputs) and len(inputs) % len(outputs) == 0 == len(outputs) % width:
+                    heads = outputs.view(-1, width).repeat_interleave(len(inputs) // len(outputs), 0)
+                    yield _Source(module, heads.flatten())
+        elif (weight := module._parameters.get("weight")) is not None and weight.shape == inputs.shape:
+            yield from (_Source(module, inputs, offset) for offset in (0, 1))
+
+
+def _is_exact(block: Block, group: list[TrainableLayer], source: _Source, expected: Tensor) -> bool:
+    """Powers of two change no rounding, unless an offset is added to them."""
+    tensors = source.tensors(group)
+    saved = [tensor.clone() for tensor in tensors]
+    trial = torch.ones(len(source.weight), device=source.channels.device)
+    trial[source.channels] = torch.where(source.channels % 3 == 0, 4.0, 0.25)
+    try:
+        source.fold(group, trial)
+        actual = block.original.run(0)
+    finally:
+        for tensor, value in zip(tensors, saved, strict=True):
+            tensor.copy_(value)
+    change = (expected.float() - block.original.inputs[0]).norm(dim=-1)
+    error = (actual.float() - expected).norm(dim=-1)
+    return bool((error <= (0.03 if source.offset else 1e-5) * change).float().mean() > 0.99)

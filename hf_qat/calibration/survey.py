@@ -1,0 +1,53 @@
+"""A first look at a float block: what its layers receive, and which of their outputs matter."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hf_qat.calibration.batches import leading
+from hf_qat.calibration.block import Block
+from hf_qat.calibration.fisher import output_gradients
+from hf_qat.calibration.probes import input_groups, watching_inputs
+from hf_qat.calibration.statistics import products, rough_products
+from hf_qat.layers.trainable import TrainableLayer, unquantized
+
+_TOKENS = 12_288
+
+
+@dataclass(frozen=True)
+class Survey:
+    groups: list[list[TrainableLayer]]
+    """The layers in the order of their calls. Those that read one tensor form a group."""
+    input_products: dict[TrainableLayer, Tensor]
+    """Under the first layer of each group."""
+    fishers: dict[TrainableLayer, Tensor]
+
+
+def survey_block(block: Block, generator: torch.Generator) -> Survey:
+    """Noise shaped by the block's metric, sent back through it, stands in for the whole model's gradients."""
+    inputs: dict[TrainableLayer, Tensor] = {}
+    fishers: dict[TrainableLayer, Tensor] = {}
+
+    def take_inputs(index: int, layer: TrainableLayer, rows: Tensor) -> None:
+        rows = rows * block.batches[index].root_weights(rows).gt(0).unsqueeze(-1)
+        inputs[layer] = inputs.get(layer, 0) + products(rows, rows)
+
+    def take_gradients(layer: TrainableLayer, rows: Tensor) -> None:
+        fishers[layer] = fishers.get(layer, 0) + rough_products(rows, rows)
+
+    def run(index: int) -> tuple[Tensor, Tensor]:
+        outputs = block.original.run(index).flatten(0, -2)
+        noise = torch.randn(outputs.shape, generator=generator).to(outputs.device)
+        sizes = outputs.detach().float().square().mean(-1).sqrt()
+        counts = block.batches[index].root_weights(outputs).gt(0) & (sizes > 0)
+        return outputs, (noise @ block.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)
+
+    with unquantized(block.layers):
+        groups = input_groups(partial(block.original.run, 0), block.layers)
+        called = [layer for group in groups for layer in group]
+        for index in range(len(leading(block.batches, _TOKENS))):
+            with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
+                output_gradients(called, partial(run, index), take_gradients)
+    return Survey(groups, inputs, fishers)

@@ -1,0 +1,95 @@
+import itertools
+import json
+import random
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from hf_qat import QATConfig, load_packed
+from hf_qat.calibration.allocation import Choice, allocate
+from hf_qat.calibration.batches import collect
+from hf_qat.calibration.sensitivity import harm_by_bits
+from hf_qat.cli import main
+from hf_qat.formats.folder import read_manifest, weight_bytes
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.recipe import budget
+from hf_qat.recipe.sizing import parse_size
+from tests import tiny
+
+
+def train(model, folder, *flags):
+    words = ["--model_name_or_path", model, "--output_dir", folder, "--max_length", 32, *flags]
+    main(["train", *map(str, words)])
+    return {name: scheme.bits for name, scheme in read_manifest(folder).schemes.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("650MB", 650_000_000), ("650MiB", 681_574_400), ("1.1 gb", 1_100_000_000), ("12", 12)]
+)
+def test_sizes_are_read_in_their_units(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_allocation_is_optimal_for_items_of_one_size(seed):
+    draw = random.Random(seed)
+    weights, limit = [draw.lognormvariate(0, 2) for _ in range(5)], draw.randint(10, 20)
+    options = [{bits: Choice(bits, weight / 4**bits) for bits in (2, 3, 4)} for weight in weights]
+
+    def harm(chosen):
+        return sum(choices[bits].harm for choices, bits in zip(options, chosen, strict=True))
+
+    fitting = [chosen for chosen in itertools.product((2, 3, 4), repeat=5) if sum(chosen) <= limit]
+    assert tuple(allocate(options, limit)) == min(fitting, key=harm)
+
+
+def test_sensitivity_follows_the_harm_that_a_layer_really_does(source):
+    model, original = (
+        AutoModelForCausalLM.from_pretrained(source(), quantization_config=QATConfig()),
+        tiny.build("llama"),
+    )
+    layers = trainable_layers(model)
+    estimated = harm_by_bits(model, list(layers.values()), collect(model, tiny.batches(16), 10_000))
+    ratios = []
+    for name, layer in layers.items():
+        alone = QATConfig(modules_to_not_convert=[other for other in layers if other != name])
+        actual = tiny.kl(original, AutoModelForCausalLM.from_pretrained(source(), quantization_config=alone))
+        ratios.append(estimated[layer][4] / actual)
+        assert estimated[layer][2] > estimated[layer][3] > estimated[layer][4] > estimated[layer][8]
+    assert max(ratios) < 2 * min(ratios)
+
+
+def test_a_size_limit_is_kept_by_mixing_widths(source, tmp_path):
+    common = [source(num_hidden_layers=4, hidden_size=128), "--train_tokens", 512]
+    train(common[0], tmp_path / "uniform", *common[1:])
+    uniform = weight_bytes(tmp_path / "uniform")
+    train(common[0], tmp_path / "same", *common[1:], "--max_size", uniform)
+    assert weight_bytes(tmp_path / "same") <= uniform
+
+    pinned = ["--overrides", '{"layers.3.mlp.down_proj": {"bits": 8}}']
+    bits = train(common[0], tmp_path / "smaller", *common[1:], *pinned, "--max_size", uniform - 20_000)
+    assert uniform - 50_000 < weight_bytes(tmp_path / "smaller") <= uniform - 20_000
+    assert bits["model.layers.3.mlp.down_proj"] == 8 and {3, 4} <= set(bits.values())
+    for block, fused in itertools.product(range(4), (("q_", "k_", "v_"), ("gate_", "up_"))):
+        assert (
+            len(
+                {
+                    b
+                    for name, b in bits.items()
+                    if f".{block}." in name and name.split(".")[-1].startswith(fused)
+                }
+            )
+            == 1
+        )
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "smaller")
+    assert tiny.kl(stock, load_packed(tmp_path / "smaller")) < 1e-6
+
+
+def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 2000))
+    train(source(), tmp_path / "timed", "--max_minutes", 1)
+    config = json.loads((tmp_path / "timed/config.json").read_text())
+    tokens = config["quantization_config"]["hf_qat"]["settings"]["recipe"]["train_tokens"]
+    assert 32 <= tokens < 2000
+    train(source(), tmp_path / "counted", "--train_tokens", tokens)
+    assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
