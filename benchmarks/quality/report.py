@@ -46,11 +46,12 @@ def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]
 def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
     texts = sorted({text for _, _, figures in _rows(results) for text in figures["scores"]})
     first = texts[0]
+    kl_columns = " | ".join(f"KL, {text}" for text in texts)
     machines = "; ".join(sorted({result["machine"] for result in results.values()}))
     lines = [
         f"### {model.rpartition('/')[2]}, {bits} bits\n",
         f"Timed on: {machines}. Perplexity and top token are on {first}.\n",
-        f"| Method | Tokens | {' | '.join(f'KL, {text}' for text in texts)} | Perplexity | Same top token | Seconds |",
+        f"| Method | Tokens | {kl_columns} | Perplexity | Same top token | Seconds |",
         "|---|" + "--:|" * (len(texts) + 4),
     ]
     for case, label, figures in _rows(results):

@@ -73,7 +73,7 @@ def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:
 
 
 def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> dict[str, Any]:
-    inputs = {model.main_input_name: batch} if isinstance(batch, Tensor) else batch
+    inputs: Any = {model.main_input_name: batch} if isinstance(batch, Tensor) else batch
     main = inputs.get(model.main_input_name) if isinstance(inputs, Mapping) else None
     if not isinstance(main, Tensor) or main.ndim < 2:
         raise QATError(f"A batch must hold {model.main_input_name} as a tensor of rows: use a data collator.")

@@ -25,7 +25,7 @@ def output_gradients(
     run: Callable[[], tuple[Tensor, Tensor] | None],
     take: Callable[[Module, Tensor], None],
 ) -> None:
-    """Gives `take` each module's output gradient as trimmed rows. `run` returns an output and its gradient."""
+    """Gives `take` each module's trimmed output gradient. `run` returns an output and its gradient."""
     anchor = torch.zeros((), requires_grad=True)
 
     def hand_over(module: Module, gradient: Tensor) -> None:

@@ -83,7 +83,7 @@ def _wanted_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
 
 def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
     inputs = torch.arange(group[0].matrix.shape[1], device=group[0].matrix.device)
-    head_widths = {getattr(module, "head_dim", None) for module in block.module.modules()} - {None}
+    head_widths = {vars(module).get("head_dim") or 0 for module in block.module.modules()} - {0}
     for module in block.module.modules():
         if isinstance(module, TrainableLayer) and module not in group:
             outputs = torch.arange(len(module.matrix), device=inputs.device)

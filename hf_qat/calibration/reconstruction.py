@@ -17,6 +17,7 @@ _CODE_RATE = 0.003
 _GAIN_RATE = 0.001
 """As a share of the value."""
 _CHECKED_BATCHES = 4
+_LARGEST_OFFSET = 0.48
 
 
 def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
@@ -88,7 +89,10 @@ class _Grid:
     def store(self) -> None:
         scale = learned_scale(self._layer.base_scale, self.log_gain)
         self._layer.set_grid(scale, self._layer.zero_point)
-        self._layer.matrix.copy_((self.steps * scale.unsqueeze(-1)).flatten(-2))
+        # Descent leaves many weights on the edge between two codes, where any later update would flip them.
+        levels = self.steps.round()
+        steps = levels + (self.steps - levels).clamp_(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        self._layer.matrix.copy_((steps * scale.unsqueeze(-1)).flatten(-2))
 
 
 def _shuffled(count: int, steps: int, generator: torch.Generator) -> list[int]:

@@ -65,7 +65,7 @@ def _round_rows(layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inp
 def compensated(
     weight: Tensor, inputs: Compensation, scale: Tensor, zero: Tensor | None, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
-    """Latent weights whose plain rounding is the compensated one, and what that rounding lacks of `weight`."""
+    """Latent weights whose plain rounding is the compensated one, and that rounding's errors."""
     order, feedback = inputs.order, inputs.feedback
     groups = (order // (weight.shape[1] // scale.shape[1])).tolist()
     scales, zeros = scale.T.contiguous().unbind(), None if zero is None else zero.T.contiguous().unbind()

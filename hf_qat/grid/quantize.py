@@ -120,7 +120,7 @@ class _RoundThrough(torch.autograd.Function):
         return values.to(dtype).to(values.dtype, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
@@ -131,7 +131,7 @@ class _FromSteps(torch.autograd.Function):
         return (ctx.levels * scale.to(dtype).unsqueeze(-1)).flatten(-2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         grad = grad.contiguous().view_as(ctx.levels)
         return grad.float(), (grad * ctx.levels).sum(-1).float(), None
 
@@ -148,7 +148,7 @@ class _FakeQuantize(torch.autograd.Function):
         return _grouped_levels(weight, step, zero, scheme).mul_(scale.unsqueeze(-1)).flatten(-2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, scale, zero, step = ctx.saved_tensors
         grad = grouped(grad, scale.shape[-1])
         levels = _grouped_levels(weight, step, zero, ctx.scheme)

@@ -51,7 +51,7 @@ def become(module: nn.Module, replacements: tuple[type[Layer], ...]) -> Layer:
     """Changes the module's class in place, so that its hooks, bias and references to it survive."""
     stock = next(kind for kind in STOCK_TYPES if isinstance(module, kind))
     ours = next(kind for kind in replacements if issubclass(kind, stock))
-    module.__class__ = ours if type(module) is stock else _beneath(type(module), ours)
+    module.__class__ = ours if type(module) is stock else _beneath(type(module), ours)  # type: ignore[arg-type]
     return module  # type: ignore[return-value]
 
 

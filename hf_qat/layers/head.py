@@ -58,7 +58,7 @@ class HeadSplit:
 
     @contextmanager
     def _watching(self, skip_head: bool) -> Iterator[list[tuple[Tensor, Tensor, Tensor | None]]]:
-        seen = []
+        seen: list[tuple[Tensor, Tensor, Tensor | None]] = []
 
         def watch(module: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
             seen.append((args[0], module.weight, module.bias))

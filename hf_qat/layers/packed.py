@@ -28,7 +28,7 @@ class _PackedProjection(PackedLayer):
         return outputs if self.bias is None else outputs + self.bias
 
 
-class PackedLinear(_PackedProjection, nn.Linear):  # type: ignore[misc]
+class PackedLinear(_PackedProjection, nn.Linear):  # type: ignore[misc, override]
     pass
 
 
@@ -36,7 +36,7 @@ class PackedConv1D(_PackedProjection, Conv1D):
     __repr__ = nn.Module.__repr__
 
 
-class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: ignore[misc]
+class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.packed.lookup(input)
 

@@ -98,7 +98,7 @@ class TrainableLayer(QuantizedLayer):
 
         return super()._apply(convert, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Trainer loads leniently, and would resume from the wrong kind of folder with only a warning."""
         stored = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)} - {"bias"}
         if stored:
@@ -119,18 +119,19 @@ class TrainableLayer(QuantizedLayer):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class TrainableLinear(TrainableLayer, nn.Linear):  # type: ignore[misc]
+class TrainableLinear(TrainableLayer, nn.Linear):  # type: ignore[override]
     pass
 
 
 class TrainableConv1D(TrainableLayer, Conv1D):
+    bias: Tensor
     __repr__ = nn.Module.__repr__
 
     def forward(self, inputs: Tensor) -> Tensor:
         return F.linear(inputs, self.weight.T, self.bias)
 
 
-class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type: ignore[misc]
+class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Quantizes only the rows that are looked up."""
 

@@ -13,7 +13,7 @@ from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
 from hf_qat.training.plugin import compute_dtype
 
-_CPU_TOKENS = {torch.float32: 24_576, torch.bfloat16: 32_768}
+_CPU_TOKENS = {torch.float32: 16_384, torch.bfloat16: 24_576}
 _ACCELERATOR_TOKENS = 262_144
 # What a run costs, in forward and backward passes of the float model over one token.
 _FIXED_COST = 40_000

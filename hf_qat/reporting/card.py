@@ -60,11 +60,12 @@ def write_card(
     base = manifest.base_model or "a float model"
     on_hub = bool(manifest.base_model) and not Path(base).exists()
     bits = sorted({scheme.bits for scheme in manifest.schemes.values()})
+    ancestry: dict[str, Any] = {"base_model": base, "base_model_relation": "quantized"} if on_hub else {}
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",
         tags=["hf_qat", "quantization-aware-training", *(f"int{width}" for width in bits)],
-        **({"base_model": base, "base_model_relation": "quantized"} if on_hub else {}),
+        **ancestry,
         **_licence(base),
     )
     is_stock = manifest.layout == "compressed-tensors"

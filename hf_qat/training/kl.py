@@ -53,7 +53,7 @@ class _ChunkedKL(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if grad is None else grad * upstream for grad in ctx.grads), None, None, None
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from hf_qat.errors import QATError
 from hf_qat.layers.trainable import trainable_layers
 
-DEFAULT_SCALE_RATE = 1e-3
+DEFAULT_SCALE_RATE = 5e-4
 
 
 class ScaleRate:

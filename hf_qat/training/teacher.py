@@ -53,11 +53,9 @@ def make_teacher(
         teacher = student.hf_quantizer.manifest.base_model
         if teacher is None:
             raise QATError("The float model that this one descends from is unknown: pass it as teacher=.")
-    if isinstance(teacher, str | os.PathLike):
-        teacher = load_float(os.fspath(teacher), type(student))
-    if teacher.device.type == "cpu":
-        teacher.to(student.device)
-    return LiveTeacher(teacher, is_causal)
+    is_name = isinstance(teacher, str | os.PathLike)
+    model: PreTrainedModel = load_float(os.fspath(teacher), type(student)) if is_name else teacher
+    return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model, is_causal)
 
 
 def _float_copy(student: PreTrainedModel) -> PreTrainedModel:

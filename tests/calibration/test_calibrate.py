@@ -3,8 +3,9 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 from hf_qat import QATConfig, calibrate
-from hf_qat.calibration import stream
-from hf_qat.calibration.rounding import Compensation, compensated
+from hf_qat.calibration import calibrate as steps
+from hf_qat.calibration import reconstruction, stream
+from hf_qat.calibration.rounding import Compensation, compensated, round_layer
 from hf_qat.calibration.statistics import products
 from hf_qat.errors import QATError
 from hf_qat.grid.quantize import fake_quantize
@@ -48,11 +49,34 @@ def test_calibration_beats_round_to_nearest(architecture, settings, prepare, dev
     assert tiny.kl(original, model) < 0.85 * rounded
 
 
-def test_reconstruction_improves_on_rounding(prepare):
-    rounded, reconstructed = prepare(bits=3), prepare(bits=3)
-    calibrate(rounded, tiny.batches(32, 8), reconstruction_passes=0)
-    calibrate(reconstructed, tiny.batches(32, 8), reconstruction_passes=4)
-    assert tiny.kl(tiny.build("llama"), reconstructed) < 0.95 * tiny.kl(tiny.build("llama"), rounded)
+def test_reconstruction_alone_improves_on_round_to_nearest(prepare, monkeypatch):
+    monkeypatch.setattr(steps, "fold_block", lambda *_: None)
+    monkeypatch.setattr(steps, "round_block", lambda *_: None)
+    original, model = tiny.build("llama"), prepare(bits=3)
+    rounded, codes = tiny.kl(original, model), model.model.layers[0].mlp.up_proj.quantized().codes
+    calibrate(model, tiny.batches(32, 8), reconstruction_passes=4)
+    assert tiny.kl(original, model) < 0.85 * rounded
+    assert not torch.equal(model.model.layers[0].mlp.up_proj.quantized().codes, codes)
+
+
+def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
+    rounded, diverged = prepare(), prepare()
+    monkeypatch.setattr(reconstruction, "_CODE_RATE", 10.0)
+    calibrate(rounded, tiny.batches(), reconstruction_passes=0)
+    calibrate(diverged, tiny.batches())
+    assert_same(diverged.model.layers[0].state_dict(), rounded.model.layers[0].state_dict())
+
+
+def test_passing_errors_between_outputs_lowers_their_cost(prepare):
+    torch.manual_seed(0)
+    layer, mixing = prepare().model.layers[0].mlp.up_proj, torch.randn(128, 16)
+    weight, fisher = layer.matrix.clone(), mixing @ mixing.T
+
+    def cost(known_fisher):
+        round_layer(layer, weight, Compensation(torch.eye(64)), known_fisher)
+        return (mixing.T @ (layer.quantized().dequantize() - weight)).square().sum()
+
+    assert cost(fisher) < 0.7 * cost(None)
 
 
 def test_padding_has_no_say(prepare):

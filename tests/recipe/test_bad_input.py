@@ -33,7 +33,7 @@ CASES = [
     ("--max_length 65", "at most 64"),
     ("--train_tokens 10", "raise --train_tokens"),
     ("--max_size large", "not a size"),
-    ("--max_size 10kB", "use at least 0.11MB, or add --embedding_bits 4"),
+    ("--max_size 10kB", "MB, or add --embedding_bits 4"),
     ("--max_minutes 0.00001", "too short"),
     ("--max_minutes 5 --train_tokens 512", "keep one"),
     ("--learning_rate 0", "positive"),

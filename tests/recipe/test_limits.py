@@ -3,15 +3,17 @@ import json
 import random
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, load_packed
 from hf_qat.calibration.allocation import Choice, allocate
 from hf_qat.calibration.batches import collect
+from hf_qat.calibration.loose import round_loose
 from hf_qat.calibration.sensitivity import harm_by_bits
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest, weight_bytes
-from hf_qat.layers.trainable import trainable_layers
+from hf_qat.layers.trainable import trainable_layers, unquantized
 from hf_qat.recipe import budget
 from hf_qat.recipe.sizing import parse_size
 from tests import tiny
@@ -49,14 +51,19 @@ def test_sensitivity_follows_the_harm_that_a_layer_really_does(source):
         tiny.build("llama"),
     )
     layers = trainable_layers(model)
-    estimated = harm_by_bits(model, list(layers.values()), collect(model, tiny.batches(16), 10_000))
+    batches = collect(model, tiny.batches(16), 10_000)
+    estimated = harm_by_bits(model, list(layers.values()), batches)
     ratios = []
-    for name, layer in layers.items():
-        alone = QATConfig(modules_to_not_convert=[other for other in layers if other != name])
-        actual = tiny.kl(original, AutoModelForCausalLM.from_pretrained(source(), quantization_config=alone))
+    for layer in layers.values():
+        with torch.no_grad(), unquantized(layers.values()):
+            before = layer.matrix.clone()
+            round_loose(model, [layer], batches)
+            layer.stand_in = layer.quantized().dequantize()
+            actual = tiny.kl(original, model)
+            layer.matrix.copy_(before)
         ratios.append(estimated[layer][4] / actual)
         assert estimated[layer][2] > estimated[layer][3] > estimated[layer][4] > estimated[layer][8]
-    assert max(ratios) < 2 * min(ratios)
+    assert max(ratios) < 2 * min(ratios), [round(r / min(ratios), 1) for r in ratios]
 
 
 def test_a_size_limit_is_kept_by_mixing_widths(source, tmp_path):
