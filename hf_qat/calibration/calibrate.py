@@ -90,6 +90,7 @@ def _calibrate_stack(
             survey = survey_block(block, generator)
             fold_block(block, survey)
             round_block(block, survey)
+            del survey
             if passes:
                 reconstruct(block, passes * len(data), generator)
         if index + 1 < len(stack.blocks):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.trainable import TrainableLayer, unquantized
 
 _STRENGTH = 0.15
@@ -55,7 +55,10 @@ class _Source:
 
 
 def fold_block(block: Block, survey: Survey) -> None:
-    with unquantized(block.layers):
+    # In fp16, even a power of two changes how small weights are rounded.
+    device = block.metric.device
+    dtype = torch.bfloat16 if ambient_dtype(device) == torch.bfloat16 else torch.float32
+    with unquantized(block.layers), computing_in(dtype, device):
         expected = block.original.run(0)
         for group in survey.groups:
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as the fold gains.

@@ -50,8 +50,6 @@ def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) ->
     for bits in BIT_WIDTHS:
         scheme = replace(layer.scheme, bits=bits)
         error = fake_quantize(rows, *search_grid(rows, variance, scheme), scheme) - rows
-        share = (
-            ((error.square() * variance).sum(-1) / (rows.square() * variance).sum(-1)).nan_to_num(0).mean()
-        )
-        harm[bits] = float(share * at_stake.sum())
+        shares = (error.square() * variance).sum(-1) / (rows.square() * variance).sum(-1)
+        harm[bits] = float(shares.nan_to_num(0).mean() * at_stake.sum())
     return harm

@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_qat.data.cache import cache_root
 from hf_qat.kernels.device import working_memory
 
-_STREAMS_AT_ONCE = 4
+_STREAMS_AT_ONCE = 6
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import ambient_dtype, computing_in
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,18 @@ class Head:
     def detached(self) -> "Head":
         weight, bias = (None if tensor is None else tensor.detach() for tensor in (self.weight, self.bias))
         return replace(self, weight=weight, bias=bias)
+
+    def for_softmax(self) -> "Head":
+        """A head with the same probabilities, cast once to the dtype of an enclosing autocast."""
+        if (
+            self.weight is None
+            or (dtype := ambient_dtype(self.weight.device, self.weight.dtype)) == self.weight.dtype
+        ):
+            return self
+        # GPT-2's logits share an offset near -100, where bf16 has steps of 0.5.
+        return replace(
+            self, weight=(self.weight if self.softcap else self.weight - self.weight.mean(0)).to(dtype)
+        )
 
     def tokens_per_chunk(self, features: Tensor) -> int:
         """On a CPU, logits above 32 MB would be fresh pages from the system every time."""

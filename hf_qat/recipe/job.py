@@ -1,11 +1,13 @@
 """The steps of a run, in the order in which a recipe calls them."""
 
+import gc
 import shlex
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, set_seed
@@ -34,6 +36,7 @@ from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.sizing import SizeLimit
 from hf_qat.recipe.source import Source, open_source
 from hf_qat.recipe.stages import Stages
+from hf_qat.recipe.threads import undo_launchers_thread_limit
 from hf_qat.reporting.card import write_card
 from hf_qat.reporting.table import results_table
 from hf_qat.training.plugin import QuantizerPlugin, compute_dtype
@@ -51,6 +54,8 @@ class Job:
         length = self._source.row_length(options.max_length)
         self._teacher.row_length(length)
         self._arguments = training_arguments(settings, length)
+        if self._arguments.device.type == "cpu":
+            undo_launchers_thread_limit()
         self._plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
         self._size_limit = None
         if options.max_size is not None:
@@ -71,7 +76,8 @@ class Job:
         self._repository = self._open_repository() if settings.training.get("push_to_hub") else None
         self._output.open()
         self._corpus.announce()
-        logger.info("Computing on %s in %s.", self._arguments.device, compute_dtype(self._arguments))
+        place = (self._arguments.device, compute_dtype(self._arguments), torch.get_num_threads())
+        logger.info("Computing on %s in %s, with %d CPU threads.", *place)
         set_seed(self._arguments.seed)
 
     def prepare_data(self) -> tuple[Rows, Rows]:
@@ -94,6 +100,7 @@ class Job:
                 mixture = self._size_limit.fit(model, self._training_rows, self._stages.measure(model))
             if mixture is not None:
                 del model
+                gc.collect()  # a prepared model refers to itself
                 model = self._load(mixture)
         self._stages.record("input" if _is_calibrated(model) else "round-to-nearest", model)
         return model

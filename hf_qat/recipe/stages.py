@@ -1,5 +1,6 @@
 """Scores each stage of a run from its saved files, and keeps the best."""
 
+import gc
 import math
 import shutil
 import tempfile
@@ -45,6 +46,8 @@ class Stages:
         label = f"Scoring the {stage} model"
         scores = self._held_out.score(saved, label)
         shown = scores if self._reported is self._held_out else self._reported.score(saved, label)
+        del saved
+        gc.collect()  # a loaded model refers to itself
         self.results.append(Result(stage, weight_bytes(folder), shown))
         logger.info("Held out, %s: KL %.4f, perplexity %.2f.", stage, scores.kl, scores.perplexity)
 

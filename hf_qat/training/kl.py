@@ -1,6 +1,5 @@
 """KL(teacher || student), a few tokens at a time, so that full logits never exist."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class _ChunkedKL(torch.autograd.Function):
         grads = [
             torch.zeros_like(t, dtype=torch.float32) if t is not None and need else None for t, need in needed
         ]
-        head, teacher_head = _in_compute_dtype(head), _in_compute_dtype(teacher_head)
+        head, teacher_head = head.for_softmax(), teacher_head.for_softmax()
         total = student.new_zeros((), dtype=torch.float32)
         size = head.tokens_per_chunk(student)
         for start in range(0, len(student), size):
@@ -75,10 +74,3 @@ def _accumulate(
             weight_grad.addmm_(logit_grad.T, student[chunk].float())
         else:
             weight_grad += logit_grad.to(head.weight).T @ student[chunk].to(head.weight)
-
-
-def _in_compute_dtype(head: Head) -> Head:
-    """Casts the weight once, where autocast would do it for every chunk."""
-    if head.weight is None or not torch.is_autocast_enabled(head.weight.device.type):
-        return head
-    return replace(head, weight=head.weight.to(torch.get_autocast_dtype(head.weight.device.type)))

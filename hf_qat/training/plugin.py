@@ -78,7 +78,7 @@ class QuantizerPlugin(TrainerCallback):
 
 
 def compute_dtype(args: TrainingArguments) -> torch.dtype:
-    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
 
 
 def check_arguments(args: TrainingArguments) -> None:

@@ -11,10 +11,11 @@ from transformers import PreTrainedModel, Trainer
 
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
+from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training.kl import summed_kl
-from hf_qat.training.plugin import QuantizerPlugin
+from hf_qat.training.plugin import QuantizerPlugin, compute_dtype
 from hf_qat.training.teacher import CachedTeacher, LiveTeacher, make_teacher
 
 _IGNORED_LABEL = -100
@@ -80,6 +81,19 @@ class QATTrainer(Trainer):
     ) -> Any:
         if self.distill_weight == 0:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # Trainer's autocast covers only the student's forward pass. fp16 would need its gradients scaled.
+        in_bf16 = compute_dtype(self.args) == torch.bfloat16
+        with computing_in(torch.bfloat16, self.args.device) if in_bf16 else nullcontext():
+            loss, outputs = self._distillation_loss(model, inputs, return_outputs, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def _distillation_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool,
+        num_items_in_batch: Tensor | int | None,
+    ) -> tuple[Tensor, Any]:
         unlabelled = dict(inputs)
         if self._is_causal:
             unlabelled.pop("labels", None)
@@ -113,8 +127,7 @@ class QATTrainer(Trainer):
                 raise QATError("distill_weight below 1 needs the model's own loss: add labels to the data.")
             loss = loss + (1 - self.distill_weight) * outputs["loss"].where(count > 0, 0) * count
         total = num_items_in_batch if model.training and num_items_in_batch is not None else count
-        loss = loss / torch.as_tensor(total).clamp_min(1)
-        return (loss, outputs) if return_outputs else loss
+        return loss / torch.as_tensor(total).clamp_min(1), outputs
 
     def _counted(self, batch: Mapping[str, Any]) -> Tensor:
         """The outputs that the loss covers: those with a label or, without labels, all but padding."""
