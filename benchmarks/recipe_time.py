@@ -17,7 +17,7 @@ from benchmarks.machine import describe_cpu
 from benchmarks.quality.cases import SMOL
 
 
-def float_step_seconds(steps: int = 4) -> float:
+def float_step_seconds(steps: int = 3) -> float:
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     rows, times = torch.randint(model.config.vocab_size, (2, 512)), []

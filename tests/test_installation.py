@@ -24,6 +24,13 @@ def test_the_wheel_alone_runs_the_job(source, tmp_path, pytestconfig):
         "files = [m.__file__ for name, m in sys.modules.items() if name.partition('.')[0] == 'hf_qat']\n"
         "assert all(file.startswith(os.getcwd()) for file in map(os.path.abspath, files))"
     )
-    flags = ["--model_name_or_path", source(), "--output_dir", str(tmp_path / "out"), "--train_tokens", "256"]
+    flags = [
+        "--model_name_or_path",
+        source(),
+        "--output_dir",
+        str(tmp_path / "out"),
+        "--train_tokens",
+        "2048",
+    ]
     subprocess.run([sys.executable, "-c", program, "train", *flags], cwd=site, check=True)
     assert json.loads((tmp_path / "out/run.json").read_text())["kept"] in ("calibrated", "trained")

@@ -37,7 +37,8 @@ def calibrate(
     """Chooses the scales and codes that best reproduce the model's float outputs on `batches`.
 
     It overwrites the latent weights, so copy the teacher first. It computes in the dtype of an enclosing
-    autocast, and leaves the random state and the training mode as they were.
+    autocast, and leaves the random state and the training mode as they were. A block whose layers are all
+    calibrated already keeps its codes and scales.
 
     Args:
         model: A model loaded with `quantization_config=QATConfig()`.
@@ -52,16 +53,24 @@ def calibrate(
         )
     with _undisturbing(model), torch.no_grad():
         data = collect(model, batches, max_tokens)
-        _warn_if_scarce(layers, data)
-        for layer in layers:
+        stacks = find_stacks(model, data[0])
+        blocks = [block for stack in stacks for block in stack.blocks]
+        by_block = [list(find_layers(block, TrainableLayer).values()) for block in blocks]
+        stacked = {layer for members in by_block for layer in members}
+        loose = [layer for layer in layers if layer not in stacked and not layer.calibrated]
+        pending = loose + [
+            layer for members in by_block if not all(each.calibrated for each in members) for layer in members
+        ]
+        if not pending:
+            logger.info("The model is calibrated already, and is left as it is.")
+            return
+        _warn_if_scarce(pending, data)
+        for layer in pending:
             layer.forget_grid()
-        with unquantized(layers):
-            stacks = find_stacks(model, data[0])
+        with unquantized(pending):
             originals = [stack.trace(model, data) for stack in stacks]
-            blocks = [block for stack in stacks for block in stack.blocks]
-            stacked = {part for block in blocks for part in block.modules()}
             metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
-            round_loose(model, [layer for layer in layers if layer not in stacked], data)
+            round_loose(model, loose, data)
         for stack in stacks:
             traces = originals.pop(0), stack.trace(model, data)
             _calibrate_stack(stack, *traces, data, metrics, reconstruction_passes)
@@ -82,11 +91,12 @@ def _calibrate_stack(
     for index in progress(range(len(stack.blocks)), "Calibrating", "block"):
         module = stack.blocks[index]
         float_side, side = Side(original.calls[index], float_inputs), Side(quantized.calls[index], inputs)
-        with unquantized(find_layers(module, TrainableLayer).values()):
+        pending = [layer for layer in find_layers(module, TrainableLayer).values() if not layer.calibrated]
+        with unquantized(pending):
             targets = float_side.outputs()
         plain = torch.eye(targets[0].shape[-1], device=targets[0].device)
         block = Block(module, data, float_side, side, targets, metrics.pop(module, plain))
-        if block.layers:
+        if pending:
             survey = survey_block(block, generator)
             fold_block(block, survey)
             round_block(block, survey)

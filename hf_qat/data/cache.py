@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedModel
 
+from hf_qat.errors import QATError
 from hf_qat.log import logger
 
 TEACHER_FEATURES = "teacher_features"
@@ -56,8 +57,13 @@ def cached_rows(
     if folder.is_dir():
         logger.info("Reusing the text and teacher outputs in %s.", folder)
     else:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=folder.parent))
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=folder.parent))
+        except OSError as error:
+            raise QATError(
+                f"{folder.parent} cannot be written ({error.strerror}): set HF_QAT_CACHE."
+            ) from error
         try:
             _write(scratch, len(given), make())
             if not folder.is_dir():  # another run may have been quicker

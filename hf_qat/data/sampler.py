@@ -8,9 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.data.decoding import decoding_attention, preallocated_cache, rows_that_fit
+from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
 
+_CHECKED_POSITION = 7
 FREE = -1
 """In a prompt, a position that the model fills."""
 
@@ -56,12 +58,24 @@ def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple
                 inputs = {"input_ids": tokens[:, position, None], cache_name: cache, "use_cache": True}
                 features, head = split.run(model, inputs)
                 steps.append(features[:, 0])
+                if number == 1 and position == min(_CHECKED_POSITION, length - 1):
+                    _require_context_was_used(model, split, tokens[:, : position + 1], features[:, 0])
                 if position + 1 < length:
                     drawn = draw(head.logits(features[:, 0]).softmax(-1), uniform[:, position, None])
                     tokens[:, position + 1] = tokens[:, position + 1].where(
                         tokens[:, position + 1] != FREE, drawn
                     )
         yield tokens.cpu(), torch.stack(steps, 1).cpu()
+
+
+def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: Tensor, last: Tensor) -> None:
+    """A model that ignores our cache would see each token alone."""
+    expected = split.run(model, {"input_ids": tokens, "use_cache": False})[0][:, -1].float()
+    if (last - expected).norm() > 0.1 * expected.norm():
+        raise QATError(
+            f"{type(model).__name__} cannot write its own text, because it does not decode with a standard "
+            "cache: give --train_file or --dataset_name."
+        )
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,10 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.formats.manifest import Manifest
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(merges|vocab)\.txt|tokenizer\.model|chat_template\.jinja"
+)
 
 
 def read_config(name_or_path: str | Path, **hub_options: Any) -> dict[str, Any]:
@@ -66,11 +71,14 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def move_model(source: Path, folder: Path) -> None:
-    """The config moves last, and the weights of an earlier save go, so that they cannot shadow new ones."""
+    """The config moves last. An earlier save's weights and tokenizer go, lest they shadow the new ones."""
     names = sorted((file.name for file in source.iterdir()), key=lambda name: name == CONFIG_NAME)
     for name in names:
+        if (folder / name).is_dir():
+            shutil.rmtree(folder / name)
         (source / name).replace(folder / name)
-    if any(_WEIGHT_FILE.fullmatch(name) for name in names):
-        for file in folder.iterdir():
-            if _WEIGHT_FILE.fullmatch(file.name) and file.name not in names:
-                file.unlink()
+    for kind in (_WEIGHT_FILE, _TOKENIZER_FILE):
+        if any(kind.fullmatch(name) for name in names):
+            for file in folder.iterdir():
+                if kind.fullmatch(file.name) and file.name not in names:
+                    file.unlink()

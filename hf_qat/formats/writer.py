@@ -15,7 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.folder import staged
+from hf_qat.formats.folder import read_manifest, staged
 from hf_qat.formats.hub import HubRepository
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.stock import stock_config, stock_obstacle
@@ -56,7 +56,7 @@ def save_pretrained(
         finally:
             quantizer.tensors_to_save = None
         _describe_in_config(scratch / CONFIG_NAME, model, manifest)
-        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        if not _has_own_tokenizer(folder, manifest):
             _copy_tokenizer(model.name_or_path, scratch)
         written = [file.name for file in scratch.iterdir()]
     if push_to_hub:
@@ -121,6 +121,19 @@ def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) ->
         torch.equal(tensor, state_dict[key].to(tensor.device)) for key, tensor in live.items()
     ):
         raise QATError("state_dict differs from the model's own weights: call load_state_dict, then save.")
+
+
+def _has_own_tokenizer(folder: Path, manifest: Manifest) -> bool:
+    """One that the user saved there is kept, unless it came with another model."""
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return False
+    if not (folder / CONFIG_NAME).exists():
+        return True
+    try:
+        earlier = read_manifest(folder)
+    except QATError:
+        return False
+    return earlier is not None and earlier.base_model == manifest.base_model
 
 
 def _copy_tokenizer(source: str, folder: Path) -> None:

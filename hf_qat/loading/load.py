@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from hf_qat.errors import QATError
+from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import read_manifest, require_manifest
 from hf_qat.loading.config import PackedConfig, QATConfig
 
@@ -50,7 +51,12 @@ def load_trainable(name: str, quantization: QATConfig) -> PreTrainedModel:
 
 def _load_whole(model_class: Any, name: str, **options: Any) -> PreTrainedModel:
     options.setdefault("trust_remote_code", False)
-    model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
+    try:
+        model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
+    except (OSError, SafetensorError) as error:
+        raise QATError(
+            f"The weights of {name} cannot be read ({first_line(error)}): copy or download the model again."
+        ) from error
     if missing := sorted(report["missing_keys"]):
         raise QATError(
             f"{name} lacks {len(missing)} tensors of a {type(model).__name__}, such as {missing[0]}: "

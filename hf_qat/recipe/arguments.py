@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from hf_qat.errors import QATError, first_line
+from hf_qat.formats.folder import require_manifest
 from hf_qat.kernels.device import default_device, fastest_dtype
+from hf_qat.layers.plan import Plan
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.plugin import check_arguments
 
 _WITHOUT_EFFECT = {
     "do_train": "it always trains",
+    "do_eval": "it always scores",
     "do_predict": "it has no test split",
     "hub_strategy": "it uploads once, at the end",
     "hub_always_push": "it uploads once, at the end",
@@ -36,14 +40,11 @@ def training_arguments(settings: Settings, row_length: int) -> TrainingArguments
     for name, reason in _WITHOUT_EFFECT.items():
         if name in given:
             raise QATError(f"--{name} has no effect in the recipe, because {reason}: drop it.")
-    checkpoint = given.get("resume_from_checkpoint")
-    if checkpoint and not Path(checkpoint, "trainer_state.json").is_file():
-        raise QATError(
-            f"{checkpoint} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder."
-        )
-
+    if not given.get("push_to_hub") and (name := next((n for n in given if n.startswith("hub_")), None)):
+        raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
     try:
         arguments = TrainingArguments(**{**_defaults(settings, row_length), **given, "push_to_hub": False})
+        Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))
     except (ValueError, ImportError) as error:
         raise QATError(f"The training flags cannot work ({first_line(error)}): change them.") from error
     for name in (
@@ -55,7 +56,33 @@ def training_arguments(settings: Settings, row_length: int) -> TrainingArguments
         if not getattr(arguments, name) > 0:
             raise QATError(f"--{name} {getattr(arguments, name)} cannot work: use a positive number.")
     check_arguments(arguments)
+    _check_what_trainer_checks_late(arguments, settings.options.objective)
     return arguments
+
+
+def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str) -> None:
+    if missing := set(arguments.report_to) - {"none", "all", *get_available_reporting_integrations()}:
+        raise QATError(
+            f"--report_to {min(missing)} is unknown or not installed: install it, or drop the flag."
+        )
+    if arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
+        raise QATError("The recipe's only metric is the loss: drop --metric_for_best_model.")
+    if arguments.label_smoothing_factor and objective == "distill":
+        raise QATError("Distillation has no labels to smooth: drop the flag, or use --objective finetune.")
+
+
+def check_checkpoint(settings: Settings, plan: Plan) -> None:
+    folder = settings.training.get("resume_from_checkpoint")
+    if not folder:
+        return
+    if not Path(folder, "trainer_state.json").is_file():
+        raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
+    manifest = require_manifest(folder)
+    if settings.options.max_minutes is not None:
+        tokens = manifest.settings.get("recipe", {}).get("train_tokens")
+        raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
+    if settings.options.max_size is None and manifest.schemes != plan.schemes:
+        raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 
 def _defaults(settings: Settings, row_length: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.log import logger
-from hf_qat.recipe.arguments import training_arguments
+from hf_qat.recipe.arguments import check_checkpoint, training_arguments
 from hf_qat.recipe.budget import calibration_tokens, training_tokens
 from hf_qat.recipe.corpus import Corpus
 from hf_qat.recipe.output import OutputFolder
@@ -50,7 +50,7 @@ class Job:
         self.settings, options = settings, settings.options
         self._source = open_source(options.model_name_or_path)
         self._teacher = _open_teacher(self._source, options.teacher)
-        make_plan(self._source.skeleton, settings.quantization)
+        check_checkpoint(settings, make_plan(self._source.skeleton, settings.quantization))
         length = self._source.row_length(options.max_length)
         self._teacher.row_length(length)
         self._arguments = training_arguments(settings, length)

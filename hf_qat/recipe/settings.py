@@ -42,7 +42,7 @@ class RecipeOptions:
     objective: Literal["distill", "finetune"] = _option(
         "Keep the model as it is, or learn the data.", "distill"
     )
-    teacher: str | None = _option("The float model to stay close to. By default, the input's ancestor.")
+    teacher: str | None = _option("The float model to distil and score against. By default, the ancestor.")
     scale_learning_rate: float = _option("The peak rate of the scales' logarithms.", DEFAULT_SCALE_RATE)
     overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
 

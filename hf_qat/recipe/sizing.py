@@ -44,6 +44,8 @@ class SizeLimit:
 
     def __init__(self, text: str, source: Source, request: QATConfig) -> None:
         self._limit, self._request = parse_size(text), request
+        if request.bits == 8 and request.group_size == "auto":
+            raise QATError("--bits 8 has no groups, which fewer bits need: add --group_size to --max_size.")
         plan = make_plan(source.skeleton, request)
         self._free = plan.follow_bits
         smallest = {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -65,6 +66,8 @@ def open_source(name: str) -> Source:
             f"{name} is not a causal language model that transformers knows ({first_line(error)}): "
             "upgrade transformers, or use QATConfig from Python for other kinds of model."
         ) from error
+    if getattr(config, "is_decoder", True) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise QATError(f"{name} is an encoder, not a causal language model: use QATConfig from Python.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ValueError, OSError, ImportError) as error:

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from transformers import OpenAIGPTConfig, OpenAIGPTLMHeadModel
 
 from hf_qat.data.cache import TEACHER_FEATURES, cached_rows
 from hf_qat.data.sampler import FREE, make_prompts, sample
+from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
 from tests import tiny
 
@@ -50,3 +52,11 @@ def test_the_cache_is_reused_until_the_teacher_changes(tmp_path, monkeypatch):
     model.model.norm.weight.detach()[0] += 1
     cached_rows(model, prompts, "", make)
     assert len(made) == 2
+
+
+def test_a_model_that_ignores_the_cache_is_refused():
+    config = OpenAIGPTConfig(vocab_size=tiny.VOCABULARY, n_embd=64, n_layer=2, n_head=4, n_positions=32)
+    with pytest.raises(QATError, match="--train_file"):
+        list(
+            sample(OpenAIGPTLMHeadModel(config).eval(), make_prompts(tiny.tokenizer(), 4, 16, seed=0), seed=0)
+        )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from hf_qat import QATConfig, load_packed
+from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.errors import QATError
 from tests import tiny
 from tests.tiny import assert_same
@@ -85,3 +85,13 @@ def test_offloading_is_refused(source, tmp_path):
         AutoModelForCausalLM.from_pretrained(
             source(), quantization_config=QATConfig(), device_map={"": "disk"}, offload_folder=tmp_path
         )
+
+
+def test_calibration_keeps_the_blocks_whose_scheme_is_unchanged(prepare, tmp_path):
+    trained = tiny.disturb(prepare())
+    trained.save_pretrained(tmp_path)
+    model = reopen(tmp_path, embedding_bits=4, overrides={"layers.1.mlp": {"bits": 3}})
+    rounded = tiny.kl(trained, model)
+    calibrate(model, tiny.batches(8, 8))
+    assert_same(tiny.weights(model.model.layers[0]), tiny.weights(trained.model.layers[0]))
+    assert tiny.kl(trained, model) < rounded

@@ -36,6 +36,13 @@ CASES = [
     ("--max_size 10kB", "MB, or add --embedding_bits 4"),
     ("--max_minutes 0.00001", "too short"),
     ("--max_minutes 5 --train_tokens 512", "keep one"),
+    ("--bits 8 --max_size 1GB", "add --group_size"),
+    ("--model_name_or_path encoder", "not a causal language model"),
+    ("--report_to nowhere", "unknown or not installed"),
+    ("--optim lomo", "lomo"),
+    ("--load_best_model_at_end --metric_for_best_model accuracy", "only metric"),
+    ("--label_smoothing_factor 0.1", "no labels to smooth"),
+    ("--hub_model_id me/model", "without --push_to_hub"),
     ("--learning_rate 0", "positive"),
     ("--scale_learning_rate -1", "positive"),
     ("--hub_strategy end", "has no effect"),
@@ -56,6 +63,7 @@ def workplace(source, tmp_path, monkeypatch):
     shutil.copytree(source(), "no-tokenizer", ignore=shutil.ignore_patterns("tokenizer*"))
     shutil.copytree(source(), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
     shutil.copytree(source(vocab_size=tiny.VOCABULARY + 7), "wider")
+    shutil.copytree(source("bert"), "encoder")
     config = json.loads(Path("foreign/config.json").read_text())
     Path("occupied").mkdir()
     for name, content in {

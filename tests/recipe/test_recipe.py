@@ -1,8 +1,11 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
@@ -117,6 +120,35 @@ def test_a_run_resumes_from_its_checkpoint(train, tmp_path):
     flags = ["--max_steps", 4, "--save_steps", 2, "--eval_steps", 2]
     unbroken = train(*flags)
     assert train(*flags, "--resume_from_checkpoint", tmp_path / "out/checkpoint-2") == unbroken
+    with pytest.raises(SystemExit):
+        train(
+            *flags,
+            "--resume_from_checkpoint",
+            tmp_path / "out/checkpoint-2",
+            "--group_size",
+            32,
+            output="other",
+        )
+    assert not (tmp_path / "other").exists()
+
+
+def test_damaged_weights_get_one_line(train, source, tmp_path, capsys):
+    shutil.copytree(source(), tmp_path / "cut")
+    (tmp_path / "cut/model.safetensors").write_bytes(Path(source(), "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(SystemExit):
+        train(model=tmp_path / "cut")
+    assert "cannot be read" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.skipif(psutil.cpu_count(logical=False) == 1, reason="needs two cores")
+def test_the_launchers_default_of_one_thread_is_lifted(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import torch\nfrom hf_qat.recipe.threads import undo_launchers_thread_limit\n"
+        "undo_launchers_thread_limit()\nassert torch.get_num_threads() > 1\n"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", tmp_path / "script.py"]
+    subprocess.run(launch, check=True, env=environment)
 
 
 def test_another_runs_result_is_replaced_only_on_request(train, tmp_path, capsys):

@@ -107,3 +107,12 @@ def test_a_classifier_distils(source, tmp_path):
 def test_a_teacher_with_another_vocabulary_is_refused(prepare, tmp_path):
     with pytest.raises(QATError, match="same vocabulary"):
         trainer_for(prepare(), tmp_path, options={"teacher": tiny.build("llama", vocab_size=300)}).train()
+
+
+def test_kl_in_bf16_survives_a_large_offset_in_the_logits():
+    torch.manual_seed(0)
+    head, features = Head(torch.randn(500, 16) / 4 + 8), torch.randn(64, 16) - 1
+    student = (features + 0.1 * torch.randn_like(features)).bfloat16().float()
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = summed_kl(student, head, features, head)
+    assert rough.item() == pytest.approx(summed_kl(student, head, features, head).item(), rel=0.1)
