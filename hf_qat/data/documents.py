@@ -10,6 +10,7 @@ import datasets
 
 from hf_qat.errors import QATError, first_line
 
+TOKEN_COLUMN = "input_ids"
 _BUILDERS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".json": "json"}
 
 
@@ -72,6 +73,7 @@ def _load(source: str, fix: str, path: str, /, **options: Any) -> datasets.Datas
 
 def _records(name: str, table: datasets.Dataset, column: str | None) -> Documents:
     candidates = [key for key, kind in table.features.items() if "string" in str(getattr(kind, "dtype", ""))]
+    candidates += [TOKEN_COLUMN] if TOKEN_COLUMN in table.features else []
     if column is None and (len(candidates) == 1 or "text" in candidates):
         column = "text" if "text" in candidates else candidates[0]
     if column is None or column not in candidates:

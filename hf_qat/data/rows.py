@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.documents import Documents
+from hf_qat.data.documents import TOKEN_COLUMN, Documents
 from hf_qat.errors import QATError
 
 HELD_OUT_TOKENS = 4096
@@ -73,9 +73,17 @@ def _tokenized(
     documents: Documents, order: Iterable[int], tokenizer: PreTrainedTokenizerBase
 ) -> Iterator[Tensor]:
     end = tokenizer.eos_token_id if documents.are_complete else None
+    vocabulary = len(tokenizer)
     for index in order:
-        text = documents[index]
-        if text.strip():
+        if documents.column == TOKEN_COLUMN:
+            tokens = documents.table[index][TOKEN_COLUMN] or []
+            if not all(type(token) is int and 0 <= token < vocabulary for token in tokens):
+                raise QATError(
+                    f"Row {index + 1} of {documents.name} has ids that the model's tokenizer lacks: "
+                    "tokenize it with that one, or give text."
+                )
+            yield torch.tensor(tokens, dtype=torch.int32)
+        elif (text := documents[index]).strip():
             tokens = tokenizer(text, verbose=False)["input_ids"]
             yield torch.tensor(
                 tokens if end is None or tokens[-1:] == [end] else [*tokens, end], dtype=torch.int32

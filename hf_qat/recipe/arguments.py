@@ -40,8 +40,9 @@ def training_arguments(settings: Settings, row_length: int) -> TrainingArguments
     for name, reason in _WITHOUT_EFFECT.items():
         if name in given:
             raise QATError(f"--{name} has no effect in the recipe, because {reason}: drop it.")
-    if not given.get("push_to_hub") and (name := next((n for n in given if n.startswith("hub_")), None)):
-        raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
+    for name in given:
+        if name.startswith("hub_") and not given.get("push_to_hub"):
+            raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
     try:
         arguments = TrainingArguments(**{**_defaults(settings, row_length), **given, "push_to_hub": False})
         Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))

@@ -53,3 +53,13 @@ def test_windows_span_the_whole_text(tmp_path):
     windows = scoring_windows(read_file(str(tmp_path / "a.txt"), None, 100), tokenizer, 20, 3)
     middle = (len(text) - 20) // 2
     assert tokenizer.batch_decode(windows) == [text[:20], text[middle : middle + 20], text[-20:]]
+
+
+def test_token_ids_are_used_as_they_are(tmp_path):
+    rows = tiny.tokens(10, 8).tolist()
+    documents = read_file(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows]), None, 32)
+    training, held_out = split_into_rows(documents, tiny.tokenizer(), 8, None, seed=0)
+    assert sorted(training.tolist() + held_out.tolist()) == sorted(rows)
+    foreign = read_file(write_jsonl(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), None, 32)
+    with pytest.raises(QATError, match="Row 1 of"):
+        split_into_rows(foreign, tiny.tokenizer(), 8, None, seed=0)
