@@ -14,4 +14,4 @@ def describe_cpu() -> str:
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
     bf16 = ", native bf16" if fastest_dtype(torch.device("cpu")) == torch.bfloat16 else ""
     vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{name or platform.processor()} ({vectors}{bf16}), {torch.get_num_threads()} threads"
+    return f"{name or platform.processor()} ({vectors}{bf16}), threads: {torch.get_num_threads()}"

@@ -9,6 +9,9 @@ TOKENS = 65_536
 PEERS = ("torchao QAT", "GPTQ", "AutoRound")
 ROUND_TO_NEAREST = "round-to-nearest"
 OURS = "hf_qat"
+ABLATIONS = ("no folding", "no aiming", "no passing between outputs", "no reconstruction")
+SIZE_LIMITED = "--max_size of uniform bits"
+RUINOUS_RATE = "100 times the learning rate"
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,16 @@ class Case:
     bits: int = 4
     tokens: int = TOKENS
     seed: int = 42
+    variant: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.model.rpartition('/')[2]}/int{self.bits}/{self.method}/{self.tokens}/{self.seed}"
+        parts = [self.model_name, f"int{self.bits}", self.method, self.tokens, self.seed, self.variant]
+        return "/".join(map(str, parts)).rstrip("/")
+
+    @property
+    def model_name(self) -> str:
+        return self.model.rpartition("/")[2]
 
     @property
     def group_size(self) -> int:
@@ -30,7 +39,7 @@ class Case:
 
 CASES = [
     *(Case(method) for method in (ROUND_TO_NEAREST, *PEERS, OURS)),
-    Case(OURS, tokens=TOKENS // 8),
+    *(Case(OURS, tokens=TOKENS // 8, variant=each) for each in ("", *ABLATIONS, SIZE_LIMITED, RUINOUS_RATE)),
     Case(OURS, tokens=TOKENS * 4),
     *(Case(OURS, seed=seed) for seed in (43, 44)),
     *(Case(method, bits=bits) for bits in (3, 2) for method in (ROUND_TO_NEAREST, "AutoRound", OURS)),

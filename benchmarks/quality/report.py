@@ -40,7 +40,9 @@ def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]
     for case, result in results.items():
         for stage, figures in result["stages"].items():
             label = case.method if stage == "final" else f"{case.method}, {stage} only"
-            yield case, label + ("" if case.seed == Case.seed else f", seed {case.seed}"), figures
+            notes = [case.variant, "" if case.seed == Case.seed else f"seed {case.seed}"]
+            if stage == "final" or not any(notes):
+                yield case, ", ".join(filter(None, [label, *notes])), figures
 
 
 def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
@@ -75,7 +77,8 @@ def _plot(results: dict[Case, Any]) -> None:
     axes = figure.subplots()
     for case, result in results.items():
         final = result["stages"]["final"]
-        is_shown = case.seed == Case.seed and result["machine"] == max(machines, key=machines.count)
+        is_plain = case.seed == Case.seed and not case.variant
+        is_shown = is_plain and result["machine"] == max(machines, key=machines.count)
         if is_shown and _MAIN_TEXT in final["scores"]:
             point = (final["seconds"], final["scores"][_MAIN_TEXT]["kl"])
             label = f"{OURS}, {case.tokens // 1000}k tokens" if case.method == OURS else case.method

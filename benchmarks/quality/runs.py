@@ -11,8 +11,11 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, Case
+from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, SIZE_LIMITED, Case
+from benchmarks.quality.text import shared_text
+from benchmarks.quality.variants import changed
 from hf_qat import QATConfig, load_packed
+from hf_qat.formats.folder import weight_bytes
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import make_plan
 from hf_qat.loading.load import load_float, load_trainable
@@ -36,9 +39,12 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         model = load_trainable(case.model, _config(case))
         yield Outcome("final", model, time.perf_counter() - start)
         return
-    rows, _ = _job(case, scratch / "text").prepare_data()  # cached from here on
+    flags = _flags(case, scratch)
+    rows, _ = _job(flags, scratch / "text").prepare_data()  # cached from here on
     if case.method == OURS:
-        yield from _ours(case, scratch)
+        with changed(case.variant):
+            outcomes = list(_ours(flags, scratch))
+        yield from outcomes
     else:
         torch.save(rows.tokens.clone(), scratch / "rows.pt")
         yield _peer(case, scratch)
@@ -48,16 +54,24 @@ def _config(case: Case) -> QATConfig:
     return QATConfig(bits=case.bits, group_size=case.group_size)
 
 
-def _job(case: Case, folder: Path) -> Job:
-    flags = {"bits": case.bits, "group_size": case.group_size, "train_tokens": case.tokens, "seed": case.seed}
-    flags |= {"model_name_or_path": case.model, "output_dir": folder}  # type: ignore[dict-item]
-    return Job(parse_settings(["--use_cpu", *(f"--{name}={value}" for name, value in flags.items())]))
+def _flags(case: Case, scratch: Path) -> dict[str, object]:
+    flags: dict[str, object] = {"model_name_or_path": case.model, "train_file": shared_text(case, scratch)}
+    flags |= {"bits": case.bits, "group_size": case.group_size, "train_tokens": case.tokens, "seed": case.seed}
+    if case.variant == SIZE_LIMITED:
+        load_trainable(case.model, _config(case)).save_pretrained(scratch / "uniform")
+        flags["max_size"] = weight_bytes(scratch / "uniform")
+    return flags
 
 
-def _ours(case: Case, scratch: Path) -> Iterator[Outcome]:
+def _job(flags: dict[str, object], folder: Path) -> Job:
+    words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    return Job(parse_settings(["--use_cpu", f"--output_dir={folder}", *words]))
+
+
+def _ours(flags: dict[str, object], scratch: Path) -> Iterator[Outcome]:
     """The recipe with its defaults. Its time includes the saving and scoring of each stage."""
     start = time.perf_counter()
-    job = _job(case, scratch / "final")
+    job = _job(flags, scratch / "final")
     rows, held_out = job.prepare_data()
     model = job.load_model()
     job.calibrate(model, rows)

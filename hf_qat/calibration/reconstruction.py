@@ -14,8 +14,8 @@ from hf_qat.layers.trainable import TrainableLayer, standing_in
 
 _CODE_RATE = 0.003
 """In steps of the grid."""
-_GAIN_RATE = 0.001
-"""As a share of the value."""
+_OUTERMOST_LEVEL_RATE = 0.008
+"""The same for the scales, by how far they move the outermost level."""
 _CHECKED_BATCHES = 4
 _LARGEST_OFFSET = 0.48
 
@@ -39,11 +39,12 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     before = sum(float(error(index)) for index in checked)
     if not 0 < before < torch.inf:
         return
+    gain_rates = {grid: _OUTERMOST_LEVEL_RATE / -layer.scheme.min_code for layer, grid in grids.items()}
     optimizer = torch.optim.Adam(
         [
             {"params": [grid.steps for grid in grids.values()], "lr": _CODE_RATE},
-            {"params": [grid.log_gain for grid in grids.values()], "lr": _GAIN_RATE},
-            *({"params": [v], "lr": _GAIN_RATE * float(v.abs().median())} for v in vectors),
+            *({"params": [grid.log_gain], "lr": rate} for grid, rate in gain_rates.items()),
+            *({"params": [v], "lr": max(gain_rates.values()) * float(v.abs().median())} for v in vectors),
         ],
         betas=(0.9, 0.99),
         eps=1e-12,

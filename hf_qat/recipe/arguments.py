@@ -26,7 +26,7 @@ _WITHOUT_EFFECT = {
     "length_column_name": "its rows are all of one length",
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "distill": {"learning_rate": 2e-5, "adam_beta2": 0.99, "adam_epsilon": 1e-12},
+    "distill": {"adam_beta2": 0.99, "adam_epsilon": 1e-12},
     "finetune": {"learning_rate": 5e-5, "warmup_steps": 0.05},
 }
 

@@ -40,6 +40,7 @@ from hf_qat.recipe.threads import undo_launchers_thread_limit
 from hf_qat.reporting.card import write_card
 from hf_qat.reporting.table import results_table
 from hf_qat.training.plugin import QuantizerPlugin, compute_dtype
+from hf_qat.training.rates import distillation_rate
 from hf_qat.training.teacher import CachedTeacher
 from hf_qat.training.trainer import QATTrainer
 
@@ -117,6 +118,7 @@ class Job:
         distils = self.settings.options.objective == "distill"
         if distils:
             _freeze_float_tables(model)
+            self._arguments.learning_rate = self.settings.training.get("learning_rate", distillation_rate(model))
         trainer = QATTrainer(
             model,
             self._arguments,

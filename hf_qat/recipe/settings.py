@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from hf_qat.errors import QATError
 from hf_qat.loading.config import QATConfig
-from hf_qat.training.scale_rate import DEFAULT_SCALE_RATE
 
 _NOT_DECIDING = (
     "output_dir",
@@ -43,7 +42,7 @@ class RecipeOptions:
         "Keep the model as it is, or learn the data.", "distill"
     )
     teacher: str | None = _option("The float model to distil and score against. By default, the ancestor.")
-    scale_learning_rate: float = _option("The peak rate of the scales' logarithms.", DEFAULT_SCALE_RATE)
+    scale_learning_rate: float | None = _option("The peak rate of the scales' logarithms.")
     overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
 
     def __post_init__(self) -> None:

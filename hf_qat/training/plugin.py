@@ -12,7 +12,7 @@ from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibra
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.training.scale_rate import DEFAULT_SCALE_RATE, ScaleRate
+from hf_qat.training.scale_rate import ScaleRate
 
 
 class QuantizerPlugin(TrainerCallback):
@@ -22,13 +22,14 @@ class QuantizerPlugin(TrainerCallback):
         calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
             A model that is already calibrated, as after resuming, is left as it is.
         scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
+            By default it is 5e-4 at 4 bits, and doubles with each bit less.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
     """
 
     def __init__(
         self,
         calibration_tokens: int = DEFAULT_TOKENS,
-        scale_learning_rate: float = DEFAULT_SCALE_RATE,
+        scale_learning_rate: float | None = None,
         reconstruction_passes: int = DEFAULT_PASSES,
     ) -> None:
         for name, value in (
@@ -36,7 +37,7 @@ class QuantizerPlugin(TrainerCallback):
             ("scale_learning_rate", scale_learning_rate),
             ("reconstruction_passes", reconstruction_passes),
         ):
-            if not 0 <= value < math.inf:
+            if value is not None and not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
         self.calibration_tokens = calibration_tokens
         self.reconstruction_passes = reconstruction_passes

@@ -1,0 +1,37 @@
+"""The text that all methods share. Sampling differs from CPU to CPU, so it is recorded in `rows/`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.quality.cases import TOKENS, Case
+from hf_qat.data.rows import HELD_OUT_TOKENS
+from hf_qat.data.sampler import make_prompts, sample
+from hf_qat.evaluation.scoring import WINDOW_LENGTH
+from hf_qat.kernels.device import computing_in, fastest_dtype
+from hf_qat.loading.load import load_float
+
+_ROWS = Path(__file__).with_name("rows")
+
+
+def shared_text(case: Case, scratch: Path) -> Path | None:
+    """A file for `--train_file`. None for a case that no peer runs, which writes its own text."""
+    if case.seed != Case.seed or case.tokens > TOKENS:
+        return None
+    record = _ROWS / f"{case.model_name}.npy"
+    if not record.exists():
+        _ROWS.mkdir(exist_ok=True)
+        np.save(record, _written_rows(case).numpy().astype(np.uint16))
+    file = scratch / "rows.jsonl"
+    file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in np.load(record).tolist()))
+    return file
+
+
+def _written_rows(case: Case) -> torch.Tensor:
+    model, rows = load_float(case.model), (TOKENS + HELD_OUT_TOKENS) // WINDOW_LENGTH
+    prompts = make_prompts(AutoTokenizer.from_pretrained(case.model), rows, WINDOW_LENGTH, case.seed)
+    with computing_in(fastest_dtype(model.device), model.device):
+        return torch.cat([tokens for tokens, _ in sample(model, prompts, case.seed)])
