@@ -8,7 +8,7 @@ INSTALLED := .venv/installed
 SEES_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
 
-.PHONY: install run test quality style build
+.PHONY: install run test bench quality style build
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 quality: $(INSTALLED)
 	$(BIN)/ruff check .

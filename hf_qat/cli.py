@@ -18,6 +18,7 @@ from hf_qat.kernels.device import default_device
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.loading.load import load_float, load_packed
 from hf_qat.recipe import Job, as_command, parse_settings
+from hf_qat.recipe.planning import describe_needs
 from hf_qat.recipe.source import open_source
 from hf_qat.reporting.inspection import describe_model
 from hf_qat.reporting.table import Result, results_table
@@ -28,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with as_command():
         if words[:1] == ["train"]:  # it has a parser of its own
             _train(words[1:])
+        elif words[:1] == ["plan"]:  # it takes the same flags, but writes nothing
+            for line in describe_needs(parse_settings(["--output_dir=.", *words[1:]])):
+                print(line)
         else:
             arguments = _make_parser().parse_args(words)
             arguments.run(arguments)
@@ -92,6 +96,7 @@ def _make_parser() -> _Parser:
     parser = _Parser(prog="hf-qat", description="Quantization-aware training for Hugging Face models.")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("train", help="calibrate, train and pack a causal language model")
+    commands.add_parser("plan", help="show the memory and disk that train would need")
     inspect = commands.add_parser("inspect", help="show what a saved model holds")
     evaluate = commands.add_parser("eval", help="score a saved model against a float one")
     for command, run in (inspect, _inspect), (evaluate, _evaluate):

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tqdm.auto import tqdm
@@ -23,6 +24,15 @@ logger = logging.getLogger("hf_qat")
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def progress(items: Iterable[Item], label: str, unit: str, show: bool = True) -> Iterable[Item]:

@@ -1,7 +1,6 @@
 """Turns the recorded results into the tables and the plot of docs/quality.md."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
+from benchmarks.pages import DOCS, write_tables
 from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, SMOL, Case
 
 RESULTS = Path(__file__).with_name("results.json")
-_PAGE = Path(__file__).parents[2] / "docs" / "quality.md"
-_TABLES = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)", re.DOTALL)
+_PAGE = DOCS / "quality.md"
 _MAIN_TEXT = "WikiText"
 
 
@@ -32,7 +31,7 @@ def write_report() -> None:
     ]
     text = "\n".join(tables)
     print(text)
-    _PAGE.write_text(_TABLES.sub(lambda _: text, _PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    write_tables(_PAGE, text)
     _plot({case: result for case, result in measured.items() if (case.model, case.bits) == (SMOL, 4)})
 
 

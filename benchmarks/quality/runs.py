@@ -56,7 +56,12 @@ def _config(case: Case) -> QATConfig:
 
 def _flags(case: Case, scratch: Path) -> dict[str, object]:
     flags: dict[str, object] = {"model_name_or_path": case.model, "train_file": shared_text(case, scratch)}
-    flags |= {"bits": case.bits, "group_size": case.group_size, "train_tokens": case.tokens, "seed": case.seed}
+    flags |= {
+        "bits": case.bits,
+        "group_size": case.group_size,
+        "train_tokens": case.tokens,
+        "seed": case.seed,
+    }
     if case.variant == SIZE_LIMITED:
         load_trainable(case.model, _config(case)).save_pretrained(scratch / "uniform")
         flags["max_size"] = weight_bytes(scratch / "uniform")

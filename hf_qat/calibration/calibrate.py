@@ -1,6 +1,6 @@
 """Takes a model from round-to-nearest to a calibrated grid, one block at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,8 @@ from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.trainable import TrainableLayer, standing_in, trainable_layers, unquantized
+from hf_qat.layers.states import editable, forget_grid, standing_in, unquantized
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger, progress
 
 DEFAULT_TOKENS = 32_768
@@ -66,7 +67,7 @@ def calibrate(
             return
         _warn_if_scarce(pending, data)
         for layer in pending:
-            layer.forget_grid()
+            forget_grid(layer)
         with unquantized(pending):
             originals = [stack.trace(model, data) for stack in stacks]
             metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
@@ -83,7 +84,7 @@ def _calibrate_stack(
     original: Trace,
     quantized: Trace,
     data: Sequence[Batch],
-    metrics: dict[nn.Module, Tensor],
+    metrics: Mapping[nn.Module, Callable[[], Tensor]],
     passes: int,
 ) -> None:
     generator = torch.Generator().manual_seed(0)
@@ -94,18 +95,22 @@ def _calibrate_stack(
         pending = [layer for layer in find_layers(module, TrainableLayer).values() if not layer.calibrated]
         with unquantized(pending):
             targets = float_side.outputs()
-        plain = torch.eye(targets[0].shape[-1], device=targets[0].device)
-        block = Block(module, data, float_side, side, targets, metrics.pop(module, plain))
+        metric = metrics[module]() if module in metrics else torch.eye(targets[0].shape[-1])
+        block = Block(module, data, float_side, side, targets, metric.to(targets[0].device))
         if pending:
-            survey = survey_block(block, generator)
-            fold_block(block, survey)
-            round_block(block, survey)
-            del survey
-            if passes:
-                reconstruct(block, passes * len(data), generator)
+            with editable(pending):
+                _calibrate_block(block, passes, generator)
         if index + 1 < len(stack.blocks):
             with standing_in({layer: layer.quantized().dequantize() for layer in block.layers}):
                 float_inputs, inputs = targets, side.outputs()
+
+
+def _calibrate_block(block: Block, passes: int, generator: torch.Generator) -> None:
+    survey = survey_block(block, generator)
+    fold_block(block, survey)
+    round_block(block, survey)
+    if passes:
+        reconstruct(block, passes * len(block.batches), generator)
 
 
 def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:

@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.stacks import hidden_states
+from hf_qat.calibration.stacks import hidden_states, wrapped
 from hf_qat.calibration.statistics import cholesky, rough_products, trimmed
+from hf_qat.calibration.stream import Stream
 from hf_qat.data.sampler import draw
 from hf_qat.kernels.device import computing_in
+from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import progress
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -68,23 +71,31 @@ def prediction_gradients(
 
 def block_metrics(
     model: PreTrainedModel, blocks: Sequence[nn.Module], batches: Sequence[Batch]
-) -> dict[nn.Module, Tensor]:
-    """For each block, an M such that an error e in its output costs about |e @ M|^2."""
+) -> dict[nn.Module, Callable[[], Tensor]]:
+    """For each block, a way to read an M such that an error e in its output costs about |e @ M|^2."""
     sums: dict[nn.Module, Tensor] = {}
 
     def take(block: nn.Module, rows: Tensor) -> None:
-        sums[block] = sums.get(block, 0) + rough_products(rows, rows)
+        sums[block] = rough_products(rows, rows).add_(sums.get(block, 0))
 
+    def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+    spares_memory = any(layer.has_frozen_base for layer in trainable_layers(model).values())
     if blocks:
-        prediction_gradients(model, blocks, batches, take)
+        with wrapped(blocks if spares_memory else [], recomputing):
+            prediction_gradients(model, blocks, batches, take)
+    measured = list(sums)
     with computing_in(torch.float32, model.device):
-        return {block: cholesky(damped_fisher(sums.pop(block), _METRIC_DAMPING)) for block in list(sums)}
+        metrics = Stream(cholesky(damped_fisher(sums.pop(block), _METRIC_DAMPING)) for block in measured)
+    return {block: partial(metrics.__getitem__, index) for index, block in enumerate(measured)}
 
 
 def damped_fisher(fisher: Tensor, share: float) -> Tensor:
     """With a mean diagonal near 1. A few thousand tokens give its other entries only roughly."""
-    identity = torch.eye(len(fisher), device=fisher.device)
     mean = fisher.diagonal().mean()
-    if not (mean > 0 and fisher.isfinite().all()):
-        return identity
-    return (fisher + share * fisher.diagonal().diag()) / mean + 1e-3 * identity
+    if not (mean > 0 and fisher.sum().isfinite()):
+        return torch.eye(len(fisher), device=fisher.device)
+    damped = fisher / mean
+    damped.diagonal().mul_(1 + share).add_(1e-3)
+    return damped

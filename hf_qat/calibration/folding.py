@@ -14,7 +14,8 @@ from hf_qat.calibration.block import Block
 from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
-from hf_qat.layers.trainable import TrainableLayer, unquantized
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import TrainableLayer
 
 _STRENGTH = 0.15
 _LARGEST_FACTOR = 16
@@ -71,14 +72,19 @@ def fold_block(block: Block, survey: Survey) -> None:
                 if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
                     survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
                 expected = block.original.run(0)
+    survey.input_products.clear()
 
 
 def _wanted_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
-    hessian = survey.input_products[group[0]]
+    hessian = survey.input_products.pop(group[0])
     with computing_in(torch.float32, hessian.device):
         diagonal = hessian.diagonal()
-        factor = cholesky(hessian + 0.01 * (diagonal + diagonal.median()).diag())
-        unpredictable = 1 / torch.cholesky_inverse(factor).diagonal()
+        diagonal.add_(0.01 * (diagonal + diagonal.median()))
+        # The inverse's diagonal, from the inverse of the factor, which takes the place of the Hessian.
+        factor = cholesky(hessian)
+        identity = nn.init.eye_(hessian).T
+        torch.linalg.solve_triangular(factor, identity, upper=False, out=identity)
+        unpredictable = 1 / identity.square_().sum(0)
         column_sizes = sum(survey.fishers[layer].diagonal() @ layer.matrix.square() for layer in group)
         factors = (unpredictable / column_sizes) ** _STRENGTH
         return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)

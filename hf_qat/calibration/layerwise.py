@@ -16,7 +16,8 @@ from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.statistics import InputStatistics, cholesky, rough_products
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
-from hf_qat.layers.trainable import TrainableLayer, standing_in
+from hf_qat.layers.states import standing_in
+from hf_qat.layers.trainable import TrainableLayer
 
 _RIDGE = 0.3
 """Most of what a layer's inputs lack is noise, which a weaker ridge would learn by heart."""
@@ -30,31 +31,37 @@ def round_block(block: Block, survey: Survey) -> None:
     originals = {layer: layer.matrix.to(ambient_dtype(device), copy=True) for layer in block.layers}
     current = dict(originals)
     for group in survey.groups:
-        statistics, drift = _gather(block, group, originals, current)
-        if statistics.is_usable:
-            with computing_in(torch.float32, device):
-                factor = cholesky(statistics.damped(_RIDGE, _RIDGE))
-                step = torch.cholesky_solve(drift, factor).T.nan_to_num(0, 0, 0)
-                inputs = Compensation(statistics.damped())
-                for layer, change in zip(
-                    group, step.split([len(each.matrix) for each in group]), strict=True
-                ):
-                    round_layer(layer, layer.matrix + change, inputs, survey.fishers.get(layer))
-                    current[layer] = layer.quantized().dequantize().to(originals[layer].dtype)
+        _round_group(block, group, survey, originals, current)
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
             round_layer(layer, layer.matrix)
+
+
+def _round_group(
+    block: Block, group: list[TrainableLayer], survey: Survey, originals: Weights, current: Weights
+) -> None:
+    statistics, drift = _gather(block, group, originals, current)
+    if not statistics.is_usable:
+        return
+    with computing_in(torch.float32, drift.device):
+        step = torch.cholesky_solve(drift, cholesky(statistics.damped(_RIDGE, _RIDGE))).T.nan_to_num_(0, 0, 0)
+        inputs = Compensation(statistics.damped())
+        del statistics, drift
+        for layer, change in zip(group, step.split([len(each.matrix) for each in group]), strict=True):
+            round_layer(layer, layer.matrix + change, inputs, survey.fishers.pop(layer, None))
+            current[layer] = layer.quantized().dequantize().to(originals[layer].dtype)
 
 
 def _gather(
     block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
 ) -> tuple[InputStatistics, Tensor]:
     """The inputs' statistics, and their products with what the group's outputs would lack in float."""
-    first, weight = group[0], torch.cat([originals[layer] for layer in group])
-    statistics = InputStatistics(weight.shape[1], weight.device)
-    drift = first.matrix.new_zeros(weight.shape[1], weight.shape[0])
+    first = group[0]
+    rows, width = first.matrix.shape
     with standing_in(current):
         is_last = len(group) == 1 and _adds_to_output(block, first)
+    statistics = InputStatistics(width, first.matrix.device)
+    drift = first.matrix.new_zeros(width, rows if is_last else width)
     for index, batch in enumerate(block.batches):
         with standing_in(current):
             inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
@@ -68,9 +75,12 @@ def _gather(
                 wanted, _ = input_of(first, partial(block.original.run, index))
             if wanted is None or wanted.shape != inputs.shape:  # an expert that got other tokens
                 continue
-            lacking = linear(wanted - inputs, weight)
+            lacking = wanted - inputs
         drift += rough_products(inputs, lacking * weights.square())
-    return statistics, drift
+    if is_last:
+        return statistics, drift
+    with computing_in(torch.float32, drift.device):  # from what the inputs lack to what the outputs do
+        return statistics, torch.cat([linear(drift, originals[layer].float()) for layer in group], 1)
 
 
 def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:

@@ -13,6 +13,7 @@ from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.layers.states import editable
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import progress
 
@@ -24,11 +25,12 @@ def round_loose(model: PreTrainedModel, layers: Sequence[TrainableLayer], batche
     }
     projections = [layer for layer in by_weight.values() if not isinstance(layer, nn.Embedding)]
     for layer, inputs in gather_compensations(model, projections, batches):
-        with computing_in(torch.float32, model.device):
+        with computing_in(torch.float32, model.device), editable([layer]):
             round_layer(layer, layer.matrix, inputs)
     for layer in by_weight.values():
         if isinstance(layer, nn.Embedding):
-            round_layer(layer, layer.matrix)
+            with editable([layer]):
+                round_layer(layer, layer.matrix)
 
 
 def gather_compensations(
@@ -36,7 +38,7 @@ def gather_compensations(
 ) -> Iterator[tuple[TrainableLayer, Compensation | None]]:
     """For each layer's inputs, from as many passes of the whole model as memory requires."""
     largest = max((4 * layer.matrix.shape[1] ** 2 for layer in layers), default=1)
-    size = max(1, working_memory(model.device) // largest)
+    size = max(1, working_memory(model.device) // 2 // largest)
     for start in range(0, len(layers), size):
         gathered = _gather(model, layers[start : start + size], batches)
         for layer in list(gathered):

@@ -10,7 +10,8 @@ from torch import Tensor
 from hf_qat.calibration.block import Block
 from hf_qat.grid.quantize import from_steps, learned_scale, step_limits, to_steps
 from hf_qat.kernels.device import ambient_dtype
-from hf_qat.layers.trainable import TrainableLayer, standing_in
+from hf_qat.layers.states import standing_in
+from hf_qat.layers.trainable import TrainableLayer
 
 _CODE_RATE = 0.003
 """In steps of the grid."""

@@ -15,6 +15,7 @@ from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.trainable import TrainableLayer
 
 _COLUMNS_AT_ONCE = 64
+_WEIGHTS_AT_ONCE = 1 << 22
 _BANDS = 8
 _FISHER_DAMPING = 0.5
 
@@ -26,10 +27,13 @@ class Compensation:
         self.importance = costs.diagonal() / costs.diagonal().mean()
         self.order = (self.importance if priority is None else priority).argsort(descending=True, stable=True)
         backwards = self.order.flip(0)
-        factor = cholesky(costs[backwards][:, backwards]).flip(0, 1)
+        costs = costs[backwards.unsqueeze(-1), backwards]
+        factor = cholesky(costs)
+        del costs
         # costs = U D U^T with U a unit upper triangle. Unlike the usual form, this needs no inverse.
-        self.feedback = factor / factor.diagonal()
-        self.uncompensated = factor.diagonal().square()[self.order.argsort()]
+        diagonal = factor.diagonal().flip(0)
+        self.feedback = factor.flip(0, 1).div_(diagonal)
+        self.uncompensated = diagonal.square()[self.order.argsort()]
 
 
 def round_layer(
@@ -37,14 +41,19 @@ def round_layer(
 ) -> None:
     """Puts `weight` on the layer's grid. With no statistics, it only searches for the scales."""
     layer.calibrated = True
-    if inputs is None:
-        layer.set_grid(*search_grid(weight, weight.new_ones(weight.shape[1]), layer.scheme))
-        return
-    if fisher is None:
-        _round_rows(layer, slice(None), weight, inputs)
+    if inputs is None or fisher is None:
+        stride = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+        for part in (slice(start, start + stride) for start in range(0, len(weight), stride)):
+            if inputs is None:
+                layer.set_grid(
+                    *search_grid(weight[part], weight.new_ones(weight.shape[1]), layer.scheme), part
+                )
+            else:
+                _round_rows(layer, part, weight[part], inputs)
         return
     fisher = damped_fisher(fisher, _FISHER_DAMPING)
     outputs = Compensation(fisher, fisher.diagonal() * weight.square().mean(-1))
+    del fisher
     errors, start = torch.empty_like(weight, memory_format=torch.contiguous_format), 0
     for rows in outputs.order.chunk(_BANDS):
         band = slice(start, start + len(rows))

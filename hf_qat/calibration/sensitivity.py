@@ -18,7 +18,8 @@ from hf_qat.calibration.rounding import Compensation
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import search_grid
 from hf_qat.grid.scheme import BIT_WIDTHS
-from hf_qat.layers.trainable import TrainableLayer, trainable_layers, unquantized
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
 _SAMPLED_ROWS = 256
 
@@ -28,7 +29,7 @@ def harm_by_bits(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> dict[TrainableLayer, dict[int, float]]:
     """For projections of a model that gives logits. The figures share one unknown factor."""
-    fishers = {layer: layer.matrix.new_zeros(len(layer.matrix)) for layer in layers}
+    fishers = {layer: layer.base_scale.new_zeros(len(layer.matrix)) for layer in layers}
 
     def take(layer: TrainableLayer, rows: Tensor) -> None:
         fishers[layer] += rows.square().sum(0)
@@ -44,8 +45,9 @@ def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) ->
         return dict.fromkeys(BIT_WIDTHS, 0.0)
     variance, stride = inputs.uncompensated, max(1, len(fisher) // _SAMPLED_ROWS)
     # A row's error grows with its size, so a sample of rows gives the share that is lost.
-    at_stake = fisher * (layer.matrix.square() * variance).sum(-1)
-    rows = layer.matrix[::stride]
+    weight = layer.float_weight()
+    at_stake = fisher * (weight.square() * variance).sum(-1)
+    rows = weight[::stride]
     harm = {}
     for bits in BIT_WIDTHS:
         scheme = replace(layer.scheme, bits=bits)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class Stack:
 
         def first_inputs() -> Iterator[Tensor]:
             for batch in batches:
-                with _skipped(self.blocks if self.passes_only_hidden else []):
+                with wrapped(self.blocks if self.passes_only_hidden else [], _skipping):
                     seen = _record(model, batch, self.blocks)
                 for of_block, (call, _, _) in zip(calls, seen, strict=True):
                     of_block.append(call)
@@ -81,6 +82,21 @@ def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
 
 def hidden_states(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def wrapped(blocks: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, each block's forward pass is `wrapper(forward, *args, **kwargs)`."""
+    own: list[Callable[..., Any] | None] = [vars(block).get("forward") for block in blocks]
+    for block in blocks:
+        block.forward = partial(wrapper, block.forward)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, own, strict=True):
+            del block.forward
+            if forward is not None:  # Accelerate's device hooks live there
+                block.forward = forward
 
 
 def _module_lists(module: nn.Module) -> Iterator[list[nn.Module]]:
@@ -124,20 +140,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second.to(first), 1e-2, 1e-4, equal_nan=True)
 
 
-@contextmanager
-def _skipped(blocks: list[nn.Module]) -> Iterator[None]:
-    """Inside, the blocks hand their input on, so that recording their arguments costs nothing."""
-
-    def identity(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden_states
-
-    own: list[Callable[..., Any] | None] = [vars(block).get("forward") for block in blocks]
-    for block in blocks:
-        block.forward = identity
-    try:
-        yield
-    finally:
-        for block, forward in zip(blocks, own, strict=True):
-            del block.forward
-            if forward is not None:  # Accelerate's device hooks live there
-                block.forward = forward
+def _skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Hands the input on, so that recording a block's arguments costs nothing."""
+    return hidden_states

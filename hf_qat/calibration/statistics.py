@@ -9,6 +9,7 @@ _HEAVIEST_TOKEN = 2000
 _HEAVIEST_ORDINARY_TOKEN = 4
 """In squared norms of the median token."""
 _TOKENS_OF_FULL_DAMPING = 32_768
+_SYMMETRIC_BAND = 256
 
 
 class InputStatistics:
@@ -35,13 +36,13 @@ class InputStatistics:
     @property
     def is_usable(self) -> bool:
         """Not if no token came, all inputs were zero, or something overflowed."""
-        return bool(self._ordinary_squares.mean() > 0 and self.hessian.isfinite().all())
+        return bool(self._ordinary_squares.mean() > 0 and self.hessian.sum().isfinite())
 
     def damped(self, shared: float = 0.02, own: float = 0.05) -> Tensor:
         """The Hessian plus shares of the mean square and of each input's own, which fade with more tokens."""
         fading = min(1, (_TOKENS_OF_FULL_DAMPING / self._tokens) ** 0.5)
         extra = fading * (shared * self._ordinary_squares.mean() + own * self._ordinary_squares)
-        return self.hessian + (extra + 1e-4 * self.hessian.diagonal()).diag()
+        return plus_diagonal(self.hessian, extra + 1e-4 * self.hessian.diagonal())
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def products(left: Tensor, right: Tensor) -> Tensor:
     in_bf16 = ambient_dtype(device) == fastest_dtype(device) == torch.bfloat16
     with computing_in(torch.float32, device):
         if not in_bf16:
-            return left.float().T @ right.float()
+            return _symmetric_products(left.float()) if left is right else left.float().T @ right.float()
         # A bf16 product is summed in fp32 and then rounded. A second one recovers what was rounded away.
         left, right = left.bfloat16().T.contiguous(), right.bfloat16()
         rounded = left @ right
@@ -71,13 +72,31 @@ def trimmed(gradients: Tensor) -> Tensor:
     return rows * _capped_at(norms, norms.quantile(0.99)).unsqueeze(-1)
 
 
+def plus_diagonal(matrix: Tensor, extra: Tensor) -> Tensor:
+    result = matrix.clone()
+    result.diagonal().add_(extra)
+    return result
+
+
 def cholesky(matrix: Tensor) -> Tensor:
-    """Strengthens the diagonal until the factor exists."""
+    """Strengthens the diagonal, in place, until the factor exists."""
     for extra in (0, 0.01, 0.1, 1):
-        factor, failure = torch.linalg.cholesky_ex(matrix + (extra * matrix.diagonal()).diag())
+        matrix.diagonal().mul_(1 + extra)
+        factor, failure = torch.linalg.cholesky_ex(matrix)
         if not failure:
             return factor
     return torch.eye(len(matrix), device=matrix.device)
+
+
+def _symmetric_products(rows: Tensor) -> Tensor:
+    """Works out little more than one triangle."""
+    width = rows.shape[1]
+    result = rows.new_empty(width, width)
+    for start in range(0, width, _SYMMETRIC_BAND):
+        stop = start + _SYMMETRIC_BAND
+        result[start:stop, start:] = band = rows[:, start:stop].T @ rows[:, start:]
+        result[stop:, start:stop] = band[:, _SYMMETRIC_BAND:].T
+    return result
 
 
 def _capped_at(sizes: Tensor, limit: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from hf_qat.data.cache import cache_root
 from hf_qat.kernels.device import working_memory
 
 _STREAMS_AT_ONCE = 6
+_ROOM_ON_A_CPU = 64 << 20
+"""The system keeps a file in memory while it has room, so little is gained by holding more."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Stream:
         self._file: IO[bytes] | None = None
         room = None
         for tensor in tensors:
-            room = (
-                working_memory(tensor.device) // _STREAMS_AT_ONCE if room is None else room
-            ) - tensor.nbytes
+            if room is None:
+                room = _ROOM_ON_A_CPU if tensor.is_cpu else working_memory(tensor.device) // _STREAMS_AT_ONCE
+            room -= tensor.nbytes
             self._entries.append(tensor if room >= 0 else self._write(tensor))
 
     def __len__(self) -> int:

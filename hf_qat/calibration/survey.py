@@ -11,13 +11,16 @@ from hf_qat.calibration.block import Block
 from hf_qat.calibration.fisher import output_gradients
 from hf_qat.calibration.probes import input_groups, watching_inputs
 from hf_qat.calibration.statistics import products, rough_products
-from hf_qat.layers.trainable import TrainableLayer, unquantized
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import TrainableLayer
 
 _TOKENS = 12_288
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Its matrices are large, so the step that needs one last takes it out."""
+
     groups: list[list[TrainableLayer]]
     """The layers in the order of their calls. Those that read one tensor form a group."""
     input_products: dict[TrainableLayer, Tensor]
@@ -32,10 +35,10 @@ def survey_block(block: Block, generator: torch.Generator) -> Survey:
 
     def take_inputs(index: int, layer: TrainableLayer, rows: Tensor) -> None:
         rows = rows * block.batches[index].root_weights(rows).gt(0).unsqueeze(-1)
-        inputs[layer] = inputs.get(layer, 0) + products(rows, rows)
+        inputs[layer] = products(rows, rows).add_(inputs.get(layer, 0))
 
     def take_gradients(layer: TrainableLayer, rows: Tensor) -> None:
-        fishers[layer] = fishers.get(layer, 0) + rough_products(rows, rows)
+        fishers[layer] = rough_products(rows, rows).add_(fishers.get(layer, 0))
 
     def run(index: int) -> tuple[Tensor, Tensor]:
         outputs = block.original.run(index).flatten(0, -2)

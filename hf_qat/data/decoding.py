@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
@@ -17,13 +18,17 @@ _ATTENTION = "hf_qat_decoding"
 
 
 def rows_that_fit(model: PreTrainedModel, length: int) -> int:
+    return max(1, working_memory(model.device) // row_bytes(model, length, ambient_dtype(model.device)))
+
+
+def row_bytes(model: PreTrainedModel, length: int, dtype: torch.dtype) -> int:
+    """What writing one row of text holds in memory."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     cached_width = 2 * head_width * (getattr(config, "num_key_value_heads", None) or heads)
-    per_token = config.num_hidden_layers * cached_width * ambient_dtype(model.device).itemsize
-    row_bytes = length * (per_token + 4 * config.hidden_size) + 4 * config.vocab_size
-    return max(1, working_memory(model.device) // row_bytes)
+    per_token = config.num_hidden_layers * cached_width * dtype.itemsize
+    return length * (per_token + 4 * config.hidden_size) + 4 * config.vocab_size
 
 
 def preallocated_cache(model: PreTrainedModel, length: int) -> DynamicCache:

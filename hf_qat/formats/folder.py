@@ -54,11 +54,16 @@ def require_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest:
     return manifest
 
 
-def weight_bytes(name_or_path: str | Path) -> int:
+def safetensors_files(name_or_path: str | Path) -> list[Path]:
+    """The model's weight files, downloaded if need be. A model in `.bin` files has none."""
     folder = Path(name_or_path)
     if not folder.is_dir():
         folder = Path(snapshot_download(str(name_or_path), allow_patterns="model*.safetensors"))
-    return sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    return sorted(file for file in folder.glob("*.safetensors") if _WEIGHT_FILE.fullmatch(file.name))
+
+
+def weight_bytes(name_or_path: str | Path) -> int:
+    return sum(file.stat().st_size for file in safetensors_files(name_or_path))
 
 
 @contextmanager

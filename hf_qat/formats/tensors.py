@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.formats.manifest import Layout
+from hf_qat.grid.latent import latent_weight
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight, learned_scale, quantize
 from hf_qat.grid.scheme import Scheme
@@ -25,20 +26,36 @@ def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
 
 
 def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> QuantizedWeight:
-    """For a checkpoint, `tensors["weight"]` is the latent weight as `[out, in]`."""
+    """For a checkpoint, `tensors["weight"]` is the latent weight or frozen base as `[out, in]`."""
     if layout == "checkpoint":
         zero = tensors.get("zero_point")
-        codes = quantize(tensors["weight"], tensors["base_scale"], zero, scheme)
+        codes = quantize(stored_latent(tensors, scheme), tensors["base_scale"], zero, scheme)
         scale = learned_scale(tensors["base_scale"], tensors["scale_log_gain"])
         return QuantizedWeight(codes, scale, zero, scheme)
-    rows, width = tensors["weight_shape"].tolist()
-    codes = unpack(tensors[_codes_name(layout)], scheme.bits, width)
-    zero = None if scheme.symmetric else unpack(tensors["weight_zero_point"].T, scheme.bits, rows).T
-    return QuantizedWeight(codes, tensors["weight_scale"].float(), zero, scheme)
+    stored = PackedRows(tensors, scheme, layout)
+    return QuantizedWeight(stored.code_rows(slice(None)), stored.scale, stored.zero, scheme)
+
+
+class PackedRows:
+    """A finished layer whose codes are unpacked only as they are asked for."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> None:
+        rows, self.width = tensors["weight_shape"].tolist()
+        self.scheme, self.scale = scheme, tensors["weight_scale"].float()
+        self.zero = None if scheme.symmetric else unpack(tensors["weight_zero_point"].T, scheme.bits, rows).T
+        self._packed = tensors[_codes_name(layout)]
+
+    def code_rows(self, rows: slice) -> Tensor:
+        return unpack(self._packed[rows], self.scheme.bits, self.width)
+
+
+def stored_latent(tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:
+    zero, lora_a, lora_b = map(tensors.get, ("zero_point", "lora_a", "lora_b"))
+    return latent_weight(tensors["weight"], tensors["base_scale"], zero, scheme, lora_a, lora_b)
 
 
 def placeholders(rows: int, width: int, scheme: Scheme, layout: Layout) -> dict[str, Tensor]:
-    """Empty tensors with the names, shapes and dtypes in the file, but for a checkpoint's latent weight."""
+    """Empty tensors with the names, shapes and dtypes in the file, but for those that train_mode decides."""
     groups = scheme.groups(width)
     specs: dict[str, tuple[tuple[int, ...], torch.dtype]]
     if layout == "checkpoint":

@@ -85,7 +85,9 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         if module in layers and leaf != "bias":
             # Tied layers keep their bits, by which resuming tells a checkpoint from other weights.
             if manifest.layout == "checkpoint" and (module not in manifest.tied_to or leaf == "grid_bits"):
-                yield key, tensor.detach()
+                # Without our package a frozen base must not load, and an extra dimension sees to that.
+                is_frozen = leaf == "weight" and layers[module].has_frozen_base
+                yield key, tensor.detach().unsqueeze(-1) if is_frozen else tensor.detach()
         elif state.get(model.all_tied_weights_keys.get(key)) is not tensor:
             if manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32):
                 tensor = tensor.to(getattr(torch, manifest.dtype))

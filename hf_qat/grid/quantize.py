@@ -45,15 +45,29 @@ def quantize(weight: Tensor, scale: Tensor, zero: Tensor | None, scheme: Scheme)
 
 def dequantize(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """The weights that the codes stand for. They are exact in fp32."""
-    levels = grouped(codes.to(torch.float32, copy=True), scale.shape[-1])
+    return from_codes(codes.to(torch.float32, copy=True), scale, zero)
+
+
+def from_codes(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """`dequantize` in place, for codes in fp32."""
+    levels = grouped(codes, scale.shape[-1])
     if zero is not None:
         levels.sub_(zero.unsqueeze(-1))
-    return levels.mul_(scale.unsqueeze(-1)).flatten(-2)
+    levels.mul_(scale.unsqueeze(-1))
+    return codes
+
+
+def to_levels(values: Tensor, step: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:
+    """code - zero, as floats, for values that each have a step and a zero of their own."""
+    steps = (values / step).round_()
+    if zero is None:
+        return steps.clamp_(scheme.min_code, scheme.max_code)
+    return steps.clamp_(scheme.min_code - zero.float(), scheme.max_code - zero.float())
 
 
 def nearest_level(values: Tensor, scale: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:
     """Each value on the grid of its own scale and zero."""
-    return _levels(values, scale, zero, scheme).mul_(scale)
+    return to_levels(values, scale, zero, scheme).mul_(scale)
 
 
 def fake_quantize(
@@ -93,6 +107,13 @@ class QuantizedWeight:
     zero: Tensor | None
     scheme: Scheme
 
+    @property
+    def width(self) -> int:
+        return self.codes.shape[-1]
+
+    def code_rows(self, rows: slice) -> Tensor:
+        return self.codes[rows]
+
     def dequantize(self) -> Tensor:
         return dequantize(self.codes, self.scale, self.zero)
 
@@ -101,17 +122,9 @@ class QuantizedWeight:
         return QuantizedWeight(self.codes.to(device), self.scale.to(device), zero, self.scheme)
 
 
-def _levels(values: Tensor, step: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:
-    """code - zero, as floats."""
-    steps = (values / step).round_()
-    if zero is None:
-        return steps.clamp_(scheme.min_code, scheme.max_code)
-    return steps.clamp_(scheme.min_code - zero.float(), scheme.max_code - zero.float())
-
-
 def _grouped_levels(weight: Tensor, step: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:
     zero = None if zero is None else zero.unsqueeze(-1)
-    return _levels(grouped(weight.float(), step.shape[-1]), step.unsqueeze(-1), zero, scheme)
+    return to_levels(grouped(weight.float(), step.shape[-1]), step.unsqueeze(-1), zero, scheme)
 
 
 class _RoundThrough(torch.autograd.Function):

@@ -1,8 +1,12 @@
-"""What each device is fast at."""
+"""What each device is fast at, and how much it holds."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 
+import psutil
 import torch
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def default_device() -> torch.device:
@@ -39,3 +43,12 @@ def working_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 3
     return 2 << 30
+
+
+def available_memory(device: torch.device) -> int:
+    """The most that this process could hold, counting what it holds already."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    texts = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.is_file()]
+    limits = [int(text) for text in texts if text.isdecimal()]
+    return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *limits])

@@ -34,6 +34,10 @@ class PlainLayout:
         """The codes of the rows with these indices."""
         return unpack(data[rows], self.scheme.bits, self.width)
 
+    def floats(self, data: Tensor, start: int, stop: int) -> Tensor:
+        """`rows` in fp32, in whichever order of memory is the quickest to make."""
+        return self.rows(data, start, stop).float()
+
     def kernel_suits(self, inputs: Tensor) -> bool:
         """Whether `matmul` beats expanding the weight for these `[tokens, width]` inputs."""
         return False
@@ -42,14 +46,44 @@ class PlainLayout:
         raise NotImplementedError("The plain layout has no kernel.")
 
     @property
-    def kernel_group_size(self) -> int | None:
-        """The largest group that the kernels take and that divides ours; scales repeat to match."""
-        group_size = self.width // self.scheme.groups(self.width)
-        return next((size for size in _KERNEL_GROUP_SIZES if group_size % size == 0), None)
+    def kernel_group_size(self) -> int:
+        """Scales repeat to match it."""
+        return self.width // self.scheme.groups(self.width)
 
 
 @dataclass(frozen=True)
-class CpuInt4Layout(PlainLayout):
+class Int8Layout(PlainLayout):
+    """A byte for each code, and one symmetric scale for each row."""
+
+    def pack(self, codes: Tensor) -> Tensor:
+        return pad(codes, (0, 0, 0, -len(codes) % ROW_TILE))
+
+    def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
+        return data[start:stop]
+
+    def gather(self, data: Tensor, rows: Tensor) -> Tensor:
+        return data[rows]
+
+    def kernel_suits(self, inputs: Tensor) -> bool:
+        return _cpu_kernel_suits(inputs) if inputs.is_cpu else inputs.is_cuda and len(inputs) <= 4
+
+    def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(inputs, data, scales_and_offsets[0, :, 0].contiguous())
+
+
+@dataclass(frozen=True)
+class _Int4Layout(PlainLayout):
+    """It holds narrower codes too, in four bits each."""
+
+    @property
+    def kernel_group_size(self) -> int:
+        """The largest group that the kernels take and that divides ours, or 0."""
+        group_size = super().kernel_group_size
+        return next((size for size in _KERNEL_GROUP_SIZES if group_size % size == 0), 0)
+
+
+@dataclass(frozen=True)
+class CpuInt4Layout(_Int4Layout):
     """Blocks of rows, stored column by column. A byte holds a row and the one half a block below it."""
 
     block_rows: int
@@ -68,9 +102,15 @@ class CpuInt4Layout(PlainLayout):
         return (pairs >> shift.unsqueeze(-1)).bitwise_and_(15).sub_(8)
 
     def kernel_suits(self, inputs: Tensor) -> bool:
-        if inputs.dtype != torch.bfloat16:  # only the bf16 kernel is vectorised
-            return len(inputs) == 1
-        return len(inputs) <= (16 if fastest_dtype(inputs.device) == torch.bfloat16 else 128)
+        return _cpu_kernel_suits(inputs)
+
+    def floats(self, data: Tensor, start: int, stop: int) -> Tensor:
+        """Transposed in memory, as the codes are: transposing bytes would take longer than all the rest."""
+        pairs = data[start:stop].view(-1, self.width, self.block_rows // 2)
+        columns = torch.empty(self.width, len(pairs), 2, self.block_rows // 2, device=data.device)
+        for half, codes in enumerate((pairs & 15, pairs >> 4)):
+            columns[:, :, half] = codes.transpose(0, 1)
+        return columns.view(self.width, -1).sub_(8).T
 
     def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
         return torch.ops.aten._weight_int4pack_mm_for_cpu(
@@ -79,7 +119,7 @@ class CpuInt4Layout(PlainLayout):
 
 
 @dataclass(frozen=True)
-class CudaInt4Layout(PlainLayout):
+class CudaInt4Layout(_Int4Layout):
     """The tensor-core tiles of torch's CUDA kernel, eight rows to each. Only that kernel reads them."""
 
     def pack(self, codes: Tensor) -> Tensor:
@@ -104,11 +144,17 @@ class CudaInt4Layout(PlainLayout):
 
 
 def choose_layout(
-    scheme: Scheme, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool
+    scheme: Scheme, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool, may_widen: bool
 ) -> PlainLayout:
-    """The layout with a kernel for this case, if any. `looked_up` says that an embedding reads rows."""
+    """The layout with a kernel for this case, if any.
+
+    `looked_up` says that an embedding reads rows, and `may_widen` that narrower codes may take four bits.
+    """
     plain = PlainLayout(scheme, width)
-    if scheme.bits != 4 or plain.kernel_group_size is None:
+    if scheme.bits == 8:
+        has_kernel = scheme.symmetric and scheme.groups(width) == 1 and width % 16 == 0
+        return Int8Layout(scheme, width) if has_kernel else plain
+    if (scheme.bits < 4 and not may_widen) or not _Int4Layout(scheme, width).kernel_group_size:
         return plain
     if device.type == "cpu" and (block_rows := _cpu_block_rows()):
         return CpuInt4Layout(scheme, width, block_rows)
@@ -116,6 +162,12 @@ def choose_layout(
     if has_cuda_kernel and dtype == fastest_dtype(device) == torch.bfloat16 and not looked_up:
         return CudaInt4Layout(scheme, width)
     return plain
+
+
+def _cpu_kernel_suits(inputs: Tensor) -> bool:
+    if inputs.dtype != torch.bfloat16:  # only the bf16 kernels are vectorised
+        return len(inputs) == 1
+    return len(inputs) <= (16 if fastest_dtype(inputs.device) == torch.bfloat16 else 32)
 
 
 @cache

@@ -1,16 +1,31 @@
 """A weight that stays packed in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from hf_qat.grid.quantize import QuantizedWeight, dequantize
+from hf_qat.grid.quantize import QuantizedWeight, dequantize, from_codes
+from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.layouts import ROW_TILE, choose_layout
+from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
-_WEIGHTS_EXPANDED_AT_ONCE = 1 << 21
+
+class Stored(Protocol):
+    """A `QuantizedWeight`, or something that unpacks its codes a slice at a time."""
+
+    @property
+    def scheme(self) -> Scheme: ...
+    @property
+    def scale(self) -> Tensor: ...
+    @property
+    def zero(self) -> Tensor | None: ...
+    @property
+    def width(self) -> int: ...
+    def code_rows(self, rows: slice) -> Tensor: ...
 
 
 class PackedWeight(nn.Module):
@@ -20,11 +35,10 @@ class PackedWeight(nn.Module):
     scales_and_offsets: Tensor
     zero: Tensor | None
 
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype, looked_up: bool) -> None:
+    def __init__(self, weight: Stored, dtype: torch.dtype, looked_up: bool, may_widen: bool = False) -> None:
         super().__init__()
-        self.scheme = weight.scheme
-        self.rows, self.width = weight.codes.shape
-        self.looked_up = looked_up
+        self.scheme, self.rows, self.width = weight.scheme, len(weight.scale), weight.width
+        self.looked_up, self.may_widen = looked_up, may_widen
         self._store(weight, dtype)
 
     @property
@@ -34,6 +48,12 @@ class PackedWeight(nn.Module):
     def quantized(self) -> QuantizedWeight:
         codes = self.layout.rows(self.codes, 0, self.scales_and_offsets.shape[1])[: self.rows]
         return QuantizedWeight(codes, *self._grid(slice(0, self.rows)), self.scheme)
+
+    def expanded(self) -> Tensor:
+        weight = self.scales_and_offsets.new_empty(self.rows, self.width)
+        for rows in self._slices():
+            weight[rows] = self._expanded(rows)
+        return weight
 
     def lookup(self, indices: Tensor) -> Tensor:
         rows = indices.flatten()
@@ -45,8 +65,10 @@ class PackedWeight(nn.Module):
     def matmul(self, inputs: Tensor) -> Tensor:
         """`inputs @ weight.T`, never with more than a slice of the weight in float."""
         tokens = inputs.reshape(-1, self.width)
+        if not len(tokens):  # as for a head whose caller makes the logits itself
+            return inputs.new_empty(*inputs.shape[:-1], self.rows)
         has_no_backward = not (tokens.requires_grad and torch.is_grad_enabled())
-        if has_no_backward and len(tokens) and self.layout.kernel_suits(tokens):
+        if has_no_backward and self.layout.kernel_suits(tokens):
             table = self.scales_and_offsets.to(tokens.dtype)
             outputs = self.layout.matmul(tokens.contiguous(), self.codes, table)[:, : self.rows].contiguous()
         else:
@@ -60,27 +82,31 @@ class PackedWeight(nn.Module):
         dtype = tokens.dtype
         if tokens.device.type == "cpu" and dtype != fastest_dtype(tokens.device):
             tokens = tokens.float()
-        stride = max(1, _WEIGHTS_EXPANDED_AT_ONCE // (self.width * ROW_TILE)) * ROW_TILE
-        parts = []
-        for start in range(0, self.rows, stride):
-            codes = self.layout.rows(self.codes, start, start + stride)[: self.rows - start]
-            weight = dequantize(codes, *self._grid(slice(start, start + len(codes))))
-            parts.append(linear(tokens, weight.to(tokens.dtype)).to(dtype))
+        parts = [linear(tokens, self._expanded(rows).to(tokens.dtype)).to(dtype) for rows in self._slices()]
         return torch.cat(parts, -1)
+
+    def _slices(self) -> Iterator[slice]:
+        stride = max(1, WEIGHTS_EXPANDED_AT_ONCE // (self.width * ROW_TILE)) * ROW_TILE
+        return (slice(start, start + stride) for start in range(0, self.rows, stride))
+
+    def _expanded(self, rows: slice) -> Tensor:
+        codes = self.layout.floats(self.codes, rows.start, rows.stop)[: self.rows - rows.start]
+        return from_codes(codes, *self._grid(slice(rows.start, rows.start + len(codes))))
 
     def _grid(self, rows: slice | Tensor) -> tuple[Tensor, Tensor | None]:
         scale = self.scales_and_offsets[:: self._scale_repeats, rows, 0].T.float()
         return scale, None if self.zero is None else self.zero[rows]
 
-    def _store(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
-        self.layout = choose_layout(self.scheme, self.width, weight.codes.device, dtype, self.looked_up)
-        group_size = self.width // weight.scale.shape[-1]
-        kernel_group_size = self.layout.kernel_group_size if self.scheme.bits == 4 else None
-        self._scale_repeats = group_size // (kernel_group_size or group_size)
+    def _store(self, weight: Stored, dtype: torch.dtype) -> None:
+        device = weight.scale.device
+        self.layout = choose_layout(self.scheme, self.width, device, dtype, self.looked_up, self.may_widen)
+        self._scale_repeats = self.width // weight.scale.shape[-1] // self.layout.kernel_group_size
         # The kernels compute code * scale + offset, from a table shaped [groups, out, 2].
         offset = torch.zeros_like(weight.scale) if weight.zero is None else -weight.zero * weight.scale
         table = torch.stack([weight.scale.T, offset.T], -1).repeat_interleave(self._scale_repeats, 0)
-        self.register_buffer("codes", self.layout.pack(weight.codes))
+        self.register_buffer(
+            "codes", torch.cat([self.layout.pack(weight.code_rows(r)) for r in self._slices()])
+        )
         self.register_buffer("scales_and_offsets", pad(table, (0, 0, 0, -self.rows % ROW_TILE)).to(dtype))
         self.register_buffer("zero", weight.zero)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_qat.grid.quantize import round_through
-from hf_qat.layers.trainable import GRID_PARAMETERS, TrainableLayer
+from hf_qat.layers.trainable import STATE, TrainableLayer
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _RoundDuringForward:
 
 def use_as_saved(module: nn.Module, module_name: str, dtype: torch.dtype, stay_fp32: Iterable[str]) -> None:
     """Makes the module's forward pass see its own float parameters rounded to `dtype`."""
-    on_grid = ("weight", *GRID_PARAMETERS) if isinstance(module, TrainableLayer) else ()
+    on_grid = STATE if isinstance(module, TrainableLayer) else ()
     names = tuple(
         name
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)

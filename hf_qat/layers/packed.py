@@ -14,7 +14,7 @@ class PackedLayer(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         """An expanded copy, for a parent that bypasses `forward`."""
-        return oriented(self, self.quantized().dequantize()).to(self.packed.dtype)
+        return oriented(self, self.packed.expanded())
 
     def quantized(self) -> QuantizedWeight:
         return self.packed.quantized()

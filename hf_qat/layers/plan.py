@@ -17,6 +17,7 @@ from hf_qat.layers.base import STOCK_TYPES, oriented
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)($|\.)")
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
 UNSUPPORTED = "not a Linear, Conv1D or Embedding"
+TASK_HEAD = "task head"
 
 
 class Request(Protocol):
@@ -65,7 +66,7 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
         elif chosen["bits"] is None:
             left_in_float |= dict.fromkeys(names, "embedding or head, and embedding_bits is not set")
         elif not is_table and modules[owner] not in body:
-            left_in_float |= dict.fromkeys(names, "task head")
+            left_in_float |= dict.fromkeys(names, TASK_HEAD)
         elif _ROUTER.search(owner):
             left_in_float |= dict.fromkeys(names, "router of experts")
         else:

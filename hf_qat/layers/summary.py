@@ -47,6 +47,10 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
 
 
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"
+
+
 def _names_by_label(labels: Mapping[str, str]) -> dict[str, str]:
     """Folds `layers.0.up`, `layers.1.up` into `layers.*.up (2)`."""
     names = defaultdict(list)

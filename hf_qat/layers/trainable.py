@@ -1,7 +1,7 @@
 """Layers that keep a float latent weight and use it on the grid."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +10,19 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.errors import QATError
-from hf_qat.grid.quantize import QuantizedWeight, fake_quantize, grouped, learned_scale, quantize
+from hf_qat.grid.latent import compact, latent_weight
+from hf_qat.grid.quantize import QuantizedWeight, learned_scale, quantize
 from hf_qat.grid.scales import min_max_grid
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import ambient_dtype
+from hf_qat.kernels.fake_quant import fused_fake_quantize
+from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, become, find_layers, oriented
 
-GRID_PARAMETERS = ("scale_log_gain", "base_scale", "zero_point")
+STATE = ("weight", "scale_log_gain", "base_scale", "zero_point", "lora_b", "lora_a")
+"""The parameters that give a layer's weight. All but the last have a row for each output."""
+FROZEN_FLOAT = torch.float16
+"""The dtype of a frozen base that is not calibrated yet."""
 
 
 class TrainableLayer(QuantizedLayer):
@@ -24,16 +30,22 @@ class TrainableLayer(QuantizedLayer):
 
     The latent weight is the parameter named `weight`, so state dicts keep their usual keys. The attribute
     `weight` is the quantized value, so a parent that bypasses `forward` still gets what will be saved.
+    Where that parameter is a frozen base, `lora_b @ lora_a` may be added to it.
     """
 
     scale_log_gain: nn.Parameter
     base_scale: nn.Parameter
     zero_point: nn.Parameter | None
+    lora_a: nn.Parameter | None
+    lora_b: nn.Parameter | None
     grid_bits: Tensor
     output_like: Tensor
     calibrated: bool
+    has_frozen_base: bool
     stand_in: Tensor | None
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
+    held: dict[torch.dtype, Tensor] | None
+    """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
 
     @property
     def latent(self) -> nn.Parameter:
@@ -41,7 +53,7 @@ class TrainableLayer(QuantizedLayer):
 
     @property
     def matrix(self) -> Tensor:
-        """A detached `[out, in]` view of the latent weight."""
+        """A detached `[out, in]` view of that parameter. A frozen base is in fp32 only inside `editable`."""
         return oriented(self, self.latent.detach())
 
     @property
@@ -51,20 +63,24 @@ class TrainableLayer(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         if self.stand_in is not None:
-            return oriented(self, self.stand_in).to(
-                ambient_dtype(self.stand_in.device, self.output_like.dtype)
-            )
-        latent = oriented(self, self.latent)
-        weight = fake_quantize(latent, self.scale, self.zero_point, self.scheme, self.base_scale)
-        return oriented(self, weight).to(self.output_like.dtype)
+            return oriented(self, self.stand_in).to(self._compute_dtype)
+        return oriented(self, self._weight_from(self.output_like.dtype, *self._state()))
+
+    @torch.no_grad()
+    def float_weight(self) -> Tensor:
+        """The `[out, in]` fp32 weight that is rounded."""
+        return latent_weight(
+            self.matrix, self.base_scale, self.zero_point, self.scheme, self.lora_a, self.lora_b
+        )
 
     @torch.no_grad()
     def quantized(self) -> QuantizedWeight:
-        if not (self.latent.isfinite().all() and self.scale_log_gain.isfinite().all()):
+        weight = self.float_weight()
+        if not all(extreme.isfinite() for t in (weight, self.scale_log_gain) for extreme in t.aminmax()):
             raise QATError(
                 "The weights hold NaN or infinity: go back to a checkpoint and lower the learning rate."
             )
-        codes = quantize(self.matrix, self.base_scale, self.zero_point, self.scheme)
+        codes = quantize(weight, self.base_scale, self.zero_point, self.scheme)
         zero = None if self.zero_point is None else self.zero_point.to(torch.int8)
         return QuantizedWeight(codes, self.scale, zero, self.scheme)
 
@@ -75,21 +91,52 @@ class TrainableLayer(QuantizedLayer):
         if self.zero_point is not None and zero is not None:
             self.zero_point[rows] = zero
 
-    @torch.no_grad()
-    def forget_grid(self) -> None:
-        """Leaves a latent weight that stands for the layer by itself, ready for a new grid."""
-        gain = self.scale_log_gain.exp().unsqueeze(-1)
-        self.matrix.copy_((grouped(self.matrix, gain.shape[-2]) * gain).flatten(-2))
-        self.set_grid(self.scale, self.zero_point)
-        self.calibrated = False
+    def widen_base(self) -> None:
+        """Puts a frozen base in fp32, with its update merged in."""
+        self.latent.data = oriented(self, self.float_weight()).contiguous()
+        if self.lora_b is not None:
+            self.lora_b.detach().zero_()
+
+    def narrow_base(self) -> None:
+        """Undoes `widen_base`. Once the grid is final, one byte a weight is enough."""
+        if self.calibrated:
+            base = compact(self.matrix, self.base_scale, self.zero_point, self.scheme)
+        else:
+            base = self.matrix.to(FROZEN_FLOAT)
+        self.latent.data = oriented(self, base).contiguous()
 
     def extra_repr(self) -> str:
         return f"{tuple(self.matrix.shape)}, {self.scheme}"
 
+    @property
+    def _compute_dtype(self) -> torch.dtype:
+        return ambient_dtype(self.output_like.device, self.output_like.dtype)
+
+    def _state(self) -> list[Any]:
+        return [self._parameters[name] for name in STATE]
+
+    def _weight_from(
+        self,
+        dtype: torch.dtype,
+        base: Tensor,
+        log_gain: Tensor,
+        step: Tensor,
+        zero: Tensor | None,
+        lora_b: Tensor | None,
+        lora_a: Tensor | None,
+    ) -> Tensor:
+        """`[..., out, in]`, from the state or from some of its rows."""
+        latent = latent_weight(oriented(self, base), step, zero, self.scheme, lora_a, lora_b)
+        known = None if self.held is None else self.held.get(dtype)
+        scale = learned_scale(step, log_gain)
+        weight = fused_fake_quantize(latent, scale, zero, self.scheme, step, dtype, known)
+        if self.held is not None:
+            self.held[dtype] = weight.detach()
+        return weight
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
-        state = [self.latent, *(getattr(self, name) for name in GRID_PARAMETERS)]
-        exact = {id(tensor) for kept in state if kept is not None for tensor in (kept, kept.grad)}
+        exact = {id(tensor) for kept in self._state() if kept is not None for tensor in (kept, kept.grad)}
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -115,55 +162,96 @@ class TrainableLayer(QuantizedLayer):
                     f"The checkpoint holds {prefix[:-1]} with bits={bits} and symmetric={symmetric}, but "
                     f"the model has {self.scheme}: load it with the QATConfig of the run being resumed."
                 )
+            if "weight" in stored:
+                state_dict[prefix + "weight"] = self._accept_base(state_dict[prefix + "weight"], stored)
             self.calibrated = True
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    def _accept_base(self, base: Tensor, stored: set[str]) -> Tensor:
+        is_frozen = base.dtype in (torch.int8, FROZEN_FLOAT)
+        if (is_frozen, "lora_a" in stored) != (self.has_frozen_base, self.lora_a is not None):
+            raise QATError(
+                "The checkpoint has another train_mode: use the QATConfig of the run being resumed."
+            )
+        if base.dtype != self.latent.dtype and is_frozen:
+            self.latent.data = torch.empty_like(self.latent, dtype=base.dtype)
+        return base.flatten(1)
 
-class TrainableLinear(TrainableLayer, nn.Linear):  # type: ignore[override]
+
+class _TrainableProjection(TrainableLayer):
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        dtype = self._compute_dtype
+        inputs, bias = input.to(dtype), None if self.bias is None else self.bias.to(dtype)
+        if not inputs.numel():  # as for a head whose caller makes the logits itself
+            return inputs[..., :1].expand(*inputs.shape[:-1], len(self.base_scale))
+        if self.stand_in is None:
+            return project(inputs, partial(self._weight_from, dtype), self._state(), bias)
+        if self.has_frozen_base and self.stand_in.dtype == FROZEN_FLOAT and not self.stand_in.requires_grad:
+            return project_widening(inputs, self.stand_in, bias)
+        return F.linear(inputs, self.stand_in.to(dtype), bias)
+
+
+class TrainableLinear(_TrainableProjection, nn.Linear):  # type: ignore[misc, override]
     pass
 
 
-class TrainableConv1D(TrainableLayer, Conv1D):
-    bias: Tensor
+class TrainableConv1D(_TrainableProjection, Conv1D):
     __repr__ = nn.Module.__repr__
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return F.linear(inputs, self.weight.T, self.bias)
 
 
 class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Quantizes only the rows that are looked up."""
 
-        def rows(table: Tensor) -> Tensor:
-            return F.embedding(input, table, self.padding_idx)
+        def rows(table: Any) -> Any:
+            return None if table is None else F.embedding(input.reshape(1, -1), table, self.padding_idx)
 
         if self.stand_in is not None:
-            return rows(self.stand_in).to(self.output_like.dtype)
-        zero = None if self.zero_point is None else rows(self.zero_point)
-        base_scale = rows(self.base_scale)
-        scale = learned_scale(base_scale, rows(self.scale_log_gain))
-        weight = fake_quantize(rows(self.latent), scale, zero, self.scheme, base_scale)
-        return weight.to(self.output_like.dtype)
+            weight = rows(self.stand_in).to(self.output_like.dtype)
+        else:
+            *tables, lora_a = self._state()
+            base, log_gain, step, zero, lora_b = map(rows, tables)
+            weight = self._weight_from(self.output_like.dtype, base, log_gain, step, zero, lora_b, lora_a)
+        return weight.view(*input.shape, self.embedding_dim)
 
 
-def make_trainable(module: nn.Module, scheme: Scheme, tied_to: TrainableLayer | None) -> TrainableLayer:
-    """Turns a loaded fp32 layer into a trainable one that starts as round-to-nearest."""
+def make_trainable(
+    module: nn.Module, scheme: Scheme, tied_to: TrainableLayer | None, mode: str = "full", lora_rank: int = 0
+) -> TrainableLayer:
+    """Turns a loaded layer into a trainable one that starts as round-to-nearest."""
     layer = become(module, (TrainableLinear, TrainableConv1D, TrainableEmbedding))
-    layer.scheme, layer.calibrated, layer.stand_in = scheme, False, None
+    layer.scheme, layer.has_frozen_base = scheme, mode != "full"
+    layer.calibrated, layer.stand_in, layer.held = False, None, None
     if tied_to is None:
-        scale, zero = min_max_grid(layer.matrix, scheme)
-        layer.scale_log_gain = nn.Parameter(scale.new_zeros(scale.shape))
-        layer.base_scale = nn.Parameter(scale.contiguous(), requires_grad=False)
-        frozen_zero = None if zero is None else nn.Parameter(zero.contiguous(), requires_grad=False)
-        layer.register_parameter("zero_point", frozen_zero)
+        state = _fresh_state(layer, lora_rank if mode == "lora" else 0)
     else:
-        for name, parameter in tied_to._parameters.items():
-            if name != "bias":
-                layer.register_parameter(name, parameter)
+        state = dict(zip(STATE, tied_to._state(), strict=True))
+    for name in STATE:
+        layer._parameters[name] = state.get(name)
     layer.register_buffer("grid_bits", torch.tensor(scheme.bits, device=layer.latent.device))
-    layer.register_buffer("output_like", layer.matrix.new_empty(0), persistent=False)
+    layer.register_buffer("output_like", layer.base_scale.new_empty(0), persistent=False)
     return layer
+
+
+def _fresh_state(layer: TrainableLayer, lora_rank: int) -> dict[str, nn.Parameter]:
+    scale, zero = min_max_grid(layer.matrix, layer.scheme)
+    state = {
+        "weight": layer.latent.requires_grad_(not layer.has_frozen_base),
+        "scale_log_gain": nn.Parameter(scale.new_zeros(scale.shape)),
+        "base_scale": nn.Parameter(scale.contiguous(), requires_grad=False),
+    }
+    if zero is not None:
+        state["zero_point"] = nn.Parameter(zero.contiguous(), requires_grad=False)
+    if lora_rank:
+        # At this size, an update of Adam moves the weights as far as it would in full training.
+        rows, width = layer.matrix.shape
+        generator = torch.Generator().manual_seed(0)
+        lora_a = torch.randn(lora_rank, width, generator=generator, device="cpu") / lora_rank**0.5
+        state["lora_a"] = nn.Parameter(lora_a.to(scale))
+        state["lora_b"] = nn.Parameter(scale.new_zeros(rows, lora_rank))
+    return state
 
 
 def trainable_layers(model: nn.Module) -> dict[str, TrainableLayer]:
@@ -174,21 +262,3 @@ def trainable_layers(model: nn.Module) -> dict[str, TrainableLayer]:
             "from_pretrained(..., quantization_config=QATConfig())."
         )
     return layers
-
-
-@contextmanager
-def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> Iterator[None]:
-    """Inside, the layers use these `[out, in]` weights."""
-    before = {layer: layer.stand_in for layer in weights}
-    for layer, weight in weights.items():
-        layer.stand_in = weight
-    try:
-        yield
-    finally:
-        for layer, earlier in before.items():
-            layer.stand_in = earlier
-
-
-def unquantized(layers: Iterable[TrainableLayer]) -> AbstractContextManager[None]:
-    """Inside, the layers use their latent weights."""
-    return standing_in({layer: layer.matrix for layer in layers})

@@ -8,7 +8,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
+from hf_qat.grid.latent import LARGEST_RANK
 from hf_qat.grid.scheme import check_bits, check_group_size
+
+TRAIN_MODES = ("full", "lora", "scales")
+DEFAULT_LORA_RANK = 32
 
 
 class _Config(QuantizationConfigMixin):
@@ -30,6 +34,9 @@ class QATConfig(_Config):
         modules_to_not_convert: Module names or globs to leave in float, each with its subtree, on top of
             the defaults.
         overrides: For a module name or glob, its own `bits`, `group_size` or `symmetric`.
+        train_mode: "full" trains the weights. "lora" freezes them, in one byte each, and trains a low-rank
+            update inside the quantizer. "scales" freezes the codes. All train scales, norms and biases.
+        lora_rank: The rank of that update, up to 256.
     """
 
     def __init__(
@@ -40,6 +47,8 @@ class QATConfig(_Config):
         embedding_bits: int | None = None,
         modules_to_not_convert: Sequence[str] | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        train_mode: str = "full",
+        lora_rank: int = DEFAULT_LORA_RANK,
     ) -> None:
         _check_options({"bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
         if embedding_bits is not None:
@@ -52,6 +61,14 @@ class QATConfig(_Config):
             raise QATError(f"overrides={overrides!r} cannot work: write {{'down_proj': {{'bits': 8}}}}.")
         for pattern, options in overrides.items():
             _check_options(options, f"overrides[{pattern!r}].")
+        if train_mode not in TRAIN_MODES:
+            raise QATError(f"train_mode={train_mode!r} is unknown: use 'full', 'lora' or 'scales'.")
+        if type(lora_rank) is not int or not 0 < lora_rank <= LARGEST_RANK:
+            raise QATError(
+                f"lora_rank={lora_rank!r} cannot work: use a whole number from 1 to {LARGEST_RANK}."
+            )
+        if lora_rank != DEFAULT_LORA_RANK and train_mode != "lora":
+            raise QATError("lora_rank has no effect without train_mode='lora': add that, or drop it.")
 
         self.quant_method = TRAINABLE_METHOD
         self.bits = bits
@@ -60,6 +77,11 @@ class QATConfig(_Config):
         self.embedding_bits = embedding_bits
         self.modules_to_not_convert = list(skipped)
         self.overrides = {str(pattern): dict(options) for pattern, options in overrides.items()}
+        self.train_mode = train_mode
+        self.lora_rank = lora_rank
+
+    def replace(self, **changes: Any) -> "QATConfig":
+        return QATConfig.from_dict({**self.to_dict(), **changes})
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -12,15 +12,19 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from hf_qat.errors import QATError
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.stock import stock_obstacle
+from hf_qat.formats.tensors import PackedRows, stored_latent
 from hf_qat.formats.writer import save_pretrained
-from hf_qat.kernels.packed_weight import PackedWeight
+from hf_qat.grid.latent import compact
+from hf_qat.kernels.packed_weight import PackedWeight, Stored
 from hf_qat.layers.leftovers import use_as_saved
 from hf_qat.layers.packed import make_packed
-from hf_qat.layers.plan import UNSUPPORTED, make_plan
+from hf_qat.layers.plan import TASK_HEAD, UNSUPPORTED, Plan, make_plan
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
-from hf_qat.layers.trainable import TrainableLayer, make_trainable
+from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer, make_trainable
 from hf_qat.loading.stored import StoredLayers, manifest_beside
 from hf_qat.log import logger
+
+_GRID_LEAVES = ("scale_log_gain", "base_scale", "zero_point")
 
 
 class _Quantizer(HfQuantizer):
@@ -98,9 +102,18 @@ class TrainableQuantizer(_Quantizer):
         if source is not None and checkpoint_files:
             self.stored = StoredLayers(model, source, checkpoint_files)
             self.stored.add_placeholders()
+        for name in self.plan.schemes:
+            if self.stored is None or name not in self.stored.schemes:
+                weight = model.get_submodule(name).weight  # on meta; loading casts to its dtype
+                weight.data = weight.data.to(self._float_dtype)
+
+    @property
+    def _float_dtype(self) -> torch.dtype:
+        return torch.float32 if self.quantization_config.train_mode == "full" else FROZEN_FLOAT
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         _refuse_offloading(getattr(model, "hf_device_map", {}))
+        mode, rank = self.quantization_config.train_mode, self.quantization_config.lora_rank
         self.starts_from_float = self.stored is None
         grids = self._reopen(self.stored) if self.stored else {}
         self.stored = None
@@ -114,12 +127,15 @@ class TrainableQuantizer(_Quantizer):
         layers: dict[str, TrainableLayer] = {}
         for name in sorted(self.plan.schemes, key=lambda name: name in tied_to):
             owner = tied_to.get(name, name)
-            layer = make_trainable(model.get_submodule(name), self.plan.schemes[name], layers.get(owner))
+            module, scheme = model.get_submodule(name), self.plan.schemes[name]
+            layer = make_trainable(module, scheme, layers.get(owner), mode, rank)
             if owner in grids:
                 for leaf, value in grids[owner].items():
                     layer.get_parameter(leaf).detach().copy_(value)
                 layer.calibrated = True
             layers[name] = layer
+        if mode != "full":
+            _freeze_float_matrices(model, self.plan)
         stay_fp32 = model._keep_in_fp32_modules_strict or ()
         for name, module in model.named_modules():
             use_as_saved(module, name, self.saved_dtype, stay_fp32)
@@ -145,18 +161,24 @@ class TrainableQuantizer(_Quantizer):
         """Gives stored layers float weights again. Returns the grids of those whose scheme is unchanged."""
         grids = {}
         for name in stored.owners():
-            tensors = stored.take(name)
-            unchanged = self.plan.schemes.get(name) == stored.schemes[name]
+            tensors, scheme = stored.take(name), stored.schemes[name]
+            unchanged = self.plan.schemes.get(name) == scheme
             if unchanged and stored.layout == "checkpoint":
-                latent = tensors.pop("weight")
-                grids[name] = {leaf: value for leaf, value in tensors.items() if leaf != "grid_bits"}
+                latent = stored_latent(tensors, scheme)
+                grids[name] = {leaf: tensors[leaf] for leaf in _GRID_LEAVES if leaf in tensors}
             else:
                 weight = stored.unpack(name, tensors)
                 latent = weight.dequantize()
                 if unchanged:
                     zero = {} if weight.zero is None else {"zero_point": weight.zero}
                     grids[name] = {"base_scale": weight.scale, **zero}
-            stored.set_weight(name, latent, torch.float32)
+            if unchanged and self.quantization_config.train_mode != "full":
+                base = compact(latent, grids[name]["base_scale"], grids[name].get("zero_point"), scheme)
+                stored.set_weight(name, base, base.dtype)
+            else:
+                stored.set_weight(
+                    name, latent, self._float_dtype if name in self.plan.schemes else torch.float32
+                )
         stored.retie()
         return grids
 
@@ -179,6 +201,7 @@ class PackedQuantizer(_Quantizer):
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         self._note_ties(model)
         self.stored = StoredLayers(model, source, checkpoint_files)
+        self._may_widen = _widening_is_cheap(model, self.stored)
         self.stored.add_placeholders()
         self.manifest = replace(source, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
 
@@ -194,13 +217,36 @@ class PackedQuantizer(_Quantizer):
 
         for name in stored.owners():
             module = model.get_submodule(name)
-            weight = stored.unpack(name, stored.take(name))
-            make_packed(module, PackedWeight(weight, dtype, looked_up=isinstance(module, torch.nn.Embedding)))
+            tensors, looked_up = stored.take(name), isinstance(module, torch.nn.Embedding)
+            weight: Stored = (
+                stored.unpack(name, tensors)
+                if stored.layout == "checkpoint"
+                else PackedRows(tensors, stored.schemes[name], stored.layout)
+            )
+            make_packed(module, PackedWeight(weight, dtype, looked_up, self._may_widen))
         for user, owner in stored.tied_to.items():
             stored.take(user)
             make_packed(model.get_submodule(user), model.get_submodule(owner).packed)
         self._take_over_saving(model)
         return model
+
+
+def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
+    """2- and 3-bit codes have no kernel of their own. A few of them are better held in four bits."""
+    sizes = [
+        (model.get_submodule(name).weight.numel(), stored.schemes[name].bits) for name in stored.owners()
+    ]
+    return sum(count * max(bits, 4) for count, bits in sizes) <= 1.08 * sum(
+        count * bits for count, bits in sizes
+    )
+
+
+def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:
+    """A task head may be freshly initialised, so it still learns."""
+    for name, parameter in model.named_parameters():
+        reason = plan.left_in_float.get(name) or plan.left_in_float.get(name.removesuffix(".weight"))
+        if reason not in (None, TASK_HEAD):
+            parameter.requires_grad_(False)
 
 
 def _refuse_offloading(device_map: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Gets our own files through `from_pretrained`: placeholders go in before it, layers come out after."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import torch
@@ -33,7 +33,9 @@ class StoredLayers:
         self.schemes = {live[name]: scheme for name, scheme in manifest.schemes.items() if name in live}
         self.tied_to = {live[user]: live[owner] for user, owner in manifest.tied_to.items() if user in live}
         self._leaves: dict[str, list[str]] = {}
-        _require_complete(manifest, files)
+        self._stored_names = {name: stored for stored, name in live.items()}
+        self._files = {key: file for file in files for key in _keys(file)}
+        _require_complete(manifest, self._files, Path(files[0]).parent)
 
     def add_placeholders(self) -> None:
         for name, scheme in self.schemes.items():
@@ -43,7 +45,9 @@ class StoredLayers:
             tensors = placeholders(rows, width, scheme, self.layout)
             if name in self.tied_to:
                 tensors = {leaf: tensor for leaf, tensor in tensors.items() if leaf == "grid_bits"}
-            if self.layout != "checkpoint" or name in self.tied_to:
+            elif self.layout == "checkpoint":
+                tensors |= self._placeholders_of_mode(name)
+            if self.layout != "checkpoint" or name in self.tied_to or "weight" in tensors:
                 del module.weight
                 self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
                 if "weight" not in tensors:
@@ -58,8 +62,10 @@ class StoredLayers:
         tensors = {leaf: getattr(module, leaf).detach() for leaf in [*self._leaves[name], "weight"]}
         for leaf in tensors:
             delattr(module, leaf)
+        # On a CPU they are views of the mapped file, whose pages would stay resident once they are read.
+        tensors |= {leaf: self._read(name, leaf) for leaf in self._leaves[name] if tensors[leaf].is_cpu}
         if self.layout == "checkpoint":
-            tensors["weight"] = oriented(module, tensors["weight"])
+            tensors["weight"] = oriented(module, tensors["weight"].flatten(1))
         return tensors
 
     def unpack(self, name: str, tensors: dict[str, Tensor]) -> QuantizedWeight:
@@ -67,7 +73,8 @@ class StoredLayers:
 
     def set_weight(self, name: str, matrix: Tensor, dtype: torch.dtype) -> None:
         module = self.model.get_submodule(name)
-        module.weight = nn.Parameter(oriented(module, matrix).to(dtype).contiguous())
+        weight = oriented(module, matrix).to(dtype).contiguous()
+        module.weight = nn.Parameter(weight, requires_grad=weight.is_floating_point())
 
     def owners(self) -> list[str]:
         return [name for name in self.schemes if name not in self.tied_to]
@@ -78,6 +85,27 @@ class StoredLayers:
             self.take(user)
             self.model.get_submodule(user).weight = self.model.get_submodule(owner).weight
             self.model.all_tied_weights_keys[f"{user}.weight"] = f"{owner}.weight"
+
+    def _placeholders_of_mode(self, name: str) -> dict[str, Tensor]:
+        """For a frozen base and its update, if the checkpoint has them."""
+        tensors = {}
+        for leaf in ("weight", "lora_a", "lora_b"):
+            if (key := f"{self._stored_names[name]}.{leaf}") in self._files:
+                with safe_open(self._files[key], framework="pt") as file:
+                    part = file.get_slice(key)
+                    if leaf != "weight" or len(part.get_shape()) == 3:
+                        tensors[leaf] = torch.empty(part.get_shape(), dtype=part[:1].dtype, device="meta")
+        return tensors
+
+    def _read(self, name: str, leaf: str) -> Tensor:
+        key = f"{self._stored_names[name]}.{leaf}"
+        with safe_open(self._files[key], framework="pt", backend="pread") as file:
+            return file.get_tensor(key)
+
+
+def _keys(file: str) -> list[str]:
+    with safe_open(file, framework="pt") as tensors:
+        return tensors.keys()
 
 
 def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
@@ -93,20 +121,18 @@ def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
     return live
 
 
-def _require_complete(manifest: Manifest, files: Sequence[str]) -> None:
+def _require_complete(manifest: Manifest, stored: Container[str], folder: Path) -> None:
     """Transformers would fill a missing tensor with whatever is in memory."""
-    stored: set[str] = set()
-    for file in files:
-        with safe_open(file, framework="pt") as tensors:
-            stored.update(tensors.keys())
     missing: list[str] = []
+    has_update = manifest.settings.get("train_mode") == "lora"
     for name, scheme in manifest.schemes.items():
         if name not in manifest.tied_to:
             leaves = list(placeholders(1, 1, scheme, manifest.layout))
             leaves += ["weight"] if manifest.layout == "checkpoint" else []
+            leaves += ["lora_a", "lora_b"] if manifest.layout == "checkpoint" and has_update else []
             missing += [f"{name}.{leaf}" for leaf in leaves if f"{name}.{leaf}" not in stored]
     if missing:
         raise QATError(
-            f"{Path(files[0]).parent} lacks {len(missing)} of its tensors, such as {missing[0]}: "
+            f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}: "
             "copy or download the model again."
         )

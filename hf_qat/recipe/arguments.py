@@ -15,6 +15,12 @@ from hf_qat.layers.plan import Plan
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.plugin import check_arguments
 
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(TrainingArguments, name)
+)
+"""Transformers renamed this field within the range that we support."""
 _WITHOUT_EFFECT = {
     "do_train": "it always trains",
     "do_eval": "it always scores",

@@ -1,33 +1,39 @@
 """How many tokens a run uses."""
 
 import time
+from collections.abc import Callable
 
 import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
-from hf_qat.loading.load import load_float
 from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
 from hf_qat.training.plugin import compute_dtype
 
 _CPU_TOKENS = {torch.float32: 16_384, torch.bfloat16: 24_576}
 _ACCELERATOR_TOKENS = 262_144
-# What a run costs, in forward and backward passes of the float model over one token.
-_FIXED_COST = 40_000
-_COST_PER_TOKEN = {"distill": 2.2, "finetune": 0.3}
-_COST_PER_TOKEN_AND_EPOCH = 1.3
+# What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
+_FIXED_COST = 150_000
+_COST_PER_TOKEN = {"distill": 11.0, "finetune": 1.0}
+_COST_PER_TOKEN_AND_EPOCH = 3.5
 
 
-def training_tokens(options: RecipeOptions, arguments: TrainingArguments, row_length: int) -> int | None:
-    """None stands for all of the user's data."""
-    if options.max_minutes is not None:
-        seconds = _seconds_per_token(options.model_name_or_path, arguments, row_length)
-        return tokens_within(
-            options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length
-        )
+def training_tokens(
+    options: RecipeOptions, arguments: TrainingArguments, row_length: int, load: Callable[[], PreTrainedModel]
+) -> int | None:
+    """None stands for all of the user's data. `load` gives the float model, should it have to be timed."""
+    if options.max_minutes is None:
+        return default_tokens(options, arguments)
+    seconds = _seconds_per_token(load(), arguments, row_length)
+    return tokens_within(
+        options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length
+    )
+
+
+def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int | None:
     if options.train_tokens is not None or options.objective == "finetune":
         return options.train_tokens
     if arguments.device.type != "cpu":
@@ -56,16 +62,13 @@ def calibration_tokens(options: RecipeOptions, available: int) -> int:
     return available if options.objective == "distill" else min(available, DEFAULT_TOKENS)
 
 
-def _seconds_per_token(name: str, arguments: TrainingArguments, row_length: int) -> float:
-    model = load_float(name).to(arguments.device)
+@torch.no_grad()
+def _seconds_per_token(model: PreTrainedModel, arguments: TrainingArguments, row_length: int) -> float:
     rows = torch.randint(2, (arguments.per_device_train_batch_size, row_length), device=arguments.device)
     times = []
     for _ in range(3):
         start = time.perf_counter()
         with computing_in(compute_dtype(arguments), arguments.device):
-            loss = model(input_ids=rows, labels=rows, use_cache=False).loss
-        loss.backward()
-        loss.item()  # waits for the device
+            model(input_ids=rows, use_cache=False).logits[0, 0, 0].item()  # waits for the device
         times.append(time.perf_counter() - start)
-        model.zero_grad()
     return min(times) / rows.numel()

@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import datasets
+from accelerate.utils.memory import should_reduce_batch_size
 from transformers.utils import logging as transformers_logging
 
 from hf_qat.errors import QATError
+
+_OUT_OF_MEMORY = (
+    "error: The device ran out of memory: lower --per_device_train_batch_size, add --gradient_checkpointing "
+    "or use --train_mode lora (see `hf-qat plan`). Checkpoints that were written can be resumed."
+)
 
 
 @contextmanager
@@ -20,3 +26,8 @@ def as_command() -> Iterator[None]:
     except QATError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or should_reduce_batch_size(error)):
+            raise
+        print(_OUT_OF_MEMORY, file=sys.stderr)
+        raise SystemExit(1) from None

@@ -23,14 +23,15 @@ from hf_qat.formats.hub import HubRepository
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import QuantizedLayer
 from hf_qat.layers.plan import make_plan
-from hf_qat.layers.summary import expected_bytes
+from hf_qat.layers.summary import expected_bytes, gibibytes
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.config import QATConfig
-from hf_qat.loading.load import load_float, load_trainable
+from hf_qat.loading.load import load_float, load_narrow, load_trainable
 from hf_qat.log import logger
 from hf_qat.recipe.arguments import check_checkpoint, training_arguments
 from hf_qat.recipe.budget import calibration_tokens, training_tokens
 from hf_qat.recipe.corpus import Corpus
+from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.output import OutputFolder
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.sizing import SizeLimit
@@ -48,12 +49,13 @@ from hf_qat.training.trainer import QATTrainer
 class Job:
     def __init__(self, settings: Settings) -> None:
         """Checks all that can be checked without weights. Only then does it touch the output folder."""
-        self.settings, options = settings, settings.options
+        options = settings.options
         self._source = open_source(options.model_name_or_path)
         self._teacher = _open_teacher(self._source, options.teacher)
         check_checkpoint(settings, make_plan(self._source.skeleton, settings.quantization))
         length = self._source.row_length(options.max_length)
         self._teacher.row_length(length)
+        self.settings = settings = _fitted(settings, self._source)
         self._arguments = training_arguments(settings, length)
         if self._arguments.device.type == "cpu":
             undo_launchers_thread_limit()
@@ -67,7 +69,7 @@ class Job:
         )
 
         tokenizer = self._source.tokenizer
-        tokens = training_tokens(options, self._arguments, length)
+        tokens = training_tokens(options, self._arguments, length, self._load_teacher)
         data_seed = self._arguments.seed if self._arguments.data_seed is None else self._arguments.data_seed
         self._corpus = Corpus(options, tokenizer, length, tokens, data_seed)
         self._eval_rows = None
@@ -83,7 +85,7 @@ class Job:
 
     def prepare_data(self) -> tuple[Rows, Rows]:
         """The training and held-out rows. All that is needed of the teacher is kept, and it is let go."""
-        teacher = load_float(self._teacher.name).to(self._arguments.device)
+        teacher = self._load_teacher()
         with self._computing():
             training, held_out = self._corpus.complete(teacher)
         self._training_rows = training.tokens
@@ -95,6 +97,7 @@ class Job:
         return training, held_out
 
     def load_model(self) -> PreTrainedModel:
+        gc.collect()  # a narrow teacher refers to itself
         model = self._load(self.settings.quantization)
         if self._size_limit is not None:
             with self._computing():
@@ -118,7 +121,9 @@ class Job:
         distils = self.settings.options.objective == "distill"
         if distils:
             _freeze_float_tables(model)
-            self._arguments.learning_rate = self.settings.training.get("learning_rate", distillation_rate(model))
+            self._arguments.learning_rate = self.settings.training.get(
+                "learning_rate", distillation_rate(model)
+            )
         trainer = QATTrainer(
             model,
             self._arguments,
@@ -129,6 +134,9 @@ class Job:
             distill_weight=float(distils),
         )
         trainer.train(resume_from_checkpoint=self._arguments.resume_from_checkpoint)
+        trainer.accelerator.free_memory()
+        del trainer
+        gc.collect()  # the optimizer's state makes room for the saved model
         self._stages.record("trained", model)
 
     def finish(self) -> None:
@@ -149,6 +157,10 @@ class Job:
         print(f"Kept the {kept.stage} model, the best on held-out text, in {self._output.path}")
         if self._repository is not None:
             self._upload(self._repository, names)
+
+    def _load_teacher(self) -> PreTrainedModel:
+        load = load_float if self.settings.quantization.train_mode == "full" else load_narrow
+        return load(self._teacher.name).to(self._arguments.device)
 
     def _load(self, quantization: QATConfig) -> PreTrainedModel:
         model = load_trainable(self._source.name, quantization).to(self._arguments.device)
@@ -184,6 +196,15 @@ class Job:
                 f"The model is saved, but its upload failed ({first_line(error)}): run {retry}"
             ) from error
         print(f"Pushed to {repository.name}")
+
+
+def _fitted(settings: Settings, source: Source) -> Settings:
+    fit = Fit(settings, source.skeleton)
+    setup = fit.choose()
+    fit.require_disk(setup)
+    if setup != fit.asked:
+        logger.info("To fit in %s, using %s.", gibibytes(fit.memory), setup.flags())
+    return fit.settings_for(setup)
 
 
 def _open_teacher(source: Source, name: str | None) -> Source:

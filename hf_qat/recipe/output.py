@@ -19,7 +19,7 @@ class OutputFolder:
         self.work = self.path / _WORK_NAME
         if any(self.path.resolve() == Path(name).resolve() for name in inputs):
             raise QATError(f"The output folder {path} is also an input: choose another --output_dir.")
-        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        nearest = nearest_existing(self.path)
         if not nearest.is_dir():
             raise QATError(f"{nearest} is a file: choose another --output_dir.")
         if not self.path.is_dir() or not any(self.path.iterdir()):
@@ -53,6 +53,10 @@ class OutputFolder:
         move_model(model_folder, self.path)
         shutil.rmtree(self.work)
         return [name for name in names if name != RECORD_NAME]
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
 def _command_in(folder: Path) -> dict[str, Any] | None:

@@ -65,6 +65,8 @@ def _make_parser() -> _Parser:
     grid.add_argument("--embedding_bits", type=int, help="Bits for the embeddings and the head.")
     grid.add_argument("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
     grid.add_argument("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
+    grid.add_argument("--train_mode", help="full, lora or scales. By default, the first that fits in memory.")
+    grid.add_argument("--lora_rank", type=int, help="The rank of the update in lora mode.")
     for action in parser._actions:
         action.default = argparse.SUPPRESS  # so that only what was given is seen
         if action.dest in hidden:

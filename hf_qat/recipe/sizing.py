@@ -98,7 +98,7 @@ class SizeLimit:
         )
         given = self._request.overrides
         merged = {name: {**given.get(name, {}), **override} for name, override in overrides.items()}
-        return QATConfig.from_dict({**self._request.to_dict(), "overrides": {**given, **merged}})
+        return self._request.replace(overrides={**given, **merged})
 
 
 def _bytes(layer: TrainableLayer, bits: int) -> int:

@@ -34,12 +34,7 @@ class Source:
         return self.skeleton.config.get_text_config().vocab_size
 
     def row_length(self, wanted: int | None) -> int:
-        limit = context_limit(self.skeleton.config.get_text_config())
-        if wanted is not None and limit is not None and wanted > limit:
-            raise QATError(
-                f"--max_length {wanted} is beyond the context of {self.name}: use at most {limit}."
-            )
-        return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
+        return row_length(self.skeleton, wanted)
 
     def require_same_vocabulary(self, other: "Source") -> None:
         if (self.vocabulary_size, self.tokenizer.get_vocab()) != (
@@ -51,16 +46,24 @@ class Source:
             )
 
 
-def open_source(name: str) -> Source:
-    manifest = read_manifest(name)
-    folder = Path(name)
-    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        raise QATError(f"{name} holds no weights: give a folder written by save_pretrained.")
+def row_length(model: PreTrainedModel, wanted: int | None) -> int:
+    limit = context_limit(model.config.get_text_config())
+    if wanted is not None and limit is not None and wanted > limit:
+        raise QATError(
+            f"--max_length {wanted} is beyond the context of {model.name_or_path}: use at most {limit}."
+        )
+    return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
+
+
+def open_skeleton(name: str) -> PreTrainedModel:
+    """On the meta device, in the dtype of the model's files."""
+    read_manifest(name)  # for its errors
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        dtype = config.dtype or torch.float32
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            skeleton = AutoModelForCausalLM.from_config(
+                config, dtype=config.dtype or torch.float32, trust_remote_code=False
+            )
     except (ValueError, OSError) as error:
         raise QATError(
             f"{name} is not a causal language model that transformers knows ({first_line(error)}): "
@@ -68,6 +71,13 @@ def open_source(name: str) -> Source:
         ) from error
     if getattr(config, "is_decoder", True) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
         raise QATError(f"{name} is an encoder, not a causal language model: use QATConfig from Python.")
+    return skeleton
+
+
+def open_source(name: str) -> Source:
+    skeleton, folder = open_skeleton(name), Path(name)
+    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        raise QATError(f"{name} holds no weights: give a folder written by save_pretrained.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ValueError, OSError, ImportError) as error:
@@ -77,4 +87,4 @@ def open_source(name: str) -> Source:
     # Without its files, some tokenizers load as an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise QATError(f"{name} has no tokenizer: save one beside it.")
-    return Source(name, manifest, skeleton, tokenizer, dtype)
+    return Source(name, read_manifest(name), skeleton, tokenizer, skeleton.dtype)

@@ -15,12 +15,16 @@ class Result:
 
 
 def results_table(results: Sequence[Result]) -> str:
-    """Markdown that is also aligned for a terminal."""
     rows = [("Model", "Weights", "Perplexity", "KL", "Same top token")]
     for result in results:
         scores = result.scores
         figures = (f"{scores.perplexity:.2f}", f"{abs(scores.kl):.4f}", f"{scores.top1_agreement:.1%}")
         rows.append((result.stage, megabytes(result.weight_bytes), *figures))
+    return markdown_table(rows)
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. The columns are also aligned for a terminal."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in rows]
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])

@@ -10,8 +10,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate
 from hf_qat.errors import QATError
-from hf_qat.kernels.device import computing_in
-from hf_qat.layers.trainable import trainable_layers
+from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.training.scale_rate import ScaleRate
 
 
@@ -42,6 +42,7 @@ class QuantizerPlugin(TrainerCallback):
         self.calibration_tokens = calibration_tokens
         self.reconstruction_passes = reconstruction_passes
         self.scale_learning_rate = scale_learning_rate
+        self._holding: list[TrainableLayer] = []
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
@@ -55,6 +56,8 @@ class QuantizerPlugin(TrainerCallback):
         check_arguments(args)
         model = context["model"]
         layers = trainable_layers(model).values()
+        self._release()  # a step that ran out of memory is being tried again
+        self._holding = _worth_holding(model, args)
         self._scale_rate = ScaleRate(model, context["optimizer"], self.scale_learning_rate)
         if (
             self.calibration_tokens
@@ -71,11 +74,35 @@ class QuantizerPlugin(TrainerCallback):
             if args.world_size > 1:
                 _adopt_first_rank(model)
 
+    def on_step_begin(self, *args: Any, **context: Any) -> None:
+        for layer in self._holding:
+            layer.held = {}
+
     def on_pre_optimizer_step(self, *args: Any, **context: Any) -> None:
+        self._release()
         self._scale_rate.before_step()
 
     def on_optimizer_step(self, *args: Any, **context: Any) -> None:
         self._scale_rate.after_step()
+
+    def on_train_end(self, *args: Any, **context: Any) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        for layer in self._holding:
+            layer.held = None
+
+
+def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableLayer]:
+    """Micro-batches share one quantized copy of the weights, if there is room and none is being spared."""
+    if args.gradient_accumulation_steps == 1 or args.torch_compile or model.is_gradient_checkpointing:
+        return []
+    layers = trainable_layers(model).values()
+    projections = [
+        layer for layer in layers if not isinstance(layer, nn.Embedding) and not layer.has_frozen_base
+    ]
+    size = compute_dtype(args).itemsize * sum(layer.latent.numel() for layer in projections)
+    return projections if size <= working_memory(args.device) else []
 
 
 def compute_dtype(args: TrainingArguments) -> torch.dtype:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 from hf_qat.layers.head import Head, HeadSplit
+from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.load import load_float
 
@@ -60,7 +61,6 @@ def make_teacher(
 
 def _float_copy(student: PreTrainedModel) -> PreTrainedModel:
     """Unlike loading it again, a copy keeps a freshly initialised head and any edit made since loading."""
-    model = copy.deepcopy(student).requires_grad_(False)
-    for layer in trainable_layers(model).values():
-        layer.stand_in = layer.matrix
+    model = copy.deepcopy(student)
+    make_float(model)
     return model

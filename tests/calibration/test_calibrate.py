@@ -92,7 +92,7 @@ def test_padding_has_no_say(prepare):
 def test_hidden_states_on_disk_give_the_same_model(prepare, monkeypatch):
     in_memory, on_disk = prepare(), prepare()
     calibrate(in_memory, tiny.batches())
-    monkeypatch.setattr(stream, "working_memory", lambda device: 300_000)
+    monkeypatch.setattr(stream, "_ROOM_ON_A_CPU", 50_000)
     calibrate(on_disk, tiny.batches())
     assert_same(on_disk.state_dict(), in_memory.state_dict())
 

@@ -4,7 +4,8 @@ import torch
 from hf_qat import calibrate
 from hf_qat.calibration import calibrate as steps
 from hf_qat.layers.base import oriented
-from hf_qat.layers.trainable import trainable_layers, unquantized
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 
 FOLDED = {

@@ -25,7 +25,7 @@ def quantized(scheme, device, rows=100):
 def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, device):
     weight = quantized(scheme, device)
     inputs = torch.randn(1, tokens, 192, device=device).to(dtype)
-    outputs = PackedWeight(weight, dtype, looked_up=False).matmul(inputs)
+    outputs = PackedWeight(weight, dtype, looked_up=False, may_widen=tokens != 3).matmul(inputs)
     assert outputs.dtype == dtype
     torch.testing.assert_close(
         outputs.float(), inputs.float() @ weight.dequantize().T, atol=tolerance, rtol=0
@@ -41,11 +41,12 @@ def test_codes_survive_lookup_and_moves(scheme, device):
     assert_same(packed.quantized().codes.cpu(), weight.codes)
 
 
-def test_decoding_runs_on_the_int4_kernel(device):
-    packed = PackedWeight(quantized(Scheme(4, 64), device), torch.bfloat16, looked_up=False)
+@pytest.mark.parametrize(("scheme", "kernel"), [(Scheme(4, 64), 4), (Scheme(3, 64), 4), (Scheme(8, -1), 8)])
+def test_decoding_runs_on_an_integer_kernel(scheme, kernel, device):
+    packed = PackedWeight(quantized(scheme, device), torch.bfloat16, looked_up=False, may_widen=True)
     with torch.profiler.profile() as profile:
         packed.matmul(torch.ones(1, 192, dtype=torch.bfloat16, device=device))
-    assert any("_weight_int4pack_mm" in event.name for event in profile.events())
+    assert any(f"_weight_int{kernel}pack_mm" in event.name for event in profile.events())
 
 
 def test_a_padding_row_cannot_be_looked_up():

@@ -14,7 +14,8 @@ from hf_qat.calibration.loose import round_loose
 from hf_qat.calibration.sensitivity import harm_by_bits
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest, weight_bytes
-from hf_qat.layers.trainable import trainable_layers, unquantized
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import trainable_layers
 from hf_qat.recipe import budget
 from hf_qat.recipe.sizing import parse_size
 from tests import tiny

@@ -1,0 +1,52 @@
+"""Runs each group of measures, and writes its figures into docs/performance.md."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.machine import describe_cpu
+from benchmarks.pages import DOCS, write_tables
+from benchmarks.speed import inference, recipes, steps
+from benchmarks.speed.measuring import DEVICE, Figure
+from hf_qat.loading.config import TRAIN_MODES
+
+_RESULTS = Path(__file__).with_name("results.json")
+GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
+    "step": steps.step_figures,
+    "step-memory": steps.step_memory_figures,
+    "sampling": steps.sampling_figures,
+    "decoding": inference.decoding_figures,
+    "prompt": inference.prompt_figures,
+    "packed-memory": inference.packed_memory_figures,
+    **{mode: partial(recipes.large_recipe_figures, mode) for mode in TRAIN_MODES},
+    "max-size": recipes.size_limit_figures,
+    "scaling": recipes.scaling_figures,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    machine = torch.cuda.get_device_name() if DEVICE.type == "cuda" else describe_cpu()
+    for name in parser.parse_args().only:
+        figures = dict(GROUPS[name]())
+        print(*(f"{measure}: {value}" for measure, value in figures.items()), sep="\n", flush=True)
+        results = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else {}
+        results.setdefault(machine, {})[name] = figures
+        _RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        write_tables(DOCS / "performance.md", "\n".join(_table(*each) for each in results.items()))
+
+
+def _table(machine: str, groups: dict[str, dict[str, str]]) -> str:
+    rows = [f"| {measure} | {value} |" for name in GROUPS for measure, value in groups.get(name, {}).items()]
+    missing = ", ".join(f"`{name}`" for name in GROUPS if name not in groups)
+    note = [f"\nNot run on this machine: {missing}."] if missing else []
+    return "\n".join([f"### {machine}\n", "| Measure | Figure |", "|---|--:|", *rows, *note]) + "\n"
+
+
+if __name__ == "__main__":
+    main()

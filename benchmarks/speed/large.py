@@ -1,0 +1,39 @@
+"""The reference job's shape, Cerebras-GPT-1.3B's, with random weights: they take the same time and room."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from benchmarks.quality.cases import GPT2
+from benchmarks.speed.measuring import in_fresh_process
+from hf_qat import QATConfig
+from hf_qat.data.cache import cache_root
+from hf_qat.loading.load import load_trainable
+
+
+def float_folder() -> str:
+    return _made(_write_float, "float")
+
+
+def packed_folder() -> str:
+    return _made(_write_packed, "int4")
+
+
+def _made(write: Callable[[Path], None], name: str) -> str:
+    folder = cache_root() / "benchmarks" / f"1.3B-{name}"
+    if not (folder / "tokenizer.json").exists():
+        in_fresh_process(write, folder)
+    return str(folder)
+
+
+def _write_float(folder: Path) -> None:
+    torch.manual_seed(0)
+    shape = {"n_layer": 24, "n_embd": 2048, "n_head": 16, "n_inner": 8192, "n_positions": 2048}
+    GPT2LMHeadModel(GPT2Config(**shape, activation_function="gelu")).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+
+
+def _write_packed(folder: Path) -> None:
+    load_trainable(float_folder(), QATConfig(embedding_bits=4, train_mode="scales")).save_pretrained(folder)

@@ -1,0 +1,76 @@
+"""The whole recipe: its peak against `hf-qat plan`, its size limit, and how it scales with the budget."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.quality.cases import SMOL
+from benchmarks.speed.large import float_folder
+from benchmarks.speed.measuring import Figure, in_fresh_process, peak_bytes
+from hf_qat import load_packed
+from hf_qat.cli import main
+from hf_qat.formats.folder import weight_bytes
+from hf_qat.layers.summary import gibibytes
+from hf_qat.recipe import parse_settings
+from hf_qat.recipe.fitting import Fit
+from hf_qat.recipe.source import open_skeleton
+
+_SMALL_BUDGET = 2048
+
+
+class _Run(NamedTuple):
+    seconds: float
+    peak: int
+    planned: int
+    weight_bytes: int
+
+    def describe_peak(self) -> str:
+        return f"{gibibytes(self.peak)}; planned {gibibytes(self.planned)}"
+
+
+def large_recipe_figures(mode: str) -> Iterator[Figure]:
+    optimizer = ["--optim=adamw_torch_8bit"] if mode == "full" else []
+    run = _large(f"--train_mode={mode}", *optimizer)
+    yield Figure(
+        f"Peak of the recipe at 1.3B, `{mode}`{' with 8-bit Adam' * bool(optimizer)}", run.describe_peak()
+    )
+
+
+def size_limit_figures() -> Iterator[Figure]:
+    run = _large("--train_mode=scales", "--max_size=650MB")
+    yield Figure("1.3B with `--max_size 650MB`", f"{run.weight_bytes:,} bytes")
+
+
+def scaling_figures() -> Iterator[Figure]:
+    flags = [f"--model_name_or_path={SMOL}"]
+    small, large = (in_fresh_process(_run, [*flags, f"--train_tokens={n}"]) for n in (4096, 40_960))
+    yield Figure("Peak of the recipe on SmolLM2-135M", small.describe_peak())
+    yield Figure("Time at ten times the tokens", f"{large.seconds / small.seconds:.2f}x")
+    yield Figure("Peak at ten times the tokens", f"{large.peak / small.peak:.2f}x")
+
+
+def _large(*flags: str) -> _Run:
+    common = [
+        f"--model_name_or_path={float_folder()}",
+        f"--train_tokens={_SMALL_BUDGET}",
+        "--embedding_bits=4",
+    ]
+    return in_fresh_process(_run, [*common, "--gradient_checkpointing", *flags])
+
+
+def _run(flags: list[str]) -> _Run:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        os.environ["HF_QAT_CACHE"], output = scratch, f"{scratch}/out"
+        flags = [*flags, f"--output_dir={output}"]
+        settings = parse_settings(flags)
+        fit = Fit(settings, open_skeleton(settings.options.model_name_or_path))
+        planned, start = fit.footprint.peak(fit.choose()), time.perf_counter()
+        main(["train", *flags])
+        run = _Run(time.perf_counter() - start, peak_bytes(), planned, weight_bytes(output))
+        if not load_packed(output)(torch.tensor([[1, 2]])).logits.isfinite().all():
+            raise RuntimeError("The packed model does not run.")
+        return run

@@ -1,0 +1,98 @@
+"""Training steps and sampling on SmolLM2-135M."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from transformers import AutoTokenizer
+
+from benchmarks.quality.cases import SMOL
+from benchmarks.speed.measuring import DEVICE, Figure, in_fresh_process, peak_bytes, seconds_each
+from hf_qat import QATConfig
+from hf_qat.data.sampler import make_prompts, sample
+from hf_qat.kernels.device import computing_in, fastest_dtype
+from hf_qat.layers.head import HeadSplit
+from hf_qat.loading.load import load_float, load_trainable
+from hf_qat.training.kl import summed_kl
+from hf_qat.training.scale_rate import ScaleRate
+
+_ROUNDS = 5
+_SAMPLED_ROWS, _SAMPLED_LENGTH = 32, 512
+
+
+def step_figures() -> Iterator[Figure]:
+    kinds = ("float", "QAT", "torchao's QAT", "Distillation")
+    seconds = seconds_each({kind: _make_step(kind) for kind in kinds}, _ROUNDS)
+    for kind in kinds[1:]:
+        yield Figure(f"{kind} step against a float step", f"{seconds[kind] / seconds['float']:.2f}x")
+
+
+def step_memory_figures() -> Iterator[Figure]:
+    ours, plain = (in_fresh_process(_peak_of_steps, kind) for kind in ("QAT", "float"))
+    yield Figure("Peak memory of the QAT step against the float step's", f"{ours / plain:.2f}x")
+
+
+def sampling_figures() -> Iterator[Figure]:
+    model = load_float(SMOL).to(DEVICE)
+    prompts = make_prompts(AutoTokenizer.from_pretrained(SMOL), _SAMPLED_ROWS, _SAMPLED_LENGTH, 0)
+    first = prompts[:, :1].to(DEVICE)
+    options = {"do_sample": True, "top_k": 0, "min_length": _SAMPLED_LENGTH, "max_length": _SAMPLED_LENGTH}
+    runs = {
+        "ours": lambda: list(sample(model, prompts, 0)),
+        "stock": lambda: model.generate(first, attention_mask=torch.ones_like(first), **options),
+    }
+    with computing_in(fastest_dtype(DEVICE), DEVICE):
+        seconds = seconds_each(runs, 1, warm_up=0)
+    yield Figure(
+        "Our sampler's tokens a second against `generate`", f"{seconds['stock'] / seconds['ours']:.2f}x"
+    )
+
+
+def _peak_of_steps(kind: str) -> int:
+    step = _make_step(kind)
+    for _ in range(3):
+        step()
+    return peak_bytes()
+
+
+def _make_step(kind: str) -> Callable[[], None]:
+    """Forward, backward and fused AdamW on 2 x 512 tokens."""
+    is_ours = kind in ("QAT", "Distillation")
+    model = (load_trainable(SMOL, QATConfig()) if is_ours else load_float(SMOL)).to(DEVICE).train()
+    inputs = {
+        "input_ids": torch.randint(model.config.vocab_size, (2, 512), device=DEVICE),
+        "use_cache": False,
+    }
+    if kind == "torchao's QAT":
+        _prepare_with_torchao(model)
+    if (
+        kind == "Distillation"
+    ):  # as in the recipe, the float table is frozen and the teacher's features are given
+        model.get_input_embeddings().requires_grad_(False)
+        split, teacher = HeadSplit(model), torch.randn(1024, model.config.hidden_size, device=DEVICE)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+    scale_rate = ScaleRate(model, optimizer, None) if is_ours else None
+
+    def step() -> None:
+        with computing_in(fastest_dtype(DEVICE), DEVICE):
+            if kind == "Distillation":
+                features, head = split.run(model, inputs)
+                loss = summed_kl(features.flatten(0, 1), head, teacher, head.detached())
+            else:
+                loss = model(**inputs, labels=inputs["input_ids"]).loss
+        loss.backward()
+        if scale_rate:
+            scale_rate.before_step()
+        optimizer.step()
+        if scale_rate:
+            scale_rate.after_step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _prepare_with_torchao(model: nn.Module) -> None:
+    from torchao.quantization import qat, quantize_
+
+    grid = qat.IntxFakeQuantizeConfig(torch.int4, group_size=64, is_symmetric=True)
+    quantize_(model.get_submodule("model"), qat.QATConfig(weight_config=grid, step="prepare"))

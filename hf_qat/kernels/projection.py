@@ -1,0 +1,66 @@
+"""A linear layer whose weight is worked out from other tensors, and not kept for the backward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
+
+from hf_qat.kernels.device import computing_in
+
+WEIGHTS_EXPANDED_AT_ONCE = 1 << 21
+"""On a CPU, so that they are still in the cache when they are used."""
+
+
+def project(
+    inputs: Tensor, make_weight: Callable[..., Tensor], state: Sequence[Tensor | None], bias: Tensor | None
+) -> Tensor:
+    """`linear(inputs, make_weight(*state), bias)`, all in the dtype of `inputs`."""
+    if torch.compiler.is_compiling():  # the compiler chooses for itself what to keep
+        return linear(inputs, make_weight(*state), bias)
+    return _Projection.apply(inputs, bias, make_weight, *state)
+
+
+def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a frozen weight that is held in another dtype than `inputs`."""
+    if inputs.device.type != "cpu" or inputs.requires_grad:
+        return project(inputs, lambda held: held.to(inputs.dtype), [weight], bias)
+    parts = weight.split(max(1, WEIGHTS_EXPANDED_AT_ONCE // weight.shape[1]))
+    outputs = torch.cat([linear(inputs, part.to(inputs.dtype)) for part in parts], -1)
+    return outputs if bias is None else outputs + bias
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        bias: Tensor | None,
+        make_weight: Callable[..., Tensor],
+        *state: Tensor | None,
+    ) -> Tensor:
+        ctx.make_weight = make_weight
+        ctx.save_for_backward(inputs if any(ctx.needs_input_grad[3:]) else None, *state)
+        return linear(inputs, make_weight(*state), bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *state = ctx.saved_tensors
+        needs_input, needs_bias, _, *needed = ctx.needs_input_grad
+        state = [t.detach().requires_grad_() if need else t for t, need in zip(state, needed, strict=True)]
+        rows = grad.reshape(-1, grad.shape[-1])
+        with computing_in(torch.float32, grad.device):
+            with torch.enable_grad():
+                weight = ctx.make_weight(*state)
+            input_grad = grad @ weight if needs_input else None
+            state_grads = iter(())
+            if inputs is not None:
+                inputs = inputs.reshape(-1, inputs.shape[-1])
+                weight_grad = rows.T @ inputs if weight.is_contiguous() else (inputs.T @ rows).T
+                learned = [tensor for tensor, need in zip(state, needed, strict=True) if need]
+                state_grads = iter(torch.autograd.grad(weight, learned, weight_grad))
+        bias_grad = rows.sum(0) if needs_bias else None
+        return input_grad, bias_grad, None, *(next(state_grads) if need else None for need in needed)

@@ -1,0 +1,119 @@
+"""Chooses the settings that fit the device, and refuses a job that cannot fit."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from transformers import PreTrainedModel
+from transformers.utils import is_torchao_available
+
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS
+from hf_qat.data.cache import cache_root
+from hf_qat.errors import QATError
+from hf_qat.kernels.device import available_memory
+from hf_qat.layers.plan import make_plan
+from hf_qat.layers.summary import expected_bytes, gibibytes
+from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.recipe.arguments import CHECKPOINTING, training_arguments
+from hf_qat.recipe.budget import default_tokens
+from hf_qat.recipe.memory import Footprint, Setup, Workload
+from hf_qat.recipe.output import nearest_existing
+from hf_qat.recipe.settings import Settings
+from hf_qat.recipe.source import row_length
+from hf_qat.training.plugin import compute_dtype
+
+EIGHT_BIT_ADAM = "adamw_torch_8bit"
+
+
+@dataclass(frozen=True)
+class Disk:
+    output: int
+    cache: int
+
+
+class Fit:
+    def __init__(self, settings: Settings, skeleton: PreTrainedModel) -> None:
+        self.row_length = row_length(skeleton, settings.options.max_length)
+        # The user's flags, over the defaults for a device with room to spare.
+        arguments = training_arguments(settings, self.row_length)
+        self._settings, self._arguments, self.device = settings, arguments, arguments.device
+        options, plan = settings.options, make_plan(skeleton, settings.quantization)
+        work = Workload(
+            arguments.device,
+            compute_dtype(arguments),
+            self.row_length,
+            default_tokens(options, arguments) or DEFAULT_TOKENS,
+            options.objective == "distill",
+            not options.has_data,
+            settings.quantization.lora_rank,
+        )
+        self.footprint = Footprint(skeleton, plan, work)
+        self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
+        self.memory = available_memory(arguments.device)
+        self.asked = Setup(
+            settings.quantization.train_mode,
+            arguments.optim.value,
+            bool(getattr(arguments, CHECKPOINTING)),
+            arguments.per_device_train_batch_size,
+        )
+
+    def choose(self) -> Setup:
+        """The first setup that fits, among those that keep what the user gave."""
+        allowed = list(self._setups(keeping=set(self._settings.given)))
+        if (chosen := next(filter(self._fits, allowed), None)) is not None:
+            return chosen
+        needed = gibibytes(min(map(self.footprint.peak, allowed)))
+        other = next(filter(self._fits, self._setups(keeping=set())), None)
+        fix = f"use {other.flags()}" if other else "lower --max_length, or use a device with more memory"
+        raise QATError(
+            f"The job needs about {needed}, and {self.device} has {gibibytes(self.memory)}: {fix}."
+        )
+
+    def settings_for(self, setup: Setup) -> Settings:
+        """A smaller batch is made up for by accumulation, so that the updates stay the same."""
+        training = {
+            **self._settings.training,
+            "optim": setup.optim,
+            CHECKPOINTING: setup.checkpointing,
+            "per_device_train_batch_size": setup.batch_rows,
+        }
+        training.setdefault("gradient_accumulation_steps", self.asked.batch_rows // setup.batch_rows)
+        quantization = self._settings.quantization.replace(train_mode=setup.train_mode)
+        return replace(self._settings, quantization=quantization, training=training)
+
+    def disk(self, setup: Setup) -> Disk:
+        """The best stage so far lies beside the one being scored, and so does the last checkpoint."""
+        checkpoints = (
+            0 if self._arguments.save_strategy == "no" else 1 + (self._arguments.save_total_limit or 1)
+        )
+        output = 2 * self.weight_bytes + checkpoints * self.footprint.checkpoint_bytes(setup)
+        return Disk(output, self.footprint.cache_bytes())
+
+    def require_disk(self, setup: Setup) -> None:
+        disk = self.disk(setup)
+        output, cache = (nearest_existing(Path(path)) for path in (self._arguments.output_dir, cache_root()))
+        shared = output.stat().st_dev == cache.stat().st_dev
+        for folder, needed, fix in (
+            (cache, disk.cache, "lower --train_tokens, or set HF_QAT_CACHE to a larger disk"),
+            (output, disk.output + shared * disk.cache, "free some, or choose another --output_dir"),
+        ):
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise QATError(
+                    f"The job needs {gibibytes(needed)} in {folder}, which has {gibibytes(free)}: {fix}."
+                )
+
+    def _fits(self, setup: Setup) -> bool:
+        return self.footprint.peak(setup) <= self.memory
+
+    def _setups(self, keeping: set[str]) -> Iterator[Setup]:
+        """What costs only time is given up first."""
+        asked = self.asked
+        modes = [asked.train_mode] if "train_mode" in keeping else TRAIN_MODES
+        smaller_state = [] if "optim" in keeping or not is_torchao_available() else [EIGHT_BIT_ADAM]
+        is_pinned = keeping & {"gradient_checkpointing", CHECKPOINTING}
+        checkpointing = [asked.checkpointing] + ([] if is_pinned else [True])
+        rows = [asked.batch_rows] + ([] if "per_device_train_batch_size" in keeping else [1])
+        for choices in product(modes, [asked.optim, *smaller_state], checkpointing, rows):
+            yield Setup(*choices)

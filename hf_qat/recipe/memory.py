@@ -1,0 +1,140 @@
+"""Estimates a run's peak memory and disk from shapes alone. `make bench` holds it to real peaks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_qat.data.decoding import row_bytes
+from hf_qat.data.rows import HELD_OUT_TOKENS
+from hf_qat.kernels.device import working_memory
+from hf_qat.layers.base import STOCK_TYPES, oriented
+from hf_qat.layers.plan import Plan
+
+_RUNTIME = 750_000_000
+"""Python, torch and transformers, or a GPU's context and workspaces."""
+_SLACK = 1.05
+"""What allocators hold beyond what is in use."""
+_STATE_BYTES = {"adafactor": 0.0, "sgd": 0.0, "4bit": 1.1, "8bit": 2.1}
+_ADAM_STATE_BYTES = 8.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The settings that trade time or quality for memory."""
+
+    train_mode: str
+    optim: str
+    checkpointing: bool
+    batch_rows: int
+
+    def flags(self) -> str:
+        return (
+            f"--train_mode {self.train_mode} --optim {self.optim} --gradient_checkpointing "
+            f"{str(self.checkpointing).lower()} --per_device_train_batch_size {self.batch_rows}"
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: torch.device
+    dtype: torch.dtype
+    """Of the computation."""
+    row_length: int
+    tokens: int
+    distils: bool
+    writes_text: bool
+    lora_rank: int
+
+
+class Footprint:
+    def __init__(self, skeleton: PreTrainedModel, plan: Plan, work: Workload) -> None:
+        self._work, config = work, skeleton.config.get_text_config()
+        self._hidden, self._blocks = config.hidden_size, config.num_hidden_layers
+        self._vocabulary, self._row_bytes = (
+            config.vocab_size,
+            row_bytes(skeleton, work.row_length, work.dtype),
+        )
+        head = skeleton.get_output_embeddings()
+        self._head = head.weight.numel()
+
+        self._quantized = self._scales = self._edges = self._tables = self._outputs = 0
+        self._in_blocks = self._widest = 0
+        self._head_is_quantized = False
+        for name, module in skeleton.named_modules():
+            if not isinstance(module, STOCK_TYPES):
+                continue
+            rows, width = oriented(module, module.weight).shape
+            self._head_is_quantized |= module is head and name in plan.schemes
+            if f"{name}.weight" in skeleton.all_tied_weights_keys:
+                continue
+            is_table = isinstance(module, nn.Embedding) or module is head
+            if name in plan.schemes:
+                self._quantized += rows * width
+                self._scales += rows * plan.schemes[name].groups(width)
+                self._edges += rows + width
+            elif is_table:
+                self._tables += rows * width
+            if not is_table:
+                self._in_blocks += rows * width
+                self._outputs += rows
+                self._widest = max(self._widest, rows, width)
+        self._floats = sum(parameter.numel() for parameter in skeleton.parameters()) - self._quantized
+
+    def peak(self, setup: Setup) -> int:
+        stages = self._preparing(setup), self._calibrating(setup), self._training(setup)
+        return int(_RUNTIME + _SLACK * max(stages))
+
+    def cache_bytes(self) -> int:
+        """The teacher's features, and the hidden states that calibration passes from block to block."""
+        return self._work.tokens * self._hidden * (2 + 4 * 4) if self._work.distils else 0
+
+    def checkpoint_bytes(self, setup: Setup) -> int:
+        base = self._model(4 if setup.train_mode == "full" else 1)
+        return int(base + _state_bytes(setup.optim) * self._trainable(setup))
+
+    def _model(self, bytes_per_weight: int) -> int:
+        return bytes_per_weight * self._quantized + 4 * self._floats + 8 * self._scales
+
+    def _preparing(self, setup: Setup) -> float:
+        teacher = 4 * (self._quantized + self._floats) - (
+            0 if setup.train_mode == "full" else 2 * self._in_blocks
+        )
+        rows = (self._work.tokens + min(HELD_OUT_TOKENS, self._work.tokens // 4)) // self._work.row_length
+        cache = min(rows * self._row_bytes, working_memory(self._work.device))
+        return teacher + (cache if self._work.writes_text else 0)
+
+    def _calibrating(self, setup: Setup) -> float:
+        is_full, block = setup.train_mode == "full", self._in_blocks / self._blocks
+        tokens = setup.batch_rows * self._work.row_length
+        logits = 12 * tokens * self._vocabulary
+        fisher = 0.7 * self._activations(tokens, not is_full) + logits + 4 * self._blocks * self._hidden**2
+        rounding = 4 * (3 * block + 4 * self._widest**2)
+        reconstruction = 4 * 7 * block + self._activations(tokens, False) / self._blocks
+        return self._model(4 if is_full else 2) + 4 * self._head + max(fisher, rounding, reconstruction)
+
+    def _training(self, setup: Setup) -> float:
+        is_full, tokens = setup.train_mode == "full", setup.batch_rows * self._work.row_length
+        trainable = self._trainable(setup)
+        resident = self._model(4 if is_full else 1) + 4 * self._head + _state_bytes(setup.optim) * trainable
+        logits = 0 if self._work.distils else 12 * tokens * self._vocabulary
+        head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
+        # Gradients take the place of the activations that the backward pass has used.
+        passing = sorted([4 * trainable, self._activations(tokens, setup.checkpointing) + logits + head])
+        return resident + passing[1] + 0.5 * passing[0]
+
+    def _trainable(self, setup: Setup) -> int:
+        if setup.train_mode == "full":
+            return self._scales + self._quantized + self._floats - (self._tables if self._work.distils else 0)
+        return self._scales + (self._work.lora_rank * self._edges if setup.train_mode == "lora" else 0)
+
+    def _activations(self, tokens: int, checkpointing: bool) -> float:
+        per_token = 4 * 4 * self._hidden + self._work.dtype.itemsize * 1.8 * self._outputs / self._blocks
+        if checkpointing:
+            return tokens * (4 * self._hidden * self._blocks + per_token)
+        return tokens * per_token * self._blocks
+
+
+def _state_bytes(optim: str) -> float:
+    return next((size for part, size in _STATE_BYTES.items() if part in optim), _ADAM_STATE_BYTES)

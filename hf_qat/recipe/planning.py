@@ -1,0 +1,40 @@
+"""`hf-qat plan`: what a run would need, from the model's config alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hf_qat.layers.summary import gibibytes, megabytes
+from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.recipe.fitting import EIGHT_BIT_ADAM, Fit
+from hf_qat.recipe.settings import Settings
+from hf_qat.recipe.sizing import parse_size
+from hf_qat.recipe.source import open_skeleton
+from hf_qat.reporting.table import markdown_table
+
+
+def describe_needs(settings: Settings) -> Iterator[str]:
+    """Ends with the recipe's own refusal if nothing fits."""
+    options = settings.options
+    fit = Fit(settings, open_skeleton(options.model_name_or_path))
+    size = (
+        f"at most {megabytes(parse_size(options.max_size))}"
+        if options.max_size
+        else megabytes(fit.weight_bytes)
+    )
+    yield f"Saved weights: {size}"
+    batch = f"{fit.asked.batch_rows} x {fit.row_length} tokens"
+    yield f"Peak memory on {fit.device}, which has {gibibytes(fit.memory)}, in batches of {batch}:\n"
+
+    rows = [["--train_mode", "--optim", "Without checkpointing", "With --gradient_checkpointing"]]
+    for mode in TRAIN_MODES:
+        for optim in dict.fromkeys([fit.asked.optim, EIGHT_BIT_ADAM, "adafactor"]):
+            setups = (
+                replace(fit.asked, train_mode=mode, optim=optim, checkpointing=on) for on in (False, True)
+            )
+            rows.append([mode, optim, *(gibibytes(fit.footprint.peak(setup)) for setup in setups)])
+    yield markdown_table(rows) + "\n"
+
+    chosen = fit.choose()
+    disk = fit.disk(chosen)
+    yield f"The recipe would use {chosen.flags()}, and about {gibibytes(fit.footprint.peak(chosen))}."
+    yield f"Disk: {megabytes(disk.output)} for the output and {megabytes(disk.cache)} for the cache."

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from hf_qat.grid.quantize import fake_quantize
+from hf_qat.grid.scales import min_max_grid
+from hf_qat.grid.scheme import Scheme
+from hf_qat.kernels import fake_quant
+from tests.tiny import assert_same
+
+
+def both_ways(scheme, transposed, device, dtype=torch.float32, rows=200):
+    torch.manual_seed(0)
+    weight = torch.randn(384, rows, device=device).T
+    weight = weight if transposed else weight.contiguous()
+    step, zero = min_max_grid(0.7 * weight, scheme)
+    weight[:, 0] = 0.5 * step[:, 0]  # a tie
+    leaves = [weight.requires_grad_(), (1.1 * step).bfloat16().float().requires_grad_()]
+    grad = torch.randn(weight.shape, device=device).to(dtype)
+    results = (
+        fake_quant.fused_fake_quantize(*leaves, zero, scheme, step, dtype),
+        fake_quantize(*leaves, zero, scheme, step).to(dtype),
+    )
+    return [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "transposed", "dtype"),
+    [(Scheme(4, 64), False, torch.float32), (Scheme(3, 32, False), True, torch.bfloat16)],
+    ids=str,
+)
+def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, device):
+    fused, plain = both_ways(scheme, transposed, device, dtype)
+    if device.type not in fake_quant._FUSING_DEVICES:
+        pytest.skip("needs a compiler")
+    assert_same(fused[0], plain[0])
+    torch.testing.assert_close(fused[1:], plain[1:], atol=1e-4, rtol=1e-5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        both_ways(scheme, transposed, device, dtype, rows=300)
+
+
+def test_without_a_compiler_it_falls_back_and_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(fake_quant, "_FUSING_DEVICES", {"cpu"})
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
+        for _ in range(2):
+            torch.testing.assert_close(*both_ways(Scheme(8, -1, False), False, "cpu", torch.float16))
+    assert caplog.text.count("cannot be compiled") == 1

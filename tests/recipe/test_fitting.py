@@ -1,0 +1,89 @@
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import GPT2Config
+
+from hf_qat.cli import main
+from hf_qat.formats.folder import read_manifest
+from hf_qat.recipe import fitting, job
+from hf_qat.training.trainer import QATTrainer
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    """For a folder with nothing but the config of a 1.3B model."""
+    GPT2Config(n_layer=24, n_embd=2048, n_head=16, n_positions=2048).save_pretrained(tmp_path)
+
+    def run(gibibytes, *flags):
+        monkeypatch.setattr(fitting, "available_memory", lambda device: gibibytes * 2**30)
+        main(["plan", "--model_name_or_path", str(tmp_path), "--use_cpu", "--embedding_bits=4", *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+def train(source, folder, *flags):
+    words = ["--model_name_or_path", source(), "--output_dir", folder, "--train_tokens", 512, *flags]
+    main(["train", "--max_length=32", *map(str, words)])
+
+
+def test_less_memory_gives_up_time_before_quality(plan):
+    chosen = {memory: re.search("would use (.*), and", plan(memory))[1] for memory in (80, 18, 8)}
+    assert "full --optim adamw_torch_fused --gradient_checkpointing false" in chosen[80]
+    assert "full --optim adamw_torch_8bit" in chosen[18]
+    assert "--train_mode lora" in chosen[8]
+    assert "Saved weights: 680." in plan(80)
+
+
+def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(plan, capsys):
+    with pytest.raises(SystemExit):
+        plan(8, "--train_mode", "full")
+    advice = re.search(r"has 8.0 GiB: use (.*)\.", capsys.readouterr().err)[1]
+    assert f"would use {advice}" in plan(8, *advice.split())
+    with pytest.raises(SystemExit):
+        plan(1)
+    assert "more memory" in capsys.readouterr().err
+
+
+def test_the_recipe_runs_what_it_chose(source, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(
+        fitting.Fit, "_fits", lambda _, setup: setup.train_mode == "lora" and setup.checkpointing
+    )
+    train(source, tmp_path)
+    assert "using --train_mode lora" in caplog.text
+    manifest, record = read_manifest(tmp_path), json.loads((tmp_path / "run.json").read_text())
+    assert (manifest.settings["train_mode"], manifest.base_model) == ("lora", source())
+    assert record["kept"] != "round-to-nearest" and (tmp_path / "tokenizer.json").exists()
+
+
+def test_a_full_disk_is_seen_before_any_work(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with pytest.raises(SystemExit):
+        train(source, tmp_path / "out")
+    assert "HF_QAT_CACHE" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_running_out_of_memory_names_settings_and_keeps_the_checkpoint(source, tmp_path, monkeypatch, capsys):
+    class Starving(QATTrainer):
+        def training_step(self, *args):
+            if self.state.global_step == 3:
+                torch.empty(2**60, dtype=torch.uint8)
+            return super().training_step(*args)
+
+    flags = ["--max_steps", 4, "--save_steps", 2]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(job, "QATTrainer", Starving)
+        train(source, tmp_path, *flags)
+    assert "--per_device_train_batch_size" in capsys.readouterr().err
+    train(source, tmp_path, *flags, "--resume_from_checkpoint", tmp_path / "checkpoint-2")
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_an_option_that_the_device_lacks_is_refused(source, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        train(source, tmp_path, "--use_cpu", "--tf32", "true")
+    assert "tf32" in capsys.readouterr().err
