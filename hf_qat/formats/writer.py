@@ -57,7 +57,7 @@ def save_pretrained(
             quantizer.tensors_to_save = None
         _describe_in_config(scratch / CONFIG_NAME, model, manifest)
         if not _has_own_tokenizer(folder, manifest):
-            _copy_tokenizer(model.name_or_path, scratch)
+            copy_tokenizer(model.name_or_path, scratch)
         written = [file.name for file in scratch.iterdir()]
     if push_to_hub:
         name = options.get("repo_id", folder.name)
@@ -138,7 +138,7 @@ def _has_own_tokenizer(folder: Path, manifest: Manifest) -> bool:
     return earlier is not None and earlier.base_model == manifest.base_model
 
 
-def _copy_tokenizer(source: str, folder: Path) -> None:
+def copy_tokenizer(source: str, folder: Path) -> None:
     try:
         lookups = (
             cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in _TOKENIZER_FILES

@@ -8,9 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.data.cache import Rows, cached_rows
 from hf_qat.data.documents import read_dataset, read_file
-from hf_qat.data.rows import held_out_rows, split_into_rows
+from hf_qat.data.rows import held_out_rows, scoring_windows, split_into_rows
 from hf_qat.data.sampler import make_prompts, sample
 from hf_qat.errors import QATError
+from hf_qat.evaluation.scoring import WINDOWS
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import logger, progress
@@ -80,6 +81,14 @@ class Corpus:
             variant = f"written {dtype} {self._seed}"
             rows = cached_rows(teacher, self._rows, variant, lambda: sample(teacher, self._rows, self._seed))
         return rows.split_at(self.training_rows)
+
+
+def evaluation_rows(options: RecipeOptions, tokenizer: PreTrainedTokenizerBase, length: int) -> Tensor | None:
+    if not options.eval_file:
+        return None
+    return scoring_windows(
+        read_file(options.eval_file, options.text_column, 1 << 16), tokenizer, length, WINDOWS
+    )
 
 
 @torch.no_grad()

@@ -14,10 +14,8 @@ from transformers import PreTrainedModel, set_seed
 
 from hf_qat.calibration.calibrate import calibrate
 from hf_qat.data.cache import Rows
-from hf_qat.data.documents import read_file
-from hf_qat.data.rows import scoring_windows
 from hf_qat.errors import QATError, first_line
-from hf_qat.evaluation.scoring import WINDOWS, Reference
+from hf_qat.evaluation.scoring import Reference
 from hf_qat.formats.folder import require_manifest
 from hf_qat.formats.hub import HubRepository
 from hf_qat.kernels.device import computing_in
@@ -30,7 +28,7 @@ from hf_qat.loading.load import load_float, load_narrow, load_trainable
 from hf_qat.log import logger
 from hf_qat.recipe.arguments import check_checkpoint, training_arguments
 from hf_qat.recipe.budget import calibration_tokens, training_tokens
-from hf_qat.recipe.corpus import Corpus
+from hf_qat.recipe.corpus import Corpus, evaluation_rows
 from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.output import OutputFolder
 from hf_qat.recipe.settings import Settings
@@ -72,10 +70,7 @@ class Job:
         tokens = training_tokens(options, self._arguments, length, self._load_teacher)
         data_seed = self._arguments.seed if self._arguments.data_seed is None else self._arguments.data_seed
         self._corpus = Corpus(options, tokenizer, length, tokens, data_seed)
-        self._eval_rows = None
-        if options.eval_file:
-            documents = read_file(options.eval_file, options.text_column, 1 << 16)
-            self._eval_rows = scoring_windows(documents, tokenizer, length, WINDOWS)
+        self._eval_rows = evaluation_rows(options, tokenizer, length)
         self._repository = self._open_repository() if settings.training.get("push_to_hub") else None
         self._output.open()
         self._corpus.announce()

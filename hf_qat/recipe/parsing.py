@@ -24,13 +24,14 @@ class _Parser(HfArgumentParser):
         raise QATError(f"{message}: see --help.")
 
 
-def parse_settings(argv: Sequence[str] | None = None) -> Settings:
-    """Flags win over the `--config` file."""
+def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settings:
+    """Flags win over the `--config` file, and that over a script's own `defaults`."""
     parser = _make_parser()
     known = {action.dest for action in parser._actions} - {"help", "config"}
     given = _parse(parser, sys.argv[1:] if argv is None else argv, known)
     if (path := given.pop("config", None)) is not None:
         given = {**_read_yaml(parser, path, known), **given}
+    given = {**defaults, **given}
 
     def among(names: Iterable[str]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
@@ -65,6 +66,10 @@ def _make_parser() -> _Parser:
     grid.add_argument("--embedding_bits", type=int, help="Bits for the embeddings and the head.")
     grid.add_argument("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
     grid.add_argument("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
+    grid.add_argument("--conv_bits", type=int, help="Bits for Conv1d and Conv2d layers.")
+    grid.add_argument("--activations", help="int8 or int8-static.")
+    grid.add_argument("--observer", help="For int8-static: min-max, moving-average, percentile or mse.")
+    grid.add_argument("--target", nargs="+", help="vllm, gguf or gptq: checked first, and exported last.")
     grid.add_argument("--train_mode", help="full, lora or scales. By default, the first that fits in memory.")
     grid.add_argument("--lora_rank", type=int, help="The rank of the update in lora mode.")
     for action in parser._actions:

@@ -12,6 +12,8 @@ _NOT_DECIDING = (
     "output_dir",
     "overwrite_output_dir",
     "eval_file",
+    "max_perplexity",
+    "max_kl",
     "push_to_hub",
     "resume_from_checkpoint",
     "hub_",
@@ -43,6 +45,9 @@ class RecipeOptions:
     )
     teacher: str | None = _option("The float model to distil and score against. By default, the ancestor.")
     scale_learning_rate: float | None = _option("The peak rate of the scales' logarithms.")
+    max_perplexity: float | None = _option("A gate: the run fails if its perplexity is higher.")
+    max_kl: float | None = _option("A gate: the run fails if its KL is higher.")
+    pipeline_stages: int = _option("Splits the blocks over this many processes.", 1)
     overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
 
     def __post_init__(self) -> None:
@@ -60,9 +65,10 @@ class RecipeOptions:
             raise QATError("--objective finetune needs data: add --train_file or --dataset_name.")
         if self.max_minutes is not None and self.train_tokens is not None:
             raise QATError("--max_minutes and --train_tokens both set the budget: keep one.")
-        if self.max_minutes is not None and not 0 < self.max_minutes < math.inf:
-            raise QATError(f"--max_minutes {self.max_minutes} cannot work: use a positive number.")
-        for name, least in ("train_tokens", 1), ("max_length", 2):
+        for name in ("max_minutes", "max_perplexity", "max_kl"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise QATError(f"--{name} {value} cannot work: use a positive number.")
+        for name, least in ("train_tokens", 1), ("max_length", 2), ("pipeline_stages", 1):
             if (value := getattr(self, name)) is not None and value < least:
                 raise QATError(f"--{name} {value} cannot work: use at least {least}.")
 
