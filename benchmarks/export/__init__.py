@@ -1,0 +1,1 @@
+"""Measures the exports against llama.cpp and a GPTQ reader."""

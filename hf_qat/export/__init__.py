@@ -1,0 +1,1 @@
+"""Carries a saved model's codes and scales into other runtimes' formats. Nothing is quantized again."""

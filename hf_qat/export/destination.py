@@ -1,0 +1,50 @@
+"""An export takes its final name only once it is written and has been read back."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.formats.folder import move_model
+
+
+@contextmanager
+def draft_of(output: Path) -> Iterator[Path]:
+    """A free path on the same disk. The file or folder made there becomes `output` if the block succeeds."""
+    nearest = next(folder for folder in output.absolute().parents if folder.exists())
+    if not nearest.is_dir():
+        raise QATError(f"{nearest} is a file: choose another --output.")
+    try:
+        place = output if output.is_dir() else nearest
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=place) as scratch:
+            draft = Path(scratch, "draft")
+            yield draft
+            if output.is_dir():
+                move_model(draft, output)
+            else:
+                output.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(output)
+    except OSError as error:
+        raise QATError(
+            f"{output} cannot be written ({error.strerror or first_line(error)}): "
+            "make room, or choose another --output."
+        ) from error
+
+
+def require_same(name: str, found: Tensor, expected: Tensor) -> None:
+    if torch.equal(found, expected):
+        return
+    if expected.isnan().any():
+        raise QATError(f"{name} holds NaN, so the export is dropped: export a sound model.")
+    raise misread(name)
+
+
+def misread(name: str) -> QATError:
+    return QATError(
+        f"{name} read back differently from the model's, so the export is dropped: "
+        "check the disk and export again, and report a bug if it recurs."
+    )

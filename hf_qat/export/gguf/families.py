@@ -1,0 +1,137 @@
+"""The architectures that llama.cpp computes as transformers does, and the settings that tell it how."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import MODEL_ARCH, Keys
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.export.gguf.rope import rope_settings
+
+# llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
+_LLAMA = {"hidden_act": ("silu", "swish")}
+_GEMMA = {"attention_bias": (False,), "use_bidirectional_attention": (None, False)}
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: MODEL_ARCH
+    fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Config fields that llama.cpp has no setting for, with the values that it assumes."""
+    window_period: int = 0
+    """Of this many layers, all but the last have a sliding window. At 0, llama.cpp applies no window."""
+    layers_of_27b: int = 0
+    """By this depth llama.cpp knows the one size of the family that scales its attention differently."""
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.architecture in (MODEL_ARCH.GEMMA, MODEL_ARCH.GEMMA2, MODEL_ARCH.GEMMA3)
+
+
+_FAMILIES = {
+    "LlamaForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
+    "MistralForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
+    "Qwen2ForCausalLM": Family(MODEL_ARCH.QWEN2, _LLAMA),
+    "Qwen3ForCausalLM": Family(MODEL_ARCH.QWEN3, {**_LLAMA, "attention_bias": (False,)}),
+    "GemmaForCausalLM": Family(MODEL_ARCH.GEMMA, {**_GEMMA, "hidden_act": _GELU}),
+    "Gemma2ForCausalLM": Family(MODEL_ARCH.GEMMA2, {**_GEMMA, "hidden_activation": _GELU}, 2, 46),
+    "Gemma3ForCausalLM": Family(
+        MODEL_ARCH.GEMMA3, {**_GEMMA, "hidden_activation": _GELU, "attn_logit_softcapping": (None,)}, 6, 62
+    ),
+    "GPT2LMHeadModel": Family(
+        MODEL_ARCH.GPT2,
+        {
+            "activation_function": _GELU,
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+            "add_cross_attention": (False,),
+        },
+    ),
+}
+
+
+def family_of(model: PreTrainedModel) -> Family:
+    name, config = type(model).__name__, model.config
+    if name not in _FAMILIES:
+        raise QATError(
+            f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, "
+            f"not a {name}: use target 'gptq' or 'float'."
+        )
+    family = _FAMILIES[name]
+    for key, values in {**family.fixed, **_gemma_assumptions(model, family)}.items():
+        if getattr(config, key, values[0]) not in values:
+            raise QATError(
+                f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has "
+                f"{getattr(config, key)!r}: use target 'gptq' or 'float'."
+            )
+    if family.is_gemma and not model.all_tied_weights_keys:
+        raise QATError(f"llama.cpp runs a {name} only with a tied head: use target 'gptq' or 'float'.")
+    if family.architecture == MODEL_ARCH.GEMMA2 and not all(_caps(config).values()):
+        raise QATError(f"llama.cpp always caps the logits of a {name}: use target 'gptq' or 'float'.")
+    if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _even_share(config):
+        raise QATError(f"llama.cpp has no head_dim for a {name}: use target 'gptq' or 'float'.")
+    return family
+
+
+def model_settings(config: Any, family: Family) -> dict[str, Any]:
+    """By GGUF key, with `{arch}` still to be filled in."""
+    settings = {
+        Keys.LLM.CONTEXT_LENGTH: context_length(config, family),
+        Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
+        Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
+        Keys.Attention.HEAD_COUNT: config.num_attention_heads,
+    }
+    if family.architecture == MODEL_ARCH.GPT2:
+        return settings | {
+            Keys.LLM.FEED_FORWARD_LENGTH: config.n_inner or 4 * config.hidden_size,
+            Keys.Attention.LAYERNORM_EPS: float(config.layer_norm_epsilon),
+        }
+    settings |= {
+        Keys.LLM.VOCAB_SIZE: config.vocab_size,
+        Keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
+        Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
+        Keys.Attention.KEY_LENGTH: head_size(config),
+        Keys.Attention.VALUE_LENGTH: head_size(config),
+        Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
+        Keys.Rope.DIMENSION_COUNT: head_size(config),
+        **rope_settings(config, family.architecture),
+    }
+    if family.window_period:
+        settings[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
+        settings |= {key: float(cap) for key, cap in _caps(config).items() if cap}
+    return settings
+
+
+def context_length(config: Any, family: Family) -> int:
+    """Where llama.cpp applies no sliding window, it agrees with the model only as far as the window."""
+    has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if has_window and not family.window_period else None
+    return min(config.max_position_embeddings, window or config.max_position_embeddings)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or _even_share(config)
+
+
+def _even_share(config: Any) -> int:
+    return config.hidden_size // config.num_attention_heads
+
+
+def _caps(config: Any) -> dict[str, float | None]:
+    return {
+        Keys.LLM.ATTN_LOGIT_SOFTCAPPING: config.attn_logit_softcapping,
+        Keys.LLM.FINAL_LOGIT_SOFTCAPPING: config.final_logit_softcapping,
+    }
+
+
+def _gemma_assumptions(model: PreTrainedModel, family: Family) -> dict[str, tuple[Any, ...]]:
+    if not family.window_period:
+        return {}
+    config, depth = model.config, model.config.num_hidden_layers
+    kinds = [
+        "sliding_attention" if (n + 1) % family.window_period else "full_attention" for n in range(depth)
+    ]
+    divisor = _even_share(config) if depth == family.layers_of_27b else head_size(config)
+    return {"layer_types": (kinds,), "query_pre_attn_scalar": (divisor,)}

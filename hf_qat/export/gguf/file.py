@@ -1,0 +1,158 @@
+"""Writes a saved model as one GGUF file, and reads it back."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf import (
+    GGML_QUANT_VERSION,
+    MODEL_ARCH,
+    MODEL_ARCH_NAMES,
+    GGMLQuantizationType,
+    Keys,
+    LlamaFileType,
+    TensorNameMap,
+    dequantize,
+)
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hf_qat.errors import QATError
+from hf_qat.export.destination import draft_of, misread, require_same
+from hf_qat.export.gguf.blocks import encode, require_blocks, tensor_type
+from hf_qat.export.gguf.families import Family, context_length, family_of, head_size, model_settings
+from hf_qat.export.gguf.header import MAGIC, TensorInfo, padding, read_header, write_header
+from hf_qat.export.gguf.rope import frequency_divisors, interleave_halves
+from hf_qat.export.gguf.vocabulary import load_tokenizer, vocabulary_settings
+from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
+from hf_qat.export.tensor_file import raw_bytes
+from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.grid.scheme import Scheme
+from hf_qat.layers.base import oriented
+from hf_qat.log import logger, progress
+
+
+@dataclass(frozen=True)
+class _Source:
+    info: TensorInfo
+    pieces: Callable[[], Iterator[Piece]]
+
+
+def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    _settings(model, schemes, model.name_or_path)
+
+
+def export_gguf(model: SavedModel, output: Path) -> None:
+    if output.exists() and not _is_gguf(output):
+        raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
+    settings = _settings(model.skeleton, model.manifest.schemes, str(model.folder))
+    sources = _sources(model)
+    settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
+    settings[Keys.General.FILE_TYPE] = _file_type(sources)
+    with draft_of(output) as draft:
+        write_header(draft, settings, {name: source.info for name, source in sources.items()})
+        with draft.open("ab") as file:
+            for source in progress(sources.values(), "Writing", "tensor"):
+                file.write(bytes(padding(file)))
+                for piece in source.pieces():
+                    file.write(raw_bytes(encode(piece, source.info.kind)))
+            file.write(bytes(padding(file)))
+        _read_back(draft, settings, sources)
+
+
+def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], folder: str) -> dict[str, Any]:
+    """Refuses what GGUF cannot hold. `folder` has the tokenizer."""
+    family, config = family_of(model), model.config
+    for name, scheme in schemes.items():
+        layer = model.get_submodule(name)
+        require_blocks(name, scheme, oriented(layer, layer.weight).shape[1])
+    architecture = MODEL_ARCH_NAMES[family.architecture]
+    settings = {
+        Keys.General.ARCHITECTURE: architecture,
+        Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION,
+        **{key.format(arch=architecture): value for key, value in model_settings(config, family).items()},
+        **vocabulary_settings(load_tokenizer(folder), config.vocab_size, _stop_ids(model, folder)),
+    }
+    if any(scheme.bits < 4 for scheme in schemes.values()):
+        logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
+    if (length := context_length(config, family)) < config.max_position_embeddings:
+        logger.warning(
+            "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
+        )
+    return settings
+
+
+def _stop_ids(model: PreTrainedModel, folder: str) -> list[int]:
+    has_own = Path(folder, GENERATION_CONFIG_NAME).is_file()
+    ids = (GenerationConfig.from_pretrained(folder) if has_own else model.config).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def _sources(model: SavedModel) -> dict[str, _Source]:
+    config, family = model.skeleton.config, family_of(model.skeleton)
+    names = TensorNameMap(family.architecture, config.num_hidden_layers)
+    sources = {}
+    if (divisors := frequency_divisors(config)) is not None:
+        info = TensorInfo(GGMLQuantizationType.F32, tuple(divisors.shape))
+        sources["rope_freqs.weight"] = _Source(info, lambda: iter([divisors]))
+    for entry in model.entries:
+        if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
+            raise QATError(f"GGUF has no place for {entry.name}: use target 'gptq' or 'float'.")
+        info = TensorInfo(tensor_type(entry), entry.shape)
+        sources[name] = _Source(info, partial(_pieces, model, entry, family))
+    return sources
+
+
+def _pieces(model: SavedModel, entry: Entry, family: Family) -> Iterator[Piece]:
+    """The entry as llama.cpp's code for the family uses it."""
+    for piece in model.pieces(entry):
+        if family.architecture == MODEL_ARCH.LLAMA and entry.module.endswith((".q_proj", ".k_proj")):
+            reorder = partial(interleave_halves, head_size=head_size(model.skeleton.config))
+            if isinstance(piece, QuantizedWeight):
+                yield replace(piece, codes=reorder(piece.codes), scale=reorder(piece.scale))
+            else:
+                yield reorder(piece)
+        elif family.is_gemma and entry.module.endswith("norm"):
+            yield float_values(piece).float() + 1
+        else:
+            yield piece
+
+
+def _file_type(sources: Mapping[str, _Source]) -> int:
+    """The label that llama.cpp and Ollama show: the commonest type among the matrices."""
+    kinds = Counter(source.info.kind.name for source in sources.values() if len(source.info.shape) == 2)
+    ((kind, _),) = kinds.most_common(1)
+    return int(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
+
+
+def _read_back(path: Path, settings: Mapping[str, Any], sources: Mapping[str, _Source]) -> None:
+    """The gguf package decodes the blocks, so a fault in our packing cannot hide."""
+    with path.open("rb") as file:
+        found, infos, starts = read_header(file)
+        for key, value in settings.items():
+            if found.get(key) != (float(np.float32(value)) if isinstance(value, float) else value):
+                raise misread(key)
+        for name, source in progress(sources.items(), "Checking", "tensor"):
+            if infos.get(name) != source.info:
+                raise misread(name)
+            file.seek(starts[name])
+            for expected in map(float_values, source.pieces()):
+                data = bytearray(source.info.bytes_of(prod(expected.shape)))
+                if file.readinto(data) != len(data):
+                    raise misread(name)
+                rows = np.frombuffer(data, np.uint8).reshape(*expected.shape[:-1], -1)
+                require_same(name, torch.from_numpy(dequantize(rows, source.info.kind)), expected.float())
+
+
+def _is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False

@@ -1,0 +1,117 @@
+"""A tokenizer and its chat templates as GGUF settings."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf import Keys, TokenType
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.export.gguf.tokenizer import (
+    BYTE_TOKENS,
+    SPACE,
+    adds_space,
+    byte_level_splitter,
+    merge_scores,
+    refuse,
+)
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (ValueError, OSError, ImportError) as error:
+        raise QATError(
+            f"GGUF holds the tokenizer, and {name} has no usable one ({first_line(error)}): save one there."
+        ) from error
+    # Without its files, some tokenizers load as an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise QATError(f"GGUF holds the tokenizer, and {name} has none: save one beside it.")
+    return tokenizer
+
+
+def vocabulary_settings(
+    tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: Sequence[int] = ()
+) -> dict[str, Any]:
+    """`size` is the number of the model's embeddings. `stop_ids` also end a reply."""
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        refuse("it has no tokenizer.json")
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = description["model"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        refuse("it is not plain byte-pair encoding")
+    tokens, types = _tokens(description, size)
+    settings = {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: list(map(int, types))}
+    if model["byte_fallback"]:
+        scores = merge_scores(model, {token["content"] for token in description["added_tokens"]})
+        settings |= {
+            Keys.Tokenizer.MODEL: "llama",
+            Keys.Tokenizer.PRE: "default",
+            Keys.Tokenizer.ADD_PREFIX: adds_space(description),
+            Keys.Tokenizer.SCORES: [scores.get(token, -float(len(model["merges"]))) for token in tokens],
+        }
+    else:
+        settings |= {
+            Keys.Tokenizer.MODEL: "gpt2",
+            Keys.Tokenizer.PRE: byte_level_splitter(description),
+            # llama.cpp needs the list, and the writer cannot write an empty one. No text holds this pair.
+            Keys.Tokenizer.MERGES: [" ".join(pair) for pair in model["merges"]] or [f"{SPACE} {SPACE}"],
+        }
+    return {**settings, **_special_tokens(tokenizer, stop_ids), **_chat_templates(tokenizer)}
+
+
+def _tokens(description: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    model = description["model"]
+    if max(model["vocab"].values()) >= size:
+        raise QATError(
+            f"The tokenizer has more than the model's {size} tokens: save the model's own beside it."
+        )
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
+    for text, index in model["vocab"].items():
+        is_byte = model["byte_fallback"] and text in BYTE_TOKENS
+        tokens[index], types[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in description["added_tokens"]:
+        text, index = added["content"], added["id"]
+        if index >= size:  # such as the image token of a model without vision: it has no embedding
+            continue
+        if added["lstrip"] or added["rstrip"] or added["single_word"]:
+            refuse(f"its token {text!r} depends on the spaces around it")
+        tokens[index] = text
+        if added["special"]:
+            types[index] = TokenType.CONTROL
+        elif not (model["byte_fallback"] and SPACE in text):  # llama.cpp would print the mark, not a space
+            types[index] = TokenType.USER_DEFINED
+    return tokens, types
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> dict[str, Any]:
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    framings = {(False, False): bare, (True, False): [bos, *bare], (False, True): [*bare, eos]}
+    framings[True, True] = [bos, *bare, eos]
+    framing = next((key for key, ids in framings.items() if ids == whole), None)
+    if framing is None:
+        refuse("it puts more than a start and an end token around a text")
+    ends = [index for index in dict.fromkeys([eos, *stop_ids]) if index is not None]
+    if not ends:  # llama.cpp would take an ordinary token for it
+        raise QATError("llama.cpp needs an end token: set the tokenizer's eos_token, and save it again.")
+    ids = {
+        Keys.Tokenizer.BOS_ID: ends[0] if bos is None else bos,
+        Keys.Tokenizer.UNK_ID: tokenizer.unk_token_id,
+        Keys.Tokenizer.PAD_ID: tokenizer.pad_token_id,
+        **dict(
+            zip((Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID), ends, strict=False)
+        ),
+    }
+    adds = {Keys.Tokenizer.ADD_BOS: framing[0], Keys.Tokenizer.ADD_EOS: framing[1]}
+    return {**{key: index for key, index in ids.items() if index is not None}, **adds}
+
+
+def _chat_templates(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    templates = tokenizer.chat_template or {}
+    named = {"default": templates} if isinstance(templates, str) else dict(templates)
+    settings = {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
+    settings |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in named.items()}
+    return {**settings, Keys.Tokenizer.CHAT_TEMPLATES: list(named)} if named else settings

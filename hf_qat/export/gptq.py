@@ -1,0 +1,148 @@
+"""The layout of GPTQ checkpoints: `qweight`, `qzeros`, `scales` and `g_idx` for each layer of the blocks."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from hf_qat.errors import QATError
+from hf_qat.export.destination import require_same
+from hf_qat.export.model_folder import (
+    check_float,
+    model_folder,
+    stock_pieces,
+    write_config,
+    write_json,
+)
+from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
+from hf_qat.export.tensor_file import Spec
+from hf_qat.grid.packing import pack, packed_width, unpack
+from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.grid.scheme import Scheme
+from hf_qat.log import logger, progress
+
+
+def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """Readers take one scheme from the config, and expect it of every linear layer in the blocks."""
+    layers = _block_layers(model)
+    if not layers or any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name)):
+        raise QATError(
+            f"GPTQ holds only linear layers, and a {type(model).__name__} has others: use target 'float'."
+        )
+    first = next(iter(layers))
+    for name, layer in layers.items():
+        if name not in schemes:
+            raise QATError(
+                f"GPTQ readers expect every layer of the blocks to be quantized, and {name} is in float: "
+                "train without it in modules_to_not_convert."
+            )
+        if schemes[name] != schemes[first]:
+            raise QATError(
+                f"GPTQ has one scheme for all layers, and {name} ({schemes[name]}) differs from {first} "
+                f"({schemes[first]}): train without overrides or --max_size."
+            )
+        bits = schemes[name].bits
+        if any(size * bits % 32 for size in layer.weight.shape):
+            raise QATError(
+                f"GPTQ packs whole 32-bit words, which {name} of shape {list(layer.weight.shape)} does not "
+                f"fill at {bits} bits: use target 'float'."
+            )
+    if expanded := [name for name in schemes if name not in layers]:
+        logger.warning(
+            "GPTQ packs only the blocks, so it holds %s as exact fp32 values, which saves no room.",
+            ", ".join(expanded),
+        )
+
+
+def export_gptq(model: SavedModel, output: Path) -> None:
+    check_gptq(model.skeleton, model.manifest.schemes)
+    layers = _block_layers(model.skeleton)
+    scheme = model.manifest.schemes[next(iter(layers))]
+    packed = {entry for entry in model.entries if entry.scheme and entry.module in layers}
+
+    specs: dict[str, Spec] = {}
+    for entry in model.entries:
+        if entry in packed:
+            specs |= {f"{entry.module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()}
+        else:
+            specs[entry.name] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
+
+    def pieces() -> Iterator[tuple[str, Tensor]]:
+        for entry in model.entries:
+            if entry not in packed:
+                yield from ((entry.name, piece) for piece in stock_pieces(model, entry))
+            elif isinstance(weight := next(model.pieces(entry)), QuantizedWeight):
+                yield from ((f"{entry.module}.{leaf}", tensor) for leaf, tensor in _encode(weight).items())
+
+    with model_folder(model, "gptq", output, specs, pieces()) as draft:
+        write_config(model, draft, model.manifest.dtype, quantization_config=_settings(scheme))
+        write_json(draft / "quantize_config.json", _settings(scheme))
+        for entry in progress(model.entries, "Checking", "tensor"):
+            if entry in packed:
+                found = _decode(draft / SAFE_WEIGHTS_NAME, entry, scheme)
+                require_same(entry.name, found, float_values(next(model.pieces(entry))))
+            else:
+                check_float(model, entry, draft)
+
+
+def _is_in_block(name: str) -> bool:
+    return any(part.isdecimal() for part in name.split("."))
+
+
+def _block_layers(model: nn.Module) -> dict[str, nn.Module]:
+    modules = model.named_modules()
+    return {name: m for name, m in modules if isinstance(m, nn.Linear | Conv1D) and _is_in_block(name)}
+
+
+def _zero_offset(scheme: Scheme) -> int:
+    """Version 1, which every reader takes, stores zero - 1. That cannot express the lowest zero point."""
+    return 1 if scheme.symmetric else 0
+
+
+def _settings(scheme: Scheme) -> dict[str, Any]:
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq" if _zero_offset(scheme) else "gptq_v2",
+        "bits": scheme.bits,
+        "group_size": scheme.group_size,
+        "sym": scheme.symmetric,
+        "desc_act": False,
+        "lm_head": False,
+    }
+
+
+def _specs(entry: Entry, scheme: Scheme) -> dict[str, Spec]:
+    rows, width = entry.shape
+    return {
+        "qweight": (torch.int32, (packed_width(width, scheme.bits), rows)),
+        "qzeros": (torch.int32, (scheme.groups(width), packed_width(rows, scheme.bits))),
+        "scales": (torch.float16, (scheme.groups(width), rows)),
+        "g_idx": (torch.int32, (width,)),
+    }
+
+
+def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
+    bits, width = weight.scheme.bits, weight.codes.shape[1]
+    zero = torch.zeros_like(weight.scale, dtype=torch.int8) if weight.zero is None else weight.zero
+    return {
+        "qweight": pack(weight.codes, bits).T,
+        "qzeros": pack(zero.T - _zero_offset(weight.scheme), bits),
+        "scales": weight.scale.T.half(),
+        "g_idx": torch.arange(width, dtype=torch.int32) // (width // weight.scheme.groups(width)),
+    }
+
+
+def _decode(file: Path, entry: Entry, scheme: Scheme) -> Tensor:
+    """The `[out, in]` weight that a reader works out."""
+    qweight, qzeros, scales, g_idx = (
+        read_rows(file, f"{entry.module}.{leaf}", None) for leaf in ("qweight", "qzeros", "scales", "g_idx")
+    )
+    rows, width = entry.shape
+    zeros = unpack(qzeros, scheme.bits, rows).float() + _zero_offset(scheme)
+    codes = unpack(qweight.T, scheme.bits, width).float()
+    return codes.sub_(zeros[g_idx].T).mul_(scales[g_idx].T)

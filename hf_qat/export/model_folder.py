@@ -1,0 +1,74 @@
+"""What the exports that are Hugging Face folders have in common."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
+
+from hf_qat.errors import QATError
+from hf_qat.export.destination import draft_of, require_same
+from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
+from hf_qat.export.tensor_file import Spec, write_tensors
+from hf_qat.formats.folder import read_config
+from hf_qat.formats.writer import copy_tokenizer
+
+# In the weight file and not the config, which a model trained further from the export would inherit.
+_MARK = "hf_qat_export"
+
+
+@contextmanager
+def model_folder(
+    model: SavedModel,
+    target: str,
+    output: Path,
+    specs: Mapping[str, Spec],
+    pieces: Iterable[tuple[str, Tensor]],
+) -> Iterator[Path]:
+    """Writes the weights and the tokenizer. The block gets the draft, to add a config and to check it."""
+    if output.exists() and not (output.is_dir() and _is_replaceable(output, target)):
+        raise QATError(f"{output} holds something other than a {target} export: give a new or empty folder.")
+    with draft_of(output) as draft:
+        draft.mkdir()
+        write_tensors(draft / SAFE_WEIGHTS_NAME, specs, pieces, {_MARK: target})
+        copy_tokenizer(str(model.folder), draft)
+        if (model.folder / GENERATION_CONFIG_NAME).is_file():
+            shutil.copyfile(model.folder / GENERATION_CONFIG_NAME, draft / GENERATION_CONFIG_NAME)
+        yield draft
+
+
+def write_config(model: SavedModel, draft: Path, dtype: str, **additions: Any) -> None:
+    config = read_config(model.folder)
+    for part in (config, *(config.get(name) for name in model.skeleton.config.sub_configs)):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
+            part["dtype"] = dtype
+    write_json(draft / CONFIG_NAME, {**config, **additions})
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
+    """The entry's values, laid out as its stock module holds them."""
+    for values in map(float_values, model.pieces(entry)):
+        yield values.T if entry.is_conv1d else values
+
+
+def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:
+    for rows, expected in zip(entry.spans(), stock_pieces(model, entry), strict=True):
+        require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.name, rows), expected)
+
+
+def _is_replaceable(folder: Path, target: str) -> bool:
+    try:
+        with safe_open(folder / SAFE_WEIGHTS_NAME, framework="pt") as tensors:
+            return (tensors.metadata() or {}).get(_MARK) == target
+    except (OSError, SafetensorError):
+        return not any(folder.iterdir())

@@ -1,0 +1,34 @@
+"""Checks a plan against a target before training, and exports a saved model after it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.export.gguf.file import check_gguf, export_gguf
+from hf_qat.export.gptq import check_gptq, export_gptq
+from hf_qat.export.plain import export_float
+from hf_qat.export.saved import SavedModel
+from hf_qat.export.vllm import check_vllm
+from hf_qat.grid.scheme import Scheme
+
+EXPORTS = {"gguf": export_gguf, "gptq": export_gptq, "float": export_float}
+_CHECKS = {"vllm": check_vllm, "gguf": check_gguf, "gptq": check_gptq}
+
+
+def check_target(target: str, model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """Refuses what the target cannot hold, and warns of what it runs badly. `model` may be on `meta`."""
+    if target not in _CHECKS:
+        raise QATError(f"target={target!r} is unknown: use 'vllm', 'gguf' or 'gptq'.")
+    _CHECKS[target](model, schemes)
+
+
+def export(name: str | os.PathLike[str], target: str, output: str | os.PathLike[str]) -> None:
+    """Writes a saved model or checkpoint, from a folder or the Hub, as one GGUF file or as a folder."""
+    if target == "vllm":
+        raise QATError(f"vLLM reads a saved model as it is: run `vllm serve {name}`.")
+    if target not in EXPORTS:
+        raise QATError(f"The target {target!r} is unknown: use 'gguf', 'gptq' or 'float'.")
+    EXPORTS[target](SavedModel.open(os.fspath(name)), Path(output))

@@ -1,0 +1,186 @@
+"""A saved model, read a piece at a time, so that an export never holds it whole."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hf_qat.errors import QATError, first_line
+from hf_qat.formats.folder import require_manifest
+from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.tensors import placeholders, unpack_layer
+from hf_qat.grid.packing import packed_width
+from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.grid.scheme import Scheme
+from hf_qat.layers.leftovers import is_rounded_on_saving
+
+PIECE_SIZE = 1 << 23
+Piece = QuantizedWeight | Tensor
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of the float model."""
+
+    name: str
+    shape: tuple[int, ...]
+    """A layer's weight is `[out, in]` here and in its pieces, for `Conv1D` too."""
+    dtype: torch.dtype
+    scheme: Scheme | None
+    is_conv1d: bool
+    is_table: bool
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def stock_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.is_conv1d else self.shape
+
+    def spans(self) -> list[slice | None]:
+        """The rows of each piece; None is all. Only tables are cut: they dwarf the other tensors."""
+        if not self.is_table:
+            return [None]
+        rows, width = self.shape
+        step = 32 * math.ceil(PIECE_SIZE / width / 32)  # zero points are packed 32 rows to a run of words
+        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+class SavedModel:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.skeleton = _skeleton(folder)
+        self._files, self._shapes = _index(folder)
+        ties = self.skeleton.all_tied_weights_keys
+        for name in list(ties):  # loading unties a pair whose values differ
+            if name in self._files or f"{name}_scale" in self._files:
+                del ties[name]
+        state = self.skeleton.state_dict(keep_vars=True)
+        self.entries = [self._entry(name, tensor) for name, tensor in state.items() if name not in ties]
+        for entry in self.entries:
+            self._require_stored(entry)
+
+    @classmethod
+    def open(cls, name: str) -> "SavedModel":
+        """`name` is a folder or a Hub id."""
+        manifest = require_manifest(name)
+        if not Path(name).is_dir():
+            name = snapshot_download(name, ignore_patterns=["*.gguf", "*/*.safetensors", "checkpoint-*/*"])
+        return cls(Path(name), manifest)
+
+    def pieces(self, entry: Entry) -> Iterator[Piece]:
+        return (self._piece(entry, rows) for rows in entry.spans())
+
+    def _piece(self, entry: Entry, rows: slice | None) -> Piece:
+        if entry.scheme is None:
+            tensor = self._read(entry.name, rows).to(entry.dtype)
+            return tensor.T if entry.is_conv1d else tensor
+        layout, tensors = self.manifest.layout, {}
+        for leaf in self._leaves(entry):
+            key = f"{entry.module}.{leaf}"
+            if rows is None or leaf in ("grid_bits", "lora_a"):
+                tensors[leaf] = self._read(key, None)
+            elif leaf == "weight_shape":
+                tensors[leaf] = torch.tensor([rows.stop - rows.start, entry.shape[1]])
+            elif leaf == "weight_zero_point":
+                words = (packed_width(row, entry.scheme.bits) for row in (rows.start, rows.stop))
+                tensors[leaf] = self._read(key, slice(*words))
+            else:
+                tensors[leaf] = self._read(key, rows)
+        if layout == "checkpoint":
+            base = tensors["weight"].flatten(1)
+            tensors["weight"] = base.T if entry.is_conv1d else base
+        return unpack_layer(tensors, entry.scheme, layout)
+
+    def _read(self, key: str, rows: slice | None) -> Tensor:
+        return read_rows(self._files[key], key, rows)
+
+    def _entry(self, name: str, tensor: Tensor) -> Entry:
+        module_name, _, leaf = name.rpartition(".")
+        module = self.skeleton.get_submodule(module_name) if leaf == "weight" else None
+        is_conv1d = isinstance(module, Conv1D)
+        is_head = module is not None and module is self.skeleton.get_output_embeddings()
+        is_rounded = is_rounded_on_saving(name, tensor, self.skeleton._keep_in_fp32_modules_strict or ())
+        return Entry(
+            name,
+            tuple(tensor.T.shape if is_conv1d else tensor.shape),
+            getattr(torch, self.manifest.dtype) if is_rounded else tensor.dtype,
+            None if module is None else self.manifest.schemes.get(module_name),
+            is_conv1d,
+            is_head or isinstance(module, nn.Embedding),
+        )
+
+    def _leaves(self, entry: Entry) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that stand for an entry in the files."""
+        if entry.scheme is None:
+            return {entry.name.rpartition(".")[2]: entry.stock_shape}
+        rows, width = entry.shape
+        tensors = placeholders(rows, width, entry.scheme, self.manifest.layout)
+        shapes = {leaf: tuple(tensor.shape) for leaf, tensor in tensors.items()}
+        if self.manifest.layout == "checkpoint":
+            is_frozen = self._shapes.get(entry.name) == (*entry.stock_shape, 1)
+            shapes["weight"] = (*entry.stock_shape, 1) if is_frozen else entry.stock_shape
+            if self.manifest.settings.get("train_mode") == "lora":
+                rank = self.manifest.settings["lora_rank"]
+                shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}
+        return shapes
+
+    def _require_stored(self, entry: Entry) -> None:
+        for leaf, shape in self._leaves(entry).items():
+            if self._shapes.get(key := f"{entry.module}.{leaf}".lstrip(".")) != shape:
+                raise QATError(
+                    f"{self.folder} lacks the tensor {key} of shape {list(shape)} that its config describes: "
+                    "copy or download the model again."
+                )
+
+
+def read_rows(file: Path, key: str, rows: slice | None) -> Tensor:
+    """The file is mapped anew for each read, so that the pages of earlier ones leave memory."""
+    with safe_open(file, framework="pt") as tensors:
+        return (tensors.get_tensor(key) if rows is None else tensors.get_slice(key)[rows]).clone()
+
+
+def float_values(piece: Piece) -> Tensor:
+    return piece.dequantize() if isinstance(piece, QuantizedWeight) else piece
+
+
+def _skeleton(folder: Path) -> PreTrainedModel:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model_class = getattr(transformers, config.architectures[0])
+    except (ValueError, OSError, AttributeError, TypeError) as error:
+        raise QATError(
+            f"{folder} is not an architecture that transformers knows ({first_line(error)}): upgrade it."
+        ) from error
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return model_class._from_config(config, dtype=torch.float32)
+
+
+def _index(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
+    """Each stored tensor's file and shape."""
+    files, shapes = {}, {}
+    try:
+        names = {SAFE_WEIGHTS_NAME}
+        if (index := folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+            names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+        for name in names:
+            with safe_open(folder / name, framework="pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118
+                    files[key], shapes[key] = folder / name, tuple(tensors.get_slice(key).get_shape())
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise QATError(
+            f"The weights of {folder} cannot be read ({first_line(error)}): copy or download the model again."
+        ) from error
+    return files, shapes

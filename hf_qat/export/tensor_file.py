@@ -1,0 +1,47 @@
+"""Writes safetensors a piece at a time. The library's own writer needs every tensor in memory at once."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Spec = tuple[torch.dtype, tuple[int, ...]]
+
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write_tensors(
+    path: Path, specs: Mapping[str, Spec], pieces: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]
+) -> None:
+    """`pieces` may name the tensors in any order, but gives the rows of each in order."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    positions, end = {}, 0
+    for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):  # widest first keeps all aligned
+        dtype, shape = specs[name]
+        positions[name], end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [positions[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        for name, piece in pieces:
+            file.seek(start + positions[name])
+            positions[name] += file.write(raw_bytes(piece))
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().data

@@ -1,0 +1,17 @@
+"""The runtimes that a model can be trained for, and the defaults that each runs best."""
+
+from collections.abc import Collection
+
+TARGETS = ("vllm", "gguf", "gptq")
+GGUF_BLOCK = 32
+
+
+def group_sizes(targets: Collection[str], bits: int) -> tuple[int, ...] | None:
+    """The candidates for group_size="auto", best first. None leaves the usual ones."""
+    # GGUF stores a scale for every block at any number of bits, so a wider group would save nothing.
+    return (GGUF_BLOCK,) if "gguf" in targets else None
+
+
+def embedding_bits(targets: Collection[str]) -> int | None:
+    """vLLM needs its embeddings in float, and GGUF can hold those too."""
+    return 8 if "gguf" in targets and "vllm" not in targets else None
