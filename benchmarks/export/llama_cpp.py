@@ -1,6 +1,7 @@
 """Runs llama.cpp's programs, which must be on the PATH. The export's tests use this too."""
 
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,13 +16,16 @@ MIXED_TEXT = (
     "안녕하세요, 세계. 日本語のテキスト。 Привет 🙂👩‍💻🇰🇷\r\n"
     "def areaOf(r):\n\tif r <= 0:   return  None  # a/b\\n\n        return 3.14 * r**2\n    42  7 \n"
 )
+# A build with BLAS expands the weights for 32 tokens or more, which would hide the activations' rounding.
+INTEGER_KERNELS = ["-ub", 16]
 
 
 def run(program: str, *arguments: object) -> str:
     """What the program printed, then its log."""
     command = [f"llama-{program}", *map(str, arguments)]
+    env = {**os.environ, "OMP_NUM_THREADS": str(torch.get_num_threads())}  # for a build with BLAS
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", env=env
     )
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
@@ -51,7 +55,7 @@ def predictions(file: Path, text: Path, length: int, chunks: int) -> tuple[Tenso
     with tempfile.TemporaryDirectory() as scratch:
         dump = Path(scratch, "logits")
         flags = ["-c", length, "-b", length, "--chunks", chunks, "--kl-divergence-base", dump, "--no-warmup"]
-        run("perplexity", "-m", file, "-f", text, *flags, *threads())
+        run("perplexity", "-m", file, "-f", text, *flags, *INTEGER_KERNELS, *threads())
         data = dump.read_bytes()
     _, classes, chunks = np.frombuffer(data, np.int32, 3, offset=len("_logits_")).tolist()
     ids = np.frombuffer(data, np.int32, chunks * length, offset=20)

@@ -45,7 +45,7 @@ def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
             if len({schemes.get(name) for name in names}) > 1:
                 raise QATError(
                     f"vLLM fuses {', '.join(parts)}, and their schemes differ in {parent}: treat them "
-                    "alike in overrides and modules_to_not_convert, and train without --max_size."
+                    "alike in overrides and modules_to_not_convert."
                 )
 
 

@@ -1,0 +1,90 @@
+"""The tiny models and tokenizers that only the exports need."""
+
+import json
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GemmaTokenizer,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
+)
+
+from benchmarks.export.llama_cpp import MIXED_TEXT
+from tests import tiny
+
+_LIKE_LLAMA = {
+    "mistral": {"sliding_window": None, "head_dim": 32},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8, "num_hidden_layers": 6},
+}
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def build(architecture, **changes):
+    if architecture not in _LIKE_LLAMA:
+        return tiny.build(architecture, **changes)
+    torch.manual_seed(0)
+    fields = {**tiny.ARCHITECTURES["llama"][1], **_LIKE_LLAMA[architecture], **changes}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **fields)).eval()
+
+
+def tokenizer(kind):
+    """Its merges are learned across word boundaries, so that a wrong way of splitting changes the ids."""
+    if kind in ("llama2", "gemma"):
+        return _sentencepiece(kind)
+    raw_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    vocabulary, merges = _learn(raw_bytes, MIXED_TEXT, ["<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet())
+    if kind == "qwen":
+        return Qwen2Tokenizer(vocab=vocabulary, merges=merges)
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    steps = {
+        "gpt2": [words],
+        "smollm": [pre_tokenizers.Digits(individual_digits=True), words],
+        "llama3": [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"), raw_bytes],
+        "tekken": [pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated"), raw_bytes],
+    }
+    is_recent = kind in ("llama3", "tekken")
+    core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=is_recent))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps[kind]), decoders.ByteLevel()
+    if is_recent:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def _sentencepiece(kind):
+    """As transformers converts one: every cut of a token into two tokens is a merge."""
+    specials = (
+        ["<unk>", "<s>", "</s>"] if kind == "llama2" else ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    )
+    specials += [f"<0x{byte:02X}>" for byte in range(256)]
+    known = "".join(letter for letter in MIXED_TEXT if ord(letter) < 0x3000)  # the rest falls back to bytes
+    vocabulary, _ = _learn(pre_tokenizers.Metaspace(split=False), known, specials, [])
+    cuts = (
+        (token[:cut], token[cut:]) for token in sorted(vocabulary, key=vocabulary.get) for cut in range(99)
+    )
+    merges = [pair for pair in cuts if all(part in vocabulary for part in pair)]
+    if kind == "gemma":
+        return GemmaTokenizer(vocab=vocabulary, merges=merges)
+    return LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+
+
+def _learn(splitter, text, specials, alphabet):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = splitter
+    trainer = trainers.BpeTrainer(
+        special_tokens=specials, initial_alphabet=alphabet, max_token_length=6, show_progress=False
+    )
+    core.train_from_iterator([text], trainer)
+    learned = json.loads(core.to_str())["model"]
+    return learned["vocab"], [tuple(pair) for pair in learned["merges"]]

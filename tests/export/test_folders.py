@@ -1,0 +1,78 @@
+"""The GPTQ and float exports."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_qat.export import saved
+from hf_qat.export.run import export
+from hf_qat.loading.load import load_float
+from tests import tiny
+
+
+def fields(words, bits):
+    """Each row of int32 words, taken as one long little-endian number and cut into fields."""
+    numbers = [int.from_bytes(row.tobytes(), "little") for row in words.contiguous().numpy()]
+    shifts = range(0, words.shape[1] * 32, bits)
+    return torch.tensor([[number >> shift & (1 << bits) - 1 for shift in shifts] for number in numbers])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"group_size": 32}),
+        ("llama", {"bits": 3}),
+        ("llama", {"bits": 2, "symmetric": False}),
+        ("llama-untied", {"bits": 8}),
+        ("gpt2", {"group_size": 32, "embedding_bits": 8}),
+    ],
+)
+def test_gptq_decodes_to_our_weights(save, tmp_path, architecture, settings):
+    model, folder = save(architecture, **settings)
+    export(folder, "gptq", tmp_path / "out")
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert (config["quant_method"], config["sym"]) == ("gptq", settings.get("symmetric", True))
+    for name, expected in tiny.weights(model).items():
+        if any(part.isdecimal() for part in name.split(".")):
+            qweight, qzeros, scales, g_idx = (
+                tensors[f"{name}.{leaf}"] for leaf in ("qweight", "qzeros", "scales", "g_idx")
+            )
+            zeros = fields(qzeros, config["bits"]) + (config["checkpoint_format"] == "gptq")
+            found = (fields(qweight.T, config["bits"]) - zeros[g_idx].T) * scales[g_idx].T.float()
+            tiny.assert_same(found, expected)
+        elif name != "lm_head":
+            tiny.assert_same(tensors[f"{name}.weight"], expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "llama-untied", "gemma2", "gpt2", "opt", "bert"])
+def test_float_is_a_stock_model_with_our_logits(save, tmp_path, architecture):
+    model, folder = save(architecture, embedding_bits=8, symmetric=False)
+    export(folder, "float", tmp_path / "out")
+    plain = tiny.auto_class(architecture).from_pretrained(tmp_path / "out")
+    assert not hasattr(plain.config, "quantization_config")
+    torch.testing.assert_close(tiny.logits(plain), tiny.logits(model), rtol=0, atol=1e-5)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("a") == tiny.tokenizer().encode("a")
+
+
+def test_float_is_fp32_from_any_source(prepare, tmp_path):
+    tiny.disturb(prepare(dtype=torch.bfloat16)).save_pretrained(tmp_path / "saved")
+    export(tmp_path / "saved", "float", tmp_path / "out")
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    tiny.assert_same(plain.state_dict(), load_float(str(tmp_path / "saved")).state_dict())
+
+
+@pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
+@pytest.mark.parametrize("mode", ["full", "lora", "scales"])
+def test_a_checkpoint_exports_as_its_finished_model(save, tmp_path, monkeypatch, architecture, mode):
+    settings = {"bits": 3, "embedding_bits": 3, "symmetric": False, "train_mode": mode}
+    model, checkpoint = save(architecture, name="checkpoint-1", **settings)
+    model.save_pretrained(tmp_path / "finished", max_shard_size="20KB")
+    monkeypatch.setattr(saved, "PIECE_SIZE", 4096)  # cuts the tables into five
+    expected = load_float(str(tmp_path / "finished")).state_dict()
+    for folder in (checkpoint, tmp_path / "finished"):
+        export(folder, "float", tmp_path / "out")
+        tiny.assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)

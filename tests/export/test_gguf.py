@@ -1,0 +1,118 @@
+"""The exported files, read by the gguf package."""
+
+import gguf
+import pytest
+import torch
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoModelForCausalLM
+
+from hf_qat.errors import QATError
+from hf_qat.export.run import export
+from tests import tiny
+
+_LAYERS = {
+    "embed_tokens": "token_embd",
+    "wte": "token_embd",
+    "wpe": "position_embd",
+    "lm_head": "output",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
+
+
+def read(folder):
+    export(folder, "gguf", folder / "model.gguf")
+    return gguf.GGUFReader(folder / "model.gguf")
+
+
+def assert_same_weights(model, reader):
+    tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in reader.tensors}
+    expected = tiny.weights(model)
+    if model.config.tie_word_embeddings:
+        assert "output" not in tensors
+        expected.pop("lm_head", None)
+    for name, weight in expected.items():
+        kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
+        block = "".join(f"blk.{part}." for part in name.split(".") if part.isdecimal())
+        tensor = tensors[block + kind]
+        assert tensor.tensor_type.name == ("Q8_0" if model.get_submodule(name).scheme.bits == 8 else "Q4_0")
+        found = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if model.config.model_type in ("llama", "mistral") and kind in ("attn_q", "attn_k"):
+            heads = found.split(model.config.head_dim)
+            found = torch.cat([rows for head in heads for rows in (head[0::2], head[1::2])])
+        tiny.assert_same(found, weight)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "llama-untied", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2"]
+)
+def test_each_family_decodes_to_our_weights(save, architecture):
+    model, folder = save(architecture, group_size=32, embedding_bits=8)
+    assert_same_weights(model, read(folder))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"group_size": 64},
+        {"group_size": -1, "embedding_bits": 4},
+        {"bits": 8},
+        {"bits": 2, "overrides": {"q_proj": {"bits": 3}, "down_proj": {"bits": 8}}},
+    ],
+)
+def test_each_scheme_decodes_to_our_weights(save, settings):
+    model, folder = save(**settings)
+    assert_same_weights(model, read(folder))
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
+def test_float_matrices_keep_their_dtype(prepare, source, tmp_path, dtype, kind):
+    prepare(dtype=dtype).save_pretrained(tmp_path)
+    table = next(tensor for tensor in read(tmp_path).tensors if tensor.name == "token_embd.weight")
+    expected = AutoModelForCausalLM.from_pretrained(source("llama", dtype)).get_input_embeddings().weight
+    assert table.tensor_type.name == kind
+    tiny.assert_same(torch.tensor(gguf.dequantize(table.data, table.tensor_type)), expected.float())
+
+
+def test_every_end_token_stops_a_reply(save):
+    _, folder = save(changes={"eos_token_id": [0, 7]})
+    fields = read(folder).fields
+    assert [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")] == [0, 7]
+
+
+def test_the_context_ends_at_a_window_that_llama_cpp_lacks(save, caplog):
+    _, folder = save("mistral", {"sliding_window": 24})
+    assert read(folder).fields["llama.context_length"].contents() == 24
+    assert "sliding window" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("part", "step", "cause"),
+    [
+        ("normalizer", normalizers.Lowercase(), "Lowercase"),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "splits text"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(save, part, step, cause):
+    tokenizer = tiny.tokenizer()
+    setattr(tokenizer.backend_tokenizer, part, step)
+    with pytest.raises(QATError, match=f"{cause}.*'gptq' or 'float'"):
+        read(save(tokenizer=tokenizer)[1])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_missing_tokenizer_is_refused(save, architecture):
+    _, folder = save(architecture)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(QATError, match="GGUF holds the tokenizer"):
+        read(folder)

@@ -1,0 +1,69 @@
+"""The exported files, run by llama.cpp itself."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from benchmarks.export import llama_cpp as llama
+from hf_qat.export.run import export
+from tests import tiny
+from tests.export import models
+
+pytestmark = pytest.mark.usefixtures("llama_cpp")
+
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+_LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
+_LOCAL = {"rope_type": "default", "rope_theta": 10.0}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {}),
+        ("llama-untied", {}),
+        ("llama", {"rope_parameters": _LLAMA3}),
+        ("llama", {"rope_parameters": _LINEAR}),
+        ("llama", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+        ("llama", {"rope_parameters": {**_LINEAR, "rope_type": "dynamic"}}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 32}),
+        ("qwen3", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+        ("gemma", {}),
+        ("gemma2", {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.0}),
+        ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
+        ("gpt2", {}),
+    ],
+)
+def test_predictions_are_ours(save, tmp_path, architecture, changes):
+    tokenizer = models.tokenizer("qwen") if architecture == "qwen2" else tiny.tokenizer()
+    changes = {**changes, "vocab_size": len(tokenizer)}
+    model, folder = save(architecture, changes, tokenizer, group_size=32, embedding_bits=8)
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    (text := tmp_path / "text").write_text(" ".join(tiny.sentences(20)))
+
+    ids, found = llama.predictions(file, text, length=64, chunks=2)
+    ours = llama.own_predictions(model, ids)
+    assert llama.kl(ours, found) < 3e-4  # rounding the activations costs up to 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma"])
+def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
+    tokenizer = models.tokenizer(kind)
+    tokenizer.add_tokens(["<tool>"])
+    _, folder = save("llama", {"vocab_size": len(tokenizer) + 3}, tokenizer)
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    text = llama.MIXED_TEXT + tokenizer.eos_token
+    if kind != "llama2":  # there llama.cpp adds a space after an added token, and the export warns of it
+        text += f"and<tool> {llama.MIXED_TEXT}"
+    assert llama.token_ids(file, text) == AutoTokenizer.from_pretrained(folder).encode(text)
+
+
+def test_a_chat_goes_through_the_template(save, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[reply]"
+    _, folder = save(tokenizer=tokenizer)
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    flags = ["--jinja", "-cnv", "--single-turn", "--verbose-prompt", "-n", 1, "-c", 64, "-t", 1]
+    log = llama.run("completion", "-m", file, "-p", "Hello", *flags)
+    assert "[user] Hello\n[reply]" in log

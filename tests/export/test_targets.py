@@ -1,0 +1,76 @@
+"""What a target says of a plan, before any weight is read."""
+
+import logging
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from hf_qat import QATConfig
+from hf_qat.errors import QATError
+from hf_qat.export.run import check_target
+from hf_qat.grid.targets import TARGETS, embedding_bits, group_sizes
+from hf_qat.layers.plan import make_plan
+from tests import tiny
+
+_LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
+@pytest.fixture
+def check(source):
+    def run(target, architecture="llama", changes=None, **settings):
+        config = AutoConfig.from_pretrained(source(architecture), **changes or {})
+        with torch.device("meta"):
+            model = tiny.auto_class(architecture).from_config(config)
+        check_target(target, model, make_plan(model, QATConfig(**settings)).schemes)
+
+    return run
+
+
+@pytest.mark.parametrize("targets", [["gguf"], ["gguf", "vllm"], TARGETS])
+def test_the_defaults_suit_every_target_named(check, caplog, targets):
+    for target in targets:
+        check(target, group_size=group_sizes(targets, 4)[0], embedding_bits=embedding_bits(targets))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("target", "case", "fix"),
+    [
+        ("gguf", {"symmetric": False}, "symmetric=True"),
+        ("gguf", {"group_size": 16}, "group_size=32"),
+        ("gguf", {"changes": {"intermediate_size": 80}}, "down_proj: name it in modules_to_not_convert"),
+        ("gguf", {"architecture": "opt"}, "not a OPTForCausalLM: use target 'gptq'"),
+        ("gguf", {"changes": {"hidden_act": "relu"}}, "hidden_act='silu'"),
+        ("gguf", {"changes": {"rope_parameters": {**_LONG_ROPE, "rope_theta": 1e4}}}, "longrope"),
+        ("gguf", {"architecture": "gemma2"}, "query_pre_attn_scalar=16"),
+        ("gguf", {"architecture": "gemma", "changes": {"tie_word_embeddings": False}}, "tied head"),
+        ("gptq", {"overrides": {"down_proj": {"bits": 8}}}, "without overrides"),
+        ("gptq", {"modules_to_not_convert": ["mlp"]}, "without it in modules_to_not_convert"),
+        ("gptq", {"changes": {"intermediate_size": 100}, "group_size": -1}, "32-bit words"),
+        ("vllm", {"embedding_bits": 4}, "drop embedding_bits"),
+        ("vllm", {"architecture": "gpt2"}, "Conv1D.*'gptq'"),
+        ("vllm", {"overrides": {"v_proj": {"bits": 8}}}, "fuses q_proj, k_proj, v_proj"),
+        ("vllm", {"modules_to_not_convert": ["up_proj"]}, "fuses gate_proj, up_proj"),
+        ("onnx", {}, "'vllm', 'gguf' or 'gptq'"),
+    ],
+)
+def test_a_refusal_names_what_works(check, target, case, fix):
+    with pytest.raises(QATError, match=fix):
+        check(target, **case)
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "advice"),
+    [
+        ("vllm", {"bits": 3}, "use bits=4."),
+        ("vllm", {"bits": 8, "symmetric": False}, "use symmetric=True."),
+        ("vllm", {"group_size": 16}, "use group_size='auto'."),
+        ("vllm", {"group_size": 32}, "o_proj over 4 GPUs"),
+        ("gguf", {"bits": 2}, "bits=4 is as small"),
+        ("gptq", {"embedding_bits": 8}, "saves no room"),
+    ],
+)
+def test_a_poor_fit_gets_advice(check, caplog, target, settings, advice):
+    check(target, **settings)
+    assert advice in caplog.text
