@@ -1,95 +1,142 @@
 """Rows of tokens with the teacher's features, kept on disk so that neither is made or held twice."""
 
 import hashlib
-import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import Protocol
 
-import numpy as np
 import torch
-from huggingface_hub.constants import HF_HOME
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedModel
 
-from hf_qat.errors import QATError
-from hf_qat.log import logger
+from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.data.scratch import cache_root, writing
+from hf_qat.errors import QATError, first_line
+from hf_qat.log import logger, progress
 
+__all__ = ["TEACHER_FEATURES", "BatchMaker", "Rows", "cache_root", "cached_rows", "weights_digest"]
 TEACHER_FEATURES = "teacher_features"
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+
+
+class BatchMaker(Protocol):
+    def rows_at_once(self) -> int: ...
+
+    def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Tensor]:
+        """The tokens and features of the rows with these indices, whichever were made before."""
+
+
+@dataclass(frozen=True)
+class _Batches:
+    files: list[Path]
+    starts: list[int]
+
+    def features(self, row: int) -> Tensor:
+        batch = bisect_right(self.starts, row) - 1
+        # Mapped anew each time: a map that stayed open would grow resident, and be copied to workers.
+        with safe_open(self.files[batch], "pt") as file:
+            return file.get_slice("features")[row - self.starts[batch]].clone()
 
 
 class Rows(Dataset[dict[str, Tensor]]):
-    """Full rows of tokens for a `Trainer`, with the teacher's features if `folder` holds them."""
+    """Full rows of tokens for a `Trainer`. A `mask` marks the tokens that are learned, where not all are."""
 
-    def __init__(self, tokens: Tensor, folder: Path | None = None, first: int = 0) -> None:
-        self.tokens = tokens
-        self.folder = folder
-        self._first = first
+    def __init__(
+        self, tokens: Tensor, mask: Tensor | None = None, batches: _Batches | None = None, first: int = 0
+    ) -> None:
+        self.tokens, self.mask = tokens, mask
+        self._batches, self._first = batches, first
 
     def split_at(self, row: int) -> tuple["Rows", "Rows"]:
-        later = Rows(self.tokens[row:], self.folder, self._first + row)
-        return Rows(self.tokens[:row], self.folder, self._first), later
+        masks = (None, None) if self.mask is None else (self.mask[:row], self.mask[row:])
+        return (
+            Rows(self.tokens[:row], masks[0], self._batches, self._first),
+            Rows(self.tokens[row:], masks[1], self._batches, self._first + row),
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        row = {"input_ids": self.tokens[index], "labels": self.tokens[index]}
-        if self.folder is not None:
-            # Mapped anew each time: a map that stayed open would grow resident, and be copied to workers.
-            features = np.load(self.folder / "features.npy", mmap_mode="r")[self._first + index]
-            row[TEACHER_FEATURES] = torch.from_numpy(np.array(features))
+        tokens = self.tokens[index]
+        labels = tokens if self.mask is None else tokens.where(self.mask[index], IGNORED_LABEL)
+        row = {"input_ids": tokens, "labels": labels}
+        if self._batches is not None:
+            row[TEACHER_FEATURES] = self._batches.features(self._first + index % len(self))
         return row
 
 
-def cache_root() -> Path:
-    return Path(os.environ.get("HF_QAT_CACHE") or Path(HF_HOME, "hf_qat"))
-
-
 def cached_rows(
-    teacher: PreTrainedModel, given: Tensor, variant: str, make: Callable[[], Iterable[tuple[Tensor, Tensor]]]
+    key: str,
+    rows: int,
+    maker: BatchMaker,
+    share: tuple[int, int] = (0, 1),
+    wait: Callable[[], object] = lambda: None,
 ) -> Rows:
-    """The batches of (tokens, features) that `make` derives from the teacher and the `given` tokens."""
-    folder = cache_root() / _key(teacher, given, variant)
-    if folder.is_dir():
-        logger.info("Reusing the text and teacher outputs in %s.", folder)
-    else:
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=folder.parent))
-        except OSError as error:
-            raise QATError(
-                f"{folder.parent} cannot be written ({error.strerror}): set HF_QAT_CACHE."
-            ) from error
-        try:
-            _write(scratch, len(given), make())
-            if not folder.is_dir():  # another run may have been quicker
-                scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    return Rows(torch.from_numpy(np.load(folder / "tokens.npy")), folder)
+    """Makes this process's share of the missing batches. `wait` returns when all processes have called it."""
+    rank, world = share
+    folder = cache_root() / f"teacher-{_digest((_CACHE_VERSION, key, rows, world))}"
+    # Free memory sets the size of a batch, and that its rounding, so the first run decides for later ones.
+    plan = folder / "batches.txt"
+    if rank == 0 and not plan.is_file():
+        with writing(plan) as scratch:
+            scratch.write_text(str(min(rows, -(-rows // (world * maker.rows_at_once())) * world)))
+    wait()
+    try:
+        parts = torch.arange(rows).tensor_split(int(plan.read_text()))
+    except (OSError, ValueError) as error:
+        raise _unreadable(folder, error) from error
+    files = [folder / f"{number}-of-{len(parts)}.safetensors" for number in range(1, len(parts) + 1)]
+
+    mine = range(rank, len(parts), world)
+    missing = [index for index in mine if not files[index].is_file()]
+    if len(missing) < len(mine):
+        logger.info("Reusing %d of %d batches in %s.", len(mine) - len(missing), len(mine), folder)
+    for index in progress(missing, "Running the teacher", "batch", show=len(missing) > 1):
+        _write(files[index], *maker(parts[index], f"{index + 1}/{len(parts)}"))
+    wait()
+    try:
+        tokens = torch.cat([_tokens(file) for file in files])
+    except (OSError, SafetensorError) as error:
+        raise _unreadable(folder, error) from error
+    return Rows(tokens, None, _Batches(files, [0, *accumulate(map(len, parts))]))
 
 
-def _write(folder: Path, rows: int, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-    largest = torch.finfo(torch.float16).max
-    all_tokens: list[Tensor] = []
-    with (folder / "features.npy").open("wb") as file:
-        for tokens, features in batches:
-            if not all_tokens:
-                header = {"descr": "<f2", "fortran_order": False, "shape": (rows, *features.shape[1:])}
-                np.lib.format.write_array_header_1_0(file, header)
-            features.float().clamp(-largest, largest).half().cpu().numpy().tofile(file)
-            all_tokens.append(tokens)
-    np.save(folder / "tokens.npy", torch.cat(all_tokens).numpy())
-
-
-def _key(teacher: PreTrainedModel, given: Tensor, variant: str) -> str:
+def weights_digest(model: PreTrainedModel) -> str:
     """By content, not by name: a folder may be trained again, and a Hub model updated."""
-    described = (_CACHE_VERSION, variant, tuple(given.shape), teacher.config.to_json_string())
-    digest = hashlib.sha256(repr(described).encode())
-    for tensor in (given, *teacher.parameters()):
+    digest = hashlib.sha256()
+    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def _write(path: Path, tokens: Tensor, features: Tensor) -> None:
+    largest = torch.finfo(torch.float16).max
+    features = features.float().clamp(-largest, largest).half().cpu()
+    with writing(path) as scratch:
+        try:
+            save_file({"tokens": tokens.contiguous(), "features": features.contiguous()}, scratch)
+        except SafetensorError as error:  # its form of a full disk
+            raise OSError(first_line(error)) from error
+
+
+def _tokens(path: Path) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor("tokens").clone()
+
+
+def _unreadable(folder: Path, error: Exception) -> QATError:
+    return QATError(
+        f"The cache in {folder} cannot be read ({first_line(error)}): delete that folder, and give all "
+        "processes the same HF_QAT_CACHE."
+    )

@@ -1,101 +1,167 @@
 """Reads files and Hub sets as sequences of documents."""
 
-import glob
-from dataclasses import dataclass
-from itertools import pairwise
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from hf_qat.errors import QATError, first_line
+from hf_qat.data.examples import Document, Text
+from hf_qat.data.readers import tables
+from hf_qat.data.readers.charsets import decoded
+from hf_qat.data.readers.columns import documents_of
+from hf_qat.data.readers.csv_rows import csv_records
+from hf_qat.data.readers.files import DataFile, find_files, unpacked
+from hf_qat.data.readers.json_rows import json_records
+from hf_qat.data.readers.passages import passages
+from hf_qat.data.readers.reading import Reading
+from hf_qat.data.shuffling import random_order, spool
+from hf_qat.data.tally import Tally
+from hf_qat.errors import QATError
 
-TOKEN_COLUMN = "input_ids"
-_BUILDERS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".json": "json"}
-
-
-@dataclass(frozen=True)
-class Documents:
-    """Document `i` is the rows from `bounds[i]` up to `bounds[i + 1]`. They stay on disk until read."""
-
-    name: str
-    table: datasets.Dataset
-    column: str
-    bounds: range | list[int]
-    are_complete: bool
-    """Records are complete texts and get an end token. Passages of a text file run on."""
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def __getitem__(self, index: int) -> str:
-        return "".join(
-            text or "" for text in self.table[self.bounds[index] : self.bounds[index + 1]][self.column]
-        )
+_PASSAGE_CHARACTERS = 1 << 16
+_STREAM_BUFFER_ROWS = 10_000
 
 
-def check_file(path: str) -> None:
-    if not Path(path).is_file():
-        raise QATError(f"The file {path} does not exist: check the path.")
-    if Path(path).suffix.lower() not in _BUILDERS:
-        raise QATError(f"{path} is not a kind of file that can be read: give a .txt or .jsonl file.")
-    if Path(path).stat().st_size == 0:
-        raise QATError(f"{path} is empty: give a file with text in it.")
+class Documents(ABC):
+    """Nothing is read until they are iterated."""
+
+    def __init__(self, name: str, reading: Reading | None) -> None:
+        self.name, self.reading, self.tally = name, reading or Reading(), Tally()
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Document]: ...
+
+    @abstractmethod
+    def shuffled(self, seed: int, scratch: Path) -> Generator[Document, None, None]: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """It changes when the documents do."""
 
 
-def read_file(path: str, column: str | None, passage_characters: int) -> Documents:
-    """A JSONL file by its rows; a text file in passages of whole paragraphs of about the given size."""
-    check_file(path)
-    builder = _BUILDERS[Path(path).suffix.lower()]
-    files = glob.escape(str(Path(path).absolute()))
-    if builder == "json":
-        table = _load(
-            path, "save it as UTF-8 with one JSON object a line", "json", data_files=files, split="train"
-        )
-        return _records(path, table, column)
-    options = {"data_files": files, "split": "train", "keep_linebreaks": True, "encoding": "utf-8-sig"}
-    table = _load(path, "save it as UTF-8", "text", **options)
-    return Documents(path, table, "text", _passages(table, passage_characters), are_complete=False)
+class _Files(Documents):
+    def __init__(
+        self, name: str, reading: Reading | None, passage_characters: int, paths: Iterable[str] = ()
+    ) -> None:
+        super().__init__(name, reading)
+        self._passage_characters = passage_characters
+        given = [file for path in paths for file in unpacked(Path(path), self.tally)]
+        self._files = given or find_files(name, self.tally)
+
+    def __iter__(self) -> Iterator[Document]:
+        is_empty = True
+        for file in self._files:
+            for document in self._read(file):
+                is_empty = False
+                yield document
+        if is_empty:
+            raise QATError(f"{self.name} is empty: give a file with text in it.")
+
+    def shuffled(self, seed: int, scratch: Path) -> Generator[Document, None, None]:
+        with spool(scratch) as stored:
+            for document in self:
+                stored.append(document)
+            yield from (stored[index] for index in random_order(len(stored), seed))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self._files, self._passage_characters)).encode())
+        for path in dict.fromkeys(file.path for file in self._files):
+            with tables.reading_through_datasets(str(path), "check its permissions"), path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+                digest.update(repr(file.tell()).encode())
+        return digest.hexdigest()
+
+    def _read(self, file: DataFile) -> Iterator[Document]:
+        if file.kind in ("parquet", "arrow"):
+            records = tables.file_records(file)
+        elif file.kind == "json":
+            records = json_records(self._text(file), file.name)
+        elif file.kind == "csv":
+            records = csv_records(self._text(file), file.name, self.reading, self.tally)
+        else:
+            return self._passages(file)
+        return documents_of(records, file.name, self.reading, self.tally)
+
+    def _passages(self, file: DataFile) -> Iterator[Document]:
+        self.tally.found(file.name, "plain text")
+        name, line = file.name, 1
+        for text in passages(self._text(file), self._passage_characters):
+            yield Text(f"{name}, line {line}", text, is_complete=False)
+            line += text.count("\n")
+
+    def _text(self, file: DataFile) -> Iterator[str]:
+        with file.open() as stream:
+            yield from decoded(stream, file.name, self.reading.encoding, self.tally)
 
 
-def read_dataset(name: str, config: str | None, split: str, column: str | None) -> Documents:
-    fix = "check --dataset_name, --dataset_config_name and --dataset_split"
-    return _records(name, _load(name, fix, name, name=config, split=split), column)
+class _Table(Documents):
+    """A `datasets.Dataset`, of which only the rows that are used are read, or a stream."""
+
+    def __init__(self, name: str, reading: Reading | None, table: Any, fingerprint: str) -> None:
+        super().__init__(name, reading)
+        self._table, self._fingerprint = tables.as_plain_rows(table), fingerprint
+
+    def __iter__(self) -> Iterator[Document]:
+        return self._read(enumerate(self._table), "row")
+
+    def shuffled(self, seed: int, scratch: Path) -> Generator[Document, None, None]:
+        table = self._table
+        if isinstance(table, datasets.IterableDataset):
+            return self._read(enumerate(table.shuffle(seed, buffer_size=_STREAM_BUFFER_ROWS)), "shuffled row")
+        return self._read(((index, table[index]) for index in random_order(len(table), seed)), "row")
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def _read(self, rows: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Generator[Document, None, None]:
+        with tables.reading_through_datasets(self.name, tables.CHECK_FLAGS):
+            records = tables.table_records(rows, f"{self.name}, {unit}")
+            yield from documents_of(records, self.name, self.reading, self.tally)
 
 
-def _load(source: str, fix: str, path: str, /, **options: Any) -> datasets.Dataset:
-    try:
-        return datasets.load_dataset(path, **options)
-    except Exception as error:  # each builder, file system and parser raises its own kinds
-        cause = first_line(error.__cause__ or error)
-        raise QATError(f"{source} could not be read ({cause}): {fix}.") from error
+def read_file(
+    path: str, reading: Reading | str | None = None, passage_characters: int = _PASSAGE_CHARACTERS
+) -> Documents:
+    """A file, folder or glob. Text comes in passages of about the given size, and all else by its rows."""
+    if isinstance(reading, str):
+        reading = Reading(text_column=reading)
+    if tables.is_saved(path):
+        return read_dataset(path, None, "train", reading)
+    return _Files(path, reading, passage_characters)
 
 
-def _records(name: str, table: datasets.Dataset, column: str | None) -> Documents:
-    candidates = [key for key, kind in table.features.items() if "string" in str(getattr(kind, "dtype", ""))]
-    candidates += [TOKEN_COLUMN] if TOKEN_COLUMN in table.features else []
-    if column is None and (len(candidates) == 1 or "text" in candidates):
-        column = "text" if "text" in candidates else candidates[0]
-    if column is None or column not in candidates:
-        problem = f"has no text column {column!r}" if column else "has no column that is clearly its text"
-        fix = (
-            f"pass --text_column with one of {candidates}" if candidates else "give rows with a 'text' string"
-        )
-        raise QATError(f"{name} {problem}: {fix}.")
-    return Documents(name, table.select_columns(column), column, range(len(table) + 1), are_complete=True)
+def read_dataset(
+    name: str,
+    config: str | None,
+    split: str,
+    reading: Reading | None = None,
+    passage_characters: int = _PASSAGE_CHARACTERS,
+    streaming: bool = False,
+) -> Documents:
+    if Path(name).is_file():
+        raise QATError(f"{name} is a file: give it as --train_file.")
+    if tables.is_saved(name):
+        if config is not None:
+            raise QATError(f"{name} was saved with one configuration: drop --dataset_config_name.")
+        table = tables.load_saved(name, split)
+        return _Table(name, reading, table, table._fingerprint)
+    with tables.reading_through_datasets(name, tables.CHECK_FLAGS):
+        builder = datasets.load_dataset_builder(name, config)
+        files = builder.config.data_files or {}
+        if split in files and _is_plain_folder(name) and not streaming:
+            return _Files(name, reading, passage_characters, files[split])
+        if streaming:  # the builder's folder is named for the files' revisions
+            return _Table(name, reading, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}")
+        builder.download_and_prepare()
+        table = builder.as_dataset(split)
+        return _Table(name, reading, table, table._fingerprint)
 
 
-def _passages(lines: datasets.Dataset, characters: int) -> list[int]:
-    """Passages end at blank lines or, in a file that this leaves in one piece, at any line."""
-    at_blank_lines, at_any_line = [0], [0]
-    since_blank = since_any = 0
-    texts = (line for batch in lines.iter(10_000) for line in batch["text"])
-    for number, (line, following) in enumerate(pairwise(texts), 1):
-        since_blank, since_any = since_blank + len(line), since_any + len(line)
-        if since_blank >= characters and not line.strip() and following.strip():
-            at_blank_lines.append(number)
-            since_blank = 0
-        if since_any >= characters:
-            at_any_line.append(number)
-            since_any = 0
-    return [*(at_blank_lines if len(at_blank_lines) > 1 else at_any_line), len(lines)]
+def _is_plain_folder(name: str) -> bool:
+    """A data set's card may tell `datasets` how to read its files. Without one they are anyone's files."""
+    card = Path(name, "README.md")
+    return Path(name).is_dir() and not (card.is_file() and card.read_bytes().startswith(b"---"))

@@ -40,32 +40,44 @@ def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, see
     return prompts
 
 
-@torch.no_grad()
 def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Fills the prompts at temperature 1. Yields batches of tokens with the features before the head."""
-    rows, length = prompts.shape
-    split = HeadSplit(model)
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    generator = torch.Generator().manual_seed(seed)
-    draws = torch.rand(rows, length, generator=generator)
-    batch_count = -(-rows // rows_that_fit(model, length))
-    batches = zip(prompts.tensor_split(batch_count), draws.tensor_split(batch_count), strict=True)
-    for number, (tokens, uniform) in enumerate(batches, 1):
-        tokens, uniform = tokens.to(model.device, copy=True), uniform.to(model.device)
+    sampler = Sampler(model, prompts, seed)
+    count = -(-len(prompts) // sampler.rows_at_once())
+    for number, rows in enumerate(torch.arange(len(prompts)).tensor_split(count), 1):
+        yield sampler(rows, f"{number}/{count}")
+
+
+class Sampler:
+    """Each row has its own random numbers, so batches can be made in any order and by any process."""
+
+    def __init__(self, model: PreTrainedModel, prompts: Tensor, seed: int) -> None:
+        self._model, self._prompts = model, prompts
+        self._draws = torch.rand(prompts.shape, generator=torch.Generator().manual_seed(seed))
+
+    def rows_at_once(self) -> int:
+        return rows_that_fit(self._model, self._prompts.shape[1])
+
+    @torch.no_grad()
+    def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Tensor]:
+        model, length = self._model, self._prompts.shape[1]
+        split = HeadSplit(model)
+        cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        tokens, uniform = self._prompts[rows].to(model.device), self._draws[rows].to(model.device)
         cache, steps = preallocated_cache(model, length), []
         with decoding_attention(model):
-            for position in progress(range(length), f"Writing text {number}/{batch_count}", "token"):
+            for position in progress(range(length), f"Writing text {label}", "token"):
                 inputs = {"input_ids": tokens[:, position, None], cache_name: cache, "use_cache": True}
                 features, head = split.run(model, inputs)
                 steps.append(features[:, 0])
-                if number == 1 and position == min(_CHECKED_POSITION, length - 1):
+                if position == min(_CHECKED_POSITION, length - 1):
                     _require_context_was_used(model, split, tokens[:, : position + 1], features[:, 0])
                 if position + 1 < length:
                     drawn = draw(head.logits(features[:, 0]).softmax(-1), uniform[:, position, None])
                     tokens[:, position + 1] = tokens[:, position + 1].where(
                         tokens[:, position + 1] != FREE, drawn
                     )
-        yield tokens.cpu(), torch.stack(steps, 1).cpu()
+        return tokens.cpu(), torch.stack(steps, 1).cpu()
 
 
 def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: Tensor, last: Tensor) -> None:

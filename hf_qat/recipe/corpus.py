@@ -1,20 +1,22 @@
 """The rows of a run: read and checked first, then completed by the teacher."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_qat.data.cache import Rows, cached_rows
-from hf_qat.data.documents import read_dataset, read_file
-from hf_qat.data.rows import held_out_rows, scoring_windows, split_into_rows
-from hf_qat.data.sampler import make_prompts, sample
+from hf_qat.data.cache import Rows, cached_rows, weights_digest
+from hf_qat.data.documents import Documents, read_dataset, read_file
+from hf_qat.data.features import FeatureReader
+from hf_qat.data.prepared import Prepared, prepare_rows
+from hf_qat.data.rows import RowPlan, held_out_rows, scoring_windows
+from hf_qat.data.sampler import Sampler, make_prompts
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOWS
 from hf_qat.kernels.device import ambient_dtype
-from hf_qat.layers.head import HeadSplit
-from hf_qat.log import logger, progress
+from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
 
 _CHARACTERS_PER_PASSAGE_TOKEN = 4
@@ -36,26 +38,23 @@ class Corpus:
         if tokens is not None and tokens < length:
             raise QATError(f"{tokens} training tokens do not fill a row of {length}: raise --train_tokens.")
         rows = None if tokens is None else tokens // length
+        self.prepared: Prepared | None = None
         if rows is not None and not options.has_data:
             self.training_rows = rows
             self._rows = make_prompts(tokenizer, rows + held_out_rows(length, rows), length, seed)
-            return
-
-        if options.train_file:
-            documents = read_file(
-                options.train_file, options.text_column, _CHARACTERS_PER_PASSAGE_TOKEN * length
-            )
+            content = f"written {seed} {hashlib.sha256(self._rows.numpy().data).hexdigest()}"
         else:
-            name = str(options.dataset_name)
-            documents = read_dataset(
-                name, options.dataset_config_name, options.dataset_split, options.text_column
-            )
-        training, held_out = split_into_rows(documents, tokenizer, length, rows, seed)
-        self.training_rows, self._rows = len(training), torch.cat([training, held_out])
-        if options.train_tokens and rows is not None and len(training) < rows:
-            logger.warning(
-                "%s has only %d of the %d tokens asked for.", documents.name, training.numel(), tokens
-            )
+            documents = _documents(options, _CHARACTERS_PER_PASSAGE_TOKEN * length)
+            plan = RowPlan(length, rows, seed, masks=options.objective == "finetune")
+            self.prepared = prepared = prepare_rows(documents, tokenizer, plan)
+            self.training_rows, self._rows = prepared.training.rows, prepared.tokens
+            content = f"read {prepared.training.digest} {prepared.held_out.digest}"
+            if options.train_tokens and rows is not None and self.training_rows < rows:
+                logger.warning(
+                    "%s has only %d of the %d tokens asked for.", documents.name, self.training_tokens, tokens
+                )
+        self.fingerprint = hashlib.sha256(f"{self.training_rows} {length} {content}".encode()).hexdigest()
+        """It changes whenever the rows that a given teacher completes do."""
 
     @property
     def training_tokens(self) -> int:
@@ -63,36 +62,51 @@ class Corpus:
 
     def announce(self) -> None:
         amount = f"{self.training_tokens:,} tokens"
-        if not self._options.has_data:
+        if self.prepared is None:
             logger.info("Distilling on %s that the model writes itself.", amount)
-        elif self._options.objective == "distill":
+            return
+        if self._options.objective == "distill":
             logger.info("Distilling on %s of your data. To learn the data, use --objective finetune.", amount)
         else:
-            logger.info("Fine-tuning on %s of your data.", amount)
+            replies = f", learning the {self.prepared.training.learned:,} in its replies"
+            logger.info(
+                "Fine-tuning on %s of your data%s.", amount, replies * (self.prepared.mask is not None)
+            )
+        for event in self.prepared.tally.events():
+            logger.warning("%s.", event)
 
-    def complete(self, teacher: PreTrainedModel) -> tuple[Rows, Rows]:
-        """The training and held-out rows, with the teacher's features if the objective needs them."""
-        dtype = ambient_dtype(teacher.device)
-        if self._options.objective == "finetune":
-            rows = Rows(self._rows)
-        elif self._options.has_data:
-            rows = cached_rows(teacher, self._rows, f"read {dtype}", lambda: _features(teacher, self._rows))
-        else:
-            variant = f"written {dtype} {self._seed}"
-            rows = cached_rows(teacher, self._rows, variant, lambda: sample(teacher, self._rows, self._seed))
+    def complete(
+        self,
+        teacher: PreTrainedModel,
+        share: tuple[int, int] = (0, 1),
+        wait: Callable[[], object] = lambda: None,
+        identity: str | None = None,
+    ) -> tuple[Rows, Rows]:
+        """The training and held-out rows, with the teacher's features if the objective needs them.
+
+        Processes that see one cache folder each give their (rank, world) as `share`, and a barrier as `wait`.
+        An `identity` stands for the teacher's weights, which are hashed otherwise.
+        """
+        if self.prepared is not None and self._options.objective == "finetune":
+            return Rows(self._rows, self.prepared.mask).split_at(self.training_rows)
+        device, config = teacher.device, teacher.config
+        model = (identity or weights_digest(teacher), config.to_json_string(), config._attn_implementation)
+        arithmetic = (device.type, teacher.dtype, ambient_dtype(device), torch.__version__)
+        maker = (
+            FeatureReader(teacher, self._rows) if self.prepared else Sampler(teacher, self._rows, self._seed)
+        )
+        rows = cached_rows(repr((self.fingerprint, model, arithmetic)), len(self._rows), maker, share, wait)
         return rows.split_at(self.training_rows)
 
 
 def evaluation_rows(options: RecipeOptions, tokenizer: PreTrainedTokenizerBase, length: int) -> Tensor | None:
     if not options.eval_file:
         return None
-    return scoring_windows(
-        read_file(options.eval_file, options.text_column, 1 << 16), tokenizer, length, WINDOWS
-    )
+    return scoring_windows(read_file(options.eval_file, options), tokenizer, length, WINDOWS)
 
 
-@torch.no_grad()
-def _features(teacher: PreTrainedModel, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    split = HeadSplit(teacher)
-    for batch in progress(rows.split(max(1, 1024 // rows.shape[1])), "Running the teacher", "batch"):
-        yield batch, split.run(teacher, {"input_ids": batch.to(teacher.device), "use_cache": False})[0]
+def _documents(options: RecipeOptions, passage_characters: int) -> Documents:
+    if options.train_file:
+        return read_file(options.train_file, options, passage_characters)
+    name, config, split = str(options.dataset_name), options.dataset_config_name, options.dataset_split
+    return read_dataset(name, config, split, options, passage_characters, options.streaming)

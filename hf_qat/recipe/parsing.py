@@ -3,25 +3,32 @@
 import argparse
 import difflib
 import inspect
-import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from pathlib import Path
+from decimal import Decimal
 from typing import Any, NoReturn
 
-import yaml
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
-from hf_qat.errors import QATError, first_line
+from hf_qat.errors import QATError
 from hf_qat.loading.config import QATConfig
+from hf_qat.recipe.config_file import read_config, read_value
 from hf_qat.recipe.settings import RecipeOptions, Settings
+
+# A flag on one side displaces the other side, where that comes from a config or a script's defaults.
+_ALTERNATIVES = [
+    ({"train_file"}, {"dataset_name", "dataset_config_name", "dataset_split", "streaming"}),
+    ({"train_tokens"}, {"max_minutes"}),
+    ({"text_column"}, {"prompt_column", "completion_column"}),
+]
 
 
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise QATError(f"{message}: see --help.")
+        raise QATError(f"{' '.join(message.split())}: see --help.")
 
 
 def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settings:
@@ -30,8 +37,8 @@ def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settin
     known = {action.dest for action in parser._actions} - {"help", "config"}
     given = _parse(parser, sys.argv[1:] if argv is None else argv, known)
     if (path := given.pop("config", None)) is not None:
-        given = {**_read_yaml(parser, path, known), **given}
-    given = {**defaults, **given}
+        given = _over(_read_yaml(parser, path, known, given.get("encoding")), given)
+    given = _over(defaults, given)
 
     def among(names: Iterable[str]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
@@ -41,6 +48,12 @@ def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settin
     if not given.get("output_dir"):
         raise QATError("No output folder is named: pass --output_dir.")
     return Settings(options, quantization, among(field.name for field in fields(TrainingArguments)), given)
+
+
+def _over(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    sides = [*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)]
+    displaced = {name for ours, theirs in sides if any(map(stronger.get, ours)) for name in theirs}
+    return {**{name: value for name, value in weaker.items() if name not in displaced}, **stronger}
 
 
 def _make_parser() -> _Parser:
@@ -74,12 +87,18 @@ def _make_parser() -> _Parser:
     grid.add_argument("--lora_rank", type=int, help="The rank of the update in lora mode.")
     for action in parser._actions:
         action.default = argparse.SUPPRESS  # so that only what was given is seen
+        if action.type is int:
+            action.type = _whole_number
+        elif action.type is string_to_bool:
+            action.type = _truth
         if action.dest in hidden:
             action.help = argparse.SUPPRESS
     return parser
 
 
 def _parse(parser: _Parser, argv: Sequence[str], known: set[str]) -> dict[str, Any]:
+    if empty := [word for word in argv if word.endswith("=--")]:  # argparse would make it an empty list
+        raise QATError(f"{empty[0]!r} has no value: give one.")
     given, unknown = parser.parse_known_args(argv)
     if unknown:
         name = unknown[0].partition("=")[0]
@@ -87,28 +106,24 @@ def _parse(parser: _Parser, argv: Sequence[str], known: set[str]) -> dict[str, A
     return vars(given)
 
 
-def _read_yaml(parser: _Parser, path: str, known: set[str]) -> dict[str, Any]:
+def _read_yaml(parser: _Parser, path: str, known: set[str], encoding: str | None) -> dict[str, Any]:
     """Values go through the flags' own converters, so `1e-5` means the same in both places."""
-    try:
-        entries = yaml.safe_load(Path(path).read_bytes()) or {}
-    except OSError as error:
-        raise QATError(f"The config {path} cannot be read ({error.strerror}): check the path.") from error
-    except yaml.YAMLError as error:
-        raise QATError(f"{path} is not valid YAML ({' '.join(str(error).split())}): correct it.") from error
-    if not isinstance(entries, dict):
-        raise QATError(f"{path} holds no settings: write one `key: value` to a line.")
-    argv = []
-    for key, value in entries.items():
+    lists = {action.dest for action in parser._actions if action.nargs == "+"}
+    given = {}
+    for key, (place, value) in read_config(path, encoding).items():
         if key not in known:
-            raise QATError(f"{path} has the unknown key {key!r}: {_suggestion(str(key), known, '')}.")
-        if isinstance(value, list):
-            argv += [f"--{key}", *map(str, value)] if value else []
-        elif value is not None:
-            argv.append(f"--{key}={json.dumps(value) if isinstance(value, dict) else value}")
-    try:
-        return _parse(parser, argv, known)
-    except QATError as error:
-        raise QATError(f"In {path}, {error}") from error
+            raise QATError(f"{place} has the unknown key {key[:60]!r}: {_suggestion(key[:60], known, '')}.")
+        if value == []:
+            continue
+        if isinstance(value, list) and key not in lists:
+            raise QATError(f"{place} gives {key} a list: write one value.")
+        words = [value] if isinstance(value, str) else value
+        try:
+            values = [_parse(parser, [f"--{key}={word}"], known)[key] for word in words]
+        except QATError as error:
+            raise QATError(f"In {place}, {error}") from error
+        given[key] = [item for each in values for item in each] if key in lists else values[0]
+    return given
 
 
 def _suggestion(name: str, known: set[str], prefix: str) -> str:
@@ -116,12 +131,26 @@ def _suggestion(name: str, known: set[str], prefix: str) -> str:
     return f"use {prefix}{close[0]} if you meant that, or see --help" if close else "see --help"
 
 
+def _whole_number(text: str) -> int:
+    """Budgets are often written as `1e6`, and programs write `4.0`."""
+    if re.fullmatch(r"\s*[-+]?\d[\d_]{0,24}(\.0|(\.\d{1,9})?[eE]\+?\d\d?)?\s*", text):
+        number = Decimal(text)
+        if number == int(number):
+            return int(number)
+    raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a whole number, such as 4, 65536 or 1e6")
+
+
+def _truth(text: str) -> bool:
+    word = text.strip().lower()
+    return word == "on" if word in ("on", "off") else string_to_bool(word)
+
+
 def _number_or_word(text: str) -> int | str:
-    return int(text) if text.removeprefix("-").isdecimal() else text
+    return text.strip().lower() if text.strip().isalpha() else _whole_number(text)
 
 
 def _mapping(text: str) -> Any:
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError(f"not JSON or YAML ({first_line(error)})") from error
+        return read_value(text, "the value")
+    except QATError as error:
+        raise argparse.ArgumentTypeError(str(error).rpartition(": ")[0]) from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError
 from hf_qat.loading.config import QATConfig
 
@@ -26,15 +27,15 @@ def _option(help: str, default: Any = None) -> Any:
 
 
 @dataclass
-class RecipeOptions:
+class RecipeOptions(Reading):
     """The recipe's own flags."""
 
     model_name_or_path: str = _option("A causal language model: a folder or a Hub id.")
-    train_file: str | None = _option("A .txt or .jsonl file. Without data, the model writes its own.")
+    train_file: str | None = _option("A file, folder or glob. Without data, the model writes its own.")
     dataset_name: str | None = _option("A data set on the Hub or on disk, in place of --train_file.")
     dataset_config_name: str | None = _option("The data set's configuration.")
     dataset_split: str = _option("The data set's split.", "train")
-    text_column: str | None = _option("The column that holds the text, if it is not clear.")
+    streaming: bool = _option("Download only as much of --dataset_name as is used.", False)
     eval_file: str | None = _option("Text to report scores on. It never steers the run.")
     train_tokens: int | None = _option("Distinct training tokens. The effort of every stage follows it.")
     max_minutes: float | None = _option("Sets --train_tokens to what should take this long here.")
@@ -55,12 +56,16 @@ class RecipeOptions:
             raise QATError("No model is named: pass --model_name_or_path with a folder or a Hub id.")
         if self.train_file and self.dataset_name:
             raise QATError("--train_file and --dataset_name are both given: keep one.")
-        if not self.dataset_name and (self.dataset_config_name or self.dataset_split != "train"):
+        if not self.dataset_name and (
+            self.dataset_config_name or self.dataset_split != "train" or self.streaming
+        ):
             raise QATError(
-                "--dataset_config_name and --dataset_split need --dataset_name: add it or drop them."
+                "--dataset_config_name, --dataset_split and --streaming need --dataset_name: add it."
             )
-        if self.text_column and not (self.has_data or self.eval_file):
-            raise QATError("--text_column has no data to apply to: add --train_file or --dataset_name.")
+        super().__post_init__()
+        # --encoding may be meant for the config.
+        if (flags := self.reading_flags().keys() - {"encoding"}) and not (self.has_data or self.eval_file):
+            raise QATError(f"--{min(flags)} has no data to apply to: add --train_file or --dataset_name.")
         if self.objective == "finetune" and not self.has_data:
             raise QATError("--objective finetune needs data: add --train_file or --dataset_name.")
         if self.max_minutes is not None and self.train_tokens is not None:

@@ -1,65 +1,72 @@
-import json
 import re
 
 import pytest
+import torch
 
-from hf_qat.data.documents import read_dataset, read_file
-from hf_qat.data.rows import scoring_windows, split_into_rows
+from hf_qat.data.documents import read_file
+from hf_qat.data.overlap import overlap
+from hf_qat.data.rows import scoring_text, scoring_windows
 from hf_qat.errors import QATError
 from tests import tiny
+from tests.data.samples import prepared, write
 
-DOCUMENTS = [f"<{index}> " * 12 for index in range(60)]
-
-
-def write_jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
+DOCUMENTS = [f"<{index}> a " * 8 for index in range(60)]
 
 
-@pytest.mark.parametrize("kind", ["txt", "jsonl", "dataset"])
-def test_whole_documents_are_held_out(kind, tmp_path):
-    if kind == "txt":
-        (tmp_path / "a [1].txt").write_text("\n\n".join(DOCUMENTS))
-        documents = read_file(str(tmp_path / "a [1].txt"), None, 32)
-    else:
-        path = write_jsonl(tmp_path / "train.jsonl", [{"id": 1, "body": text} for text in DOCUMENTS])
-        documents = (
-            read_file(path, None, 32) if kind == "jsonl" else read_dataset(str(tmp_path), None, "train", None)
-        )
-    tokenizer = tiny.tokenizer()
-    parts = split_into_rows(documents, tokenizer, 32, 40, seed=0)
-    training, held_out = (set(re.findall(r"<\d+>", tokenizer.decode(rows.flatten()))) for rows in parts)
-    assert parts[0].shape == (40, 32)
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a [1].txt", "\n\n".join(DOCUMENTS)), ("a.jsonl", [{"id": 1, "body": text} for text in DOCUMENTS])],
+    ids=["txt", "jsonl"],
+)
+def test_whole_documents_are_held_out(name, content, tmp_path):
+    rows = prepared(write(tmp_path / name, content), rows=40)
+    training, held_out = (
+        set(re.findall(r"<\d+>", tiny.tokenizer().decode(part.flatten()))) for part in rows.tokens.split(40)
+    )
+    assert rows.training.rows == 40
     assert training and held_out and not training & held_out
 
 
-def test_too_little_data_is_refused(tmp_path):
-    path = write_jsonl(tmp_path / "one.jsonl", [{"text": "long " * 100}])
+def test_too_little_data_is_refused_and_leaves_nothing(tmp_path, cache):
     with pytest.raises(QATError, match="one training row and one held-out row"):
-        split_into_rows(read_file(path, None, 32), tiny.tokenizer(), 32, None, seed=0)
+        prepared(write(tmp_path / "one.jsonl", [{"text": "long " * 100}]))
+    assert not list(cache.iterdir())
 
 
-def test_an_unclear_text_column_is_asked_for(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "a", "answer": "b"}])
-    with pytest.raises(QATError, match=r"--text_column with one of \['question', 'answer'\]"):
-        read_file(path, None, 32)
-    assert read_file(path, "answer", 32)[0] == "b"
+def test_a_small_budget_tokenizes_little_and_draws_from_everywhere(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", [{"text": text} for text in tiny.sentences(20_000)])
+    tokenizer, characters = tiny.tokenizer(), []
+    encode = type(tokenizer).__call__
+
+    def counting(self, text, **options):
+        characters.append(len("".join(text)))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", counting)
+    rows = prepared(path, rows=40, tokenizer=tokenizer)
+    assert 40 * 32 < sum(characters) < 3 * rows.tokens.numel()
+    days = map(int, re.findall(r"day (\d+)\.", tokenizer.decode(rows.tokens.flatten())))
+    assert {day // 5000 for day in days} == {0, 1, 2, 3}
 
 
 def test_windows_span_the_whole_text(tmp_path):
-    text = "\n\n".join(tiny.sentences(50))
-    (tmp_path / "a.txt").write_text(text)
-    tokenizer = tiny.tokenizer()
-    windows = scoring_windows(read_file(str(tmp_path / "a.txt"), None, 100), tokenizer, 20, 3)
+    text, tokenizer = "\n\n".join(tiny.sentences(50)), tiny.tokenizer()
+    documents = read_file(write(tmp_path / "a.txt", text), None, 100)
+    assert tokenizer.decode(scoring_text(documents, tokenizer)) == text
     middle = (len(text) - 20) // 2
-    assert tokenizer.batch_decode(windows) == [text[:20], text[middle : middle + 20], text[-20:]]
+    windows = tokenizer.batch_decode(scoring_windows(documents, tokenizer, 20, 3))
+    assert windows == [text[:20], text[middle : middle + 20], text[-20:]]
 
 
 def test_token_ids_are_used_as_they_are(tmp_path):
     rows = tiny.tokens(10, 8).tolist()
-    documents = read_file(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows]), None, 32)
-    training, held_out = split_into_rows(documents, tiny.tokenizer(), 8, None, seed=0)
-    assert sorted(training.tolist() + held_out.tolist()) == sorted(rows)
-    foreign = read_file(write_jsonl(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), None, 32)
-    with pytest.raises(QATError, match="Row 1 of"):
-        split_into_rows(foreign, tiny.tokenizer(), 8, None, seed=0)
+    made = prepared(write(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows]), 8)
+    assert sorted(made.tokens.tolist()) == sorted(rows)
+    with pytest.raises(QATError, match=r"b\.jsonl, line 1 has ids that the model's tokenizer lacks"):
+        prepared(write(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), 8)
+
+
+def test_overlap_is_the_share_of_repeated_runs():
+    training, other = tiny.tokens(4, 32, seed=1), tiny.tokens(3, 32, seed=2)
+    assert overlap(training, other) == 0
+    assert overlap(training, torch.cat([other, training[:1]])) == 0.25

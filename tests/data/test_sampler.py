@@ -2,7 +2,6 @@ import pytest
 import torch
 from transformers import OpenAIGPTConfig, OpenAIGPTLMHeadModel
 
-from hf_qat.data.cache import TEACHER_FEATURES, cached_rows
 from hf_qat.data.sampler import FREE, make_prompts, sample
 from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
@@ -34,24 +33,6 @@ def test_a_chat_model_also_writes_chats():
     tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     openings = [tokenizer.decode(row[row != FREE]) for row in make_prompts(tokenizer, 8, 32, seed=0)]
     assert openings.count("[user]") == 4
-
-
-def test_the_cache_is_reused_until_the_teacher_changes(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path))
-    model, prompts, made = tiny.build("llama"), make_prompts(tiny.tokenizer(), 3, 8, seed=0), []
-
-    def make():
-        made.extend(sample(model, prompts, seed=0))
-        return made[-1:]
-
-    cached_rows(model, prompts, "", make)
-    _, later = cached_rows(model, prompts, "", make).split_at(2)
-    assert len(made) == 1
-    assert torch.equal(later[0]["input_ids"], made[0][0][2])
-    assert torch.equal(later[0][TEACHER_FEATURES], made[0][1][2].half())
-    model.model.norm.weight.detach()[0] += 1
-    cached_rows(model, prompts, "", make)
-    assert len(made) == 2
 
 
 def test_a_model_that_ignores_the_cache_is_refused():

@@ -18,7 +18,7 @@ CASES = [
     ("--train_file missing.txt", "missing.txt does not exist"),
     ("--eval_file missing.txt", "missing.txt does not exist"),
     ("--train_file short.txt", "one training row and one held-out row"),
-    ("--train_file broken.jsonl", "broken.jsonl could not be read"),
+    ("--train_file broken.jsonl", "broken.jsonl, line 2 is not valid JSON"),
     ("--dataset_name nobody/nothing", "--dataset_name"),
     ("--train_file short.txt --dataset_name x", "keep one"),
     ("--objective finetune", "needs data"),
@@ -66,6 +66,7 @@ def workplace(source, tmp_path, monkeypatch):
     shutil.copytree(source("bert"), "encoder")
     config = json.loads(Path("foreign/config.json").read_text())
     Path("occupied").mkdir()
+    Path("cache").mkdir()
     for name, content in {
         "foreign/config.json": json.dumps(
             {**config, "quantization_config": {"quant_method": "gptq", "bits": 4}}

@@ -1,0 +1,1 @@
+"""From the bytes of a file to its documents. `data.documents` is the way in."""

@@ -1,0 +1,91 @@
+"""Reads CSV and TSV a row at a time. Every cell stays text, so that `NA` and `007` are not lost."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from hf_qat.data.examples import Record
+from hf_qat.data.readers.cells import plain_name
+from hf_qat.data.readers.csv_header import ONE_COLUMN, filled_width, find_header, quoting
+from hf_qat.data.readers.limits import ROW_CHARACTERS, too_long
+from hf_qat.data.readers.reading import Reading
+from hf_qat.data.tally import Tally
+from hf_qat.errors import QATError
+
+_SAMPLED_LINES = 200
+_SAMPLED_CHARACTERS = 1 << 20
+
+
+def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))
+    lines = _lines(chunks, name)
+    sample = _sample(lines)
+    if not any(line.strip() for line in sample):
+        return
+    header = find_header(sample, name, reading)
+    if header.delimiter != ONE_COLUMN:
+        tally.found(name, f"separated by {header.delimiter!r}")
+    tally.found(name, f"header on line {header.line}")
+    names, width = _distinct(header.cells), header.width
+    repeated = list(map(plain_name, header.cells))
+    place, size = f"{name}, line {header.line + 1}", 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in islice(chain(sample, lines), header.line, None):
+            if (size := size + len(line)) > ROW_CHARACTERS:
+                raise too_long(place)
+            yield line
+
+    reader = csv.reader(
+        measured(),
+        delimiter=header.delimiter,
+        quotechar=quoting(reading),
+        skipinitialspace=header.is_padded,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            if size < 4096 and all(a == plain_name(b) for a, b in zip(repeated, cells or [""], strict=False)):
+                tally.count("dropped for repeating the header", place)
+            elif filled := filled_width(cells):
+                if filled > len(names) or len(cells) < width:
+                    raise QATError(
+                        f"{place} has {len(cells)} cell(s) where the header has {width}: quote the cells "
+                        "that hold separators or line breaks, or pass --delimiter."
+                    )
+                yield place, dict(zip(names, cells, strict=False))
+            place, size = f"{name}, line {header.line + reader.line_num + 1}", 0
+    except csv.Error as error:
+        raise QATError(
+            f"{place} has a stray or unclosed quotation mark: correct it, or pass --literal_quotes if this "
+            "file never quotes its cells."
+        ) from error
+
+
+def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+    rest, count = "", 0
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split("\n")
+        yield from (line + "\n" for line in whole)
+        count += len(whole)
+        if len(rest) > ROW_CHARACTERS:
+            raise too_long(f"{name}, line {count + 1}")
+    yield rest
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        if len(sample) == _SAMPLED_LINES or size > _SAMPLED_CHARACTERS:
+            break
+    return sample
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Columns of one name are numbered, so that neither is taken unasked."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names, 1)]

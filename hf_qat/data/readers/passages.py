@@ -1,0 +1,28 @@
+"""Cuts running text into passages, the documents of a text file."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+# A paragraph's end, a line's, a word's.
+_BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n", r"\n", r"\S(?= )")]
+_LONGEST = 8
+"""How far a passage runs on to reach a break, in its usual sizes."""
+
+
+def passages(chunks: Iterable[str], characters: int) -> Iterator[str]:
+    """Joined, they are the text again. Where they end does not depend on where the chunks do."""
+    text, reach, used = "", _LONGEST * characters, len(_BREAKS)
+    for chunk in chain(chunks, [None]):
+        text, start = text + (chunk or ""), 0
+        while len(text) - start > (0 if chunk is None else reach):
+            # The end of the text is as good a break as the last one, so a final paragraph stays whole.
+            breaks = _BREAKS if len(text) - start > reach else _BREAKS[: used + 1]
+            end = start + reach
+            for strength, pattern in enumerate(breaks):
+                if match := pattern.search(text, start + characters - 1, end):
+                    end, used = match.end(), strength
+                    break
+            yield text[start:end]
+            start = end
+        text = text[start:]
