@@ -1,10 +1,11 @@
 """Perplexity, KL and top-1 agreement against a float model, in fp32."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
@@ -14,6 +15,7 @@ from hf_qat.log import progress
 
 WINDOWS = 16
 WINDOW_LENGTH = 512
+IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -25,35 +27,54 @@ class Scores:
 
 
 class Reference:
-    """What the float model makes of some rows. It keeps features, not logits, and outlives the model."""
+    """What the float model makes of some rows. It keeps features, not logits, and outlives the model.
 
-    def __init__(self, model: PreTrainedModel, rows: Tensor) -> None:
+    Args:
+        mask: `[rows, length]`, true for the tokens that count. The scores are of the predictions of those.
+        shared: Each rank of `torch.distributed` runs a share of the rows. All must call, and get one result.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, rows: Tensor, mask: Tensor | None = None, shared: bool = False
+    ) -> None:
         self.rows = rows
-        self._features, self.head = _run(model, rows, "Running the float model")
+        self._shared = shared and torch.distributed.is_available() and torch.distributed.is_initialized()
+        own = slice(None)
+        if self._shared:
+            own = slice(torch.distributed.get_rank(), None, torch.distributed.get_world_size())
+        targets = next_tokens(rows, mask)[own]
+        # A row's last position has no next token, but two models can still be compared on it.
+        self._counted = torch.ones_like(targets).bool() if mask is None else targets != IGNORED_LABEL
+        self._own_rows, self._targets = rows[own], targets[self._counted]
+        self._features, self.head = run_to_head(
+            model, self._own_rows, self._counted, "Running the float model"
+        )
 
     def own_scores(self) -> Scores:
         return self._compare(self._features, self.head)
 
     def score(self, model: PreTrainedModel, label: str = "Scoring") -> Scores:
-        return self._compare(*_run(model, self.rows, label))
+        return self._compare(*run_to_head(model, self._own_rows, self._counted, label))
 
     @torch.no_grad()
     def _compare(self, features: Tensor, head: Head) -> Scores:
-        kl = loss = agreed = 0.0
-        # A row's last position has no next token to be scored on.
-        targets = self.rows.roll(-1, 1).index_fill(1, torch.tensor([self.rows.shape[1] - 1]), -100).flatten()
-        size = head.tokens_per_chunk(features)
-        chunks = zip(self._features.split(size), features.split(size), targets.split(size), strict=True)
-        for theirs, ours, target in chunks:
-            actual = head.logits(ours).log_softmax(-1)
-            expected = actual if head is self.head else self.head.logits(theirs).log_softmax(-1)
-            require_same_classes(expected.shape[-1], actual.shape[-1])
-            loss += float(torch.nn.functional.nll_loss(actual, target.to(actual.device), reduction="sum"))
-            agreed += float((actual.max(-1).indices == expected.max(-1).indices).sum())
-            kl += float((expected - actual).mul_(expected.exp()).sum())
-        mean_loss = loss / (self.rows.numel() - len(self.rows))
-        perplexity = math.inf if mean_loss > 700 else math.exp(mean_loss)
-        return Scores(kl / len(features), perplexity, agreed / len(features))
+        from hf_qat.metrics import KL, Perplexity, Top1Agreement  # `evaluate` takes seconds to import
+
+        kl, perplexity, agreement = KL(), Perplexity(), Top1Agreement()
+        is_own, size = head is self.head, head.tokens_per_chunk(features)
+        chunks = zip(*(part.split(size) for part in (self._features, features, self._targets)), strict=True)
+        with computing_in(torch.float32, features.device):
+            for theirs, ours, targets in chunks:
+                actual = head.logits(ours)
+                perplexity.add_batch(predictions=actual, references=targets, shift=False)
+                if not is_own:
+                    expected = self.head.logits(theirs)
+                    kl.add_batch(predictions=actual, references=expected)
+                    agreement.add_batch(predictions=actual, references=expected)
+        scores = {kl.key: 0.0, agreement.key: 1.0}
+        for metric in [perplexity] if is_own else [perplexity, kl, agreement]:
+            scores |= metric.compute(shared=self._shared)
+        return Scores(**scores)
 
 
 def require_same_classes(teacher: int, student: int) -> None:
@@ -69,12 +90,33 @@ def context_limit(config: object) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
+def next_tokens(rows: Tensor, mask: Tensor | None) -> Tensor:
+    """For each position, the token that it should predict, if that one counts."""
+    labels = rows.long() if mask is None else rows.long().where(mask.to(rows.device), IGNORED_LABEL)
+    return nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
+
+
 @torch.no_grad()
-def _run(model: PreTrainedModel, rows: Tensor, label: str) -> tuple[Tensor, Head]:
-    model.eval()
-    split, parts = HeadSplit(model), []
-    with computing_in(torch.float32, model.device):
-        for batch in progress(rows.split(max(1, 1024 // rows.shape[1])), label, "batch"):
+def run_to_head(model: PreTrainedModel, rows: Tensor, counted: Tensor, label: str) -> tuple[Tensor, Head]:
+    """The features of the counted positions, and the head that turns them into logits."""
+    if not len(rows):  # the head is still needed
+        rows, counted = rows.new_ones(1, 2), counted.new_zeros(1, 2)
+    size, parts = max(1, 1024 // rows.shape[1]), []
+    with evaluating(model), computing_in(torch.float32, model.device):
+        split = HeadSplit(model)
+        batches = list(zip(rows.split(size), counted.split(size), strict=True))
+        for batch, wanted in progress(batches, label, "batch"):
             features, head = split.run(model, {"input_ids": batch.to(model.device), "use_cache": False})
-            parts.append(features.flatten(0, 1))
-    return torch.cat(parts), head
+            parts.append(features[wanted.to(features.device)])
+    return torch.cat(parts), head.detached()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

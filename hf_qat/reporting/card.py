@@ -1,52 +1,33 @@
 """The model card of a finished run."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import ModelCardData
-from huggingface_hub.repocard import metadata_load
-from transformers.utils import cached_file
-
+from hf_qat.formats import card
 from hf_qat.formats.manifest import Manifest
-from hf_qat.reporting.table import Result, results_table
+from hf_qat.reporting.run import Run
+from hf_qat.reporting.table import Result, results_rows
 
-_CARD = """\
----
-{metadata}
----
 
-# {name} in {widths}
-
-Quantization-aware training by hf_qat made this model from {name}. The files hold exactly the integer codes
-and scales that were scored below.
-
-## Use
-
-```python
-{imports}from transformers import pipeline
-
-generate = pipeline("text-generation", model="<this model's folder or Hub id>")
-```
-
-{needs}
-`hf_qat.load_packed` keeps the weights packed in memory.
-
-## Results
-
-Scored on {text}. KL is from the float model, in nats per token. The files hold the {kept} model.
-
-{table}
-
-## Settings
-
-{fence}json
-{settings}
-{fence}
-"""
+def write_run_card(folder: Path, manifest: Manifest | None, run: Run) -> None:
+    """`manifest` is None for a float baseline."""
+    scores = run.result.scores
+    outcome = card.Outcome(
+        source=run.source,
+        objective=run.objective,
+        scored_on=run.scored_on,
+        window_length=run.window_length,
+        kept=run.kept,
+        table=results_rows(run.results),
+        metrics={"perplexity": scores.perplexity} if run.is_baseline else asdict(scores),
+        gates=list(map(str, run.gates)),
+        script=run.script,
+        settings=run.settings,
+        exports=run.exports,
+    )
+    card.write_card(folder, manifest, outcome)
 
 
 def write_card(
@@ -57,42 +38,14 @@ def write_card(
     text: str,
     settings: Mapping[str, Any],
 ) -> None:
-    base = manifest.base_model or "a float model"
-    on_hub = bool(manifest.base_model) and not Path(base).exists()
-    bits = sorted({scheme.bits for scheme in manifest.schemes.values()})
-    ancestry: dict[str, Any] = {"base_model": base, "base_model_relation": "quantized"} if on_hub else {}
-    metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="text-generation",
-        tags=["hf_qat", "quantization-aware-training", *(f"int{width}" for width in bits)],
-        **ancestry,
-        **_licence(base),
+    length = settings.get("max_length", 512)
+    run = Run(
+        str(manifest.base_model),
+        settings["objective"],
+        list(results),
+        kept,
+        text,
+        length,
+        settings=dict(settings),
     )
-    is_stock = manifest.layout == "compressed-tensors"
-    settings_text = json.dumps(settings, indent=2)
-    card = _CARD.format(
-        metadata=metadata.to_yaml(),
-        name=_as_text(base if on_hub else Path(base).name),
-        widths=" and ".join(f"INT{width}" for width in bits),
-        imports="" if is_stock else "import hf_qat\n",
-        needs=f"Loading needs the `{'compressed-tensors' if is_stock else 'hf_qat'}` package.",
-        text=_as_text(text),
-        kept=kept,
-        table=results_table(results),
-        fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings_text))]),
-        settings=settings_text,
-    )
-    (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-def _as_text(words: str) -> str:
-    """Character references mean the same in Markdown, HTML and templates: the character itself."""
-    return re.sub(r"[^\w ,./-]|\b_|_\b", lambda match: f"&#{ord(match[0])};", words)
-
-
-def _licence(model: str) -> dict[str, Any]:
-    try:
-        metadata = metadata_load(cached_file(model, "README.md")) or {}
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
-        return {}
-    return {key: metadata[key] for key in ("license", "license_name", "license_link") if key in metadata}
+    write_run_card(folder, manifest, run)

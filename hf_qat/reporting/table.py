@@ -1,5 +1,6 @@
 """The table of results that closes a run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,12 +16,21 @@ class Result:
 
 
 def results_table(results: Sequence[Result]) -> str:
-    rows = [("Model", "Weights", "Perplexity", "KL", "Same top token")]
+    return markdown_table(results_rows(results))
+
+
+def results_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
+    """With a header."""
+    rows: list[tuple[str, ...]] = [("Model", "Weights", "Perplexity", "KL", "Same top token")]
     for result in results:
         scores = result.scores
         figures = (f"{scores.perplexity:.2f}", f"{abs(scores.kl):.4f}", f"{scores.top1_agreement:.1%}")
         rows.append((result.stage, megabytes(result.weight_bytes), *figures))
-    return markdown_table(rows)
+    return rows
+
+
+def change(value: float, before: float) -> str:
+    return f"{value / before - 1:+.2%}" if math.isfinite(value / before) else "not finite"
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
