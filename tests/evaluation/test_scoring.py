@@ -18,3 +18,14 @@ def test_scores_match_plain_arithmetic(architecture, prepare):
     same = tiny.logits(original, rows).argmax(-1) == tiny.logits(model, rows).argmax(-1)
     assert scores.top1_agreement == pytest.approx(same.float().mean().item())
     assert reference.own_scores().kl == 0
+
+
+def test_a_mask_scores_only_the_predictions_of_its_tokens(prepare):
+    original, model, rows = tiny.build("llama"), prepare().train(), tiny.tokens(4, 16)
+    mask = tiny.tokens(4, 16, seed=2) > 128
+    scores = Reference(original, rows, mask).score(model)
+    assert model.training
+    loss = model(input_ids=rows, labels=rows.where(mask, -100)).loss
+    expected, actual = (tiny.logits(m, rows)[:, :-1][mask[:, 1:]].log_softmax(-1) for m in (original, model))
+    assert scores.perplexity == pytest.approx(loss.exp().item(), 1e-4)
+    assert scores.kl == pytest.approx((expected.exp() * (expected - actual)).sum(-1).mean().item(), 1e-4)

@@ -1,22 +1,67 @@
-from huggingface_hub import ModelCard
+import shlex
 
-from hf_qat.evaluation.scoring import Scores
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
 from hf_qat.formats.manifest import Manifest
 from hf_qat.grid.scheme import Scheme
-from hf_qat.reporting.card import write_card
-from hf_qat.reporting.table import Result
+from hf_qat.recipe import parse_settings
+from hf_qat.reporting import write_run_card
+from tests.reporting import runs
 
 
-def test_users_text_stays_text_and_the_licence_carries_over(tmp_path):
-    base = tmp_path / "[a](b) {{ 1 }}"
-    base.mkdir()
-    (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
-    manifest = Manifest("packed", {"layer": Scheme(4, 32)}, {}, {}, "float32", str(base))
-    results = [Result("trained", 1_000_000, Scores(0.25, 20.0, 0.5))]
-    write_card(tmp_path, manifest, results, "trained", "<b>.txt", {"run_name": "```"})
+def manifest(base):
+    return Manifest("packed", {"layer": Scheme(4, 32)}, {}, {}, "float32", str(base))
 
-    card = ModelCard.load(tmp_path / "README.md")
-    assert (card.data.license, card.data.base_model) == ("apache-2.0", None)
-    assert not [raw for raw in ("<b>", "[a]", "{{", str(tmp_path)) if raw in card.content]
-    assert '````json\n{\n  "run_name": "```"\n}\n````' in card.text
-    assert "| trained |  1.0 MB |      20.00 | 0.2500 |          50.0% |" in card.text
+
+def parsed(folder):
+    card = ModelCard.load(folder / "README.md")
+    return card, MarkdownIt().enable("table").parse(card.text)
+
+
+def test_results_are_in_the_metadata_and_the_command_parses_to_the_settings(tmp_path):
+    run = runs.plain()
+    run.settings.update(symmetric=False, modules_to_not_convert=["a", "b c"], learning_rate=1e-5)
+    write_run_card(tmp_path, manifest("org/model"), run)
+    card, tokens = parsed(tmp_path)
+    measured = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert measured == {"perplexity": 21.0, "kl": 0.0625, "top1_agreement": 0.875}
+    assert "max_size missed: 100.0 MB against a limit of 90.0 MB" in card.text and "model.gguf" in card.text
+
+    words = shlex.split(next(token.content for token in tokens if token.info == "bash").replace("\\\n", ""))
+    assert words[:3] == ["accelerate", "launch", "recipes/int4.py"]
+    assert parse_settings(words[3:]).given == {**run.settings, "output_dir": "out"}
+
+
+def test_ancestor_and_licence_pass_down_a_chain_of_local_runs(tmp_path):
+    source, baseline, int4 = folders = [tmp_path / name for name in ("source", "baseline", "int4")]
+    for folder in folders:
+        folder.mkdir()
+    (source / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: [org/model]\n---\n")
+    write_run_card(baseline, None, runs.plain(source=str(source), is_baseline=True, objective="finetune"))
+    write_run_card(int4, manifest(baseline), runs.plain(source=str(baseline)))
+    for folder, relation in (baseline, "finetune"), (int4, "quantized"):
+        data = parsed(folder)[0].data
+        assert (data.license, data.base_model, data.base_model_relation) == (
+            "apache-2.0",
+            "org/model",
+            relation,
+        )
+    assert "int4" not in parsed(baseline)[0].data.tags
+
+
+@pytest.mark.parametrize("is_baseline", [False, True])
+def test_markup_stays_text_and_nothing_private_is_written(is_baseline, tmp_path):
+    run = runs.awkward()
+    write_run_card(tmp_path, None if is_baseline else manifest(run.source), run)
+    card, tokens = parsed(tmp_path)
+    assert not [secret for secret in runs.PRIVATE if secret in card.content]
+    assert card.data.eval_results[0].dataset_name.startswith(runs.MARKUP) and card.data.base_model is None
+
+    inline = [child for token in tokens for child in token.children or []]
+    assert not {child.type for child in inline} & {"html_inline", "link_open", "image"}
+    assert sum(runs.MARKUP in child.content for child in inline if child.type == "text") == 4
+    fences = [token for token in tokens if token.type == "fence"]
+    assert [fence.info for fence in fences] == ["python", "bash"]
+    assert runs.MARKUP in shlex.split(fences[1].content)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from hf_qat.evaluation.samples import generate_samples
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("architecture", "template", "framed"),
+    [
+        ("gpt2", None, "{}"),
+        ("llama", "Q: {{ messages[0].content }}{{ ' A:' if add_generation_prompt }}", "Q: {} A:"),
+        ("llama", "{{ 'too long ' * 9 }}{{ messages[0].content }}", "{}"),
+        ("llama", "{{ raise_exception('no system message') }}", "{}"),
+    ],
+)
+def test_the_batch_gives_each_prompt_its_own_greedy_text(architecture, template, framed):
+    model, tokenizer = tiny.build(architecture), tiny.tokenizer()
+    tokenizer.chat_template = template
+    model.generation_config.update(do_sample=True, repetition_penalty=2.0)
+    samples = generate_samples(model, tokenizer)
+    assert len(samples) == 4
+    for prompt, text in samples:
+        tokens, new = tokenizer(framed.format(prompt))["input_ids"], []
+        while len(new) < 16 and tokenizer.eos_token_id not in new:
+            new.append(int(tiny.logits(model, torch.tensor([tokens + new]))[0, -1].argmax()))
+        assert text == tokenizer.decode(new, skip_special_tokens=True)
