@@ -37,8 +37,8 @@ _SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorizatio
 _SECRET = re.compile(
     r"\b(hf|api_org)_[A-Za-z0-9]{20,}|(?<=://)[^\s/@]+(?=@)|(?<=token=)[^\s&,]+|(?<=Bearer )\S+"
 )
-_ROOT = r"(?:file://|~[\\/]|[A-Za-z]:[\\/]|\\\\|/)"
-_PATH_IN_TEXT = re.compile(rf"(?<![\w./\\*<\]}})-]){_ROOT}/?(?:[^\s/\\\"'<>,;]+[/\\]+)+")
+_ROOT = r"(?:file:///?|(?<!:)//|~[\\/]|[A-Za-z]:[\\/]|\\\\|/)"
+_PATH_IN_TEXT = re.compile(rf"(?<![\w./\\*<\]}})-]){_ROOT}(?:[^\s/\\\"'<>,;]+[/\\]+)+")
 
 
 @dataclass(frozen=True)
