@@ -2,32 +2,44 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_qat.commands import Parser
 from hf_qat.data.documents import read_file
-from hf_qat.data.rows import scoring_windows
+from hf_qat.data.rows import scoring_text, scoring_windows
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOWS, Reference
+from hf_qat.evaluation.windows import strided_windows
 from hf_qat.formats.folder import weight_bytes
 from hf_qat.kernels.device import default_device
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.loading.load import load_float, load_packed
-from hf_qat.recipe.source import open_source
+from hf_qat.recipe.source import Source, open_source
 from hf_qat.reporting.table import Result, results_table
 
 
 def main(argv: Sequence[str]) -> None:
     parser = scoring_parser("eval", required=True)
+    parser.add_argument(
+        "--stride", type=int, help="score the whole text, in windows that start this far apart"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
-    reference, model = results = score(arguments)
+    scoring = Scoring(arguments, arguments.stride)
+    reference = Reference(scoring.load_reference(), scoring.rows, scoring.mask)
+    original, model = results = scoring.results(reference, scoring.load_model())
     if arguments.json:
-        figures = {"weight_bytes": model.weight_bytes, "reference_perplexity": reference.scores.perplexity}
-        print(json.dumps({**asdict(model.scores), **figures}))
+        figures = {
+            **asdict(model.scores),
+            "weight_bytes": model.weight_bytes,
+            "reference_perplexity": original.scores.perplexity,
+        }
+        print(json.dumps({key: value if math.isfinite(value) else None for key, value in figures.items()}))
     else:
         print(results_table(results))
 
@@ -38,29 +50,50 @@ def scoring_parser(command: str, required: bool) -> Parser:
     parser.add_argument("--reference", required=required, help="the float model")
     parser.add_argument("--text", required=required, help="a file to score on")
     parser.add_argument("--text_column", help="the column that holds the text")
-    parser.add_argument("--windows", type=int, default=WINDOWS, help="how many, spread evenly over the text")
+    parser.add_argument("--windows", type=int, help=f"how many, spread evenly over the text ({WINDOWS})")
     parser.add_argument("--max_length", type=int, help="tokens in a window (512)")
     return parser
 
 
-def score(arguments: argparse.Namespace) -> tuple[Result, Result]:
-    source, original = open_source(arguments.model), open_source(arguments.reference)
-    source.require_same_vocabulary(original)
-    if arguments.windows < 1 or (arguments.max_length is not None and arguments.max_length < 2):
-        raise QATError(
-            "There is nothing to score: use --windows of at least 1 and --max_length of at least 2."
-        )
-    length = original.row_length(source.row_length(arguments.max_length))
-    documents = read_file(arguments.text, arguments.text_column, 1 << 16)
-    rows = scoring_windows(documents, original.tokenizer, length, arguments.windows)
+class Scoring:
+    """The two models and the rows that the arguments name. All is checked before any weight is read."""
 
-    device = default_device()
-    reference = Reference(load_float(original.name).to(device), rows)
+    def __init__(self, arguments: argparse.Namespace, stride: int | None = None) -> None:
+        windows = WINDOWS if arguments.windows is None else arguments.windows
+        if windows < 1 or (arguments.max_length is not None and arguments.max_length < 2):
+            raise QATError(
+                "There is nothing to score: use --windows of at least 1 and --max_length of at least 2."
+            )
+        if stride is not None and arguments.windows is not None:
+            raise QATError("--stride scores the whole text, and --windows a sample of it: keep one.")
+        self._source, self._original = open_source(arguments.model), open_source(arguments.reference)
+        self._source.require_same_vocabulary(self._original)
+        lengths = (each.row_length(arguments.max_length) for each in (self._source, self._original))
+        length, tokenizer = min(lengths), self._original.tokenizer
+        documents = read_file(arguments.text, arguments.text_column, 1 << 16)
+        self.rows, self.mask = (
+            (scoring_windows(documents, tokenizer, length, windows), None)
+            if stride is None
+            else strided_windows(scoring_text(documents, tokenizer), length, stride)
+        )
+
+    def load_reference(self) -> PreTrainedModel:
+        return load_float(self._original.name).to(default_device())
+
+    def load_model(self) -> PreTrainedModel:
+        if self._source.manifest is None:
+            return load_float(self._source.name).to(default_device())
+        return load_packed(self._source.name, dtype=torch.float32, device_map=default_device())
+
+    def results(self, reference: Reference, model: PreTrainedModel) -> tuple[Result, Result]:
+        return (
+            Result("reference", _size(self._original), reference.own_scores()),
+            Result("model", _size(self._source), reference.score(model)),
+        )
+
+
+def _size(source: Source) -> int:
+    """A float model may be in `.bin` files, or hold a tied weight twice."""
     if source.manifest is None:
-        model = load_float(source.name).to(device)
-    else:
-        model = load_packed(source.name, dtype=torch.float32, device_map=device)
-    return (
-        Result("reference", expected_bytes(original.skeleton, None, original.dtype), reference.own_scores()),
-        Result("model", weight_bytes(source.name), reference.score(model)),
-    )
+        return expected_bytes(source.skeleton, None, source.dtype)
+    return weight_bytes(source.name)

@@ -1,0 +1,123 @@
+"""`hf-qat inspect --reference`, on calibrated models, whose layers differ from the float ones by folds."""
+
+import copy
+import json
+import shlex
+from functools import cache
+
+import pytest
+import torch
+
+from hf_qat import QATConfig, calibrate, load_packed
+from hf_qat.calibration.harm import measure_harm
+from hf_qat.calibration.unfolding import find_factors
+from hf_qat.cli import main
+from hf_qat.layers.trainable import trainable_layers
+from tests import tiny
+
+ROWS = tiny.tokens(6, 64, seed=3)
+DAMAGE = {
+    "scaled": lambda layer: layer.scale_log_gain.add_(0.7),
+    "shrunk": lambda layer: layer.scale_log_gain.sub_(1.5),
+    "rows scaled": lambda layer: layer.scale_log_gain.add_(0.7 * torch.randn(len(layer.matrix), 1)),
+    "columns zeroed": lambda layer: layer.matrix[:, ::2].zero_(),
+    "noise": lambda layer: layer.matrix.add_(layer.matrix.std() * torch.randn_like(layer.matrix)),
+    "negated": lambda layer: layer.matrix.neg_(),
+}
+
+
+@cache
+def uneven(architecture):
+    """Channels of very different sizes make calibration fold large factors."""
+    model = tiny.build(architecture)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 and name.endswith("weight") and architecture != "gemma":
+                parameter.mul_(0.6 * (0.7 * torch.randn_like(parameter)).exp())
+    return model
+
+
+@pytest.fixture(scope="module")
+def calibrated(tmp_path_factory):
+    @cache
+    def make(architecture):
+        folder = tmp_path_factory.mktemp("float")
+        uneven(architecture).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+        config = QATConfig(
+            embedding_bits=8, overrides={"embed_tokens" if "gpt" not in architecture else "wte": {"bits": 8}}
+        )
+        model = tiny.auto_class(architecture).from_pretrained(folder, quantization_config=config)
+        calibrate(model, tiny.batches(4), reconstruction_passes=0)
+        return model
+
+    return make
+
+
+def harm_of(model, architecture):
+    return measure_harm(uneven(architecture), model, ROWS, model.hf_quantizer.manifest.tied_to).by_layer
+
+
+@pytest.mark.parametrize(("architecture", "folds"), [("llama", 9), ("gpt2", 7), ("gemma", 9), ("opt", 9)])
+def test_folds_are_no_harm_so_the_harms_add_up_to_about_the_kl(architecture, folds, calibrated, tmp_path):
+    calibrated(architecture).save_pretrained(tmp_path)
+    original, saved = uneven(architecture), load_packed(tmp_path, dtype=torch.float32)
+    factors = find_factors(original, saved, ROWS[0]).outputs
+    assert len(factors) == folds and max(each.log().abs().max() for each in factors.values()) > 0.1
+    harm = measure_harm(original, saved, ROWS, calibrated(architecture).hf_quantizer.manifest.tied_to)
+    print(sum(harm.by_layer.values()), tiny.kl(original, saved, ROWS))
+    assert 0.6 < sum(harm.by_layer.values()) / tiny.kl(original, saved, ROWS) < 1.6
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_damaged_layer_comes_first_whichever_it_is(architecture, kind, calibrated):
+    model = calibrated(architecture)
+    sound = copy.deepcopy(model.state_dict())
+    names = [name for name in trainable_layers(model) if ".1." in name]
+    firsts = []
+    for name in names:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            DAMAGE[kind](model.get_submodule(name))
+        firsts.append(next(iter(harm_of(model, architecture))))
+        model.load_state_dict(sound)
+    assert firsts == names
+
+
+def test_the_printed_overrides_can_be_pasted_and_cover_fused_layers(calibrated, tmp_path, capsys):
+    model, damaged = copy.deepcopy(calibrated("llama")), "model.layers.0.self_attn.v_proj"
+    DAMAGE["noise"](model.get_submodule(damaged))
+    model.save_pretrained(tmp_path / "out")
+    (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(40)))
+    main(
+        [
+            "inspect",
+            str(tmp_path / "out"),
+            "--reference",
+            model.name_or_path,
+            "--text",
+            str(tmp_path / "text.txt"),
+        ]
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert next(line for line in lines if line.startswith("| model.")).split()[1] == damaged
+
+    flag, value = shlex.split(lines[-1])
+    overrides = json.loads(value)
+    assert flag == "--overrides" and next(iter(overrides)) == "embed_tokens"
+    config = QATConfig(embedding_bits=4, overrides=overrides)
+    again = tiny.auto_class("llama").from_pretrained(model.name_or_path, quantization_config=config)
+    wide = {name for name, layer in trainable_layers(again).items() if layer.scheme.bits == 8}
+    assert wide == {"model.embed_tokens", "lm_head", *(damaged.replace("v_", f"{k}_") for k in "qkv")}
+
+
+def test_a_reference_with_other_layers_is_refused(calibrated, source, tmp_path, capsys):
+    calibrated("llama").save_pretrained(tmp_path / "out")
+    (tmp_path / "text.txt").write_text("Some words.")
+    for other in (source(num_hidden_layers=3), source(intermediate_size=64)):
+        with pytest.raises(SystemExit):
+            main(
+                ["inspect", str(tmp_path / "out"), "--reference", other, "--text", str(tmp_path / "text.txt")]
+            )
+        assert "has other layers" in capsys.readouterr().err
