@@ -1,8 +1,8 @@
 """Recovers the channel factors that calibration folded into a saved model, given the float one.
 
-Dividing a module's outputs by factors that the next layers' inputs are multiplied by changes nothing. So where
-such a fold is possible, the derivative of the logits by each channel's factor is the same on both sides. One
-backward pass over a few tokens finds those places, in any architecture.
+Dividing a module's outputs by factors that the next layers' inputs are multiplied by changes nothing. So
+where such a fold is possible, the derivative of the logits by a channel's factor is the same on both sides.
+One backward pass over a few tokens finds those places, in any architecture.
 """
 
 from collections.abc import Iterator, Mapping

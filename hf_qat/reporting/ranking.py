@@ -35,7 +35,7 @@ def describe_harm(
         (name, str(manifest.schemes[name].bits), f"{value:.2e}", f"{shares[name]:.1%}")
         for name, value in list(harm.by_layer.items())[:top]
     ]
-    yield f"The {len(rows)} of {len(shares)} layers that do the most harm, as the KL that each adds by itself:\n"
+    yield f"The {len(rows)} of {len(shares)} most harmful layers, by the KL that each adds alone:\n"
     yield markdown_table([("Layer", "Bits", "Harm", "Share"), *rows]) + "\n"
 
     chosen = _choose(_upgrades(harm, shares, manifest, shapes), size)
@@ -48,7 +48,7 @@ def describe_harm(
         for name in upgrade.names:
             overrides[name] = {**overrides.pop(name, {}), "bits": upgrade.bits}
     share, extra = sum(each.share for each in chosen), sum(each.extra_bytes for each in chosen)
-    yield f"For about {megabytes(extra)} more, this gives more bits to the layers behind {share:.0%} of the harm."
+    yield f"For about {megabytes(extra)} more, this widens the layers behind {share:.0%} of the harm."
     yield "What is between the quotes also serves in a YAML config, or as QATConfig(overrides=...).\n"
     yield f"--overrides {shlex.quote(json.dumps(overrides))}"
 

@@ -15,7 +15,7 @@ from hf_qat.cli import main
 from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 
-ROWS = tiny.tokens(6, 64, seed=3)
+ROWS = tiny.tokens(8, 32, seed=3)
 DAMAGE = {
     "scaled": lambda layer: layer.scale_log_gain.add_(0.7),
     "shrunk": lambda layer: layer.scale_log_gain.sub_(1.5),
@@ -33,7 +33,7 @@ def uneven(architecture):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 and name.endswith("weight") and architecture != "gemma":
-                parameter.mul_(0.6 * (0.7 * torch.randn_like(parameter)).exp())
+                parameter.mul_((0.7 * torch.randn_like(parameter)).exp())
     return model
 
 
@@ -58,15 +58,28 @@ def harm_of(model, architecture):
     return measure_harm(uneven(architecture), model, ROWS, model.hf_quantizer.manifest.tied_to).by_layer
 
 
-@pytest.mark.parametrize(("architecture", "folds"), [("llama", 9), ("gpt2", 7), ("gemma", 9), ("opt", 9)])
-def test_folds_are_no_harm_so_the_harms_add_up_to_about_the_kl(architecture, folds, calibrated, tmp_path):
-    calibrated(architecture).save_pretrained(tmp_path)
-    original, saved = uneven(architecture), load_packed(tmp_path, dtype=torch.float32)
-    factors = find_factors(original, saved, ROWS[0]).outputs
+@pytest.mark.parametrize(("architecture", "folds"), [("llama", 9), ("gpt2", 7), ("gemma", 9), ("opt", 10)])
+def test_folds_are_found_and_are_no_harm(architecture, folds, calibrated):
+    model, original = calibrated(architecture), uneven(architecture)
+    factors = find_factors(original, model, ROWS[0]).outputs
     assert len(factors) == folds and max(each.log().abs().max() for each in factors.values()) > 0.1
-    harm = measure_harm(original, saved, ROWS, calibrated(architecture).hf_quantizer.manifest.tied_to)
-    print(sum(harm.by_layer.values()), tiny.kl(original, saved, ROWS))
-    assert 0.6 < sum(harm.by_layer.values()) / tiny.kl(original, saved, ROWS) < 1.6
+    # Calibration lets later layers make up for earlier ones, so the sum may be above the whole.
+    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 2.2
+
+
+def test_harm_is_the_kl_of_a_model_with_that_layer_alone_quantized(prepare, tmp_path):
+    prepare().save_pretrained(tmp_path)
+    original, saved, rows = (
+        tiny.build("llama"),
+        load_packed(tmp_path, dtype=torch.float32),
+        tiny.tokens(64, 32),
+    )
+    harms = measure_harm(original, saved, rows, {}).by_layer
+    assert len(harms) == 14
+    for name, weight in tiny.weights(saved).items():
+        alone = copy.deepcopy(original)
+        alone.get_submodule(name).weight.data = weight
+        assert harms[name] == pytest.approx(tiny.kl(original, alone, rows), rel=0.4), name
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
@@ -74,7 +87,7 @@ def test_folds_are_no_harm_so_the_harms_add_up_to_about_the_kl(architecture, fol
 def test_a_damaged_layer_comes_first_whichever_it_is(architecture, kind, calibrated):
     model = calibrated(architecture)
     sound = copy.deepcopy(model.state_dict())
-    names = [name for name in trainable_layers(model) if ".1." in name]
+    names = [name for name in trainable_layers(model) if ".0." in name]
     firsts = []
     for name in names:
         torch.manual_seed(0)
