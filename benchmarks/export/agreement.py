@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("model", help="a model that hf_qat saved")
     parser.add_argument("--text", type=Path, required=True, help="a text file to score on")
     parser.add_argument("--chunks", type=int, default=4, help=f"of {LENGTH} tokens, from its start")
+    parser.add_argument("--integer_kernels", action="store_true", help="keep a BLAS build from using BLAS")
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     with tempfile.TemporaryDirectory() as scratch:
@@ -32,6 +33,7 @@ def main() -> None:
         print(f"Same {len(ids)} token ids on mixed text: {llama.token_ids(file, mixed) == ids}")
 
         flags = ["-c", LENGTH, "-b", LENGTH, "--chunks", arguments.chunks, *llama.threads()]
+        flags += llama.INTEGER_KERNELS if arguments.integer_kernels else []
         log = llama.run("perplexity", "-m", file, "-f", arguments.text, *flags)
         theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
         if tokenizer.chat_template:

@@ -1,6 +1,7 @@
 """Scores a saved model's GGUF export, and llama-quantize's types, by llama.cpp's own KL tool."""
 
 import argparse
+import hashlib
 import json
 import re
 import tempfile
@@ -28,10 +29,11 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="a text file to score on")
     parser.add_argument("--calibration_text", type=Path, required=True, help="for the importance matrix")
     parser.add_argument("--reference", help="the float model; by default the saved model's ancestor")
-    parser.add_argument("--chunks", type=int, default=16, help="to score, from the start of the text")
-    parser.add_argument("--calibration_chunks", type=int, default=128)
+    parser.add_argument("--chunks", type=int, default=12, help="to score, from the start of the text")
+    parser.add_argument("--calibration_chunks", type=int, default=32)
     parser.add_argument("--length", type=int, default=512, help="tokens in a chunk")
     parser.add_argument("--repetitions", type=int, default=3, help="of each timing")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the peers' files and scores")
     arguments = parser.parse_args()
     if arguments.text.resolve() == arguments.calibration_text.resolve():
         parser.error("calibrate on another text than the one that is scored")
@@ -39,33 +41,59 @@ def main() -> None:
     if reference is None:
         parser.error("the model does not name its ancestor: give --reference")
     with tempfile.TemporaryDirectory() as scratch:
-        _compare(arguments, reference, Path(scratch))
+        export(arguments.model, "gguf", ours := Path(scratch, "ours.gguf"))
+        folder = (arguments.cache or Path(scratch)) / _key(arguments, reference)
+        if not (record := folder / "scores.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(_score_peers(arguments, reference, folder)))
+        rows = [("hf_qat", ours, _score(arguments, ours, folder))]
+        for kind, scores in json.loads(record.read_text()).items():
+            rows.append((f"llama-quantize {kind}", folder / f"{kind}.gguf", scores))
+
+        print(f"{describe_cpu()}\n\n| File | Size | KL | Perplexity | Prompt, tokens/s | Reply, tokens/s |")
+        print("|---|--:|--:|--:|--:|--:|")
+        for name, file, scores in rows:
+            cells = [name, megabytes(file.stat().st_size), *scores, *_speeds(file, arguments.repetitions)]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _compare(arguments: argparse.Namespace, reference: str, scratch: Path) -> None:
-    files = {"hf_qat": scratch / "ours.gguf"}
-    export(arguments.model, "gguf", files["hf_qat"])
-    original, matrix = _float_gguf(reference, scratch), scratch / "imatrix.gguf"
-    shape = ["-c", arguments.length, "-b", arguments.length, *llama.threads()]
+def _key(arguments: argparse.Namespace, reference: str) -> str:
+    """Names all that the peers' scores depend on, but for llama.cpp's version."""
+    sizes = f"{reference} {arguments.chunks} {arguments.calibration_chunks} {arguments.length}"
+    texts = arguments.text.read_bytes() + arguments.calibration_text.read_bytes()
+    return hashlib.sha256(sizes.encode() + texts).hexdigest()[:16]
+
+
+def _score_peers(arguments: argparse.Namespace, reference: str, folder: Path) -> dict[str, list[str]]:
+    original, matrix = _float_gguf(reference, folder), folder / "imatrix.gguf"
     calibration = ["-f", arguments.calibration_text, "--chunks", arguments.calibration_chunks, "--no-ppl"]
-    llama.run("imatrix", "-m", original, "-o", matrix, *calibration, *shape)
+    llama.run("imatrix", "-m", original, "-o", matrix, *calibration, *_shape(arguments))
+    scoring = ["-f", arguments.text, "--chunks", arguments.chunks, "--kl-divergence-base", folder / "logits"]
+    llama.run("perplexity", "-m", original, *scoring, *_shape(arguments))
     for kind in PEERS:
-        files[f"llama-quantize {kind}, importance matrix"] = file = scratch / f"{kind}.gguf"
-        llama.run("quantize", "--imatrix", matrix, original, file, kind, llama.threads()[1])
-
-    scoring = ["--kl-divergence-base", scratch / "logits", *shape]
-    llama.run("perplexity", "-m", original, "-f", arguments.text, "--chunks", arguments.chunks, *scoring)
-    print(f"{describe_cpu()}\n\n| File | Size | KL | Perplexity | Prompt, tokens/s | Reply, tokens/s |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, file in files.items():
-        log = llama.run("perplexity", "-m", file, "--kl-divergence", *scoring)
-        kl, perplexity = (
-            re.findall(rf"Mean\s+{label}\s*:\s*(\S+)", log)[0] for label in ("KLD", r"PPL\(Q\)")
+        llama.run(
+            "quantize", "--imatrix", matrix, original, folder / f"{kind}.gguf", kind, llama.threads()[1]
         )
-        timing = ["-p", arguments.length, "-n", 64, "-r", arguments.repetitions, "-o", "json"]
-        runs = json.loads(llama.run("bench", "-m", file, *timing, *llama.threads()).partition("\0")[0])
-        figures = [f"{float(kl):.4f}", f"{float(perplexity):.2f}", *(f"{run['avg_ts']:.0f}" for run in runs)]
-        print(f"| {name} | {megabytes(file.stat().st_size)} | {' | '.join(figures)} |", flush=True)
+    return {kind: _score(arguments, folder / f"{kind}.gguf", folder) for kind in PEERS}
+
+
+def _score(arguments: argparse.Namespace, file: Path, folder: Path) -> list[str]:
+    """The KL with its standard error, and the perplexity."""
+    flags = ["--kl-divergence", "--kl-divergence-base", folder / "logits", *_shape(arguments)]
+    log = llama.run("perplexity", "-m", file, *flags)
+    kl, error = map(float, re.findall(r"Mean\s+KLD\s*:\s*(\S+)\s+±\s+(\S+)", log)[0])
+    perplexity = float(re.findall(r"Mean PPL\(Q\)\s*:\s*(\S+)", log)[0])
+    return [f"{kl:.4f} ± {error:.4f}", f"{perplexity:.2f}"]
+
+
+def _speeds(file: Path, repetitions: int) -> list[str]:
+    flags = ["-p", 128, "-n", 16, "-r", repetitions, "-o", "json", *llama.threads()]
+    runs = json.loads(llama.run("bench", "-m", file, *flags).partition("\0")[0])
+    return [f"{run['avg_ts']:.1f}" for run in runs]
+
+
+def _shape(arguments: argparse.Namespace) -> list[object]:
+    return ["-c", arguments.length, "-b", arguments.length, *llama.threads()]
 
 
 def _float_gguf(name: str, scratch: Path) -> Path:

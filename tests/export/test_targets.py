@@ -68,6 +68,7 @@ def test_a_refusal_names_what_works(check, target, case, fix):
         ("vllm", {"group_size": 16}, "use group_size='auto'."),
         ("vllm", {"group_size": 32}, "o_proj over 4 GPUs"),
         ("gguf", {"bits": 2}, "bits=4 is as small"),
+        ("gguf", {"architecture": "gpt2", "embedding_bits": 8}, "modules_to_not_convert=['lm_head']"),
         ("gptq", {"embedding_bits": 8}, "saves no room"),
     ],
 )

@@ -81,6 +81,11 @@ def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], folder: str
     }
     if any(scheme.bits < 4 for scheme in schemes.values()):
         logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
+    if family.architecture == MODEL_ARCH.GPT2 and "lm_head" in schemes:
+        logger.warning(
+            "llama.cpp rounds the input of a quantized head, whose outliers cost OpenAI's GPT-2 3% in "
+            "perplexity: modules_to_not_convert=['lm_head'] avoids that, in a larger file."
+        )
     if (length := context_length(config, family)) < config.max_position_embeddings:
         logger.warning(
             "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
