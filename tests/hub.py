@@ -39,11 +39,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(
                 {"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": False} for p in paths]}
             )
+        elif "/flaky/commit/" in path and not self.server.has_failed:
+            self.server.has_failed = True
+            self.answer({"error": "Storage is full"}, 400)
         elif match := re.match(r"/api/models/(.+)/commit/", path):
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     content = base64.b64decode(line["value"]["content"])
                     self.server.repositories[match[1]][line["value"]["path"]] = content
+                elif line["key"] == "deletedFile":
+                    del self.server.repositories[match[1]][line["value"]["path"]]
             self.answer({"commitUrl": f"{self.server.url}/{match[1]}/commit/{COMMIT}", "commitOid": COMMIT})
         else:
             self.answer({})
@@ -73,11 +78,13 @@ def stand_in_hub(home):
     """Yields the stored repositories, and the environment for a process that is to use them."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.has_failed = False  # a repository named "flaky" refuses its first commit
         threading.Thread(target=server.serve_forever, daemon=True).start()
         ours = {
             "HF_ENDPOINT": server.url,
             "HF_HOME": str(home),
             "HF_TOKEN": "hf_good",
+            "HF_HUB_DISABLE_UPDATE_CHECK": "1",
             "NO_PROXY": "127.0.0.1",
         }
         try:

@@ -112,6 +112,11 @@ def layer_errors(model: nn.Module) -> dict[str, float]:
 class MonitorCallback(TrainerCallback):
     """Adds the monitor's figures to the first and last logs of the loss, and to others as time allows."""
 
+    @property
+    def seconds(self) -> float:
+        """The time that it has taken since training began."""
+        return self._feed.seconds
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:

@@ -1,6 +1,12 @@
+import shlex
 import subprocess
 import sys
 
+import pytest
+from huggingface_hub import HfApi, constants
+
+from hf_qat.errors import QATError
+from hf_qat.formats.hub import HubRepository
 from tests.hub import stand_in_hub
 
 _EVERY_WAY_TO_PUSH = """
@@ -40,3 +46,37 @@ def test_pushed_models_load_by_their_hub_id(source, tmp_path, pytestconfig):
     assert {"README.md", "config.json", "model.safetensors", "tokenizer.json"} <= files.keys()
     assert not [name for name, content in files.items() if b"hf_good" in content]
     assert source().encode() not in files["README.md"]
+    assert not [name for name in files if name.endswith((".bin", ".pt", ".txt", "run.json")) or "/" in name]
+
+
+def interrupt(*args, **kwargs):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("name", "cause"), [("me/flaky", "failed"), ("me/model", "was interrupted")])
+def test_the_printed_command_finishes_an_upload_that_broke_off(name, cause, tmp_path, monkeypatch):
+    folder = tmp_path / "my $model [1]"
+    public = ["config.json", "model.safetensors", "export [a]/weights.gguf", "tokenizer.json"]
+    for file in (*public, "run.json", "checkpoint-4/optimizer.pt", "checkpoint-4/chat_template.jinja"):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text("{}")
+    with stand_in_hub(tmp_path / "home") as (repositories, environment):
+        settings = {
+            "ENDPOINT": environment["HF_ENDPOINT"],
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+        }
+        for key, value in settings.items():
+            monkeypatch.setattr(constants, key, value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        if cause != "failed":
+            monkeypatch.setattr(HfApi, "upload_folder", interrupt)
+        repository = HubRepository(name, "hf_good")
+        repositories[name]["model-00001-of-00002.safetensors"] = b"stale"
+        with pytest.raises(QATError, match=f"saved, but its upload {cause}") as raised:
+            repository.upload(folder, ["config.json", "model.safetensors", "export [a]"])
+        assert "hf_good" not in str(raised.value) and "config.json" not in repositories[name]
+
+        _, *words = shlex.split(str(raised.value).partition(": run ")[2])
+        subprocess.run([sys.executable, "-m", "huggingface_hub.cli.hf", *words], check=True, env=environment)
+    assert sorted(repositories[name]) == sorted(public)
