@@ -1,8 +1,10 @@
 """Reads files and Hub sets as sequences of documents."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from hf_qat.data.readers.columns import documents_of
 from hf_qat.data.readers.csv_rows import csv_records
 from hf_qat.data.readers.files import DataFile, find_files, unpacked
 from hf_qat.data.readers.json_rows import json_records
-from hf_qat.data.readers.passages import passages
+from hf_qat.data.readers.passages import passages, trimmed
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.shuffling import random_order, spool
 from hf_qat.data.tally import Tally
@@ -23,6 +25,7 @@ from hf_qat.errors import QATError
 
 _PASSAGE_CHARACTERS = 1 << 16
 _STREAM_BUFFER_ROWS = 10_000
+_JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 class Documents(ABC):
@@ -52,17 +55,11 @@ class _Files(Documents):
         self._files = given or find_files(name, self.tally)
 
     def __iter__(self) -> Iterator[Document]:
-        is_empty = True
-        for file in self._files:
-            for document in self._read(file):
-                is_empty = False
-                yield document
-        if is_empty:
-            raise QATError(f"{self.name} is empty: give a file with text in it.")
+        return self._documents(trims=False)  # scores are of the text exactly as it is
 
     def shuffled(self, seed: int, scratch: Path) -> Generator[Document, None, None]:
         with spool(scratch) as stored:
-            for document in self:
+            for document in self._documents(trims=True):
                 stored.append(document)
             yield from (stored[index] for index in random_order(len(stored), seed))
 
@@ -75,21 +72,33 @@ class _Files(Documents):
                 digest.update(repr(file.tell()).encode())
         return digest.hexdigest()
 
-    def _read(self, file: DataFile) -> Iterator[Document]:
+    def _documents(self, trims: bool) -> Iterator[Document]:
+        is_empty = True
+        for file in self._files:
+            for document in self._read(file, trims):
+                is_empty = is_empty and isinstance(document, Text) and not document.text.strip()
+                yield document
+        if is_empty:
+            dropped = "".join(f" ({event})" for event in self.tally.events())
+            raise QATError(f"{self.name} is empty{dropped}: give a file with text in it.")
+
+    def _read(self, file: DataFile, trims: bool) -> Iterator[Document]:
         if file.kind in ("parquet", "arrow"):
-            records = tables.file_records(file)
-        elif file.kind == "json":
-            records = json_records(self._text(file), file.name)
+            return documents_of(tables.file_records(file), file.name, self.reading, self.tally)
+        rest = self._text(file)
+        text = chain([opening := next(rest, "")], rest)
+        if file.kind == "json" or (file.kind is None and _JSON_OPENING.match(opening)):
+            records = json_records(text, file.name, self.reading)
         elif file.kind == "csv":
-            records = csv_records(self._text(file), file.name, self.reading, self.tally)
+            records = csv_records(text, file.name, self.reading, self.tally)
         else:
-            return self._passages(file)
+            return self._passages(trimmed(text) if trims else text, file.name)
         return documents_of(records, file.name, self.reading, self.tally)
 
-    def _passages(self, file: DataFile) -> Iterator[Document]:
-        self.tally.found(file.name, "plain text")
-        name, line = file.name, 1
-        for text in passages(self._text(file), self._passage_characters):
+    def _passages(self, chunks: Iterator[str], name: str) -> Iterator[Document]:
+        self.tally.found(name, "plain text")
+        line = 1
+        for text in passages(chunks, self._passage_characters):
             yield Text(f"{name}, line {line}", text, is_complete=False)
             line += text.count("\n")
 

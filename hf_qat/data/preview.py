@@ -37,6 +37,9 @@ def describe_documents(prepared: Prepared) -> Iterator[str]:
         padding = amount.rows * length - amount.tokens
         masked = f" ({amount.learned:,} with a loss) and {padding:,} of padding"
         yield rows if prepared.mask is None else rows + masked
+    unused = sum(size * count for size, count in prepared.lengths.items())
+    if prepared.is_all and (unused := unused - prepared.training.tokens - prepared.held_out.tokens):
+        yield f"Left over: {unused:,} tokens that do not fill a row, or are beyond the budget"
     yield f"Cached in {prepared.folder}"
 
 

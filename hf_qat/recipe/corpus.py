@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -72,6 +73,8 @@ class Corpus:
             logger.info(
                 "Fine-tuning on %s of your data%s.", amount, replies * (self.prepared.mask is not None)
             )
+        for name, facts in islice(self.prepared.tally.sources.items(), 1):
+            logger.info("Read %s as %s. `hf-qat data` shows more.", name, ", ".join(facts))
         for event in self.prepared.tally.events():
             logger.warning("%s.", event)
 

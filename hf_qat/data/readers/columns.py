@@ -37,10 +37,15 @@ _KNOWN = [
     Layout("output", ("instruction",)),
     Layout(TOKEN_COLUMN),
 ]
-KNOWN_NAMES = {layout.main for layout in _KNOWN}
 
 
-def chosen_layout(reading: Reading) -> Layout | None:
+def main_names(reading: Reading) -> set[str]:
+    """What the column to train on may be called."""
+    chosen = _chosen_layout(reading)
+    return {plain_name(layout.main) for layout in ([chosen] if chosen else _KNOWN)}
+
+
+def _chosen_layout(reading: Reading) -> Layout | None:
     name = reading.text_column or reading.completion_column
     return Layout(name, tuple(reading.prompt_column or ())) if name else None
 
@@ -50,7 +55,7 @@ def documents_of(records: Iterable[Record], name: str, reading: Reading, tally: 
     sample = list(islice(filled, _SAMPLED_ROWS))
     if not sample:
         return
-    layout = _find_layout([row for _, row in sample], name, chosen_layout(reading))
+    layout = _find_layout([row for _, row in sample], name, _chosen_layout(reading))
     tally.found(name, str(layout))
     for place, row in chain(sample, filled):
         main = cell(row, layout.main, place)

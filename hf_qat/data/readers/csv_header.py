@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hf_qat.data.readers.cells import looks_like_a_name, plain_name
-from hf_qat.data.readers.columns import KNOWN_NAMES, chosen_layout
+from hf_qat.data.readers.columns import main_names
+from hf_qat.data.readers.limits import COLUMNS
 from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError
 
@@ -36,8 +37,7 @@ class Header:
 
 def find_header(lines: list[str], name: str, reading: Reading) -> Header:
     """From the first `lines` of a file."""
-    chosen = chosen_layout(reading)
-    wanted = {plain_name(chosen.main)} if chosen else KNOWN_NAMES
+    chosen, wanted = reading.text_column or reading.completion_column, main_names(reading)
     declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', lines[0])  # Excel's convention
     delimiters = reading.delimiter or (declared[1] if declared else _SEPARATORS)
     found = [each for delimiter in delimiters for each in _candidates(lines, delimiter, wanted, reading)]
@@ -46,7 +46,7 @@ def find_header(lines: list[str], name: str, reading: Reading) -> Header:
         first = next(line.strip()[:60] for line in lines if line.strip())
         raise QATError(
             f"{name} has no clear header (it starts with {first!r}): pass --text_column with the name of a "
-            "column and, for an unusual separator, --delimiter; or add a header row."
+            f"column and, for an unusual separator, --delimiter; or add a header of at most {COLUMNS:,} columns."
         )
     alike = [each for each in found if (each.delimiter, each.width) == (best.delimiter, best.width)]
     if best.width > 1 and alike[0] is not best and not (chosen and best.is_named):
@@ -71,7 +71,7 @@ def quoting(reading: Reading) -> str | None:
 def _candidates(lines: list[str], delimiter: str, wanted: set[str], reading: Reading) -> Iterator[Header]:
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quoting(reading))
     try:
-        rows = [(reader.line_num, cells) for cells in reader if filled_width(cells)]
+        rows = [(reader.line_num, cells) for cells in reader if len(cells) <= COLUMNS and filled_width(cells)]
     except csv.Error:  # a field past the limit, by this separator
         return
     for index, (line, cells) in enumerate(rows[:_TITLE_ROWS]):
@@ -82,5 +82,7 @@ def _candidates(lines: list[str], delimiter: str, wanted: set[str], reading: Rea
         # Rows as wide above it mean that it is itself a row of data.
         is_first = all(filled_width(row) != width for _, row in rows[:index])
         if is_named or (is_first and all(looks_like_a_name(each) for each in names if each)):
-            is_padded = width > 1 and all(each[:1] in " " for row in (cells, *later) for each in row[1:])
+            # Only so much can be trusted: after a space, this reader does not see quotes.
+            opening = [*cells[1:width], *(later[0][1:2] if later else [])]
+            is_padded = width > 1 and all(each[:1] in " " for each in opening)
             yield Header(names, delimiter, line, is_named, fit, is_padded)

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from hf_qat.data.examples import Record
 from hf_qat.data.readers.cells import plain_name
 from hf_qat.data.readers.csv_header import ONE_COLUMN, filled_width, find_header, quoting
-from hf_qat.data.readers.limits import ROW_CHARACTERS, too_long
+from hf_qat.data.readers.limits import COLUMNS, ROW_CHARACTERS, too_long
 from hf_qat.data.readers.reading import Reading
-from hf_qat.data.tally import Tally
+from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
 
 _SAMPLED_LINES = 200
@@ -25,10 +25,10 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
         return
     header = find_header(sample, name, reading)
     if header.delimiter != ONE_COLUMN:
-        tally.found(name, f"separated by {header.delimiter!r}")
+        tally.found(name, f"separated by {header.delimiter!r}{' and spaces' * header.is_padded}")
     tally.found(name, f"header on line {header.line}")
     names, width = _distinct(header.cells), header.width
-    repeated = list(map(plain_name, header.cells))
+    repeated = list(map(plain_name, header.cells[:width]))
     place, size = f"{name}, line {header.line + 1}", 0
 
     def measured() -> Iterator[str]:
@@ -47,7 +47,9 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
     )
     try:
         for cells in reader:
-            if size < 4096 and all(a == plain_name(b) for a, b in zip(repeated, cells or [""], strict=False)):
+            if len(cells) > COLUMNS:
+                raise QATError(f"{place} has over {COLUMNS:,} cells: quote its text, or pass --delimiter.")
+            if size < 4096 and list(map(plain_name, cells[:width])) == repeated:
                 tally.count("dropped for repeating the header", place)
             elif filled := filled_width(cells):
                 if filled > len(names) or len(cells) < width:
@@ -56,6 +58,8 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
                         "that hold separators or line breaks, or pass --delimiter."
                     )
                 yield place, dict(zip(names, cells, strict=False))
+            elif cells:
+                tally.count(EMPTY, place)
             place, size = f"{name}, line {header.line + reader.line_num + 1}", 0
     except csv.Error as error:
         raise QATError(
@@ -65,14 +69,17 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
-    rest, count = "", 0
+    parts: list[str] = []
+    size = count = 0
     for chunk in chunks:
-        *whole, rest = (rest + chunk).split("\n")
-        yield from (line + "\n" for line in whole)
-        count += len(whole)
-        if len(rest) > ROW_CHARACTERS:
+        *whole, rest = chunk.split("\n")
+        for line in whole:
+            yield "".join([*parts, line, "\n"])
+            parts, size, count = [], 0, count + 1
+        parts.append(rest)
+        if (size := size + len(rest)) > ROW_CHARACTERS:
             raise too_long(f"{name}, line {count + 1}")
-    yield rest
+    yield "".join(parts)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from hf_qat.data.examples import Record
+from hf_qat.data.readers.cells import plain_name
+from hf_qat.data.readers.columns import main_names
 from hf_qat.data.readers.limits import ROW_CHARACTERS, check_nesting, too_deep, too_long
 from hf_qat.data.readers.messages import is_chat
+from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError, first_line
 
 # Files that were joined end to end have a byte order mark in the middle.
@@ -15,9 +18,9 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder()
 
 
-def json_records(chunks: Iterator[str], name: str) -> Iterator[Record]:
+def json_records(chunks: Iterator[str], name: str, reading: Reading) -> Iterator[Record]:
     for place, value, is_alone in _values(_Cursor(chunks, name)):
-        inner = _wrapped_rows(value) if is_alone else None
+        inner = _wrapped_rows(value, main_names(reading)) if is_alone else None
         if inner is not None:
             for number, row in enumerate(inner, 1):
                 yield _record(f"{name}, row {number}", row)
@@ -100,15 +103,17 @@ def _values(cursor: _Cursor) -> Iterator[tuple[str, Any, bool]]:
         raise QATError(f"{open_list} opens a list that is never closed: check that the file is whole.")
 
 
-def _wrapped_rows(value: Any) -> list[Any] | None:
-    """As in `{"version": 1, "data": [...]}`."""
-    lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
-    if any(map(is_chat, lists)):
+def _wrapped_rows(value: Any, names: set[str]) -> list[Any] | None:
+    """As in `{"version": 1, "data": [...]}`, but not the tags of a file that is itself one row."""
+    fields = value if isinstance(value, dict) else {}
+    lists = [each for each in fields.values() if isinstance(each, list) and each]
+    texts = {plain_name(key): each for key, each in fields.items() if isinstance(each, str)}
+    if any(map(is_chat, lists)) or names & texts.keys():
         return None
-    tables = [each for each in lists if each and isinstance(each[0], dict)]
-    if len(tables) == 1:
-        return tables[0]
-    return lists[0] if len(lists) == 1 and lists[0] and isinstance(lists[0][0], str) else None
+    found = [each for each in lists if isinstance(each[0], dict)] or lists
+    if len(found) != 1 or not isinstance(found[0][0], dict | str):
+        return None
+    return found[0] if len(str(found[0])) > sum(map(len, texts.values())) else None
 
 
 def _record(place: str, value: Any) -> Record:

@@ -6,6 +6,7 @@ from hf_qat.errors import QATError
 
 ROW_CHARACTERS = 32_000_000
 NESTING = 64
+COLUMNS = 65_536
 
 
 def too_long(place: str) -> QATError:

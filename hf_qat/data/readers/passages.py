@@ -8,6 +8,18 @@ from itertools import chain
 _BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n", r"\n", r"\S(?= )")]
 _LONGEST = 8
 """How far a passage runs on to reach a break, in its usual sizes."""
+_MOST_TRIMMED = 1 << 16
+
+
+def trimmed(chunks: Iterable[str]) -> Iterator[str]:
+    """With one line break at its end, in place of however many an editor left."""
+    blank = ""
+    for chunk in chunks:
+        text = blank + chunk
+        end = max(len(text.rstrip()), len(text) - _MOST_TRIMMED)
+        yield text[:end]
+        blank = text[end:]
+    yield "\n"
 
 
 def passages(chunks: Iterable[str], characters: int) -> Iterator[str]:

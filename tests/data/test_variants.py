@@ -1,0 +1,186 @@
+"""Files as people save them give the tokens of the clean file, or are refused by name."""
+
+import codecs
+import csv
+import io
+import json
+
+import pytest
+import torch
+
+from hf_qat.errors import QATError
+from tests.data.samples import jsonl, prepared, texts, write
+
+WESTERN = [
+    "Le garçon a mangé une crème brûlée, à côté de la fenêtre.",
+    "Die Straße führt über die Brücke; sie ist schön.",
+    'She said "hello" and left.\nThen she came back.',
+    "El niño comió mañana en el jardín.",
+    "A informação não está disponível em São Paulo.",
+    "\u201cIt\u2019s fine\u201d \u2013 and it costs 5 €.",
+]
+KOREAN = [
+    "어제는 날씨가 좋아서 공원에 갔습니다.",
+    "오늘은 비가 옵니다, 우산을 가져가세요.",
+    "Plain text.",
+] * 2
+
+
+def table(rows, delimiter=",", header=("id", "text"), **options):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n", **options).writerows(
+        [header, *enumerate(rows)]
+    )
+    return file.getvalue()
+
+
+FORMATS = {
+    "txt": lambda rows: "\n\n".join(rows) + "\n",
+    "jsonl": lambda rows: jsonl({"id": 1, "text": row} for row in rows),
+    "json": lambda rows: json.dumps([{"text": row} for row in rows], ensure_ascii=False, indent=1) + "\n",
+    "csv": table,
+    "tsv": lambda rows: table(rows, "\t"),
+}
+SAVED = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "empty rows at the end": lambda text: text + "\n  \n\n",
+    "no last line break": str.rstrip,
+}
+TABLES = {
+    "semicolons": table(WESTERN, ";"),
+    "tabs": table(WESTERN, "\t"),
+    "bars": table(WESTERN, "|"),
+    "declared separator": "sep=:\n" + table(WESTERN, ":"),
+    "all quoted": table(WESTERN, quoting=csv.QUOTE_ALL),
+    "title": "Survey of 2024, final\n\n" + table(WESTERN),
+    "title as wide as the table": "Survey;\n;\n" + table(WESTERN, ";"),
+    "title over unknown names": "Survey of 2024\n" + table(WESTERN, header=("id", "body")),
+    "header's case and spaces": table(WESTERN, header=("ID ", " Text ")),
+    "unnamed index": table(WESTERN, header=("", "text")),
+    "empty rows": table(WESTERN).replace("\n1,", "\n\n,\n1,"),
+    "spaces after separators": table(WESTERN)
+    .replace("id,", "id, ")
+    .replace("0,", "0, ")
+    .replace("1,", "1, "),
+    "header repeated": table(WESTERN).replace("\n3,", "\n\ufeffid,text\n3,"),
+}
+
+
+def assert_same_tokens(clean, variant, **flags):
+    assert torch.equal(prepared(clean, 16).tokens, prepared(variant, 16, **flags).tokens)
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_every_format_however_it_is_saved(kind, saved, tmp_path):
+    text = FORMATS[kind](WESTERN)
+    variant = write(tmp_path / f"B. {kind.upper()}", SAVED[saved](text))
+    assert_same_tokens(write(tmp_path / f"a.{kind}", text), variant)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_korean_asks_for_its_encoding(kind, tmp_path):
+    text = FORMATS[kind](KOREAN)
+    clean, variant = write(tmp_path / f"a.{kind}", text), write(tmp_path / f"b.{kind}", text.encode("cp949"))
+    with pytest.raises(QATError, match=rf"b\.{kind} is not UTF-8: pass --encoding .*cp949"):
+        texts(variant)
+    assert_same_tokens(clean, variant, encoding="cp949")
+    assert texts(clean, encoding="cp949") == texts(clean)
+
+
+@pytest.mark.parametrize("variant", TABLES)
+def test_tables_as_spreadsheets_save_them(variant, tmp_path):
+    assert texts(write(tmp_path / "a.csv", TABLES[variant].encode())) == WESTERN
+
+
+@pytest.mark.parametrize("text", [*WESTERN, "We met at the café.", "Rødgrød med fløde.", "Perché è così?"])
+@pytest.mark.parametrize("lines_before", [0, 20_000])
+def test_a_little_western_text_needs_no_flag(text, lines_before, tmp_path):
+    text = "Plain words.\n" * lines_before + text
+    assert "".join(texts(write(tmp_path / "a.txt", text.encode("cp1252")))) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp949", "The word for Korea is 한국, as everyone in the class knows by now."),
+        ("cp949", "She said \u201chello\u201d to all of the people in the room."),
+        ("cp932", "昨日は天気が良かったので、公園へ散歩に行きました。"),
+        ("gbk", "昨天天气很好所以我们去公园散步了。"),
+        ("cp1251", "Вчера была хорошая погода и мы пошли гулять."),
+        ("cp1250", "Wczoraj był piękny dzień, więc poszliśmy się przejść na łąkę."),
+        ("cp1254", "Çocuklar bugün d\u0131şar\u0131da oynad\u0131."),
+    ],
+)
+def test_other_code_pages_are_not_taken_for_western(encoding, text, tmp_path):
+    text = "Plain words.\n" * 20_000 + text
+    path = write(tmp_path / "a.txt", text.encode(encoding))
+    with pytest.raises(QATError, match="--encoding"):
+        texts(path)
+    assert "".join(texts(path, encoding=encoding)) == text
+
+
+def test_a_character_may_lie_across_any_chunk(tmp_path):
+    for shift in range(4):
+        text = "a" * ((1 << 16) - shift) + "\U0001f600\r\nb"
+        assert "".join(texts(write(tmp_path / "a.txt", text))) == text.replace("\r", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message", "flags", "expected"),
+    [
+        (
+            "a.csv",
+            "q,a\nWho?,Me.\n",
+            r"--text_column with one of \['q', 'a'\]",
+            {"text_column": "A"},
+            ["Me."],
+        ),
+        ("a.csv", "id~text\n1~One, two.\n", "--delimiter", {"delimiter": "~"}, ["One, two."]),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"Hi," I said.\n',
+            "--literal_quotes",
+            {"literal_quotes": True},
+            ['"Hi," I said.'],
+        ),
+        ("a.csv", "Text,text \nOne,Two\n", "--text_column", {"text_column": "Text"}, ["One"]),
+        ("a.csv", "body\nOne.\n", "--text_column", {"text_column": "body"}, ["One."]),
+        ("a.jsonl", [{"q": "a", "r": "b"}], r"one of \['q', 'r'\]", {"text_column": "r"}, ["b"]),
+    ],
+)
+def test_what_is_ambiguous_names_the_flag_that_settles_it(name, content, message, flags, expected, tmp_path):
+    path = write(tmp_path / name, content)
+    with pytest.raises(QATError, match=message):
+        texts(path)
+    assert texts(path, **flags) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}\n{"text": "c"}\n', "a.jsonl, line 3 is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', "a.jsonl, line 2 has no text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}\n', "a.jsonl, line 2 holds .*half of a character"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 1 opens a list that is never closed"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n3,e\n', "a.csv, line 4 has 3 cell"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3 has a stray or unclosed"),
+        ("a.txt", "é\nè\n".encode() + b"\xe9\n", "a.txt, line 3 is not valid utf-8"),
+        ("a.txt", bytes(range(256)) * 4 + bytes(300), "a.txt is not text"),
+        ("a.txt", " \n", "a.txt is empty"),
+        ("a.xlsx", "", "save it as CSV"),
+        ("a.parquet", "PAR1", "a.parquet could not be read"),
+        ("a.txt.gz", b"\x1f\x8b\x08\x00", "a.txt.gz cannot be read"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_broken_row_is_reported_with_its_file_and_line(name, content, message, tmp_path):
+    with pytest.raises(QATError, match=message):
+        prepared(write(tmp_path / name, content))
