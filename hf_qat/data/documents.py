@@ -163,6 +163,8 @@ def read_dataset(
         files = builder.config.data_files or {}
         if split in files and _is_plain_folder(name) and not streaming:
             return _Files(name, reading, passage_characters, files[split])
+        if files and Path(name).is_dir():  # otherwise `datasets` misses changes to the files a card names
+            builder = datasets.load_dataset_builder(name, config, data_files=files)
         if streaming:  # the builder's folder is named for the files' revisions
             return _Table(name, reading, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}")
         builder.download_and_prepare()

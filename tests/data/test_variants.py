@@ -100,7 +100,9 @@ def test_tables_as_spreadsheets_save_them(variant, tmp_path):
     assert texts(write(tmp_path / "a.csv", TABLES[variant].encode())) == WESTERN
 
 
-@pytest.mark.parametrize("text", [*WESTERN, "We met at the café.", "Rødgrød med fløde.", "Perché è così?"])
+@pytest.mark.parametrize(
+    "text", [*WESTERN, "We met at the café.", "Rødgrød med fløde.", "Perché la città è così bella?"]
+)
 @pytest.mark.parametrize("lines_before", [0, 20_000])
 def test_a_little_western_text_needs_no_flag(text, lines_before, tmp_path):
     text = "Plain words.\n" * lines_before + text
@@ -151,7 +153,7 @@ def test_a_character_may_lie_across_any_chunk(tmp_path):
             {"literal_quotes": True},
             ['"Hi," I said.'],
         ),
-        ("a.csv", "Text,text \nOne,Two\n", "--text_column", {"text_column": "Text"}, ["One"]),
+        ("a.csv", "Text,text \nOne,Two\n", "--text_column", {"text_column": "Text (1)"}, ["One"]),
         ("a.csv", "body\nOne.\n", "--text_column", {"text_column": "body"}, ["One."]),
         ("a.jsonl", [{"q": "a", "r": "b"}], r"one of \['q', 'r'\]", {"text_column": "r"}, ["b"]),
     ],

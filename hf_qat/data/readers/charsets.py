@@ -22,7 +22,7 @@ _NEAR_ACCENTS = re.compile(rb"[ -~]{0,40}[\x80-\xff]+[ -~]{0,40}")
 # The detector cannot tell code pages apart by a few words. Western accents stand alone or in lower-case
 # pairs, unlike the bytes of Korean; and these letters are what Turkish and Polish turn into.
 _WESTERN = re.compile(r"(?<![^\0-\x7f])([^\0-\x7f]|[à-ÿ]{2})(?![^\0-\x7f])")
-_NOT_WESTERN = re.compile(r"[ðýþÐÝÞ]|[a-z][¹³¾][a-z]")
+_NOT_WESTERN = re.compile(r"[ðýþÐÝÞ]|[¹³¾][a-z]")
 
 
 def decoded(stream: IO[bytes], name: str, encoding: str | None, tally: Tally) -> Iterator[str]:
@@ -69,7 +69,7 @@ def _encoding_of(sample: bytes, name: str, given: str | None) -> str:
     matches = from_bytes(telling, cp_isolation=_CODE_PAGES, preemptive_behaviour=False)
     western = telling.decode("cp1252", "replace")
     is_likely = any("cp1252" in m.could_be_from_charset and m.chaos < matches[0].chaos + 0.1 for m in matches)
-    if is_likely and _WESTERN.search(western) and not _NOT_WESTERN.search(western):
+    if is_likely and len(_WESTERN.findall(western)) > 8 * len(_NOT_WESTERN.findall(western)):
         logger.warning(
             "%s is not UTF-8, so it is read as cp1252. If it is not Western, pass --encoding.", name
         )

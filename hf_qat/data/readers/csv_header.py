@@ -46,10 +46,13 @@ def find_header(lines: list[str], name: str, reading: Reading) -> Header:
         first = next(line.strip()[:60] for line in lines if line.strip())
         raise QATError(
             f"{name} has no clear header (it starts with {first!r}): pass --text_column with the name of a "
-            f"column and, for an unusual separator, --delimiter; or add a header of at most {COLUMNS:,} columns."
+            "column and, for an unusual separator, --delimiter; "
+            f"or add a header of at most {COLUMNS:,} columns."
         )
     alike = [each for each in found if (each.delimiter, each.width) == (best.delimiter, best.width)]
-    if best.width > 1 and alike[0] is not best and not (chosen and best.is_named):
+    # A header above the best one would make that a row of data, which happens to hold a name like "text".
+    is_title = best.is_named and (chosen or _is_set_apart(lines, alike[0].line, best))
+    if best.width > 1 and alike[0] is not best and not is_title:
         raise QATError(
             f"{name} may have its header on line {alike[0].line} or on line {best.line}: "
             f"pass --text_column with one of {alike[0].cells + best.cells}."
@@ -82,7 +85,16 @@ def _candidates(lines: list[str], delimiter: str, wanted: set[str], reading: Rea
         # Rows as wide above it mean that it is itself a row of data.
         is_first = all(filled_width(row) != width for _, row in rows[:index])
         if is_named or (is_first and all(looks_like_a_name(each) for each in names if each)):
-            # Only so much can be trusted: after a space, this reader does not see quotes.
-            opening = [*cells[1:width], *(later[0][1:2] if later else [])]
-            is_padded = width > 1 and all(each[:1] in " " for each in opening)
+            starts = [each[:1] for row in later for each in row[1:2]]
+            is_padded = width > 1 and all(each[:1] in " " for each in cells[1:]) and _mostly_spaces(starts)
             yield Header(names, delimiter, line, is_named, fit, is_padded)
+
+
+def _mostly_spaces(starts: list[str]) -> bool:
+    """Not all: some writers leave the space out before a quote."""
+    return 3 * starts.count(" ") >= len(starts)
+
+
+def _is_set_apart(lines: list[str], line: int, header: Header) -> bool:
+    """Whether an empty row lies between that line and the header."""
+    return any(not each.replace(header.delimiter, "").strip() for each in lines[line : header.line - 1])

@@ -94,5 +94,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 def _distinct(names: list[str]) -> list[str]:
     """Columns of one name are numbered, so that neither is taken unasked."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names, 1)]
+    counts = Counter(map(plain_name, names))
+    return [
+        name if counts[plain_name(name)] == 1 else f"{name} ({index})" for index, name in enumerate(names, 1)
+    ]
