@@ -94,7 +94,10 @@ def _mended(text: str) -> str:
 
 def _composed(text: str, path: str) -> yaml.Node | None:
     """It is measured with its aliases written out, which can make a few lines enormous."""
-    root = yaml.compose(text, _Loader)
+    try:
+        root = yaml.compose(text, _Loader)
+    except (ValueError, OverflowError) as error:  # PyYAML's, for an escape that is no character
+        raise yaml.YAMLError(first_line(error)) from error
     pending, size = [(root, 0)] if root else [], 0
     while pending:
         node, depth = pending.pop()

@@ -10,7 +10,8 @@ from hf_qat.recipe import parse_settings
 BASE = "model_name_or_path: m\noutput_dir: o\n"
 CLEAN = (
     BASE
-    + "train_file: données/été.txt\nlearning_rate: 0.00001\nsymmetric: false\noverrides:\n  mlp:\n    bits: 8\n"
+    + "train_file: données/été.txt\nlearning_rate: 0.00001\n"
+    + "symmetric: false\noverrides:\n  mlp:\n    bits: 8\n"
 )
 
 

@@ -1,0 +1,84 @@
+"""Times the preparation of a 100 MB and a 1 GB corpus: `python -m benchmarks.data_scaling [--all_tokens]`."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.machine import describe_cpu
+from benchmarks.quality.cases import SMOL
+from hf_qat.log import silenced
+from hf_qat.recipe.corpus import Corpus
+from hf_qat.recipe.settings import RecipeOptions
+
+BUDGET, LENGTH = 16_384, 512
+FORMATS: dict[str, tuple[str, Callable[[int, str], str]]] = {
+    "txt": ("", lambda number, text: f"{number}. {text}\n\n"),
+    "jsonl": ("", lambda number, text: json.dumps({"id": number, "text": text}) + "\n"),
+    "csv": ("id,text\n", lambda number, text: f'{number},"{text}"\n'),
+}
+
+
+def paragraphs() -> list[str]:
+    """Of about 2 kB each, from the tokenizer's words with Zipf's frequencies."""
+    vocabulary = AutoTokenizer.from_pretrained(SMOL).get_vocab()
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    words = [token[1:] for token in tokens if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha()]
+    drawn = random.Random(0).choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000)
+    return [" ".join(drawn[start : start + 400]) + "." for start in range(0, len(drawn), 400)]
+
+
+def write_corpus(path: Path, texts: list[str], megabytes: int) -> None:
+    header, row = FORMATS[path.suffix[1:]]
+    with path.open("w", encoding="utf-8") as file:
+        size, number = file.write(header), 0
+        while size < megabytes * 10**6:
+            size += file.write(row(number, texts[number % len(texts)]))
+            number += 1
+
+
+def prepare(path: Path, budget: int | None) -> tuple[float, float, int]:
+    """CPU seconds, peak megabytes and tokens tokenized, in a process that has done nothing else."""
+    os.environ.update(HF_QAT_CACHE=str(path.parent / "cache"), TOKENIZERS_PARALLELISM="false")
+    tokenizer, options = (
+        AutoTokenizer.from_pretrained(SMOL),
+        RecipeOptions(train_file=str(path), model_name_or_path=SMOL),
+    )
+    start = time.process_time()
+    with silenced():
+        prepared = Corpus(options, tokenizer, LENGTH, budget, seed=0).prepared
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    assert prepared is not None
+    return seconds, peak / 1e6, sum(size * count for size, count in prepared.lengths.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all_tokens", action="store_true", help="tokenize everything, as a fine-tune does")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000])
+    arguments = parser.parse_args()
+    texts, budget = paragraphs(), None if arguments.all_tokens else BUDGET
+    print(
+        f"{describe_cpu()}\n\n| Format | MB | CPU seconds | Peak MB | Tokens tokenized |\n|---|---|---|---|---|"
+    )
+    for kind in arguments.formats:
+        for megabytes in arguments.megabytes:
+            with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(1) as pool:
+                write_corpus(path := Path(folder, f"corpus.{kind}"), texts, megabytes)
+                seconds, peak, tokens = pool.apply(prepare, (path, budget))
+            print(f"| {kind} | {megabytes:,} | {seconds:.2f} | {peak:.0f} | {tokens:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
