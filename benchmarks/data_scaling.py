@@ -69,9 +69,8 @@ def main() -> None:
     parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000])
     arguments = parser.parse_args()
     texts, budget = paragraphs(), None if arguments.all_tokens else BUDGET
-    print(
-        f"{describe_cpu()}\n\n| Format | MB | CPU seconds | Peak MB | Tokens tokenized |\n|---|---|---|---|---|"
-    )
+    print(describe_cpu(), end="\n\n")
+    print("| Format | MB | CPU seconds | Peak MB | Tokens tokenized |\n|---|---|---|---|---|")
     for kind in arguments.formats:
         for megabytes in arguments.megabytes:
             with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(1) as pool:
