@@ -83,8 +83,8 @@ def _write_rows(rows: Iterable[Row], tokens: IO[bytes], masks: IO[bytes] | None)
         if masks is not None:
             masks.write(mask.tobytes())
         digest.update(ids.tobytes() + mask.tobytes())
-        count, real, learned = count + 1, real + filled, learned + np.count_nonzero(mask[1:])
-    return Amount(count, real, int(learned), digest.hexdigest())
+        count, real, learned = count + 1, real + filled, learned + int(mask[1:].sum())
+    return Amount(count, real, learned, digest.hexdigest())
 
 
 def _load(folder: Path, length: int) -> Prepared:
