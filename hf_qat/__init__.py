@@ -1,10 +1,14 @@
 """Quantization-aware training for Hugging Face models. The import registers it with transformers."""
 
-import hf_qat.loading.quantizer  # noqa: F401
-from hf_qat.calibration.calibrate import calibrate
-from hf_qat.loading.config import QATConfig
-from hf_qat.loading.load import load_packed
-from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.trainer import QATTrainer
+from hf_qat.log import silenced as _silenced
+
+# Transformers imports torchao if it is installed, which then warns of kernels that nobody has asked for.
+with _silenced("torchao", "torch.utils._pytree"):
+    import hf_qat.loading.quantizer  # noqa: F401
+    from hf_qat.calibration.calibrate import calibrate
+    from hf_qat.loading.config import QATConfig
+    from hf_qat.loading.load import load_packed
+    from hf_qat.training.plugin import QuantizerPlugin
+    from hf_qat.training.trainer import QATTrainer
 
 __all__ = ["QATConfig", "QATTrainer", "QuantizerPlugin", "calibrate", "load_packed"]

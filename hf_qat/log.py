@@ -1,6 +1,7 @@
 """The package's logger and progress bars."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,16 +24,20 @@ class _FallbackHandler(logging.Handler):
 logger = logging.getLogger("hf_qat")
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    before, logger.disabled = logger.disabled, True
+def silenced(*names: str) -> Iterator[None]:
+    """The loggers of these names, or else ours."""
+    before = {each: each.disabled for each in map(logging.getLogger, names or [logger.name])}
+    for each in before:
+        each.disabled = True
     try:
         yield
     finally:
-        logger.disabled = before
+        for each, disabled in before.items():
+            each.disabled = disabled
 
 
 def progress(items: Iterable[Item], label: str, unit: str, show: bool = True) -> Iterable[Item]:

@@ -1,15 +1,16 @@
 """Turns the caller's batches into small ones that can be run many times."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 
@@ -36,27 +37,34 @@ class Batch:
 
 
 def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
-    """The first batches, up to the one that reaches this many tokens."""
-    totals = accumulate(batch.tokens for batch in batches)
-    return batches[: 1 + sum(total < tokens for total in totals)]
+    """The first batches, up to the one with which all ranks together reach this many tokens."""
+    totals = accumulate(batch.tokens * ranks.count() for batch in batches)
+    return batches[: max(ranks.gathered(1 + sum(total < tokens for total in totals)))]
 
 
 def collect(
     model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor], max_tokens: int
 ) -> list[Batch]:
+    """A rank with fewer batches than another repeats its own, so that all take the same steps."""
+    own = list(_own_batches(model, batches, max_tokens / ranks.count()))
+    counts = ranks.gathered(len(own))
+    if not all(counts):
+        each = " on every rank" if len(counts) > 1 else ""
+        raise QATError(f"There is nothing to calibrate on: give at least one batch with tokens in it{each}.")
+    return list(islice(cycle(own), max(counts)))
+
+
+def _own_batches(
+    model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor], tokens: float
+) -> Iterator[Batch]:
     limit = _TOKENS_AT_ONCE if model.device.type == "cpu" else _TOKENS_AT_ONCE_ON_ACCELERATORS
-    collected, total = [], 0
     for batch in batches:
         for inputs in _split(_model_inputs(model, batch), model.main_input_name, limit):
             part = _measured(inputs, inputs[model.main_input_name])
             if part.tokens:
-                collected.append(part)
-            total += part.tokens
-            if total >= max_tokens:
-                return collected
-    if not collected:
-        raise QATError("There is nothing to calibrate on: give at least one batch with tokens in it.")
-    return collected
+                yield part
+            if (tokens := tokens - part.tokens) <= 0:
+                return
 
 
 def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:

@@ -1,25 +1,32 @@
 """Takes a model from round-to-nearest to a calibrated grid, one block at a time."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import Batch, collect, leading
 from hf_qat.calibration.block import Block, Side
 from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.folding import fold_block
 from hf_qat.calibration.layerwise import round_block
 from hf_qat.calibration.loose import round_loose
+from hf_qat.calibration.ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.reconstruction import reconstruct
 from hf_qat.calibration.stacks import Stack, Trace, find_stacks
 from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import ambient_dtype, computing_in
-from hf_qat.layers.base import find_layers
+from hf_qat.layers.base import find_blocks, find_layers
+from hf_qat.layers.inputs import float_inputs
+from hf_qat.layers.paging import holding, is_hollow
+from hf_qat.layers.sharding import Twin, is_sharded
 from hf_qat.layers.states import editable, forget_grid, standing_in, unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger, progress
@@ -39,20 +46,49 @@ def calibrate(
 
     It overwrites the latent weights, so copy the teacher first. It computes in the dtype of an enclosing
     autocast, and leaves the random state and the training mode as they were. A block whose layers are all
-    calibrated already keeps its codes and scales.
+    calibrated already keeps its codes and scales. Under `torch.distributed` every rank must call it, with
+    batches of its own, and all end with the same model.
 
     Args:
         model: A model loaded with `quantization_config=QATConfig()`.
         batches: What the model's forward pass takes, or tensors of token ids. They are read once.
-        max_tokens: Reading stops at the batch that reaches this many tokens.
+        max_tokens: Reading stops at the batch that reaches this many tokens, over all ranks.
         reconstruction_passes: How often gradient descent on each block goes over the data; 0 only rounds.
     """
-    layers = list(trainable_layers(model).values())
+    trainable_layers(model)
     if max_tokens < 1 or reconstruction_passes < 0:
         raise QATError(
             "Calibration cannot work: use max_tokens above 0 and reconstruction_passes of 0 or more."
         )
-    with _undisturbing(model), torch.no_grad():
+    twin = Twin(model) if is_sharded(model) else None
+    calibrate_keeping(twin, twin.model if twin else model, batches, max_tokens, reconstruction_passes)
+    if twin:
+        twin.keep_the_rest()
+
+
+def observe(model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor]) -> None:
+    """Gives static activations their ranges, and leaves the weights alone."""
+    plain = Twin(model).model if is_sharded(model) else model
+    with undisturbing(plain):
+        observe_ranges(plain, collect(plain, batches, OBSERVED_TOKENS))
+
+
+class Keeper(Protocol):
+    """Where each block goes once it is calibrated, and may come from instead of being calibrated again."""
+
+    def keep(self, name: str, block: nn.Module) -> None: ...
+    def restore(self, name: str, block: nn.Module) -> bool: ...
+
+
+def calibrate_keeping(
+    keeper: Keeper | None,
+    model: PreTrainedModel,
+    batches: Iterable[Mapping[str, Any] | Tensor],
+    max_tokens: int,
+    passes: int = DEFAULT_PASSES,
+) -> None:
+    layers = list(trainable_layers(model).values())
+    with undisturbing(model), torch.no_grad(), float_inputs(layers):
         data = collect(model, batches, max_tokens)
         stacks = find_stacks(model, data[0])
         blocks = [block for stack in stacks for block in stack.blocks]
@@ -65,18 +101,28 @@ def calibrate(
         if not pending:
             logger.info("The model is calibrated already, and is left as it is.")
             return
+        if any(is_hollow(layer.latent) for layer in loose):
+            raise QATError(
+                f"The blocks of a {type(model).__name__} do not run one by one, so it cannot be sharded: "
+                "use plain data parallelism."
+            )
         _warn_if_scarce(pending, data)
         for layer in pending:
+            layer.calibrated = False
+        for layer in loose:
             forget_grid(layer)
         with unquantized(pending):
             originals = [stack.trace(model, data) for stack in stacks]
             metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
             round_loose(model, loose, data)
+        ranks.copy_from(0, (parameter for layer in loose for parameter in layer.parameters()))
+        names = {block: name for name, block in find_blocks(model).items()}
         for stack in stacks:
             traces = originals.pop(0), stack.trace(model, data)
-            _calibrate_stack(stack, *traces, data, metrics, reconstruction_passes)
+            _calibrate_stack(stack, *traces, data, metrics, partial(_settle, keeper, names, passes))
         for layer in layers:
             layer.calibrated = True
+        observe_ranges(model, data)
 
 
 def _calibrate_stack(
@@ -85,24 +131,38 @@ def _calibrate_stack(
     quantized: Trace,
     data: Sequence[Batch],
     metrics: Mapping[nn.Module, Callable[[], Tensor]],
-    passes: int,
+    settle: Callable[[Block], None],
 ) -> None:
-    generator = torch.Generator().manual_seed(0)
-    float_inputs, inputs = original.inputs, quantized.inputs
+    exact_inputs, inputs = original.inputs, quantized.inputs
     for index in progress(range(len(stack.blocks)), "Calibrating", "block"):
         module = stack.blocks[index]
-        float_side, side = Side(original.calls[index], float_inputs), Side(quantized.calls[index], inputs)
+        float_side, side = Side(original.calls[index], exact_inputs), Side(quantized.calls[index], inputs)
         pending = [layer for layer in find_layers(module, TrainableLayer).values() if not layer.calibrated]
-        with unquantized(pending):
-            targets = float_side.outputs()
-        metric = metrics[module]() if module in metrics else torch.eye(targets[0].shape[-1])
-        block = Block(module, data, float_side, side, targets, metric.to(targets[0].device))
-        if pending:
-            with editable(pending):
-                _calibrate_block(block, passes, generator)
-        if index + 1 < len(stack.blocks):
-            with standing_in({layer: layer.quantized().dequantize() for layer in block.layers}):
-                float_inputs, inputs = targets, side.outputs()
+        with holding(module):
+            for layer in pending:
+                forget_grid(layer)
+            with unquantized(pending):
+                targets = float_side.outputs()
+            metric = metrics[module]() if module in metrics else torch.eye(targets[0].shape[-1])
+            block = Block(module, data, float_side, side, targets, metric.to(targets[0].device))
+            if pending:
+                settle(block)
+            if index + 1 < len(stack.blocks):
+                with standing_in({layer: layer.quantized_matrix() for layer in block.layers}):
+                    exact_inputs, inputs = targets, side.outputs()
+
+
+def _settle(keeper: Keeper | None, names: Mapping[nn.Module, str], passes: int, block: Block) -> None:
+    name = names[block.module]
+    if keeper is not None and keeper.restore(name, block.module):
+        return
+    # With a seed of its own, a block comes out the same in a run that was resumed.
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + ranks.index())
+    with editable(block.layers):
+        _calibrate_block(block, passes, generator)
+    ranks.copy_from(0, block.module.parameters())  # unlike devices may round differently
+    if keeper is not None:
+        keeper.keep(name, block.module)
 
 
 def _calibrate_block(block: Block, passes: int, generator: torch.Generator) -> None:
@@ -114,7 +174,10 @@ def _calibrate_block(block: Block, passes: int, generator: torch.Generator) -> N
 
 
 def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:
-    tokens, width = sum(batch.tokens for batch in data), max(layer.matrix.shape[1] for layer in layers)
+    tokens, width = (
+        sum(ranks.gathered(sum(batch.tokens for batch in data))),
+        max(layer.matrix.shape[1] for layer in layers),
+    )
     if tokens < 2 * width:
         logger.warning(
             "%d tokens are few to calibrate layers with %d inputs, so quality will suffer: give at least %d.",
@@ -123,7 +186,7 @@ def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None
 
 
 @contextmanager
-def _undisturbing(model: PreTrainedModel) -> Iterator[None]:
+def undisturbing(model: PreTrainedModel) -> Iterator[None]:
     modes: dict[nn.Module, bool] = {module: module.training for module in model.modules()}
     with (
         torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),

@@ -1,7 +1,7 @@
 """Which errors in a module's output move the model's predictions: the Fisher information."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.stacks import hidden_states, wrapped
 from hf_qat.calibration.statistics import cholesky, rough_products, trimmed
 from hf_qat.calibration.stream import Stream
 from hf_qat.data.sampler import draw
 from hf_qat.kernels.device import computing_in
+from hf_qat.layers.paging import is_paged
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import progress
 
@@ -53,7 +55,7 @@ def prediction_gradients(
     take: Callable[[Module, Tensor], None],
 ) -> None:
     """The gradients of the loss on labels drawn from the model itself. A model without logits has none."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(ranks.index())
 
     def run(batch: Batch) -> tuple[Tensor, Tensor] | None:
         logits = getattr(model(**batch.inputs), "logits", None)
@@ -69,6 +71,16 @@ def prediction_gradients(
         output_gradients(modules, partial(run, batch), take)
 
 
+def sparing_memory(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Inside, a model that was made to take little memory keeps no activations for a backward pass."""
+
+    def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+    is_frozen = any(layer.has_frozen_base for layer in trainable_layers(model).values())
+    return wrapped(blocks if is_frozen or any(map(is_paged, blocks)) else [], recomputing)
+
+
 def block_metrics(
     model: PreTrainedModel, blocks: Sequence[nn.Module], batches: Sequence[Batch]
 ) -> dict[nn.Module, Callable[[], Tensor]]:
@@ -78,13 +90,10 @@ def block_metrics(
     def take(block: nn.Module, rows: Tensor) -> None:
         sums[block] = rough_products(rows, rows).add_(sums.get(block, 0))
 
-    def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-    spares_memory = any(layer.has_frozen_base for layer in trainable_layers(model).values())
     if blocks:
-        with wrapped(blocks if spares_memory else [], recomputing):
+        with sparing_memory(model, blocks):
             prediction_gradients(model, blocks, batches, take)
+    ranks.add_up(sums.values())
     measured = list(sums)
     with computing_in(torch.float32, model.device):
         metrics = Stream(cholesky(damped_fisher(sums.pop(block), _METRIC_DAMPING)) for block in measured)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
@@ -62,12 +63,14 @@ def fold_block(block: Block, survey: Survey) -> None:
     with unquantized(block.layers), computing_in(dtype, device):
         expected = block.original.run(0)
         for group in survey.groups:
+            smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as the fold gains.
-            if all(layer.scheme.bits == 8 for layer in group) or not survey.fishers.keys() >= set(group):
+            is_fine = all(layer.scheme.bits == 8 for layer in group)
+            if (is_fine and not smooths) or not survey.fishers.keys() >= set(group):
                 continue
             source = next((s for s in _sources(block, group) if _is_exact(block, group, s, expected)), None)
             if source is not None:
-                factors = source.factors(_wanted_factors(group, survey))
+                factors = source.factors((_smoothing_factors if smooths else _wanted_factors)(group, survey))
                 source.fold(group, factors)
                 if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
                     survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
@@ -88,6 +91,15 @@ def _wanted_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
         column_sizes = sum(survey.fishers[layer].diagonal() @ layer.matrix.square() for layer in group)
         factors = (unpredictable / column_sizes) ** _STRENGTH
         return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+
+
+def _smoothing_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
+    """Shares each input's range between the activations and the weights (SmoothQuant, Xiao et al. 2023)."""
+    peaks = survey.input_peaks[group[0]]
+    columns = sum(layer.matrix.square().mean(0) for layer in group) ** 0.5
+    # The coarser the weights, the less of the range they can take.
+    factors = (peaks / columns) ** (0.5 if group[0].scheme.bits == 8 else 0.3)
+    return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, 4 * _LARGEST_FACTOR)
 
 
 def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
@@ -120,4 +132,5 @@ def _is_exact(block: Block, group: list[TrainableLayer], source: _Source, expect
             tensor.copy_(value)
     change = (expected.float() - block.original.inputs[0]).norm(dim=-1)
     error = (actual.float() - expected).norm(dim=-1)
-    return bool((error <= (0.03 if source.offset else 1e-5) * change).float().mean() > 0.99)
+    is_same = error <= (0.03 if source.offset else 1e-5) * change
+    return all(ranks.gathered(bool(is_same.float().mean() > 0.99)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.probes import input_of
 from hf_qat.calibration.rounding import Compensation, round_layer
@@ -49,7 +50,7 @@ def _round_group(
         del statistics, drift
         for layer, change in zip(group, step.split([len(each.matrix) for each in group]), strict=True):
             round_layer(layer, layer.matrix + change, inputs, survey.fishers.pop(layer, None))
-            current[layer] = layer.quantized().dequantize().to(originals[layer].dtype)
+            current[layer] = layer.quantized_matrix().to(originals[layer].dtype)
 
 
 def _gather(
@@ -77,6 +78,8 @@ def _gather(
                 continue
             lacking = wanted - inputs
         drift += rough_products(inputs, lacking * weights.square())
+    statistics.add_other_ranks()
+    ranks.add_up([drift])
     if is_last:
         return statistics, drift
     with computing_in(torch.float32, drift.device):  # from what the inputs lack to what the outputs do
@@ -90,4 +93,4 @@ def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:
     plain = block.quantized.run(0).float()
     with layer.register_forward_hook(lambda module, args, output: output.float() + 1):
         shifted = block.quantized.run(0).float()
-    return bool((shifted - plain - 1).abs().mean() < 1e-3)
+    return all(ranks.gathered(bool((shifted - plain - 1).abs().mean() < 1e-3)))

@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.probes import watching_inputs
 from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.layers.base import PROJECTIONS
 from hf_qat.layers.states import editable
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import progress
@@ -21,14 +23,14 @@ from hf_qat.log import progress
 def round_loose(model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]) -> None:
     """A tied table is rounded for its use as the head, where its errors do the most harm."""
     by_weight = {
-        id(layer.latent): layer for layer in sorted(layers, key=lambda x: not isinstance(x, nn.Embedding))
+        id(layer.latent): layer for layer in sorted(layers, key=lambda x: isinstance(x, PROJECTIONS))
     }
-    projections = [layer for layer in by_weight.values() if not isinstance(layer, nn.Embedding)]
+    projections = [layer for layer in by_weight.values() if isinstance(layer, PROJECTIONS)]
     for layer, inputs in gather_compensations(model, projections, batches):
         with computing_in(torch.float32, model.device), editable([layer]):
             round_layer(layer, layer.matrix, inputs)
     for layer in by_weight.values():
-        if isinstance(layer, nn.Embedding):
+        if not isinstance(layer, PROJECTIONS):
             with editable([layer]):
                 round_layer(layer, layer.matrix)
 
@@ -38,7 +40,7 @@ def gather_compensations(
 ) -> Iterator[tuple[TrainableLayer, Compensation | None]]:
     """For each layer's inputs, from as many passes of the whole model as memory requires."""
     largest = max((4 * layer.matrix.shape[1] ** 2 for layer in layers), default=1)
-    size = max(1, working_memory(model.device) // 2 // largest)
+    size = min(ranks.gathered(max(1, working_memory(model.device) // 2 // largest)))
     for start in range(0, len(layers), size):
         gathered = _gather(model, layers[start : start + size], batches)
         for layer in list(gathered):
@@ -58,4 +60,6 @@ def _gather(
     for batch in progress(batches, "Gathering statistics", "batch"):
         with watching_inputs(layers, partial(take, batch)):
             run_without_head(model, batch)
+    for statistics in gathered.values():
+        statistics.add_other_ranks()
     return gathered

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_qat.calibration.stacks import StopForward
+from hf_qat.layers.base import PROJECTIONS
 from hf_qat.layers.trainable import TrainableLayer
 
 
 def input_groups(run: Callable[[], Any], layers: Iterable[TrainableLayer]) -> list[list[TrainableLayer]]:
     """The projections that `run` calls, in order. Those that read the same tensor form a group."""
     groups: dict[int, tuple[Tensor, list[TrainableLayer]]] = {}
-    waiting = {layer for layer in layers if not isinstance(layer, nn.Embedding)}
+    waiting = {layer for layer in layers if isinstance(layer, PROJECTIONS)}
 
     def watch(layer: TrainableLayer, args: tuple[Tensor, ...]) -> None:
         if args and layer in waiting:

@@ -7,6 +7,7 @@ Cheng et al. 2024, and EfficientQAT, Chen et al. 2024).
 import torch
 from torch import Tensor
 
+from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.grid.quantize import from_steps, learned_scale, step_limits, to_steps
 from hf_qat.kernels.device import ambient_dtype
@@ -37,7 +38,10 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         lengths = (relative @ block.metric).float().norm(dim=-1)
         return (lengths * block.batches[index].root_weights(outputs).square()).sum()
 
-    before = sum(float(error(index)) for index in checked)
+    def checked_error() -> float:
+        return sum(ranks.gathered(sum(float(error(index)) for index in checked)))
+
+    before = checked_error()
     if not 0 < before < torch.inf:
         return
     gain_rates = {grid: _OUTERMOST_LEVEL_RATE / -layer.scheme.min_code for layer, grid in grids.items()}
@@ -51,12 +55,14 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         eps=1e-12,
         fused=True,
     )
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    boost = ranks.count() ** 0.5  # for fewer steps on larger batches
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: boost * (1 - step / steps))
     learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for index in _shuffled(len(block.batches), steps, generator):
         # Unlike backward(), this does not set off the hooks of data parallelism.
         with torch.enable_grad():
-            gradients = torch.autograd.grad(error(index), learned, allow_unused=True)
+            gradients = torch.autograd.grad(error(index), learned, materialize_grads=True)
+        ranks.add_up(gradients)
         for parameter, gradient in zip(learned, gradients, strict=True):
             parameter.grad = gradient
         optimizer.step()
@@ -65,7 +71,7 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         for grid in grids.values():
             grid.steps.clamp_(*grid.limits)
 
-    if sum(float(error(index)) for index in checked) < before:
+    if checked_error() < before:
         for grid in grids.values():
             grid.store()
     else:

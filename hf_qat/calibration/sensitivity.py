@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.fisher import prediction_gradients
+from hf_qat.calibration.fisher import prediction_gradients, sparing_memory
 from hf_qat.calibration.loose import gather_compensations
 from hf_qat.calibration.rounding import Compensation
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import search_grid
 from hf_qat.grid.scheme import BIT_WIDTHS
+from hf_qat.layers.base import find_blocks
+from hf_qat.layers.paging import holding
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
@@ -35,9 +38,16 @@ def harm_by_bits(
         fishers[layer] += rows.square().sum(0)
 
     with unquantized(trainable_layers(model).values()):
-        prediction_gradients(model, layers, batches, take)
-        gathered = gather_compensations(model, layers, batches)
-        return {layer: _harm(layer, fishers[layer], inputs) for layer, inputs in gathered}
+        blocks = list(find_blocks(model).values())
+        with sparing_memory(model, blocks):
+            prediction_gradients(model, layers, batches, take)
+        ranks.add_up(fishers.values())
+        homes = {module: block for block in blocks for module in block.modules()}
+        harm = {}
+        for layer, inputs in gather_compensations(model, layers, batches):
+            with holding(homes.get(layer, model)):
+                harm[layer] = _harm(layer, fishers[layer], inputs)
+        return harm
 
 
 def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) -> dict[int, float]:

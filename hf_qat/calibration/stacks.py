@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.stream import Stream
-from hf_qat.layers.base import find_layers
+from hf_qat.layers.base import block_lists, find_layers
 from hf_qat.layers.trainable import TrainableLayer
 
 
@@ -52,7 +53,7 @@ class Stack:
 
         def first_inputs() -> Iterator[Tensor]:
             for batch in batches:
-                with wrapped(self.blocks if self.passes_only_hidden else [], _skipping):
+                with wrapped(self.blocks if self.passes_only_hidden else [], skipping):
                     seen = _record(model, batch, self.blocks)
                 for of_block, (call, _, _) in zip(calls, seen, strict=True):
                     of_block.append(call)
@@ -64,10 +65,15 @@ class Stack:
 def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:
     """The outermost lists of modules that, tried on `batch`, give the same outputs when run one by one."""
     stacks = []
-    for blocks in _module_lists(model):
+    for blocks in (list(named.values()) for named in block_lists(model)):
+        if not any(find_layers(block, TrainableLayer) for block in blocks):
+            continue
         seen = _record(model, batch, blocks)
-        if [call.block for call, _, _ in seen] == blocks and _replays(seen):
-            stacks.append(Stack(blocks, all(isinstance(output, Tensor) for _, _, output in seen)))
+        if all(ranks.gathered([call.block for call, _, _ in seen] == blocks and _replays(seen))):
+            alike = all(
+                isinstance(output, Tensor) and output.shape == given.shape for _, given, output in seen
+            )
+            stacks.append(Stack(blocks, alike))
     return stacks
 
 
@@ -97,14 +103,6 @@ def wrapped(blocks: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iterato
             del block.forward
             if forward is not None:  # Accelerate's device hooks live there
                 block.forward = forward
-
-
-def _module_lists(module: nn.Module) -> Iterator[list[nn.Module]]:
-    for child in module.children():
-        if not isinstance(child, nn.ModuleList):
-            yield from _module_lists(child)
-        elif find_layers(child, TrainableLayer):
-            yield list(child)
 
 
 def _record(model: PreTrainedModel, batch: Batch, blocks: list[nn.Module]) -> list[tuple[Call, Any, Any]]:
@@ -140,6 +138,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second.to(first), 1e-2, 1e-4, equal_nan=True)
 
 
-def _skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Hands the input on, so that recording a block's arguments costs nothing."""
     return hidden_states

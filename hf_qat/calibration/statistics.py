@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hf_qat import ranks
 from hf_qat.kernels.device import ambient_dtype, computing_in, fastest_dtype
 
 _HEAVIEST_TOKEN = 2000
@@ -32,6 +33,10 @@ class InputStatistics:
         self.hessian += products(rows, rows)
         self._tokens += int(root_weights.count_nonzero())
         return applied
+
+    def add_other_ranks(self) -> None:
+        ranks.add_up([self.hessian, self._ordinary_squares])
+        self._tokens = sum(ranks.gathered(self._tokens))
 
     @property
     def is_usable(self) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hf_qat import ranks
 from hf_qat.calibration.batches import leading
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.fisher import output_gradients
@@ -25,17 +26,21 @@ class Survey:
     """The layers in the order of their calls. Those that read one tensor form a group."""
     input_products: dict[TrainableLayer, Tensor]
     """Under the first layer of each group."""
+    input_peaks: dict[TrainableLayer, Tensor]
     fishers: dict[TrainableLayer, Tensor]
 
 
 def survey_block(block: Block, generator: torch.Generator) -> Survey:
     """Noise shaped by the block's metric, sent back through it, stands in for the whole model's gradients."""
     inputs: dict[TrainableLayer, Tensor] = {}
+    peaks: dict[TrainableLayer, Tensor] = {}
     fishers: dict[TrainableLayer, Tensor] = {}
 
     def take_inputs(index: int, layer: TrainableLayer, rows: Tensor) -> None:
         rows = rows * block.batches[index].root_weights(rows).gt(0).unsqueeze(-1)
         inputs[layer] = products(rows, rows).add_(inputs.get(layer, 0))
+        if layer.scheme.activations and len(rows):
+            peaks[layer] = rows.float().abs().amax(0).clamp_min(peaks.get(layer, 0))
 
     def take_gradients(layer: TrainableLayer, rows: Tensor) -> None:
         fishers[layer] = rough_products(rows, rows).add_(fishers.get(layer, 0))
@@ -53,4 +58,5 @@ def survey_block(block: Block, generator: torch.Generator) -> Survey:
         for index in range(len(leading(block.batches, _TOKENS))):
             with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
                 output_gradients(called, partial(run, index), take_gradients)
-    return Survey(groups, inputs, fishers)
+    ranks.add_up([*inputs.values(), *peaks.values(), *fishers.values()])
+    return Survey(groups, inputs, peaks, fishers)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat.errors import QATError, first_line
@@ -67,6 +68,17 @@ def weight_bytes(name_or_path: str | Path) -> int:
 
 
 @contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise QATError(
+            f"{folder} cannot be written ({first_line(error)}): make room, or choose another folder. "
+            "What was saved before is intact."
+        ) from error
+
+
+@contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` once all of them are written."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,6 +90,8 @@ def staged(folder: Path) -> Iterator[Path]:
 def move_model(source: Path, folder: Path) -> None:
     """The config moves last. An earlier save's weights and tokenizer go, lest they shadow the new ones."""
     names = sorted((file.name for file in source.iterdir()), key=lambda name: name == CONFIG_NAME)
+    if CONFIG_NAME in names:  # so that a folder caught in between does not pass for a model
+        (folder / CONFIG_NAME).unlink(missing_ok=True)
     for name in names:
         if (folder / name).is_dir():
             shutil.rmtree(folder / name)

@@ -11,7 +11,7 @@ MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
 
-Layout = Literal["compressed-tensors", "packed", "checkpoint"]
+Layout = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Manifest:
     base_model: str | None
     """The float model that this one descends from."""
     settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether stock transformers loads it, with the compressed-tensors package."""
+        return self.layout in ("compressed-tensors", "int-quantized")
 
     def to_dict(self) -> dict[str, Any]:
         groups = [{**asdict(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
@@ -50,15 +55,21 @@ class Manifest:
                 f"{source} is already quantized by another tool "
                 f"({quantization.get('quant_method', 'unnamed method')}): use the float model it came from."
             )
-        fields = dict(quantization[MANIFEST_KEY])
-        version = fields.pop("format_version", None)
-        if version != FORMAT_VERSION:
+        try:
+            fields = dict(quantization[MANIFEST_KEY])
+            version = fields.pop("format_version")
+            if version != FORMAT_VERSION:
+                raise QATError(
+                    f"The config.json of {source} has format version {version}, and this hf_qat reads "
+                    f"{FORMAT_VERSION}: upgrade it."
+                )
+            schemes = {
+                name: Scheme(group["bits"], group["group_size"], group["symmetric"], group.get("activations"))
+                for group in fields.pop("schemes")
+                for name in group["layers"]
+            }
+            return cls(schemes=schemes, **fields)
+        except (KeyError, TypeError) as error:
             raise QATError(
-                f"{source} has format version {version}, and this hf_qat reads {FORMAT_VERSION}: upgrade it."
-            )
-        schemes = {
-            name: Scheme(group["bits"], group["group_size"], group["symmetric"])
-            for group in fields.pop("schemes")
-            for name in group["layers"]
-        }
-        return cls(schemes=schemes, **fields)
+                f"The config.json of {source} is damaged ({error!r}): restore the file."
+            ) from error

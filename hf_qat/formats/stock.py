@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.formats.manifest import Manifest
-from hf_qat.grid.scheme import PER_CHANNEL, Scheme
-from hf_qat.layers.base import QuantizedLayer, find_layers
+from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
+from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 
 
 def stock_obstacle(model: nn.Module) -> str | None:
@@ -17,6 +17,12 @@ def stock_obstacle(model: nn.Module) -> str | None:
     layers = find_layers(model, QuantizedLayer).values()
     if any(isinstance(layer, Conv1D) for layer in layers):
         return "it has Conv1D layers"
+    if any(isinstance(layer, CONVOLUTIONS) for layer in layers):
+        return "it has quantized convolutions"
+    if any(layer.scheme.activations for layer in layers) and not all(
+        layer.scheme.is_w8a8 for layer in layers
+    ):
+        return "it has quantized activations, and not all of its quantized layers are W8A8"
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
     schemes = {layer.scheme for layer in layers}
     expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
@@ -41,10 +47,14 @@ def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
     prefix = f"{model.base_model_prefix}."
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": "int-quantized" if manifest.layout == "int-quantized" else "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {
-            f"group_{index}": {"targets": targets(names), "weights": _weights_entry(scheme)}
+            f"group_{index}": {
+                "targets": targets(names),
+                "weights": _weights_entry(scheme),
+                **_inputs_entry(scheme),
+            }
             for index, (scheme, names) in enumerate(groups.items())
         },
         "ignore": list(dict.fromkeys(in_float + [name.removeprefix(prefix) for name in in_float])),
@@ -65,3 +75,10 @@ def _weights_entry(scheme: Scheme) -> dict[str, Any]:
         "strategy": "channel" if per_channel else "group",
         "group_size": None if per_channel else scheme.group_size,
     }
+
+
+def _inputs_entry(scheme: Scheme) -> dict[str, Any]:
+    is_dynamic = scheme.activations == DYNAMIC
+    entry = {"strategy": "token" if is_dynamic else "tensor", "dynamic": is_dynamic}
+    grid = {"num_bits": 8, "type": "int", "symmetric": True}
+    return {"input_activations": {**grid, **entry}} if scheme.activations else {}

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +16,18 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import CONFIG_NAME, cached_file
 
+from hf_qat import ranks
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.folder import read_manifest, staged
-from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.card import is_ours, write_card
+from hf_qat.formats.folder import read_manifest, staged, writing_to
+from hf_qat.formats.hub import CARD_NAME, HubRepository
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.stock import stock_config, stock_obstacle
 from hf_qat.formats.tensors import pack_layer
-from hf_qat.layers.base import QuantizedLayer, find_layers
+from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.leftovers import is_rounded_on_saving
+from hf_qat.layers.paging import holding, is_paged
+from hf_qat.layers.sharding import Twin, is_sharded
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 
@@ -38,18 +44,40 @@ def save_pretrained(
     **options: Any,
 ) -> None:
     """Writes the packed model, or a resumable checkpoint into a folder named like Trainer's."""
-    if not is_main_process:
-        return
     folder = Path(save_directory)
     if folder.is_file():
         raise QATError(f"{folder} is a file: give a folder to save the model in.")
-    if state_dict is not None:
-        _require_own_state(model, state_dict)
+    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
+        twin = Twin(model).model
+        if is_main_process and ranks.is_first():
+            _write(twin, folder, push_to_hub, options)
+        else:
+            for block in find_blocks(twin).values():
+                with holding(block):
+                    pass
+        ranks.wait()
+    elif is_main_process and ranks.is_first():
+        if is_sharded(model):
+            model = Twin(model, state_dict).model
+        elif state_dict is not None:
+            _require_own_state(model, state_dict)
+        _write(model, folder, push_to_hub, options)
 
+
+def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> None:
+    """The stock method would put an empty card in the place of ours."""
+    folder = tempfile.mkdtemp(
+        prefix="hf_qat-"
+    )  # it stays if the upload fails, for the command that retries it
+    save_pretrained(model, folder, push_to_hub=True, repo_id=repo_id, **options)
+    shutil.rmtree(folder)
+
+
+def _write(model: PreTrainedModel, folder: Path, push_to_hub: bool, options: dict[str, Any]) -> None:
     quantizer = model.hf_quantizer
     manifest = replace(quantizer.manifest, layout=_layout(model, folder))
     options.setdefault("save_original_format", False)  # the manifest and Trainer's resume use live names
-    with staged(folder) as scratch:
+    with writing_to(folder), staged(folder) as scratch:
         quantizer.tensors_to_save = dict(_tensors(model, manifest))
         try:
             type(model).save_pretrained(model, scratch, **options)
@@ -58,11 +86,14 @@ def save_pretrained(
         _describe_in_config(scratch / CONFIG_NAME, model, manifest)
         if not _has_own_tokenizer(folder, manifest):
             copy_tokenizer(model.name_or_path, scratch)
+        if manifest.layout != "checkpoint" and is_ours(folder / CARD_NAME):
+            write_card(scratch, manifest)
         written = [file.name for file in scratch.iterdir()]
     if push_to_hub:
         name = options.get("repo_id", folder.name)
         repository = HubRepository(name, options.get("token"), options.get("private"))
-        repository.upload(folder, written, options.get("commit_message"), create_pr=options.get("create_pr"))
+        details = map(options.get, ("commit_message", "revision", "create_pr"))
+        repository.upload(folder, {*written, CARD_NAME}, *details)
 
 
 def _layout(model: PreTrainedModel, folder: Path) -> Layout:
@@ -72,31 +103,41 @@ def _layout(model: PreTrainedModel, folder: Path) -> Layout:
                 "%s is a checkpoint with latent weights; any other name gets packed ones.", folder.name
             )
         return "checkpoint"
-    return "packed" if stock_obstacle(model) else "compressed-tensors"
+    if stock_obstacle(model):
+        return "packed"
+    schemes = model.hf_quantizer.manifest.schemes.values()
+    return "int-quantized" if any(scheme.activations for scheme in schemes) else "compressed-tensors"
 
 
 def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
-    layers = find_layers(model, QuantizedLayer)
-    state = model.state_dict(keep_vars=True)
+    """One block at a time, since the model may hold no more than that."""
+    layers, state = find_layers(model, QuantizedLayer), model.state_dict(keep_vars=True)
+    rest, written = dict(state), set()
     stay_fp32 = model._keep_in_fp32_modules_strict or ()
-    for key, tensor in state.items():
+
+    def stored(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         module, _, leaf = key.rpartition(".")
         module = module.removesuffix(".packed")
-        if module in layers and leaf != "bias":
+        if module not in layers or leaf == "bias":
+            if state.get(model.all_tied_weights_keys.get(key)) is not tensor:
+                is_rounded = manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32)
+                yield key, tensor.to(getattr(torch, manifest.dtype)) if is_rounded else tensor
+        elif manifest.layout == "checkpoint":
             # Tied layers keep their bits, by which resuming tells a checkpoint from other weights.
-            if manifest.layout == "checkpoint" and (module not in manifest.tied_to or leaf == "grid_bits"):
+            if module not in manifest.tied_to or leaf == "grid_bits":
                 # Without our package a frozen base must not load, and an extra dimension sees to that.
                 is_frozen = leaf == "weight" and layers[module].has_frozen_base
-                yield key, tensor.detach().unsqueeze(-1) if is_frozen else tensor.detach()
-        elif state.get(model.all_tied_weights_keys.get(key)) is not tensor:
-            if manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32):
-                tensor = tensor.to(getattr(torch, manifest.dtype))
-            yield key, tensor.detach()
-    if manifest.layout != "checkpoint":
-        for name, layer in layers.items():
-            if name not in manifest.tied_to:
-                for leaf, tensor in pack_layer(layer.quantized(), manifest.layout).items():
-                    yield f"{name}.{leaf}", tensor.cpu()
+                yield key, tensor.unsqueeze(-1) if is_frozen else tensor
+        elif module not in manifest.tied_to and module not in written:
+            written.add(module)
+            for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
+                yield f"{module}.{name}", part.cpu()
+
+    for name, block in [*find_blocks(model).items(), ("", model)]:
+        with holding(block):
+            for key in [key for key in rest if not name or key.startswith(f"{name}.")]:
+                for stored_key, tensor in stored(key, rest.pop(key)):
+                    yield stored_key, tensor.detach().cpu() if is_paged(block) else tensor.detach()
 
 
 def _describe_in_config(file: Path, model: PreTrainedModel, manifest: Manifest) -> None:

@@ -106,6 +106,8 @@ class QuantizedWeight:
     scale: Tensor
     zero: Tensor | None
     scheme: Scheme
+    input_scale: Tensor | None = None
+    """For static activations."""
 
     @property
     def width(self) -> int:
@@ -118,8 +120,8 @@ class QuantizedWeight:
         return dequantize(self.codes, self.scale, self.zero)
 
     def to(self, device: torch.device) -> "QuantizedWeight":
-        zero = None if self.zero is None else self.zero.to(device)
-        return QuantizedWeight(self.codes.to(device), self.scale.to(device), zero, self.scheme)
+        zero, input_scale = (None if t is None else t.to(device) for t in (self.zero, self.input_scale))
+        return QuantizedWeight(self.codes.to(device), self.scale.to(device), zero, self.scheme, input_scale)
 
 
 def _grouped_levels(weight: Tensor, step: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:

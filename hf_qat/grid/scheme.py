@@ -6,6 +6,7 @@ from hf_qat.errors import QATError
 
 BIT_WIDTHS = (2, 3, 4, 8)
 PER_CHANNEL = -1
+DYNAMIC, STATIC = "int8", "int8-static"
 
 
 def check_bits(bits: object, name: str = "bits") -> None:
@@ -28,6 +29,8 @@ class Scheme:
     bits: int
     group_size: int
     symmetric: bool = True
+    activations: str | None = None
+    """How the layer's inputs are quantized: DYNAMIC, STATIC or not at all."""
 
     def __post_init__(self) -> None:
         check_bits(self.bits)
@@ -41,6 +44,15 @@ class Scheme:
     def max_code(self) -> int:
         return (1 << (self.bits - 1)) - 1
 
+    @property
+    def is_w8a8(self) -> bool:
+        """Whether one integer product, scaled afterwards, gives the layer's output."""
+        return bool(self.activations) and (self.bits, self.group_size, self.symmetric) == (
+            8,
+            PER_CHANNEL,
+            True,
+        )
+
     def fits(self, width: int) -> bool:
         return self.group_size == PER_CHANNEL or width % self.group_size == 0
 
@@ -50,4 +62,5 @@ class Scheme:
 
     def __str__(self) -> str:
         groups = "per channel" if self.group_size == PER_CHANNEL else f"groups of {self.group_size}"
-        return f"INT{self.bits}, {groups}, {'symmetric' if self.symmetric else 'asymmetric'}"
+        inputs = f", {self.activations} activations" if self.activations else ""
+        return f"INT{self.bits}, {groups}, {'symmetric' if self.symmetric else 'asymmetric'}{inputs}"

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from hf_qat.grid.activations import fake_quantize_inputs, input_codes, token_scale
 from hf_qat.grid.quantize import QuantizedWeight, dequantize, from_codes
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import fastest_dtype
-from hf_qat.kernels.layouts import ROW_TILE, choose_layout
+from hf_qat.kernels.integer import integer_product
+from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, choose_layout
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
 
@@ -24,6 +26,8 @@ class Stored(Protocol):
     @property
     def zero(self) -> Tensor | None: ...
     @property
+    def input_scale(self) -> Tensor | None: ...
+    @property
     def width(self) -> int: ...
     def code_rows(self, rows: slice) -> Tensor: ...
 
@@ -34,6 +38,7 @@ class PackedWeight(nn.Module):
     codes: Tensor
     scales_and_offsets: Tensor
     zero: Tensor | None
+    input_scale: Tensor | None
 
     def __init__(self, weight: Stored, dtype: torch.dtype, looked_up: bool, may_widen: bool = False) -> None:
         super().__init__()
@@ -47,7 +52,7 @@ class PackedWeight(nn.Module):
 
     def quantized(self) -> QuantizedWeight:
         codes = self.layout.rows(self.codes, 0, self.scales_and_offsets.shape[1])[: self.rows]
-        return QuantizedWeight(codes, *self._grid(slice(0, self.rows)), self.scheme)
+        return QuantizedWeight(codes, *self._grid(slice(0, self.rows)), self.scheme, self.input_scale)
 
     def expanded(self) -> Tensor:
         weight = self.scales_and_offsets.new_empty(self.rows, self.width)
@@ -68,6 +73,10 @@ class PackedWeight(nn.Module):
         if not len(tokens):  # as for a head whose caller makes the logits itself
             return inputs.new_empty(*inputs.shape[:-1], self.rows)
         has_no_backward = not (tokens.requires_grad and torch.is_grad_enabled())
+        if has_no_backward and self.scheme.is_w8a8 and isinstance(self.layout, Int8Layout):
+            return self._multiply_integers(tokens).view(*inputs.shape[:-1], self.rows)
+        if self.scheme.activations:
+            tokens = fake_quantize_inputs(tokens, self.input_scale)
         if has_no_backward and self.layout.kernel_suits(tokens):
             table = self.scales_and_offsets.to(tokens.dtype)
             outputs = self.layout.matmul(tokens.contiguous(), self.codes, table)[:, : self.rows].contiguous()
@@ -77,6 +86,11 @@ class PackedWeight(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.scheme}, {type(self.layout).__name__}"
+
+    def _multiply_integers(self, tokens: Tensor) -> Tensor:
+        scale = token_scale(tokens) if self.input_scale is None else self.input_scale
+        sums = integer_product(input_codes(tokens, scale), self.codes)[:, : self.rows]
+        return (sums * scale).mul_(self.scales_and_offsets[0, : self.rows, 0]).to(tokens.dtype)
 
     def _expand_and_multiply(self, tokens: Tensor) -> Tensor:
         dtype = tokens.dtype
@@ -109,6 +123,7 @@ class PackedWeight(nn.Module):
         )
         self.register_buffer("scales_and_offsets", pad(table, (0, 0, 0, -self.rows % ROW_TILE)).to(dtype))
         self.register_buffer("zero", weight.zero)
+        self.register_buffer("input_scale", weight.input_scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         """A layout is valid on one kind of device, so `.to()` packs the codes again."""

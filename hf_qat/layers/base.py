@@ -1,5 +1,6 @@
 """What trainable and packed layers have in common."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import TypeVar
 
@@ -10,7 +11,9 @@ from hf_qat.errors import QATError
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 
-STOCK_TYPES = (nn.Linear, nn.Embedding, Conv1D)
+PROJECTIONS = (nn.Linear, Conv1D)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
+STOCK_TYPES = (*PROJECTIONS, *CONVOLUTIONS, nn.Embedding)
 
 
 class QuantizedLayer(nn.Module):
@@ -39,12 +42,34 @@ Layer = TypeVar("Layer", bound=QuantizedLayer)
 
 
 def oriented(module: nn.Module, weight: Tensor) -> Tensor:
-    """Converts between the module's own weight layout and `[out, in]`, in either direction."""
+    """An `[out, in]` view of a weight that is laid out as the module's own."""
+    if isinstance(module, CONVOLUTIONS):
+        return weight.flatten(1)
     return weight.T if isinstance(module, Conv1D) else weight
+
+
+def as_stock(module: nn.Module, matrix: Tensor) -> Tensor:
+    """The inverse of `oriented`."""
+    if isinstance(module, CONVOLUTIONS):
+        return matrix.unflatten(1, (-1, *module.kernel_size))
+    return oriented(module, matrix)
 
 
 def find_layers(model: nn.Module, kind: type[Layer]) -> dict[str, Layer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+def block_lists(module: nn.Module, prefix: str = "") -> Iterator[dict[str, nn.Module]]:
+    """The outermost lists of modules that hold layers of a kind that we quantize, by name."""
+    for name, child in module.named_children():
+        if not isinstance(child, nn.ModuleList):
+            yield from block_lists(child, f"{prefix}{name}.")
+        elif any(isinstance(part, STOCK_TYPES) for part in child.modules()):
+            yield {f"{prefix}{name}.{index}": block for index, block in enumerate(child)}
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: block for blocks in block_lists(model) for name, block in blocks.items()}
 
 
 def become(module: nn.Module, replacements: tuple[type[Layer], ...]) -> Layer:

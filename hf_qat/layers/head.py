@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.inputs import QuantizesInputs, float_inputs
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class HeadSplit:
         with (
             torch.random.fork_rng(devices),  # dropout must not shift a resumed run's random numbers
             computing_in(torch.float32, model.device),
+            float_inputs(module for module in model.modules() if isinstance(module, QuantizesInputs)),
             self._watching(skip_head=False) as seen,
         ):
             actual = type(model).forward(model, input_ids=tokens, use_cache=False, return_dict=True).logits

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_qat.grid.quantize import round_through
 from hf_qat.layers.trainable import STATE, TrainableLayer
@@ -28,7 +29,12 @@ class _RoundDuringForward:
             vars(module).pop(name, None)
 
 
-def use_as_saved(module: nn.Module, module_name: str, dtype: torch.dtype, stay_fp32: Iterable[str]) -> None:
+def use_all_as_saved(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for name, module in model.named_modules():
+        _use_as_saved(module, name, dtype, model._keep_in_fp32_modules_strict or ())
+
+
+def _use_as_saved(module: nn.Module, module_name: str, dtype: torch.dtype, stay_fp32: Iterable[str]) -> None:
     """Makes the module's forward pass see its own float parameters rounded to `dtype`."""
     on_grid = STATE if isinstance(module, TrainableLayer) else ()
     names = tuple(

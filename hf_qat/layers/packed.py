@@ -5,7 +5,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.kernels.packed_weight import PackedWeight
-from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, become, oriented
+from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become
 
 
 class PackedLayer(QuantizedLayer):
@@ -14,7 +14,7 @@ class PackedLayer(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         """An expanded copy, for a parent that bypasses `forward`."""
-        return oriented(self, self.packed.expanded())
+        return as_stock(self, self.packed.expanded())
 
     def quantized(self) -> QuantizedWeight:
         return self.packed.quantized()
@@ -36,6 +36,14 @@ class PackedConv1D(_PackedProjection, Conv1D):
     __repr__ = nn.Module.__repr__
 
 
+class PackedConv1d(PackedLayer, nn.Conv1d):  # type: ignore[override]
+    pass
+
+
+class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
+    pass
+
+
 class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.packed.lookup(input)
@@ -43,6 +51,6 @@ class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: igno
 
 def make_packed(module: nn.Module, packed: PackedWeight) -> PackedLayer:
     """`module` must already be without its float weight."""
-    layer = become(module, (PackedLinear, PackedConv1D, PackedEmbedding))
+    layer = become(module, (PackedLinear, PackedConv1D, PackedConv1d, PackedConv2d, PackedEmbedding))
     layer.scheme, layer.packed = packed.scheme, packed
     return layer

@@ -11,12 +11,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.grid import targets
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
-from hf_qat.layers.base import STOCK_TYPES, oriented
+from hf_qat.layers.base import CONVOLUTIONS, STOCK_TYPES, oriented
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)($|\.)")
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
-UNSUPPORTED = "not a Linear, Conv1D or Embedding"
+UNSUPPORTED = "not a kind of layer that can be quantized"
 TASK_HEAD = "task head"
 
 
@@ -27,6 +28,9 @@ class Request(Protocol):
     group_size: int | str
     symmetric: bool
     embedding_bits: int | None
+    conv_bits: int | None
+    activations: str | None
+    target: list[str]
     modules_to_not_convert: list[str]
     overrides: dict[str, dict[str, Any]]
 
@@ -60,9 +64,12 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
     for owner, names in families.items():
         members = [modules[name] for name in names]
         is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
-        chosen = _options(names, request, is_table)
+        is_convolution = isinstance(modules[owner], CONVOLUTIONS)
+        chosen = _conv_options(owner, request) if is_convolution else _options(names, request, is_table)
         if any(_matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
             left_in_float |= dict.fromkeys(names, "named in modules_to_not_convert")
+        elif chosen["bits"] is None and is_convolution:
+            left_in_float |= dict.fromkeys(names, "convolution, and conv_bits is not set")
         elif chosen["bits"] is None:
             left_in_float |= dict.fromkeys(names, "embedding or head, and embedding_bits is not set")
         elif not is_table and modules[owner] not in body:
@@ -73,9 +80,10 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
             options[owner] = chosen
 
     if not options:
-        raise QATError("No layer is left to quantize: shorten modules_to_not_convert or use another model.")
+        raise QATError("No layer is left to quantize: shorten modules_to_not_convert, or set conv_bits.")
     widths = {name: oriented(modules[name], modules[name].weight).shape[1] for name in options}
-    by_owner = {name: _scheme(name, chosen, widths) for name, chosen in options.items()}
+    widths = {name: width for name, width in widths.items() if not isinstance(modules[name], CONVOLUTIONS)}
+    by_owner = {name: _scheme(name, chosen, widths, request.target) for name, chosen in options.items()}
     schemes = {name: by_owner[tied_to.get(name, name)] for name in modules if name not in left_in_float}
     for pattern in request.overrides:
         if not any(_matches(name, pattern) for name in schemes):
@@ -121,24 +129,34 @@ def _unsupported_matrices(model: nn.Module, supported: Mapping[str, nn.Module]) 
 
 def _options(names: list[str], request: Request, is_table: bool) -> dict[str, Any]:
     """Later overrides win. One that names either side of a tie applies to both."""
-    bits = request.embedding_bits if is_table else request.bits
+    bits = (request.embedding_bits or targets.embedding_bits(request.target)) if is_table else request.bits
     options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
-    options["follows_bits"] = not is_table
+    options |= {"follows_bits": not is_table, "activations": None if is_table else request.activations}
     for pattern, override in request.overrides.items():
         if bits is not None and any(_matches(name, pattern) for name in names):
             options |= {**override, "follows_bits": options["follows_bits"] and "bits" not in override}
     return options
 
 
-def _scheme(name: str, options: dict[str, Any], widths: dict[str, int]) -> Scheme:
+def _conv_options(name: str, request: Request) -> dict[str, Any]:
+    """Always per output channel. An override that gives bits opts a convolution in too."""
+    options: dict[str, Any] = {"bits": request.conv_bits, "symmetric": request.symmetric}
+    for pattern, override in request.overrides.items():
+        options |= override if _matches(name, pattern) else {}
+    return {**options, "group_size": PER_CHANNEL, "follows_bits": False, "activations": None}
+
+
+def _scheme(name: str, options: dict[str, Any], widths: dict[str, int], target: list[str]) -> Scheme:
     group_size = options["group_size"]
     if group_size == "auto":
         # A width that no group divides goes per channel, and does not drag the others with it.
         groupable = [width for width in widths.values() if width % 32 == 0]
-        sizes = _AUTO_GROUP_SIZES[options["bits"]] if widths[name] in groupable else ()
+        steered = targets.group_sizes(target, options["bits"])
+        sizes = _AUTO_GROUP_SIZES[options["bits"]] if steered is None else steered
+        sizes = sizes if widths[name] in groupable else ()
         group_size = next((s for s in sizes if all(width % s == 0 for width in groupable)), PER_CHANNEL)
-    scheme = Scheme(options["bits"], group_size, options["symmetric"])
-    if not scheme.fits(widths[name]):
+    scheme = Scheme(options["bits"], group_size, options["symmetric"], options["activations"])
+    if group_size != PER_CHANNEL and not scheme.fits(widths[name]):
         fitting = [
             str(size) for size in (16, 32, 64, 128, 256) if all(w % size == 0 for w in widths.values())
         ]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from hf_qat.grid.quantize import grouped
-from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.layers.trainable import StandIn, TrainableLayer, trainable_layers
 
 
 @contextmanager
-def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> Iterator[None]:
+def standing_in(weights: Mapping[TrainableLayer, Tensor | StandIn]) -> Iterator[None]:
     """Inside, the layers use these `[out, in]` weights."""
     before = {layer: layer.stand_in for layer in weights}
     for layer, weight in weights.items():
@@ -25,14 +25,14 @@ def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> Iterator[None]:
 
 def unquantized(layers: Iterable[TrainableLayer]) -> AbstractContextManager[None]:
     """Inside, the layers use their latent weights."""
-    return standing_in({layer: _unrounded(layer) for layer in layers})
+    return standing_in(dict.fromkeys(layers, StandIn.LATENT))
 
 
 def make_float(model: nn.Module) -> None:
     """The same for good, which turns a model fresh from float weights into its own teacher."""
     model.requires_grad_(False)
     for layer in trainable_layers(model).values():
-        layer.stand_in = _unrounded(layer)
+        layer.stand_in = StandIn.LATENT
 
 
 @contextmanager
@@ -51,14 +51,9 @@ def editable(layers: Iterable[TrainableLayer]) -> Iterator[None]:
 @torch.no_grad()
 def forget_grid(layer: TrainableLayer) -> None:
     """Leaves a latent weight that stands for the layer by itself, ready for a new grid."""
-    layer.calibrated = False
     has_update = layer.lora_b is not None and bool(layer.lora_b.any())
     if has_update or layer.scale_log_gain.any() or not layer.latent.is_floating_point():
         with editable([layer]):
             gain = layer.scale_log_gain.exp().unsqueeze(-1)
             grouped(layer.matrix, gain.shape[-2]).mul_(gain)
             layer.set_grid(layer.scale, layer.zero_point)
-
-
-def _unrounded(layer: TrainableLayer) -> Tensor:
-    return layer.matrix if layer.latent.is_floating_point() else layer.float_weight()

@@ -1,6 +1,8 @@
 """Layers that keep a float latent weight and use it on the grid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,9 @@ from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.kernels.fake_quant import fused_fake_quantize
 from hf_qat.kernels.projection import project, project_widening
-from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, become, find_layers, oriented
+from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become, find_layers, oriented
+from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
+from hf_qat.layers.paging import hollow, is_hollow
 
 STATE = ("weight", "scale_log_gain", "base_scale", "zero_point", "lora_b", "lora_a")
 """The parameters that give a layer's weight. All but the last have a row for each output."""
@@ -25,7 +29,11 @@ FROZEN_FLOAT = torch.float16
 """The dtype of a frozen base that is not calibrated yet."""
 
 
-class TrainableLayer(QuantizedLayer):
+class StandIn(Enum):
+    LATENT = "the layer's own weight as it is then, unrounded"
+
+
+class TrainableLayer(QuantizedLayer, QuantizesInputs):
     """code = round(latent / base_scale) + zero_point, and weight = scale * (code - zero_point).
 
     The latent weight is the parameter named `weight`, so state dicts keep their usual keys. The attribute
@@ -42,7 +50,7 @@ class TrainableLayer(QuantizedLayer):
     output_like: Tensor
     calibrated: bool
     has_frozen_base: bool
-    stand_in: Tensor | None
+    stand_in: Tensor | StandIn | None
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
     held: dict[torch.dtype, Tensor] | None
     """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
@@ -62,9 +70,9 @@ class TrainableLayer(QuantizedLayer):
 
     @property
     def weight(self) -> Tensor:
-        if self.stand_in is not None:
-            return oriented(self, self.stand_in).to(self._compute_dtype)
-        return oriented(self, self._weight_from(self.output_like.dtype, *self._state()))
+        if (substitute := self._substitute) is not None:
+            return as_stock(self, substitute).to(self._compute_dtype)
+        return as_stock(self, self._weight_from(self.output_like.dtype, *self._state()))
 
     @torch.no_grad()
     def float_weight(self) -> Tensor:
@@ -75,6 +83,13 @@ class TrainableLayer(QuantizedLayer):
 
     @torch.no_grad()
     def quantized(self) -> QuantizedWeight:
+        return replace(self._quantized_weight(), input_scale=self.input_scale)
+
+    @torch.no_grad()
+    def quantized_matrix(self) -> Tensor:
+        return self._quantized_weight().dequantize()
+
+    def _quantized_weight(self) -> QuantizedWeight:
         weight = self.float_weight()
         if not all(extreme.isfinite() for t in (weight, self.scale_log_gain) for extreme in t.aminmax()):
             raise QATError(
@@ -93,7 +108,7 @@ class TrainableLayer(QuantizedLayer):
 
     def widen_base(self) -> None:
         """Puts a frozen base in fp32, with its update merged in."""
-        self.latent.data = oriented(self, self.float_weight()).contiguous()
+        self.latent.data = as_stock(self, self.float_weight()).contiguous()
         if self.lora_b is not None:
             self.lora_b.detach().zero_()
 
@@ -103,7 +118,7 @@ class TrainableLayer(QuantizedLayer):
             base = compact(self.matrix, self.base_scale, self.zero_point, self.scheme)
         else:
             base = self.matrix.to(FROZEN_FLOAT)
-        self.latent.data = oriented(self, base).contiguous()
+        self.latent.data = as_stock(self, base).contiguous()
 
     def extra_repr(self) -> str:
         return f"{tuple(self.matrix.shape)}, {self.scheme}"
@@ -111,6 +126,12 @@ class TrainableLayer(QuantizedLayer):
     @property
     def _compute_dtype(self) -> torch.dtype:
         return ambient_dtype(self.output_like.device, self.output_like.dtype)
+
+    @property
+    def _substitute(self) -> Tensor | None:
+        if not isinstance(self.stand_in, StandIn):
+            return self.stand_in
+        return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
     def _state(self) -> list[Any]:
         return [self._parameters[name] for name in STATE]
@@ -126,6 +147,11 @@ class TrainableLayer(QuantizedLayer):
         lora_a: Tensor | None,
     ) -> Tensor:
         """`[..., out, in]`, from the state or from some of its rows."""
+        if step.dtype != torch.float32:
+            raise QATError(
+                "FSDP casts the weights before they are quantized, so the saved codes would differ: "
+                "keep its parameters in fp32 (no fsdp_mixed_precision), and compute under autocast."
+            )
         latent = latent_weight(oriented(self, base), step, zero, self.scheme, lora_a, lora_b)
         known = None if self.held is None else self.held.get(dtype)
         scale = learned_scale(step, log_gain)
@@ -136,7 +162,8 @@ class TrainableLayer(QuantizedLayer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
-        exact = {id(tensor) for kept in self._state() if kept is not None for tensor in (kept, kept.grad)}
+        state = [*self._state(), *map(self._buffers.get, OBSERVED)]
+        exact = {id(tensor) for kept in state if kept is not None for tensor in (kept, kept.grad)}
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -175,7 +202,7 @@ class TrainableLayer(QuantizedLayer):
             )
         if base.dtype != self.latent.dtype and is_frozen:
             self.latent.data = torch.empty_like(self.latent, dtype=base.dtype)
-        return base.flatten(1)
+        return base.squeeze(-1) if base.ndim > self.latent.ndim else base
 
 
 class _TrainableProjection(TrainableLayer):
@@ -186,11 +213,12 @@ class _TrainableProjection(TrainableLayer):
         inputs, bias = input.to(dtype), None if self.bias is None else self.bias.to(dtype)
         if not inputs.numel():  # as for a head whose caller makes the logits itself
             return inputs[..., :1].expand(*inputs.shape[:-1], len(self.base_scale))
-        if self.stand_in is None:
+        if (substitute := self._substitute) is None:
+            inputs = self.quantize_inputs(input).to(dtype) if self.scheme.activations else inputs
             return project(inputs, partial(self._weight_from, dtype), self._state(), bias)
-        if self.has_frozen_base and self.stand_in.dtype == FROZEN_FLOAT and not self.stand_in.requires_grad:
-            return project_widening(inputs, self.stand_in, bias)
-        return F.linear(inputs, self.stand_in.to(dtype), bias)
+        if self.has_frozen_base and substitute.dtype == FROZEN_FLOAT and not substitute.requires_grad:
+            return project_widening(inputs, substitute, bias)
+        return F.linear(inputs, substitute.to(dtype), bias)
 
 
 class TrainableLinear(_TrainableProjection, nn.Linear):  # type: ignore[misc, override]
@@ -201,6 +229,14 @@ class TrainableConv1D(_TrainableProjection, Conv1D):
     __repr__ = nn.Module.__repr__
 
 
+class TrainableConv1d(TrainableLayer, nn.Conv1d):  # type: ignore[override]
+    pass
+
+
+class TrainableConv2d(TrainableLayer, nn.Conv2d):  # type: ignore[override]
+    pass
+
+
 class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Quantizes only the rows that are looked up."""
@@ -208,8 +244,8 @@ class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type
         def rows(table: Any) -> Any:
             return None if table is None else F.embedding(input.reshape(1, -1), table, self.padding_idx)
 
-        if self.stand_in is not None:
-            weight = rows(self.stand_in).to(self.output_like.dtype)
+        if (substitute := self._substitute) is not None:
+            weight = rows(substitute).to(self.output_like.dtype)
         else:
             *tables, lora_a = self._state()
             base, log_gain, step, zero, lora_b = map(rows, tables)
@@ -218,39 +254,41 @@ class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type
 
 
 def make_trainable(
-    module: nn.Module, scheme: Scheme, tied_to: TrainableLayer | None, mode: str = "full", lora_rank: int = 0
+    module: nn.Module, scheme: Scheme, state: Mapping[str, Any], has_frozen_base: bool
 ) -> TrainableLayer:
-    """Turns a loaded layer into a trainable one that starts as round-to-nearest."""
-    layer = become(module, (TrainableLinear, TrainableConv1D, TrainableEmbedding))
-    layer.scheme, layer.has_frozen_base = scheme, mode != "full"
+    """Turns a stock layer into a trainable one with these STATE parameters."""
+    kinds = (TrainableLinear, TrainableConv1D, TrainableConv1d, TrainableConv2d, TrainableEmbedding)
+    layer = become(module, kinds)
+    layer.scheme, layer.has_frozen_base = scheme, has_frozen_base
     layer.calibrated, layer.stand_in, layer.held = False, None, None
-    if tied_to is None:
-        state = _fresh_state(layer, lora_rank if mode == "lora" else 0)
-    else:
-        state = dict(zip(STATE, tied_to._state(), strict=True))
     for name in STATE:
         layer._parameters[name] = state.get(name)
-    layer.register_buffer("grid_bits", torch.tensor(scheme.bits, device=layer.latent.device))
-    layer.register_buffer("output_like", layer.base_scale.new_empty(0), persistent=False)
+    device = layer.latent.device
+    layer.register_buffer("grid_bits", torch.tensor(scheme.bits, device=device))
+    layer.register_buffer("output_like", torch.empty(0, device=device), persistent=False)
+    layer.add_observer(device)
     return layer
 
 
-def _fresh_state(layer: TrainableLayer, lora_rank: int) -> dict[str, nn.Parameter]:
-    scale, zero = min_max_grid(layer.matrix, layer.scheme)
-    state = {
-        "weight": layer.latent.requires_grad_(not layer.has_frozen_base),
-        "scale_log_gain": nn.Parameter(scale.new_zeros(scale.shape)),
-        "base_scale": nn.Parameter(scale.contiguous(), requires_grad=False),
-    }
-    if zero is not None:
-        state["zero_point"] = nn.Parameter(zero.contiguous(), requires_grad=False)
-    if lora_rank:
+def grid_parameters(matrix: Tensor, scheme: Scheme, lora_rank: int) -> dict[str, nn.Parameter]:
+    """All of STATE but the weight, for round-to-nearest. A matrix without values gets none either."""
+    rows, width = matrix.shape
+    if is_hollow(matrix) or matrix.is_meta:
+        new = partial(hollow, dtype=torch.float32, device=matrix.device)
+        scale, lora_a = new((rows, scheme.groups(width))), new((lora_rank, width))
+        zero = None if scheme.symmetric else new(scale.shape)
+    else:
+        new = partial(torch.zeros, dtype=torch.float32, device=matrix.device)
+        scale, zero = min_max_grid(matrix, scheme)
+        scale, zero = scale.contiguous(), None if zero is None else zero.contiguous()
         # At this size, an update of Adam moves the weights as far as it would in full training.
-        rows, width = layer.matrix.shape
-        generator = torch.Generator().manual_seed(0)
-        lora_a = torch.randn(lora_rank, width, generator=generator, device="cpu") / lora_rank**0.5
-        state["lora_a"] = nn.Parameter(lora_a.to(scale))
-        state["lora_b"] = nn.Parameter(scale.new_zeros(rows, lora_rank))
+        lora_a = torch.randn(lora_rank, width, generator=torch.Generator().manual_seed(0), device="cpu")
+        lora_a = (lora_a / lora_rank**0.5).to(scale)
+    state = {"scale_log_gain": nn.Parameter(new(scale.shape)), "base_scale": nn.Parameter(scale, False)}
+    if zero is not None:
+        state["zero_point"] = nn.Parameter(zero, False)
+    if lora_rank:
+        state |= {"lora_a": nn.Parameter(lora_a), "lora_b": nn.Parameter(new((rows, lora_rank)))}
     return state
 
 

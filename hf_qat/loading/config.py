@@ -9,10 +9,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hf_qat.errors import QATError
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
 from hf_qat.grid.latent import LARGEST_RANK
-from hf_qat.grid.scheme import check_bits, check_group_size
+from hf_qat.grid.observers import OBSERVERS
+from hf_qat.grid.scheme import DYNAMIC, STATIC, check_bits, check_group_size
+from hf_qat.grid.targets import TARGETS
 
 TRAIN_MODES = ("full", "lora", "scales")
 DEFAULT_LORA_RANK = 32
+DEFAULT_OBSERVER = "mse"
 
 
 class _Config(QuantizationConfigMixin):
@@ -37,6 +40,12 @@ class QATConfig(_Config):
         train_mode: "full" trains the weights. "lora" freezes them, in one byte each, and trains a low-rank
             update inside the quantizer. "scales" freezes the codes. All train scales, norms and biases.
         lora_rank: The rank of that update, up to 256.
+        conv_bits: Bits for `Conv1d` and `Conv2d` layers, per output channel. None leaves them in float.
+        activations: "int8" quantizes the inputs of the blocks' linear layers with a scale for each token,
+            and "int8-static" with one observed scale for each layer.
+        observer: How a static range is chosen: "min-max", "moving-average", "percentile" or "mse".
+        target: "vllm", "gguf", "gptq" or several. Loading checks that they can hold the model, and they steer
+            "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default.
     """
 
     def __init__(
@@ -49,10 +58,15 @@ class QATConfig(_Config):
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
         train_mode: str = "full",
         lora_rank: int = DEFAULT_LORA_RANK,
+        conv_bits: int | None = None,
+        activations: str | None = None,
+        observer: str = DEFAULT_OBSERVER,
+        target: str | Sequence[str] | None = None,
     ) -> None:
         _check_options({"bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
-        if embedding_bits is not None:
-            check_bits(embedding_bits, "embedding_bits")
+        for name, value in ("embedding_bits", embedding_bits), ("conv_bits", conv_bits):
+            if value is not None:
+                check_bits(value, name)
         skipped = [] if modules_to_not_convert is None else modules_to_not_convert
         if not isinstance(skipped, list | tuple) or not all(isinstance(name, str) for name in skipped):
             raise QATError(f"modules_to_not_convert={skipped!r} is not a list of names: write ['lm_head'].")
@@ -61,8 +75,14 @@ class QATConfig(_Config):
             raise QATError(f"overrides={overrides!r} cannot work: write {{'down_proj': {{'bits': 8}}}}.")
         for pattern, options in overrides.items():
             _check_options(options, f"overrides[{pattern!r}].")
-        if train_mode not in TRAIN_MODES:
-            raise QATError(f"train_mode={train_mode!r} is unknown: use 'full', 'lora' or 'scales'.")
+        _check_choice("train_mode", train_mode, TRAIN_MODES)
+        _check_choice("activations", activations, (None, DYNAMIC, STATIC))
+        _check_choice("observer", observer, OBSERVERS)
+        if observer != DEFAULT_OBSERVER and activations != STATIC:
+            raise QATError("observer has no effect without activations='int8-static': add that, or drop it.")
+        targets = list(target) if isinstance(target, list | tuple) else [] if target is None else [target]
+        for each in targets:
+            _check_choice("target", each, TARGETS)
         if type(lora_rank) is not int or not 0 < lora_rank <= LARGEST_RANK:
             raise QATError(
                 f"lora_rank={lora_rank!r} cannot work: use a whole number from 1 to {LARGEST_RANK}."
@@ -79,6 +99,10 @@ class QATConfig(_Config):
         self.overrides = {str(pattern): dict(options) for pattern, options in overrides.items()}
         self.train_mode = train_mode
         self.lora_rank = lora_rank
+        self.conv_bits = conv_bits
+        self.activations = activations
+        self.observer = observer
+        self.target = list(dict.fromkeys(map(str, targets)))
 
     def replace(self, **changes: Any) -> "QATConfig":
         return QATConfig.from_dict({**self.to_dict(), **changes})
@@ -98,6 +122,12 @@ class PackedConfig(_Config):
     def __init__(self, dequantize: bool = True, **saved_fields: Any) -> None:
         self.quant_method = PACKED_METHOD
         self.dequantize = dequantize
+
+
+def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise QATError(f"{name}={value!r} is unknown: use {', '.join(others)} or {last}.")
 
 
 def _check_options(options: Mapping[str, Any], prefix: str) -> None:

@@ -9,22 +9,28 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.export.run import check_target
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.stock import stock_obstacle
 from hf_qat.formats.tensors import PackedRows, stored_latent
-from hf_qat.formats.writer import save_pretrained
+from hf_qat.formats.writer import push_to_hub, save_pretrained
+from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
-from hf_qat.layers.leftovers import use_as_saved
+from hf_qat.layers.inputs import OBSERVED
+from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.packed import make_packed
-from hf_qat.layers.plan import TASK_HEAD, UNSUPPORTED, Plan, make_plan
+from hf_qat.layers.plan import UNSUPPORTED, make_plan
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
-from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer, make_trainable
+from hf_qat.layers.trainable import FROZEN_FLOAT
+from hf_qat.loading.grids import add_grids, announce_grids
+from hf_qat.loading.share import OthersBlocks
 from hf_qat.loading.stored import StoredLayers, manifest_beside
 from hf_qat.log import logger
 
-_GRID_LEAVES = ("scale_log_gain", "base_scale", "zero_point")
+_GRID_LEAVES = ("scale_log_gain", "base_scale", "zero_point", *OBSERVED)
 
 
 class _Quantizer(HfQuantizer):
@@ -58,6 +64,7 @@ class _Quantizer(HfQuantizer):
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         model.save_pretrained = partial(save_pretrained, model)
+        model.push_to_hub = partial(push_to_hub, model)
 
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
         for prefix, part, ties in self._declared_ties:
@@ -91,6 +98,8 @@ class TrainableQuantizer(_Quantizer):
     ) -> None:
         self._note_ties(model)
         self.plan = make_plan(model, self.quantization_config)
+        for target in self.quantization_config.target:
+            check_target(target, model, self.plan.schemes)
         for line in describe_plan(self.plan):
             (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
         sizes = (megabytes(expected_bytes(model, plan, self.saved_dtype)) for plan in (self.plan, None))
@@ -98,14 +107,19 @@ class TrainableQuantizer(_Quantizer):
 
         source = manifest_beside(checkpoint_files)
         self.base_model = source.base_model if source else model.name_or_path or None
+        self._others = OthersBlocks(model)
         self.stored = None
+        stored = set()
         if source is not None and checkpoint_files:
-            self.stored = StoredLayers(model, source, checkpoint_files)
+            self.stored = StoredLayers(model, source, checkpoint_files, self._others.hold)
             self.stored.add_placeholders()
-        for name in self.plan.schemes:
-            if self.stored is None or name not in self.stored.schemes:
-                weight = model.get_submodule(name).weight  # on meta; loading casts to its dtype
-                weight.data = weight.data.to(self._float_dtype)
+            stored = set(self.stored.schemes)
+        for name in self.plan.schemes.keys() - stored:
+            weight = model.get_submodule(name).weight  # on meta; loading casts to its dtype
+            weight.data = weight.data.to(self._float_dtype)
+        if ranks.count() > 1 and self.stored is None:
+            announce_grids(model, self.plan, self.quantization_config)
+        self._others.take_out()
 
     @property
     def _float_dtype(self) -> torch.dtype:
@@ -113,32 +127,12 @@ class TrainableQuantizer(_Quantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         _refuse_offloading(getattr(model, "hf_device_map", {}))
-        mode, rank = self.quantization_config.train_mode, self.quantization_config.lora_rank
+        self._others.put_back()
         self.starts_from_float = self.stored is None
         grids = self._reopen(self.stored) if self.stored else {}
-        self.stored = None
-
-        # Loading unties a pair whose stored values differ, so ties are only final now.
-        tied_to = {
-            user: owner
-            for user, owner in self.plan.tied_to.items()
-            if model.get_submodule(user).weight is model.get_submodule(owner).weight
-        }
-        layers: dict[str, TrainableLayer] = {}
-        for name in sorted(self.plan.schemes, key=lambda name: name in tied_to):
-            owner = tied_to.get(name, name)
-            module, scheme = model.get_submodule(name), self.plan.schemes[name]
-            layer = make_trainable(module, scheme, layers.get(owner), mode, rank)
-            if owner in grids:
-                for leaf, value in grids[owner].items():
-                    layer.get_parameter(leaf).detach().copy_(value)
-                layer.calibrated = True
-            layers[name] = layer
-        if mode != "full":
-            _freeze_float_matrices(model, self.plan)
-        stay_fp32 = model._keep_in_fp32_modules_strict or ()
-        for name, module in model.named_modules():
-            use_as_saved(module, name, self.saved_dtype, stay_fp32)
+        del self.stored, self._others
+        tied_to = add_grids(model, self.plan, self.quantization_config, grids)
+        use_all_as_saved(model, self.saved_dtype)
 
         dtype = str(self.saved_dtype).removeprefix("torch.")
         settings = self.quantization_config.to_dict()
@@ -172,6 +166,8 @@ class TrainableQuantizer(_Quantizer):
                 if unchanged:
                     zero = {} if weight.zero is None else {"zero_point": weight.zero}
                     grids[name] = {"base_scale": weight.scale, **zero}
+                    if weight.input_scale is not None:
+                        grids[name]["input_range"] = weight.input_scale * HALF_RANGE
             if unchanged and self.quantization_config.train_mode != "full":
                 base = compact(latent, grids[name]["base_scale"], grids[name].get("zero_point"), scheme)
                 stored.set_weight(name, base, base.dtype)
@@ -209,7 +205,8 @@ class PackedQuantizer(_Quantizer):
         _refuse_offloading(getattr(model, "hf_device_map", {}))
         stored, dtype = self.stored, model.config.dtype
         del self.stored
-        if self.quantization_config.dequantize:
+        # A float layer would not round its inputs.
+        if self.quantization_config.dequantize and not any(s.activations for s in stored.schemes.values()):
             for name in stored.owners():
                 stored.set_weight(name, stored.unpack(name, stored.take(name)).dequantize(), dtype)
             stored.retie()
@@ -239,14 +236,6 @@ def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
     return sum(count * max(bits, 4) for count, bits in sizes) <= 1.08 * sum(
         count * bits for count, bits in sizes
     )
-
-
-def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:
-    """A task head may be freshly initialised, so it still learns."""
-    for name, parameter in model.named_parameters():
-        reason = plan.left_in_float.get(name) or plan.left_in_float.get(name.removesuffix(".weight"))
-        if reason not in (None, TASK_HEAD):
-            parameter.requires_grad_(False)
 
 
 def _refuse_offloading(device_map: dict[str, Any]) -> None:

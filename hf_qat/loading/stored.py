@@ -1,6 +1,8 @@
 """Gets our own files through `from_pretrained`: placeholders go in before it, layers come out after."""
 
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,12 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from hf_qat.errors import QATError
 from hf_qat.formats.folder import read_manifest
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.quantize import QuantizedWeight
-from hf_qat.layers.base import oriented
+from hf_qat.layers.base import as_stock, oriented
+from hf_qat.loading.validation import Headers
 
 
 def manifest_beside(files: Sequence[str] | None) -> Manifest | None:
@@ -27,15 +29,25 @@ def manifest_beside(files: Sequence[str] | None) -> Manifest | None:
 class StoredLayers:
     """The quantized layers of a saved model, under the names that they have in the model being loaded."""
 
-    def __init__(self, model: PreTrainedModel, manifest: Manifest, files: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        manifest: Manifest,
+        files: Sequence[str],
+        is_skipped: Callable[[str], bool] | None = None,
+    ) -> None:
         self.model, self.layout = model, manifest.layout
-        live = _live_names(model, manifest)
+        names = _live_names(model, manifest).items()
+        live = {stored: name for stored, name in names if not (is_skipped and is_skipped(name))}
         self.schemes = {live[name]: scheme for name, scheme in manifest.schemes.items() if name in live}
         self.tied_to = {live[user]: live[owner] for user, owner in manifest.tied_to.items() if user in live}
         self._leaves: dict[str, list[str]] = {}
         self._stored_names = {name: stored for stored, name in live.items()}
-        self._files = {key: file for file in files for key in _keys(file)}
-        _require_complete(manifest, self._files, Path(files[0]).parent)
+        self._headers, self._shapes = Headers(files), dict[str, tuple[int, int]]()
+        self._files, self._has_update = self._headers.files, manifest.settings.get("train_mode") == "lora"
+        saved_as = (model.config.architectures or [None])[0]
+        if saved_as == type(model).__name__:  # under another head, tensors may rightly be missing or extra
+            self._check_float_tensors(manifest)
 
     def add_placeholders(self) -> None:
         for name, scheme in self.schemes.items():
@@ -47,6 +59,8 @@ class StoredLayers:
                 tensors = {leaf: tensor for leaf, tensor in tensors.items() if leaf == "grid_bits"}
             elif self.layout == "checkpoint":
                 tensors |= self._placeholders_of_mode(name)
+            self._check_layer(name, tensors, weight)
+            self._shapes[name] = rows, width
             if self.layout != "checkpoint" or name in self.tied_to or "weight" in tensors:
                 del module.weight
                 self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
@@ -64,8 +78,12 @@ class StoredLayers:
             delattr(module, leaf)
         # On a CPU they are views of the mapped file, whose pages would stay resident once they are read.
         tensors |= {leaf: self._read(name, leaf) for leaf in self._leaves[name] if tensors[leaf].is_cpu}
+        self._headers.check_values(self._stored_names[name], tensors, self._shapes[name])
         if self.layout == "checkpoint":
-            tensors["weight"] = oriented(module, tensors["weight"].flatten(1))
+            is_frozen = "weight" in self._leaves[name]
+            tensors["weight"] = oriented(
+                module, tensors["weight"].squeeze(-1) if is_frozen else tensors["weight"]
+            )
         return tensors
 
     def unpack(self, name: str, tensors: dict[str, Tensor]) -> QuantizedWeight:
@@ -73,7 +91,7 @@ class StoredLayers:
 
     def set_weight(self, name: str, matrix: Tensor, dtype: torch.dtype) -> None:
         module = self.model.get_submodule(name)
-        weight = oriented(module, matrix).to(dtype).contiguous()
+        weight = as_stock(module, matrix).to(dtype).contiguous()
         module.weight = nn.Parameter(weight, requires_grad=weight.is_floating_point())
 
     def owners(self) -> list[str]:
@@ -86,6 +104,37 @@ class StoredLayers:
             self.model.get_submodule(user).weight = self.model.get_submodule(owner).weight
             self.model.all_tied_weights_keys[f"{user}.weight"] = f"{owner}.weight"
 
+    def _check_layer(self, name: str, tensors: dict[str, Tensor], weight: Tensor) -> None:
+        expected = dict(tensors)
+        if self.layout == "checkpoint" and name not in self.tied_to:
+            update = dict.fromkeys(["lora_a", "lora_b"] if self._has_update else [], weight)
+            expected = {"weight": weight, **update, **tensors}
+        prefix = f"{self._stored_names[name]}."
+        self._headers.require({prefix + leaf: tensor for leaf, tensor in expected.items()})
+        known = {*expected, "bias"}
+        self._headers.refuse(
+            [key for key in self._leaves_of[prefix] if key.removeprefix(prefix) not in known]
+        )
+
+    @cached_property
+    def _leaves_of(self) -> dict[str, list[str]]:
+        keys = defaultdict(list)
+        for key in self._files:
+            keys[key.rpartition(".")[0] + "."].append(key)
+        return keys
+
+    def _check_float_tensors(self, manifest: Manifest) -> None:
+        def is_float(key: str) -> bool:
+            module, _, leaf = key.rpartition(".")
+            return module not in manifest.schemes or leaf == "bias"
+
+        state = {key: tensor for key, tensor in self.model.state_dict().items() if is_float(key)}
+        optional = {*self.model.all_tied_weights_keys, *(self.model._keys_to_ignore_on_save or ())}
+        self._headers.require(
+            {k: tensor for k, tensor in state.items() if k in self._files or k not in optional}
+        )
+        self._headers.refuse([key for key in self._files if is_float(key) and key not in state])
+
     def _placeholders_of_mode(self, name: str) -> dict[str, Tensor]:
         """For a frozen base and its update, if the checkpoint has them."""
         tensors = {}
@@ -93,7 +142,7 @@ class StoredLayers:
             if (key := f"{self._stored_names[name]}.{leaf}") in self._files:
                 with safe_open(self._files[key], framework="pt") as file:
                     part = file.get_slice(key)
-                    if leaf != "weight" or len(part.get_shape()) == 3:
+                    if leaf != "weight" or len(part.get_shape()) > self.model.get_submodule(name).weight.ndim:
                         tensors[leaf] = torch.empty(part.get_shape(), dtype=part[:1].dtype, device="meta")
         return tensors
 
@@ -101,11 +150,6 @@ class StoredLayers:
         key = f"{self._stored_names[name]}.{leaf}"
         with safe_open(self._files[key], framework="pt", backend="pread") as file:
             return file.get_tensor(key)
-
-
-def _keys(file: str) -> list[str]:
-    with safe_open(file, framework="pt") as tensors:
-        return tensors.keys()
 
 
 def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
@@ -119,20 +163,3 @@ def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
                 live[name] = candidate
                 break
     return live
-
-
-def _require_complete(manifest: Manifest, stored: Container[str], folder: Path) -> None:
-    """Transformers would fill a missing tensor with whatever is in memory."""
-    missing: list[str] = []
-    has_update = manifest.settings.get("train_mode") == "lora"
-    for name, scheme in manifest.schemes.items():
-        if name not in manifest.tied_to:
-            leaves = list(placeholders(1, 1, scheme, manifest.layout))
-            leaves += ["weight"] if manifest.layout == "checkpoint" else []
-            leaves += ["lora_a", "lora_b"] if manifest.layout == "checkpoint" and has_update else []
-            missing += [f"{name}.{leaf}" for leaf in leaves if f"{name}.{leaf}" not in stored]
-    if missing:
-        raise QATError(
-            f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}: "
-            "copy or download the model again."
-        )

@@ -1,22 +1,28 @@
 """The callback that gives a stock `Trainer` what QAT needs."""
 
 import math
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate
+from hf_qat import ranks
+from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
+from hf_qat.calibration.ranges import lacks_ranges
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.layers.inputs import start_observing, update_ranges
+from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.scale_rate import ScaleRate
 
 
-class QuantizerPlugin(TrainerCallback):
-    """Calibrates the model on the first batches, and gives the scales their own learning rate.
+class QuantizerPlugin(MonitorCallback):
+    """Calibrates the model on the first batches, gives the scales their own rate, and monitors the grid.
 
     Args:
         calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
@@ -24,6 +30,9 @@ class QuantizerPlugin(TrainerCallback):
         scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
             By default it is 5e-4 at 4 bits, and doubles with each bit less.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
+        fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
+            Evaluation and saved models always do.
+        observer_freeze: The same for when the ranges of static activations stop moving.
     """
 
     def __init__(
@@ -31,18 +40,24 @@ class QuantizerPlugin(TrainerCallback):
         calibration_tokens: int = DEFAULT_TOKENS,
         scale_learning_rate: float | None = None,
         reconstruction_passes: int = DEFAULT_PASSES,
+        fake_quant_start: float = 0,
+        observer_freeze: float = 0.5,
     ) -> None:
+        super().__init__()
         for name, value in (
             ("calibration_tokens", calibration_tokens),
             ("scale_learning_rate", scale_learning_rate),
             ("reconstruction_passes", reconstruction_passes),
+            ("fake_quant_start", fake_quant_start),
+            ("observer_freeze", observer_freeze),
         ):
             if value is not None and not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
         self.calibration_tokens = calibration_tokens
         self.reconstruction_passes = reconstruction_passes
         self.scale_learning_rate = scale_learning_rate
-        self._holding: list[TrainableLayer] = []
+        self.fake_quant_start, self.observer_freeze = fake_quant_start, observer_freeze
+        self._layers: list[TrainableLayer] = []
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
@@ -55,47 +70,62 @@ class QuantizerPlugin(TrainerCallback):
     ) -> None:
         check_arguments(args)
         model = context["model"]
-        layers = trainable_layers(model).values()
-        self._release()  # a step that ran out of memory is being tried again
+        if args.fsdp and not is_sharded(model):
+            raise QATError(
+                "fsdp= has not sharded the model, because it needs GPUs and FSDP version 2: load it with "
+                "distributed_config=DistributedConfig(fsdp_size=N) instead."
+            )
+        super().on_train_begin(args, state, control, **context)
+        self._layers = list(trainable_layers(model).values())
+        self._observer = model.hf_quantizer.quantization_config.observer
+        self._end_step()  # a step that ran out of memory is being tried again
         self._holding = _worth_holding(model, args)
         self._scale_rate = ScaleRate(model, context["optimizer"], self.scale_learning_rate)
-        if (
-            self.calibration_tokens
-            and state.global_step == 0
-            and not all(layer.calibrated for layer in layers)
-        ):
-            with computing_in(compute_dtype(args), args.device):
-                calibrate(
-                    model,
-                    _undisturbed(context["train_dataloader"]),
-                    self.calibration_tokens,
-                    self.reconstruction_passes,
-                )
-            if args.world_size > 1:
-                _adopt_first_rank(model)
+        is_calibrated = state.global_step > 0 or all(layer.calibrated for layer in self._layers)
+        batches = _undisturbed(context["train_dataloader"])
+        with computing_in(compute_dtype(args), args.device):
+            if self.calibration_tokens and not is_calibrated:
+                calibrate(model, batches, self.calibration_tokens, self.reconstruction_passes)
+            elif lacks_ranges(model):
+                observe(model, batches)
 
-    def on_step_begin(self, *args: Any, **context: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
+        super().on_step_begin(args, state, control, **context)
         for layer in self._holding:
             layer.held = {}
+        for layer in self._layers:
+            layer.rounds_inputs = _has_come(self.fake_quant_start, state)
+        if not _has_come(self.observer_freeze, state):
+            start_observing(self._layers)
 
     def on_pre_optimizer_step(self, *args: Any, **context: Any) -> None:
-        self._release()
+        update_ranges(self._layers, self._observer)
+        self._end_step()
         self._scale_rate.before_step()
 
     def on_optimizer_step(self, *args: Any, **context: Any) -> None:
         self._scale_rate.after_step()
 
     def on_train_end(self, *args: Any, **context: Any) -> None:
-        self._release()
+        super().on_train_end(*args, **context)
+        self._end_step()
 
-    def _release(self) -> None:
-        for layer in self._holding:
-            layer.held = None
+    def _end_step(self) -> None:
+        for layer in self._layers:
+            layer.held, layer.seen, layer.rounds_inputs = None, None, True
+
+
+def _has_come(moment: float, state: TrainerState) -> bool:
+    return state.global_step >= (moment if moment >= 1 else moment * state.max_steps)
 
 
 def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableLayer]:
     """Micro-batches share one quantized copy of the weights, if there is room and none is being spared."""
-    if args.gradient_accumulation_steps == 1 or args.torch_compile or model.is_gradient_checkpointing:
+    if args.gradient_accumulation_steps == 1 or args.torch_compile:
+        return []
+    if model.is_gradient_checkpointing or is_sharded(model):
         return []
     layers = trainable_layers(model).values()
     projections = [
@@ -112,8 +142,15 @@ def compute_dtype(args: TrainingArguments) -> torch.dtype:
 def check_arguments(args: TrainingArguments) -> None:
     if args.n_gpu > 1:
         raise QATError("QAT cannot run under DataParallel: choose one GPU with CUDA_VISIBLE_DEVICES=0.")
-    if args.fsdp or args.deepspeed:
-        raise QATError("QAT does not support FSDP or DeepSpeed: train without them.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and ranks.count() == 1:
+        raise QATError(
+            "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."
+        )
+    if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise QATError(
+            "QAT does not run under DeepSpeed: use FSDP2 in its place, with `distributed_type: FSDP` and "
+            "`fsdp_version: 2` in the Accelerate config."
+        )
     if any(kind in args.optim for kind in ("schedule_free", "lomo", "layerwise")):
         raise QATError(f"optim={args.optim} cannot give the scales their own rate: use AdamW or Adafactor.")
 
@@ -121,9 +158,3 @@ def check_arguments(args: TrainingArguments) -> None:
 def _undisturbed(loader: Any) -> Iterable[dict[str, Tensor]]:
     """Accelerate's wrapper would stay registered as active if we left it midway."""
     return getattr(loader, "base_dataloader", loader)
-
-
-def _adopt_first_rank(model: nn.Module) -> None:
-    """Each rank calibrated on its own batches, and data parallelism needs equal weights."""
-    for parameter in model.parameters():
-        torch.distributed.broadcast(parameter.detach(), src=0)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 from hf_qat.layers.head import Head, HeadSplit
+from hf_qat.layers.sharding import is_sharded, stock_class
 from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.load import load_float
@@ -22,7 +23,7 @@ class LiveTeacher:
 
     def __init__(self, model: PreTrainedModel, is_causal: bool) -> None:
         self.model = model.eval()
-        self._split = HeadSplit(model, enabled=is_causal)
+        self._split = HeadSplit(model, enabled=is_causal and not is_sharded(model))
 
     @torch.no_grad()
     def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
@@ -49,13 +50,13 @@ def make_teacher(
         )
     if teacher is None:
         untouched = not any(layer.calibrated for layer in trainable_layers(student).values())
-        if untouched and student.hf_quantizer.starts_from_float:
+        if untouched and student.hf_quantizer.starts_from_float and not is_sharded(student):
             return LiveTeacher(_float_copy(student), is_causal)
         teacher = student.hf_quantizer.manifest.base_model
         if teacher is None:
             raise QATError("The float model that this one descends from is unknown: pass it as teacher=.")
     is_name = isinstance(teacher, str | os.PathLike)
-    model: PreTrainedModel = load_float(os.fspath(teacher), type(student)) if is_name else teacher
+    model: PreTrainedModel = load_float(os.fspath(teacher), stock_class(student)) if is_name else teacher
     return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model, is_causal)
 
 

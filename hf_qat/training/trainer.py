@@ -13,6 +13,7 @@ from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import Head, HeadSplit
+from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training.kl import summed_kl
 from hf_qat.training.plugin import QuantizerPlugin, compute_dtype
@@ -54,7 +55,9 @@ class QATTrainer(Trainer):
         # The loss is divided by the tokens of the whole accumulated batch, so Trainer must not divide again.
         self.loss_is_scaled_for_ga = True
         self._is_causal = self.model.can_generate() and not self.model.config.is_encoder_decoder
-        self._split = HeadSplit(self.model, enabled=self._is_causal)
+        # FSDP frees the head's weight once the forward pass is over.
+        is_whole = not (is_sharded(self.model) or self.is_fsdp_enabled)
+        self._split = HeadSplit(self.model, enabled=self._is_causal and is_whole)
         self._teacher: CachedTeacher | LiveTeacher = (
             teacher
             if isinstance(teacher, CachedTeacher)
@@ -62,8 +65,13 @@ class QATTrainer(Trainer):
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with _without_dropout(self.model) if self.distill_weight == 1 else nullcontext():
+        with without_dropout(self.model) if self.distill_weight == 1 else nullcontext():
             return super().train(*args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Saving has written a card that says how to load the model. Only given details replace it."""
+        if args or any(value for name, value in kwargs.items() if name not in ("model_name", "tags")):
+            super().create_model_card(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -141,7 +149,7 @@ class QATTrainer(Trainer):
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     """The teacher has none to match. `eval()` would switch activation checkpointing off as well."""
     rates = [
         (module, name, value)

@@ -58,7 +58,9 @@ def test_training_a_frozen_base_helps_and_saves_exactly(mode, architecture, prep
         learning_rate=3e-4,
         use_cpu=device.type == "cpu",
     )
-    QATTrainer(model, arguments, train_dataset=tiny.dataset(384, 32), callbacks=[QuantizerPlugin(0)]).train()
+    QATTrainer(
+        model, arguments, train_dataset=tiny.dataset(384, 32), callbacks=[QuantizerPlugin(0, 1e-2)]
+    ).train()
     assert tiny.kl(original, model) < 0.9 * rounded
     assert torch.equal(codes(model), before) == (mode == "scales")
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from transformers import Trainer
@@ -87,33 +84,3 @@ def test_resuming_from_the_wrong_weights_raises(prepare, tmp_path):
 def test_a_float_model_is_refused(tmp_path):
     with pytest.raises(QATError, match="quantization_config=QATConfig"):
         trainer_for(tiny.build("llama"), tmp_path)
-
-
-_RANK = """
-import sys, torch
-from transformers import AutoModelForCausalLM, Trainer
-from hf_qat import QATConfig, QuantizerPlugin
-from tests import tiny
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=QATConfig())
-arguments = tiny.arguments(sys.argv[2])
-trainer = Trainer(model, arguments, train_dataset=tiny.dataset(32), callbacks=[QuantizerPlugin()])
-trainer.train()
-assert trainer.args.world_size == 2
-torch.save(model.state_dict(), f"{sys.argv[2]}/rank{trainer.args.process_index}.pt")
-"""
-
-
-def test_two_processes_end_with_the_same_weights(source, tmp_path, pytestconfig):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [
-        *launcher,
-        "--nproc-per-node=2",
-        "--no-python",
-        sys.executable,
-        "-c",
-        _RANK,
-        source(),
-        str(tmp_path),
-    ]
-    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=300)
-    assert_same(torch.load(tmp_path / "rank0.pt"), torch.load(tmp_path / "rank1.pt"))

@@ -1,0 +1,94 @@
+"""A run's scratch files of single blocks, from which it pages and resumes. They are no model format."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from hf_qat import ranks
+from hf_qat.formats.folder import writing_to
+from hf_qat.layers.base import find_blocks, find_layers
+from hf_qat.layers.paging import is_paged, page_from
+from hf_qat.layers.trainable import TrainableLayer
+
+_REST = "rest"
+
+
+class BlockFiles:
+    """All ranks must see the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, name: str, block: nn.Module) -> None:
+        self._write(name, block, {**dict(block.named_parameters()), **dict(block.named_buffers())})
+
+    def page(self, name: str, block: nn.Module) -> None:
+        """Makes the block read its parameters from its file."""
+        self._load(name, block, only=dict(block.named_buffers()))
+        page_from(block, partial(load_file, self._file(name)))
+
+    def keep(self, name: str, block: nn.Module) -> None:
+        """For a block that is the same on all ranks."""
+        if ranks.is_first():
+            self.write(name, block)
+        ranks.wait()
+        if is_paged(block):
+            self.page(name, block)
+
+    def restore(self, name: str, block: nn.Module) -> bool:
+        if not all(ranks.gathered(self._file(name).is_file())):
+            return False
+        self._load(name, block)
+        if is_paged(block):
+            self.page(name, block)
+        return True
+
+    def keep_the_rest(self, model: nn.Module) -> None:
+        """All that the blocks' files lack, or held too early."""
+        in_blocks = {id(each) for block in find_blocks(model).values() for each in block.parameters()}
+        kept = {name for name in find_blocks(model) if self._file(name).is_file()}
+        if ranks.is_first():
+            for name, block in find_blocks(model).items():
+                if name not in kept and not is_paged(block):
+                    self.write(name, block)
+            loose = {name: each for name, each in model.named_parameters() if id(each) not in in_blocks}
+            self._write(_REST, model, {**loose, **dict(model.named_buffers())})
+        ranks.wait()
+
+    def restore_all(self, model: nn.Module) -> bool:
+        """Whether `keep_the_rest` was reached."""
+        if not all(ranks.gathered(self._file(_REST).is_file())):
+            return False
+        for name, block in find_blocks(model).items():
+            if not is_paged(block):
+                self._load(name, block)
+            elif self._file(name).is_file():
+                self.page(name, block)
+        self._load(_REST, model)
+        return True
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{name}.safetensors"
+
+    def _write(self, name: str, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+        calibrated = [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft = self._file(name).with_suffix(".partial")
+        contiguous = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
+        with writing_to(self._folder):
+            save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
+        draft.replace(self._file(name))
+
+    def _load(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
+        live = {**dict(module.named_parameters()), **dict(module.named_buffers())} if only is None else only
+        with safe_open(self._file(name), framework="pt") as file:
+            for key in live.keys() & file.keys():
+                live[key].data = file.get_tensor(key).to(live[key].device, copy=True)
+            calibrated = set(json.loads(file.metadata()["calibrated"]))
+        for key, layer in find_layers(module, TrainableLayer).items():
+            layer.calibrated = key in calibrated

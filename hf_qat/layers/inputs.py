@@ -1,0 +1,83 @@
+"""The part of a trainable layer that quantizes its inputs."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from hf_qat import ranks
+from hf_qat.errors import QATError
+from hf_qat.grid.activations import HALF_RANGE, fake_quantize_inputs
+from hf_qat.grid.observers import BINS, histogram_of, next_range
+from hf_qat.grid.quantize import round_scale
+from hf_qat.grid.scheme import STATIC, Scheme
+
+OBSERVED = ("input_range", "input_histogram")
+
+
+class QuantizesInputs(nn.Module):
+    """A forward pass only counts what it sees, and `update_ranges` moves the range between steps.
+
+    So accumulation, recomputed activations and several processes all give the range of one plain pass.
+    """
+
+    scheme: Scheme
+    input_range: Tensor | None
+    """0 until something has been observed."""
+    input_histogram: Tensor | None
+    seen: Tensor | None = None
+    """The histogram since the last update, while observing."""
+    rounds_inputs = True
+
+    def add_observer(self, device: torch.device) -> None:
+        is_static = self.scheme.activations == STATIC
+        for name, size in zip(OBSERVED, (1, BINS), strict=True):
+            self.register_buffer(name, torch.zeros(size, device=device) if is_static else None)
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        if self.input_range is None:
+            return None
+        if not torch.compiler.is_compiling() and not self.input_range.any():
+            raise QATError(
+                "Static activations have no ranges yet: add QuantizerPlugin() to the Trainer's callbacks, "
+                "or call hf_qat.calibrate first."
+            )
+        return round_scale(self.input_range / HALF_RANGE)
+
+    def quantize_inputs(self, inputs: Tensor) -> Tensor:
+        if self.seen is not None:
+            self.seen += histogram_of(inputs)
+        return fake_quantize_inputs(inputs, self.input_scale) if self.rounds_inputs else inputs
+
+
+@contextmanager
+def float_inputs(layers: Iterable[QuantizesInputs]) -> Iterator[None]:
+    before = {layer: layer.rounds_inputs for layer in layers}
+    for layer in before:
+        layer.rounds_inputs = False
+    try:
+        yield
+    finally:
+        for layer, earlier in before.items():
+            layer.rounds_inputs = earlier
+
+
+def start_observing(layers: Iterable[QuantizesInputs]) -> None:
+    for layer in layers:
+        if layer.input_histogram is not None:
+            layer.seen = torch.zeros_like(layer.input_histogram)
+
+
+def update_ranges(layers: Iterable[QuantizesInputs], observer: str) -> None:
+    """Ends the observing. All ranks get the same ranges."""
+    histograms = {layer: layer.seen for layer in layers if layer.seen is not None}
+    ranks.add_up(histograms.values())
+    for layer, seen in histograms.items():
+        layer.seen = None
+        if layer.input_histogram is not None and layer.input_range is not None and seen.any():
+            layer.input_histogram += seen
+            layer.input_range.fill_(
+                next_range(observer, float(layer.input_range), seen, layer.input_histogram)
+            )

@@ -1,0 +1,111 @@
+"""Works on a model that FSDP2 has sharded through a plain twin, which gathers one block at a time."""
+
+import copy
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.layers.base import find_blocks, find_layers
+from hf_qat.layers.leftovers import use_all_as_saved
+from hf_qat.layers.paging import hollow, page_from
+from hf_qat.layers.trainable import TrainableLayer, make_trainable
+
+_WRAPPERS = re.compile(r"(^|\.)(_checkpoint_wrapped_module|_orig_mod)(?=\.|$)")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(module, "reshard") for module in model.modules())
+
+
+def stock_class(model: nn.Module) -> Any:
+    """FSDP puts a class of its own over the model's."""
+    return next(kind for kind in type(model).__mro__ if not hasattr(kind, "reshard"))
+
+
+def whole(tensor: Any) -> Tensor:
+    """For a sharded tensor, all ranks must call it."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+
+
+def fill_shard(tensor: Any, value: Tensor) -> None:
+    """Gives a tensor this rank's part of `value`."""
+    if hasattr(tensor, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor  # not every build of torch has it
+
+        value = distribute_tensor(value.detach(), tensor.device_mesh, tensor.placements, src_data_rank=None)
+    with torch.no_grad():
+        tensor.copy_(value)
+
+
+class Twin:
+    """It shares the model's buffers. Unless `gathered` has the whole state, all ranks must use it alike."""
+
+    def __init__(self, model: PreTrainedModel, gathered: Mapping[str, Tensor] | None = None) -> None:
+        for module in model.modules():
+            if gathered is None and hasattr(module, "reshard"):
+                module.reshard()
+        self._device, self._layers = model.device, find_layers(model, TrainableLayer)
+        parameters = model.named_parameters(remove_duplicate=False)
+        self._source = gathered or {_plain(name): parameter for name, parameter in parameters}
+        self.model = _hollow_copy(model)
+        blocks = find_blocks(self.model)
+        in_blocks = {id(parameter) for block in blocks.values() for parameter in block.parameters()}
+        self._loose = {name: p for name, p in self.model.named_parameters() if id(p) not in in_blocks}
+        for name, parameter in self._loose.items():
+            parameter.data = self._gather(name)
+        for name, block in blocks.items():
+            page_from(block, partial(self._gather_block, name, block))
+
+    def keep(self, name: str, block: nn.Module) -> None:
+        """Carries a block of the twin over to the model."""
+        for key, parameter in block.named_parameters(name):
+            fill_shard(self._source[key], parameter)
+
+    def restore(self, name: str, block: nn.Module) -> bool:
+        return False
+
+    def keep_the_rest(self) -> None:
+        for name, parameter in self._loose.items():
+            fill_shard(self._source[name], parameter)
+        for name, layer in self._layers.items():
+            layer.calibrated = self.model.get_submodule(_plain(name)).calibrated
+
+    def _gather(self, name: str) -> Tensor:
+        return whole(self._source[name]).to(self._device).contiguous()
+
+    def _gather_block(self, name: str, block: nn.Module) -> dict[str, Tensor]:
+        return {key: self._gather(f"{name}.{key}") for key, _ in block.named_parameters()}
+
+
+def _plain(name: str) -> str:
+    return _WRAPPERS.sub("", name).lstrip(".")
+
+
+def _hollow_copy(model: PreTrainedModel) -> PreTrainedModel:
+    config = copy.deepcopy(model.config)
+    vars(config).pop("distributed_config", None)
+    with torch.device("meta"):
+        twin = stock_class(model)(config)
+    copies = {
+        id(p): nn.Parameter(hollow(p.shape, p.dtype, model.device), p.requires_grad)
+        for p in model.parameters()
+    }
+    for name, module in model.named_modules():
+        theirs = twin.get_submodule(_plain(name))
+        theirs._parameters.update({leaf: copies.get(id(p)) for leaf, p in module._parameters.items()})
+        if isinstance(module, TrainableLayer):
+            layer = make_trainable(theirs, module.scheme, theirs._parameters, module.has_frozen_base)
+            layer.calibrated = module.calibrated
+        theirs._buffers.update(module._buffers)
+        if isinstance(module, PreTrainedModel):
+            theirs._tied_weights_keys = module._tied_weights_keys
+    for name in ("hf_quantizer", "generation_config", "name_or_path", "all_tied_weights_keys"):
+        if hasattr(model, name):
+            setattr(twin, name, getattr(model, name))
+    use_all_as_saved(twin, model.hf_quantizer.saved_dtype)
+    return twin.train(model.training)

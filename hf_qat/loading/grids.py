@@ -1,0 +1,79 @@
+"""Gives the planned layers their grids once the weights are loaded."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.layers.base import oriented
+from hf_qat.layers.plan import TASK_HEAD, Plan
+from hf_qat.layers.sharding import fill_shard, is_sharded, whole
+from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
+from hf_qat.loading.config import QATConfig
+
+
+def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
+    """`DistributedConfig` shards the model before it is loaded, and only the parameters that it has then."""
+    for name, scheme in plan.schemes.items():
+        module = model.get_submodule(name)
+        # Like the weights, the grids of a tied pair are shared only after loading.
+        for leaf, like in grid_parameters(oriented(module, module.weight), scheme, _rank(config)).items():
+            module.register_parameter(
+                leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad)
+            )
+    leaves = "|".join(map(re.escape, STATE[1:]))
+    model._keys_to_ignore_on_load_missing = {
+        *(model._keys_to_ignore_on_load_missing or ()),
+        rf"\.({leaves})$",
+    }
+
+
+def add_grids(
+    model: PreTrainedModel, plan: Plan, config: QATConfig, stored: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, str]:
+    """Layers without a `stored` grid start as round-to-nearest. Returns the ties among them."""
+    # Loading unties a pair whose stored values differ, so ties are only final now.
+    tied_to = {
+        user: owner
+        for user, owner in plan.tied_to.items()
+        if model.get_submodule(user).weight is model.get_submodule(owner).weight
+    }
+    is_frozen, are_announced = config.train_mode != "full", is_sharded(model)
+    if are_announced and (is_frozen or stored):
+        raise QATError(
+            "DistributedConfig takes a float model and train_mode='full': use the recipe for others."
+        )
+    for name in sorted(plan.schemes, key=lambda name: name in tied_to):
+        owner, module, scheme = tied_to.get(name, name), model.get_submodule(name), plan.schemes[name]
+        state = dict(model.get_submodule(owner)._parameters)
+        if name == owner:
+            weight = module.weight.requires_grad_(not is_frozen)
+            for leaf, fresh in grid_parameters(
+                oriented(module, whole(weight)), scheme, _rank(config)
+            ).items():
+                if are_announced:
+                    fill_shard(state[leaf].requires_grad_(fresh.requires_grad), fresh)
+                else:
+                    state[leaf] = fresh
+        layer = make_trainable(module, scheme, state, is_frozen)
+        for leaf, value in stored.get(owner, {}).items():
+            getattr(layer, leaf).detach().copy_(value)
+        layer.calibrated = owner in stored
+    if is_frozen:
+        _freeze_float_matrices(model, plan)
+    return tied_to
+
+
+def _rank(config: QATConfig) -> int:
+    return config.lora_rank if config.train_mode == "lora" else 0
+
+
+def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:
+    """A task head may be freshly initialised, so it still learns."""
+    for name, parameter in model.named_parameters():
+        reason = plan.left_in_float.get(name) or plan.left_in_float.get(name.removesuffix(".weight"))
+        if reason not in (None, TASK_HEAD):
+            parameter.requires_grad_(False)

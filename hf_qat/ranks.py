@@ -1,0 +1,81 @@
+"""What the processes of a distributed job do together. In a single process, all of it costs nothing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_qat.errors import QATError
+
+Value = TypeVar("Value")
+_BUCKET_VALUES = 1 << 23
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def gathered(value: Value) -> list[Value]:
+    """Every rank's small value, in order."""
+    values = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def wait() -> None:
+    gathered(None)
+
+
+def first_does(work: Callable[[], Value]) -> Value:
+    """All ranks get the first one's small result, or its complaint."""
+    outcome: Any = None
+    try:
+        outcome = work() if is_first() else None
+    except QATError as error:
+        if count() == 1:
+            raise
+        outcome = error
+    outcome = gathered(outcome)[0]
+    if isinstance(outcome, QATError):
+        raise outcome
+    return outcome
+
+
+def add_up(tensors: Iterable[Tensor], group: Any = None) -> None:
+    """Replaces each tensor by its sum over the ranks of `group`, by default all."""
+    if count() == 1 or dist.get_world_size(group) == 1:
+        return
+    for bucket in _buckets(tensors):
+        flat = bucket[0].reshape(-1) if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
+        dist.all_reduce(flat, group=group)
+        for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def copy_from(rank: int, tensors: Iterable[Tensor]) -> None:
+    if count() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), src=rank)
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors travel together, since each message has a fixed cost."""
+    bucket: list[Tensor] = []
+    for tensor in tensors:
+        if bucket and sum(map(torch.numel, bucket)) + tensor.numel() > _BUCKET_VALUES:
+            yield bucket
+            bucket = []
+        bucket.append(tensor)
+    if bucket:
+        yield bucket
