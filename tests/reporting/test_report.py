@@ -12,13 +12,14 @@ from hf_qat.reporting import Result, charts, write_report
 from tests.reporting import runs
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
-_WIDTHS = (1280, 360)
+_WIDTHS = (1280, 375)
 # The report has no script, so a page around it does the measuring.
 _MEASURE = """<script>onload = () => {
+  const hidden = part => part.scrollWidth - part.clientWidth;
   const pages = [...document.querySelectorAll("iframe")].map(({name, contentDocument: page}) => [name, {
     title: page.title,
     text: page.body.innerText,
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    overflow: Math.max(...Array.from(page.querySelectorAll("html, .stages"), hidden)),
     parts: [...page.querySelectorAll("body > [id]")].map(part => part.id),
     active: page.querySelectorAll("script, img, link, iframe, [src], [href]").length,
     requests: page.defaultView.performance.getEntriesByType("resource").length,

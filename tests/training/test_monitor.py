@@ -89,6 +89,15 @@ def test_trouble_is_named_once_with_its_layer(damage, words, prepare, caplog):
     assert [DOWN in message for message in caplog.messages if words in message] == [True]
 
 
+@pytest.mark.parametrize("bits", [2, 8])
+def test_a_calibrated_model_is_no_trouble(bits, prepare, caplog):
+    model = prepare("gpt2", bits=bits, embedding_bits=bits)
+    calibrate(model, tiny.batches(2))
+    caplog.clear()
+    Monitor(model).measure()
+    assert not caplog.messages
+
+
 @pytest.mark.parametrize("mode", ["full", "scales"])
 def test_codes_that_never_move_are_trouble_only_if_they_could(mode, prepare, caplog):
     Monitor(prepare(train_mode=mode)).measure(steps=500)
