@@ -71,11 +71,11 @@ class Scoring:
         lengths = (each.row_length(arguments.max_length) for each in (self._source, self._original))
         length, tokenizer = min(lengths), self._original.tokenizer
         documents = read_file(arguments.text, arguments.text_column, 1 << 16)
-        self.rows, self.mask = (
-            (scoring_windows(documents, tokenizer, length, windows), None)
-            if stride is None
-            else strided_windows(scoring_text(documents, tokenizer), length, stride)
-        )
+        self.mask: torch.Tensor | None = None
+        if stride is None:
+            self.rows = scoring_windows(documents, tokenizer, length, windows)
+        else:
+            self.rows, self.mask = strided_windows(scoring_text(documents, tokenizer), length, stride)
 
     def load_reference(self) -> PreTrainedModel:
         return load_float(self._original.name).to(default_device())

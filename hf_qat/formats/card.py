@@ -67,6 +67,7 @@ def write_card(folder: Path, manifest: Manifest | None, run: Outcome | None = No
     name = public.name(origin.hub_id or source or "A model")
     title = f"{name} in {' and '.join(f'INT{width}' for width in bits)}" if bits else f"{name}, fine-tuned"
     model_class, task = _task(folder)
+    licence: dict[str, Any] = {key: public.name(value) for key, value in origin.licence.items()}
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag=task,
@@ -75,7 +76,7 @@ def write_card(folder: Path, manifest: Manifest | None, run: Outcome | None = No
         base_model_relation=origin.hub_id and ("quantized" if manifest else "finetune"),
         model_name=title,
         eval_results=(run and _eval_results(run, public)) or None,
-        **{key: public.name(value) for key, value in origin.licence.items()},
+        **licence,
     )
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(text=_as_text, name=public.name, fenced=_fenced)
@@ -174,7 +175,7 @@ def _config_call(manifest: Manifest) -> str | None:
 
 def _eval_results(run: Outcome, public: Public) -> list[EvalResult]:
     text = public.name(run.scored_on)
-    dataset = {
+    dataset: dict[str, Any] = {
         "dataset_type": re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-") or "text",
         "dataset_name": text,
         "dataset_args": {"window_length": run.window_length},

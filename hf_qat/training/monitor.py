@@ -27,7 +27,7 @@ _SMALLEST_ERROR = 1e-3
 _STEPS_TO_MOVE = 200
 _TOO_FAST = "lower the learning rate"
 _TROUBLES = {
-    "clipped_share": (0.15, "{value:.0%} of the weights of {name} lie beyond its grid", _TOO_FAST),
+    "clipped_share": (0.1, "{value:.0%} of the weights of {name} have moved beyond its grid", _TOO_FAST),
     "flipping_share": (0.2, "{value:.0%} of the codes of {name} flip in each step", _TOO_FAST),
     "scale_drift": (0.5, "The scales of {name} have drifted by {value:.0%}", "lower scale_learning_rate"),
     "on_one_code": (
@@ -43,7 +43,9 @@ class Monitor:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = _own_layers(model)
-        self._first = self._previous = [sample.codes for sample in self._samples()]
+        samples = self._samples()
+        self._first = self._previous = [sample.codes for sample in samples]
+        self._clipped_at_first = [_figures(sample)["clipped_share"].cpu() for sample in samples]
         self._steps = 0
         self._warned: set[str] = set()
 
@@ -63,7 +65,7 @@ class Monitor:
         self._previous, self._steps = [sample.codes for sample in samples], self._steps + steps
         table = torch.cat([torch.stack(list(part.values()), -1).cpu() for part in parts])
         figures = dict(zip(parts[0], table.T, strict=True))
-        self._check([name for sample in samples for name in sample.names], figures)
+        self._check([name for sample in samples for name in sample.names], dict(figures))
         del figures["on_one_code"]
         snr = -20 * figures.pop("error").clamp_min(_SMALLEST_ERROR).log10()
         means = {
@@ -82,6 +84,10 @@ class Monitor:
             name = names[int(broken.int().argmax())]
             self._warn("broken", f"{name} holds NaN or infinity: go back to a checkpoint and {_TOO_FAST}.")
             return
+        # Calibration clips coarse grids on purpose, and any update crosses many edges of a fine one.
+        is_coarse = torch.tensor([self._layers[name].scheme.bits < 8 for name in names])
+        figures["clipped_share"] = figures["clipped_share"] - torch.cat(self._clipped_at_first)
+        figures["flipping_share"] = figures["flipping_share"] * is_coarse
         for key, (limit, symptom, fix) in _TROUBLES.items():
             value, index = figures[key].max(0)
             if value > limit:
@@ -220,7 +226,8 @@ def _rows(layer: TrainableLayer, weights: int) -> list[Any]:
     stride = len(base) // count
     chosen = slice(stride // 2, stride * count, stride)
     others = map(_whole, (layer.base_scale, layer.scale_log_gain, layer.zero_point, layer.lora_b))
-    base, step, log_gain, zero, lora_b = (None if t is None else t[chosen].clone() for t in (base, *others))
+    rows: list[Any] = [None if tensor is None else tensor[chosen].clone() for tensor in (base, *others)]
+    base, step, log_gain, zero, lora_b = rows
     return [latent_weight(base, step, zero, layer.scheme, _whole(layer.lora_a), lora_b), step, log_gain, zero]
 
 

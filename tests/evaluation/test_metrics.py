@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import evaluate
 import pytest
@@ -72,3 +74,8 @@ def test_strided_perplexity_scores_each_token_once_in_its_first_window(count, st
 def test_wrong_inputs_are_named(metric, inputs, message):
     with pytest.raises(QATError, match=message):
         metric().compute(**{"predictions": torch.ones(2, 3, 5), **inputs})
+
+
+def test_importing_the_package_does_not_import_evaluate(pytestconfig):
+    program = "import sys, hf_qat; sys.exit('evaluate' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)

@@ -71,7 +71,7 @@ def test_clipped_weights_are_counted(prepare, every_row):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda layer: layer.matrix.mul_(5), "lie beyond its grid"),
+        (lambda layer: layer.matrix.mul_(5), "moved beyond its grid"),
         (lambda layer: layer.matrix.neg_(), "flip in each step"),
         (lambda layer: layer.matrix.mul_(0.02), "share one code"),
         (lambda layer: layer.matrix.fill_(math.nan), "NaN or infinity"),
@@ -94,7 +94,10 @@ def test_a_calibrated_model_is_no_trouble(bits, prepare, caplog):
     model = prepare("gpt2", bits=bits, embedding_bits=bits)
     calibrate(model, tiny.batches(2))
     caplog.clear()
-    Monitor(model).measure()
+    watcher = Monitor(model)
+    for layer in trainable_layers(model).values():
+        layer.matrix.add_(1e-3 * torch.randn_like(layer.matrix))
+    assert (watcher.measure()["qat/flipping_share"] > 0.2) == (bits == 8)
     assert not caplog.messages
 
 
