@@ -14,11 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from hf_qat.layers.base import oriented
+from hf_qat.layers.base import PROJECTIONS, oriented
 
-_PROJECTIONS = (nn.Linear, Conv1D)
 _PROBE_TOKENS = 48
 _LOOK_BACK = 12
 _LARGEST_LOG_FACTOR = 7
@@ -46,7 +44,7 @@ def find_factors(original: PreTrainedModel, saved: nn.Module, row: Tensor) -> Fa
     calls, gradients = _probe(original, row[:_PROBE_TOKENS])
     order, groups = list(calls), dict[int, list[str]]()
     for name, call in calls.items():
-        if isinstance(call.module, _PROJECTIONS):
+        if isinstance(call.module, PROJECTIONS):
             groups.setdefault(id(call.input), []).append(name)
     head_widths = {vars(module).get("head_dim") or 0 for module in original.modules()} - {0}
     factors = Factors(groups=list(groups.values()))
@@ -87,7 +85,7 @@ def _probe(model: PreTrainedModel, row: Tensor) -> tuple[dict[str, _Call], dict[
     with ExitStack() as hooks, torch.enable_grad():
         for name, module in model.named_modules():
             weight = module._parameters.get("weight")
-            if isinstance(module, _PROJECTIONS) or (weight is not None and weight.ndim == 1):
+            if isinstance(module, PROJECTIONS) or (weight is not None and weight.ndim == 1):
                 hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         logits = model(input_ids=row.unsqueeze(0).to(model.device), use_cache=False).logits
         noise = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
@@ -114,7 +112,7 @@ def _estimate(
     known: Factors,
 ) -> Tensor:
     call = calls[source]
-    if not isinstance(call.module, _PROJECTIONS):  # a norm is not rounded, so it shows its factors exactly
+    if not isinstance(call.module, PROJECTIONS):  # a norm is not rounded, so it shows its factors exactly
         theirs, ours = _rows(call.output), _rows(saved.get_submodule(source)(call.input))
         return _logarithms((ours * theirs).sum(0), theirs.square().sum(0)).exp()
 

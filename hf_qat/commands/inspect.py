@@ -43,5 +43,5 @@ def _against_reference(arguments: argparse.Namespace, manifest: Manifest | None)
     if manifest and harm:
         modules = {name: original.get_submodule(name) for name in harm.by_layer}
         matrices = {name: oriented(module, module.weight) for name, module in modules.items()}
-        shapes = {name: (len(matrix), matrix[0].numel()) for name, matrix in matrices.items()}
+        shapes = {name: (matrix.shape[0], matrix.shape[1]) for name, matrix in matrices.items()}
         yield from describe_harm(harm, manifest, shapes, results[1].weight_bytes, arguments.top)

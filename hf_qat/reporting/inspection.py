@@ -9,6 +9,7 @@ from hf_qat.layers.summary import describe_plan, megabytes
 
 _READERS = {
     "compressed-tensors": "stock transformers, with the compressed-tensors package",
+    "int-quantized": "stock transformers, with the compressed-tensors package",
     "packed": "transformers, after `import hf_qat`",
     "checkpoint": "transformers, after `import hf_qat`; it holds latent weights for further training",
 }

@@ -16,6 +16,8 @@ from hf_qat.grid.latent import latent_weight
 from hf_qat.grid.quantize import grouped, quantize, to_steps
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.base import find_layers, oriented
+from hf_qat.layers.paging import is_hollow
+from hf_qat.layers.sharding import whole
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 
@@ -207,16 +209,13 @@ def _own_layers(model: nn.Module) -> dict[str, TrainableLayer]:
     """A tied pair counts once, and a layer of another pipeline stage not at all."""
     owners: dict[int, tuple[str, TrainableLayer]] = {}
     for name, layer in find_layers(model, TrainableLayer).items():
-        if not layer.latent.is_meta:
+        if not (layer.latent.is_meta or is_hollow(layer.latent)):
             owners.setdefault(id(layer.latent), (name, layer))
     return dict(owners.values())
 
 
 def _whole(parameter: Any) -> Any:
-    """Under FSDP2 a parameter is one rank's shard."""
-    if parameter is None:
-        return None
-    return parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter.detach()
+    return None if parameter is None else whole(parameter)
 
 
 def _rows(layer: TrainableLayer, weights: int) -> list[Any]:

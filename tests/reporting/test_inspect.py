@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.calibration.harm import measure_harm
@@ -134,3 +135,18 @@ def test_a_reference_with_other_layers_is_refused(calibrated, source, tmp_path, 
                 ["inspect", str(tmp_path / "out"), "--reference", other, "--text", str(tmp_path / "text.txt")]
             )
         assert "has other layers" in capsys.readouterr().err
+
+
+def test_a_spoiled_range_of_activations_comes_first(prepare, source, tmp_path, capsys):
+    model, damaged = prepare(bits=8, activations="int8-static"), "model.layers.1.mlp.down_proj"
+    calibrate(model, tiny.batches(4), reconstruction_passes=0)
+    model.save_pretrained(tmp_path / "out")
+    assert "import hf_qat" not in (tmp_path / "out/README.md").read_text()
+    tensors = load_file(file := tmp_path / "out/model.safetensors")
+    tensors[f"{damaged}.input_scale"] = tensors[f"{damaged}.input_scale"] / 32
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(40)))
+    main(["inspect", str(tmp_path / "out"), "--reference", source(), "--text", str(tmp_path / "text.txt")])
+    lines = capsys.readouterr().out.splitlines()
+    assert next(line for line in lines if line.startswith("| model.")).split()[1] == damaged
+    assert "modules_to_not_convert" in lines[-1]

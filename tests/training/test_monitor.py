@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import Trainer
+from transformers import Trainer, ViTConfig, ViTModel
 
-from hf_qat import calibrate
+from hf_qat import QATConfig, calibrate
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training import monitor
 from hf_qat.training.monitor import Monitor, MonitorCallback, layer_errors
@@ -58,6 +58,16 @@ def test_figures_match_the_layers_own_codes_and_weights(architecture, settings, 
     assert figures["qat/flipping_share"] == pytest.approx(figures["qat/changed_share"] / 4)
     again = watcher.measure()
     assert (again["qat/flipping_share"], again["qat/changed_share"]) == (0, figures["qat/changed_share"])
+
+
+def test_a_convolution_is_read_by_output_channel(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ViTModel(ViTConfig(**sizes, image_size=8, patch_size=4)).save_pretrained(tmp_path)
+    model = ViTModel.from_pretrained(tmp_path, quantization_config=QATConfig(conv_bits=8))
+    name = "embeddings.patch_embeddings.projection"
+    latent = model.get_submodule(name).latent.detach()
+    error = (model.get_submodule(name).weight.detach() - latent).norm() / latent.norm()
+    assert layer_errors(model)[name] == pytest.approx(float(error), rel=0.01)
 
 
 def test_clipped_weights_are_counted(prepare, every_row):
