@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 from benchmarks.quality.cases import SMOL
 from benchmarks.speed.measuring import DEVICE, Figure, in_fresh_process, peak_bytes, seconds_each
 from hf_qat import QATConfig
-from hf_qat.data.sampler import make_prompts, sample
+from hf_qat.data.openings import make_prompts
+from hf_qat.data.sampler import sample
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers.head import HeadSplit
 from hf_qat.loading.load import load_float, load_trainable

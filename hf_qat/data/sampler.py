@@ -5,39 +5,15 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from hf_qat.data.decoding import decoding_attention, preallocated_cache, rows_that_fit
+from hf_qat.data.openings import FREE
 from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
 
 _CHECKED_POSITION = 7
-FREE = -1
-"""In a prompt, a position that the model fills."""
-
-
-def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, seed: int) -> Tensor:
-    """`[rows, length]` openings.
-
-    Most rows open with a random token, which spreads the text over topics and languages and shows calibration
-    many first tokens, whose activations are unlike any other's. Every fourth opens a document. For a chat
-    model, half open a user's turn.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
-    start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
-    always_first = [start] if tokenizer("a")["input_ids"][0] == start else []
-    user_turn = _user_turn(tokenizer)
-    prompts = torch.full((rows, length), FREE)
-    for row, choice in enumerate(torch.randint(len(ordinary), (rows,), generator=generator).tolist()):
-        opening = [*always_first, ordinary[choice]]
-        if row % 2 and 0 < len(user_turn) <= length // 2:
-            opening = user_turn
-        elif row % 4 == 0 and start is not None:
-            opening = [start]
-        prompts[row, : len(opening)] = torch.tensor(opening)
-    return prompts
 
 
 def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -95,12 +71,3 @@ def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
     cumulative = probabilities.cumsum(-1)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
     return drawn[:, 0].clamp_max(probabilities.shape[-1] - 1)
-
-
-def _user_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The chat template up to where the user speaks (as in Magpie, Xu et al. 2024)."""
-    if not tokenizer.chat_template:
-        return []
-    marker = "HF_QAT_USER_TEXT"
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
-    return tokenizer(chat.partition(marker)[0], add_special_tokens=False)["input_ids"]

@@ -13,7 +13,7 @@ from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
 from hf_qat.training.plugin import compute_dtype
 
-_CPU_TOKENS = {torch.float32: 16_384, torch.bfloat16: 24_576}
+_CPU_TOKENS = 24_576
 _ACCELERATOR_TOKENS = 262_144
 # What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
 _FIXED_COST = 150_000
@@ -36,9 +36,7 @@ def training_tokens(
 def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int | None:
     if options.train_tokens is not None or options.objective == "finetune":
         return options.train_tokens
-    if arguments.device.type != "cpu":
-        return _ACCELERATOR_TOKENS
-    return _CPU_TOKENS.get(compute_dtype(arguments), _CPU_TOKENS[torch.float32])
+    return _CPU_TOKENS if arguments.device.type == "cpu" else _ACCELERATOR_TOKENS
 
 
 def tokens_within(

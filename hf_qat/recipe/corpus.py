@@ -11,9 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_qat.data.cache import Rows, cached_rows, weights_digest
 from hf_qat.data.documents import Documents, read_dataset, read_file
 from hf_qat.data.features import FeatureReader
+from hf_qat.data.openings import make_prompts
 from hf_qat.data.prepared import Prepared, prepare_rows
 from hf_qat.data.rows import RowPlan, held_out_rows, scoring_windows
-from hf_qat.data.sampler import Sampler, make_prompts
+from hf_qat.data.sampler import Sampler
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOWS
 from hf_qat.kernels.device import ambient_dtype

@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import OpenAIGPTConfig, OpenAIGPTLMHeadModel
 
-from hf_qat.data.sampler import FREE, make_prompts, sample
+from hf_qat.data.openings import FREE, make_prompts
+from hf_qat.data.sampler import sample
 from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
 from tests import tiny
@@ -32,7 +33,8 @@ def test_a_chat_model_also_writes_chats():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     openings = [tokenizer.decode(row[row != FREE]) for row in make_prompts(tokenizer, 8, 32, seed=0)]
-    assert openings.count("[user]") == 4
+    assert openings.count("[user]") == 3
+    assert openings[2].startswith("import ") and openings[4].startswith("Die ")
 
 
 def test_a_model_that_ignores_the_cache_is_refused():

@@ -1,0 +1,82 @@
+"""How the rows that a model writes for itself begin."""
+
+from itertools import cycle
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+FREE = -1
+"""In a prompt, a position that the model fills."""
+# Left to itself, a model writes English prose, and calibration then spends nothing on the rest of it.
+_CODE = (
+    "import os\nimport sys\n\n\nclass",
+    "#include <stdio.h>\n#include <stdlib.h>\n\n",
+    "    def __init__(self,",
+    "import React from 'react';\n\n",
+    "package org.example;\n\nimport java.",
+    "        if not isinstance(",
+    "<!DOCTYPE html>\n<html",
+    "Solve for x: $\\frac{",
+    "package main\n\nimport (\n",
+    '{\n  "name": "',
+    "import numpy as np\n\ndef",
+    "#!/bin/bash\nset -e\n\n",
+    "    for (int i = 0; i <",
+    "CREATE TABLE",
+    "use std::collections::HashMap;\n\n",
+    "| Year | Name |",
+)
+_LANGUAGES = (
+    "Die meisten Menschen wissen nicht, dass",
+    "La historia de la ciudad comienza",
+    "Il faut savoir que les habitants",
+    "今天我们来谈一谈",
+    "Известно, что большинство людей",
+    "Als ich gestern nach Hause kam,",
+    "Na semana passada, o governo",
+    "Negli ultimi anni, molte persone",
+    "昨日の午後、私は",
+    "Het is al lang bekend dat",
+    "Wiele osób nie wie, że",
+    "오늘은 우리가 자주 쓰는",
+    "من المعروف أن معظم",
+    "Geçen hafta yapılan toplantıda",
+    "आज हम जानेंगे कि",
+    "Trong những năm gần đây,",
+)
+
+
+def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, seed: int) -> Tensor:
+    """`[rows, length]` openings.
+
+    Of six rows, one opens a document, one code and one another language. The others open with a random token,
+    which spreads the text over topics and shows calibration many first tokens, whose activations are unlike
+    any other's. For a chat model, two of those open a user's turn instead.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
+    start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
+    always_first = [start] if tokenizer("a")["input_ids"][0] == start else []
+    user_turn, texts = _user_turn(tokenizer), {2: cycle(_CODE), 4: cycle(_LANGUAGES)}
+    prompts = torch.full((rows, length), FREE)
+    for row, choice in enumerate(torch.randint(len(ordinary), (rows,), generator=generator).tolist()):
+        opening, kind = [*always_first, ordinary[choice]], row % 6
+        if kind in texts:
+            ids = tokenizer(next(texts[kind]), add_special_tokens=False)["input_ids"]
+            opening = [*always_first, *ids][: max(1, length // 4)]
+        elif kind in (1, 3) and 0 < len(user_turn) <= length // 2:
+            opening = user_turn
+        elif kind == 0 and start is not None:
+            opening = [start]
+        prompts[row, : len(opening)] = torch.tensor(opening)
+    return prompts
+
+
+def _user_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The chat template up to where the user speaks (as in Magpie, Xu et al. 2024)."""
+    if not tokenizer.chat_template:
+        return []
+    marker = "HF_QAT_USER_TEXT"
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    return tokenizer(chat.partition(marker)[0], add_special_tokens=False)["input_ids"]
