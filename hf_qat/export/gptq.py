@@ -24,13 +24,15 @@ from hf_qat.export.tensor_file import Spec
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
+from hf_qat.layers.base import CONVOLUTIONS
 from hf_qat.log import logger, progress
 
 
 def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
     """Readers take one scheme from the config, and expect it of every linear layer in the blocks."""
     layers = _block_layers(model)
-    if not layers or any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name)):
+    has_others = any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name))
+    if not layers or has_others or any(isinstance(model.get_submodule(n), CONVOLUTIONS) for n in schemes):
         raise QATError(
             f"GPTQ holds only linear layers, and a {type(model).__name__} has others: use target 'float'."
         )

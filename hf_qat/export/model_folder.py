@@ -58,7 +58,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
     """The entry's values, laid out as its stock module holds them."""
     for values in map(float_values, model.pieces(entry)):
-        yield values.T if entry.is_conv1d else values
+        yield values.T if entry.is_conv1d else values.reshape(values.shape[:1] + entry.stock_shape[1:])
 
 
 def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:

@@ -10,7 +10,7 @@ from hf_qat.errors import QATError
 from hf_qat.export.gguf.file import check_gguf, export_gguf
 from hf_qat.export.gptq import check_gptq, export_gptq
 from hf_qat.export.plain import export_float
-from hf_qat.export.saved import SavedModel
+from hf_qat.export.saved import SavedModel, require_exportable
 from hf_qat.export.vllm import check_vllm
 from hf_qat.grid.scheme import Scheme
 
@@ -22,6 +22,8 @@ def check_target(target: str, model: PreTrainedModel, schemes: Mapping[str, Sche
     """Refuses what the target cannot hold, and warns of what it runs badly. `model` may be on `meta`."""
     if target not in _CHECKS:
         raise QATError(f"target={target!r} is unknown: use 'vllm', 'gguf' or 'gptq'.")
+    if target in EXPORTS:
+        require_exportable(model, schemes)
     _CHECKS[target](model, schemes)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.packing import packed_width
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
+from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.leftovers import is_rounded_on_saving
 
 PIECE_SIZE = 1 << 23
@@ -34,7 +35,8 @@ class Entry:
 
     name: str
     shape: tuple[int, ...]
-    """A layer's weight is `[out, in]` here and in its pieces, for `Conv1D` too."""
+    """A `Conv1D`'s weight, and any that is quantized, is `[out, in]` here and in its pieces."""
+    stock_shape: tuple[int, ...]
     dtype: torch.dtype
     scheme: Scheme | None
     is_conv1d: bool
@@ -43,10 +45,6 @@ class Entry:
     @property
     def module(self) -> str:
         return self.name.rpartition(".")[0]
-
-    @property
-    def stock_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.is_conv1d else self.shape
 
     def spans(self) -> list[slice | None]:
         """The rows of each piece; None is all. Only tables are cut: they dwarf the other tensors."""
@@ -61,6 +59,7 @@ class SavedModel:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.skeleton = _skeleton(folder)
+        require_exportable(self.skeleton, manifest.schemes)
         self._files, self._shapes = _index(folder)
         ties = self.skeleton.all_tied_weights_keys
         for name in list(ties):  # loading unties a pair whose values differ
@@ -112,11 +111,13 @@ class SavedModel:
         is_conv1d = isinstance(module, Conv1D)
         is_head = module is not None and module is self.skeleton.get_output_embeddings()
         is_rounded = is_rounded_on_saving(name, tensor, self.skeleton._keep_in_fp32_modules_strict or ())
+        scheme = None if module is None else self.manifest.schemes.get(module_name)
         return Entry(
             name,
-            tuple(tensor.T.shape if is_conv1d else tensor.shape),
+            tuple((oriented(module, tensor) if module is not None and (scheme or is_conv1d) else tensor).shape),
+            tuple(tensor.shape),
             getattr(torch, self.manifest.dtype) if is_rounded else tensor.dtype,
-            None if module is None else self.manifest.schemes.get(module_name),
+            scheme,
             is_conv1d,
             is_head or isinstance(module, nn.Embedding),
         )
@@ -143,6 +144,22 @@ class SavedModel:
                     f"{self.folder} lacks the tensor {key} of shape {list(shape)} that its config describes: "
                     "copy or download the model again."
                 )
+
+
+def require_exportable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
+    """Refuses what none of the exports holds."""
+    modules = dict(model.named_modules())
+    for name, scheme in schemes.items():
+        if scheme.activations:
+            raise QATError(
+                f"An export holds only weights, and {name} was trained with activations={scheme.activations!r}: "
+                "train without activations, or serve the saved model with vLLM or load_packed."
+            )
+        if not isinstance(modules.get(name), STOCK_TYPES):
+            raise QATError(
+                f"No export holds quantized experts, such as {name}: serve the saved model with vLLM or "
+                "transformers."
+            )
 
 
 def read_rows(file: Path, key: str, rows: slice | None) -> Tensor:

@@ -10,12 +10,17 @@ from hf_qat.grid.scheme import PER_CHANNEL, Scheme
 from hf_qat.log import logger
 
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_EXPERTS = ".experts"
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _MARLIN_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 
 
 def check_vllm(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    for name in schemes:
+    _require_w8a8(schemes)
+    experts = {name: scheme for name, scheme in schemes.items() if _EXPERTS in name}
+    _require_alike(experts)
+    linear = {name: scheme for name, scheme in schemes.items() if name not in experts}
+    for name in linear:
         layer = model.get_submodule(name)
         if isinstance(layer, nn.Embedding) or layer is model.get_output_embeddings():
             raise QATError(
@@ -26,7 +31,7 @@ def check_vllm(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
                 f"vLLM reads saved models whose quantized layers are Linear, and {name} is a "
                 f"{type(layer).__name__}: name it in modules_to_not_convert, or use target 'gguf' or 'gptq'."
             )
-    _require_fusable(model, schemes)
+    _require_fusable(model, linear)
     for scheme in dict.fromkeys(schemes.values()):
         if setting := _nearest_with_kernel(scheme):
             logger.warning(
@@ -34,7 +39,25 @@ def check_vllm(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
                 scheme,
                 setting,
             )
-    _note_tensor_parallelism(model, schemes)
+    _note_tensor_parallelism(model, linear)
+
+
+def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
+    """Any other model with quantized activations is saved in a layout that only we read."""
+    if any(scheme.activations for scheme in schemes.values()):
+        for name, scheme in schemes.items():
+            if not scheme.is_w8a8:
+                raise QATError(
+                    f"vLLM takes quantized activations only as W8A8, and {name} has {scheme}: use bits=8, "
+                    "group_size=-1 and symmetric=True for all layers, or drop activations."
+                )
+
+
+def _require_alike(experts: Mapping[str, Scheme]) -> None:
+    first: dict[str, Scheme] = {}
+    for name, scheme in experts.items():
+        if first.setdefault(block := name.partition(_EXPERTS)[0], scheme) != scheme:
+            raise QATError(f"vLLM fuses the experts of {block}, and their schemes differ: give them one scheme.")
 
 
 def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:

@@ -58,6 +58,12 @@ def test_only_an_earlier_export_is_replaced(save, tmp_path, target):
     assert (tmp_path / "out" / weights).read_bytes() == (tmp_path / "fresh" / weights).read_bytes()
 
 
+@every_target
+def test_quantized_activations_are_not_dropped(save, tmp_path, target):
+    with pytest.raises(QATError, match="without activations"):
+        export(save(bits=8, activations="int8")[1], target, tmp_path / "out")
+
+
 def test_a_damaged_model_is_refused(save, tmp_path):
     _, folder = save()
     tensors = load_file(file := folder / "model.safetensors")

@@ -4,11 +4,12 @@ import logging
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
+from hf_qat.grid.scheme import Scheme
 from hf_qat.grid.targets import TARGETS, embedding_bits, group_sizes
 from hf_qat.layers.plan import make_plan
 from tests import tiny
@@ -52,6 +53,9 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("vllm", {"architecture": "gpt2"}, "Conv1D.*'gptq'"),
         ("vllm", {"overrides": {"v_proj": {"bits": 8}}}, "fuses q_proj, k_proj, v_proj"),
         ("vllm", {"modules_to_not_convert": ["up_proj"]}, "fuses gate_proj, up_proj"),
+        ("vllm", {"activations": "int8"}, "bits=8, group_size=-1"),
+        ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
+        ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
         ("onnx", {}, "'vllm', 'gguf' or 'gptq'"),
     ],
 )
@@ -75,3 +79,15 @@ def test_a_refusal_names_what_works(check, target, case, fix):
 def test_a_poor_fit_gets_advice(check, caplog, target, settings, advice):
     check(target, **settings)
     assert advice in caplog.text
+
+
+def test_experts_go_only_to_vllm_and_with_one_scheme():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", num_hidden_layers=1))
+    schemes = {f"model.layers.0.mlp.experts.0.{part}_proj": Scheme(4, 32) for part in ("gate", "up", "down")}
+    check_target("vllm", model, schemes)
+    with pytest.raises(QATError, match="fuses the experts"):
+        check_target("vllm", model, {**schemes, "model.layers.0.mlp.experts.1.up_proj": Scheme(8, 32)})
+    for target in ("gguf", "gptq"):
+        with pytest.raises(QATError, match="quantized experts"):
+            check_target(target, model, schemes)
