@@ -114,7 +114,9 @@ class SavedModel:
         scheme = None if module is None else self.manifest.schemes.get(module_name)
         return Entry(
             name,
-            tuple((oriented(module, tensor) if module is not None and (scheme or is_conv1d) else tensor).shape),
+            tuple(
+                (oriented(module, tensor) if module is not None and (scheme or is_conv1d) else tensor).shape
+            ),
             tuple(tensor.shape),
             getattr(torch, self.manifest.dtype) if is_rounded else tensor.dtype,
             scheme,
@@ -152,7 +154,7 @@ def require_exportable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
     for name, scheme in schemes.items():
         if scheme.activations:
             raise QATError(
-                f"An export holds only weights, and {name} was trained with activations={scheme.activations!r}: "
+                f"An export holds only weights, and {name} has activations={scheme.activations!r}: "
                 "train without activations, or serve the saved model with vLLM or load_packed."
             )
         if not isinstance(modules.get(name), STOCK_TYPES):

@@ -57,7 +57,9 @@ def _require_alike(experts: Mapping[str, Scheme]) -> None:
     first: dict[str, Scheme] = {}
     for name, scheme in experts.items():
         if first.setdefault(block := name.partition(_EXPERTS)[0], scheme) != scheme:
-            raise QATError(f"vLLM fuses the experts of {block}, and their schemes differ: give them one scheme.")
+            raise QATError(
+                f"vLLM fuses the experts of {block}, and their schemes differ: give them one scheme."
+            )
 
 
 def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:

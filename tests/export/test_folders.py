@@ -5,8 +5,10 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ViTConfig, ViTModel
 
+from hf_qat import QATConfig, calibrate
+from hf_qat.errors import QATError
 from hf_qat.export import saved
 from hf_qat.export.run import export
 from hf_qat.loading.load import load_float
@@ -67,12 +69,28 @@ def test_float_is_fp32_from_any_source(prepare, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
 @pytest.mark.parametrize("mode", ["full", "lora", "scales"])
-def test_a_checkpoint_exports_as_its_finished_model(save, tmp_path, monkeypatch, architecture, mode):
+def test_a_checkpoint_exports_as_its_finished_model(prepare, tmp_path, monkeypatch, architecture, mode):
     settings = {"bits": 3, "embedding_bits": 3, "symmetric": False, "train_mode": mode}
-    model, checkpoint = save(architecture, name="checkpoint-1", **settings)
+    model = prepare(architecture, **settings)
+    calibrate(model, tiny.batches(2), reconstruction_passes=0)  # this makes a frozen base compact
+    tiny.disturb(model).save_pretrained(checkpoint := tmp_path / "checkpoint-1")
     model.save_pretrained(tmp_path / "finished", max_shard_size="20KB")
     monkeypatch.setattr(saved, "PIECE_SIZE", 4096)  # cuts the tables into five
     expected = load_float(str(tmp_path / "finished")).state_dict()
     for folder in (checkpoint, tmp_path / "finished"):
         export(folder, "float", tmp_path / "out")
         tiny.assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
+
+
+@pytest.mark.parametrize("name", ["saved", "checkpoint-1"])
+def test_convolutions_go_to_float_only(tmp_path, name):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "image_size": 8, "patch_size": 4}
+    ViTModel(ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).save_pretrained(tmp_path / "vit")
+    model = ViTModel.from_pretrained(tmp_path / "vit", quantization_config=QATConfig(conv_bits=3))
+    model.save_pretrained(tmp_path / name)
+    export(tmp_path / name, "float", tmp_path / "out")
+    images = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(ViTModel.from_pretrained(tmp_path / "out")(images)[0], model.eval()(images)[0])
+    for target in ("gguf", "gptq"):
+        with pytest.raises(QATError, match="'float'"):
+            export(tmp_path / name, target, tmp_path / target)

@@ -12,6 +12,7 @@ from hf_qat.export.run import check_target
 from hf_qat.grid.scheme import Scheme
 from hf_qat.grid.targets import TARGETS, embedding_bits, group_sizes
 from hf_qat.layers.plan import make_plan
+from hf_qat.loading.load import load_trainable
 from tests import tiny
 
 _LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
@@ -91,3 +92,11 @@ def test_experts_go_only_to_vllm_and_with_one_scheme():
     for target in ("gguf", "gptq"):
         with pytest.raises(QATError, match="quantized experts"):
             check_target(target, model, schemes)
+
+
+@pytest.mark.parametrize("mode", ["full", "lora"])
+def test_a_named_target_is_checked_at_load(source, mode):
+    model = load_trainable(source(), QATConfig(target="gguf", train_mode=mode))
+    assert set(model.hf_quantizer.manifest.schemes.values()) == {Scheme(4, 32), Scheme(8, 32)}
+    with pytest.raises(QATError, match="symmetric=True"):
+        load_trainable(source(), QATConfig(target="gguf", train_mode=mode, symmetric=False))

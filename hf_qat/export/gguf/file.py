@@ -45,13 +45,21 @@ class _Source:
 
 
 def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    _settings(model, schemes, model.name_or_path)
+    _settings(model, schemes)
+    if model.name_or_path not in ("", "None"):  # transformers' name for a model loaded from a state dict
+        tokenizer_settings(model, model.name_or_path)
+
+
+def tokenizer_settings(model: PreTrainedModel, name: str) -> dict[str, Any]:
+    """Refuses a tokenizer that llama.cpp lacks. `name` is its folder or Hub id."""
+    return vocabulary_settings(load_tokenizer(name), model.config.vocab_size, _stop_ids(model, name))
 
 
 def export_gguf(model: SavedModel, output: Path) -> None:
     if output.exists() and not _is_gguf(output):
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
-    settings = _settings(model.skeleton, model.manifest.schemes, str(model.folder))
+    settings = _settings(model.skeleton, model.manifest.schemes)
+    settings |= tokenizer_settings(model.skeleton, str(model.folder))
     sources = _sources(model)
     settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
     settings[Keys.General.FILE_TYPE] = _file_type(sources)
@@ -66,8 +74,8 @@ def export_gguf(model: SavedModel, output: Path) -> None:
         _read_back(draft, settings, sources)
 
 
-def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], folder: str) -> dict[str, Any]:
-    """Refuses what GGUF cannot hold. `folder` has the tokenizer."""
+def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+    """Refuses what GGUF cannot hold."""
     family, config = family_of(model), model.config
     for name, scheme in schemes.items():
         layer = model.get_submodule(name)
@@ -77,7 +85,6 @@ def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], folder: str
         Keys.General.ARCHITECTURE: architecture,
         Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION,
         **{key.format(arch=architecture): value for key, value in model_settings(config, family).items()},
-        **vocabulary_settings(load_tokenizer(folder), config.vocab_size, _stop_ids(model, folder)),
     }
     if any(scheme.bits < 4 for scheme in schemes.values()):
         logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
