@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from functools import cache
@@ -14,6 +15,7 @@ import torch  # noqa: E402
 from hf_qat import QATConfig  # noqa: E402
 from tests import tiny  # noqa: E402
 
+gc.freeze()  # each collection would otherwise go through all that the libraries hold
 torch.set_num_threads(1)  # tiny tensors gain nothing from more, and a busy machine makes threads crawl
 
 
@@ -49,3 +51,12 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     return torch.device(request.param)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="how many runs to kill at random moments")
+
+
+def pytest_generate_tests(metafunc):
+    if "kill_seed" in metafunc.fixturenames:
+        metafunc.parametrize("kill_seed", range(metafunc.config.getoption("kills")))

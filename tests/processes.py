@@ -1,5 +1,6 @@
 """Real processes that start quickly: they are forked from a server that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -53,5 +54,6 @@ def run(world, function, *arguments):
 
 def _main(environment, result, function, arguments):
     os.environ.update({name: str(value) for name, value in environment.items()}, OMP_NUM_THREADS="1")
+    gc.freeze()
     torch.set_num_threads(1)
     result.write_bytes(pickle.dumps(function(*arguments)))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.layers.base import find_blocks, find_layers
+from hf_qat.layers.base import as_stock, find_blocks, find_layers
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.paging import hollow, page_from
 from hf_qat.layers.trainable import TrainableLayer, make_trainable
@@ -40,6 +41,24 @@ def fill_shard(tensor: Any, value: Tensor) -> None:
         value = distribute_tensor(value.detach(), tensor.device_mesh, tensor.placements, src_data_rank=None)
     with torch.no_grad():
         tensor.copy_(value)
+
+
+class _Shardable(TrainableLayer):
+    @property
+    def weight(self) -> Tensor:
+        """FSDP reads this attribute to find its parameter, and would take the quantized value for it."""
+        if not hasattr(self.latent, "full_tensor"):
+            return super().weight
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "accelerate.")):
+            return self.latent
+        state = (None if each is None else each.full_tensor() for each in self._state())
+        return as_stock(self, self._weight_from(self.output_like.dtype, *state))
+
+
+def make_shardable(model: nn.Module) -> None:
+    for layer in find_layers(model, TrainableLayer).values():
+        if not isinstance(layer, _Shardable):
+            layer.__class__ = type(type(layer).__name__, (type(layer), _Shardable), {})
 
 
 class Twin:

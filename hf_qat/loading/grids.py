@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import TASK_HEAD, Plan
-from hf_qat.layers.sharding import fill_shard, is_sharded, whole
+from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig
 
@@ -62,6 +63,8 @@ def add_grids(
         for leaf, value in stored.get(owner, {}).items():
             getattr(layer, leaf).detach().copy_(value)
         layer.calibrated = owner in stored
+    if ranks.count() > 1:
+        make_shardable(model)
     if is_frozen:
         _freeze_float_matrices(model, plan)
     return tied_to

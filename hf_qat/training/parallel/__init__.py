@@ -1,0 +1,1 @@
+"""Training a model that no process holds whole: sharded by FSDP2, or split into pipeline stages."""

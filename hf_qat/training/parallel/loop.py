@@ -1,0 +1,146 @@
+"""The training loop. Trainer has no pipeline schedule, and resumes FSDP only on GPUs.
+
+It takes Trainer's arguments, optimizers, schedules and callbacks, so that logs and flags mean the same.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset, default_collate
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import (
+    CallbackHandler,
+    DefaultFlowCallback,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerControl,
+    TrainerState,
+)
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+
+from hf_qat import ranks
+from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.kernels.device import computing_in
+from hf_qat.training.objective import predicting
+from hf_qat.training.parallel.checkpoint import Shards
+from hf_qat.training.parallel.placement import Batch, Placement, local
+from hf_qat.training.plugin import compute_dtype
+
+
+class ParallelLoop:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        placement: Placement,
+        args: TrainingArguments,
+        rows: Any,
+        callbacks: Sequence[TrainerCallback],
+    ) -> None:
+        self.model, self.placement, self.args = model, placement, args
+        self._rows: Dataset[Batch] = rows
+        self._rows_per_replica = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        self._count, self._rows_per_step = len(rows), self._rows_per_replica * placement.replicas
+        self._steps_per_epoch = math.ceil(self._count / self._rows_per_step)
+        in_epochs = math.ceil(args.num_train_epochs * self._steps_per_epoch)
+        self._steps = args.max_steps if args.max_steps > 0 else in_epochs
+
+        learned = [each for each in placement.parameters.values() if each.requires_grad]
+        groups = [
+            {"params": [each for each in learned if each.ndim > 1], "weight_decay": args.weight_decay},
+            {"params": [each for each in learned if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
+        self.optimizer = kind(groups, **options)
+        self._scheduler = get_scheduler(
+            args.lr_scheduler_type,
+            self.optimizer,
+            args.get_warmup_steps(self._steps),
+            self._steps,
+            args.lr_scheduler_kwargs,
+        )
+        self._shards = Shards(model, placement, self.optimizer, self._scheduler)
+        reporters = get_reporting_integration_callbacks(args.report_to)
+        shown = PrinterCallback if args.disable_tqdm else ProgressCallback
+        everyone = [DefaultFlowCallback, *reporters, *callbacks, shown]
+        self._events = CallbackHandler(everyone, model, None, self.optimizer, self._scheduler)
+        self.state, self.loss = TrainerState(), math.nan
+
+    def restore(self, checkpoint: str) -> None:
+        self.state = self._shards.read(Path(checkpoint))
+
+    def train(self, resume_from_checkpoint: str | None = None) -> None:
+        if resume_from_checkpoint:
+            self.restore(resume_from_checkpoint)
+        args, state, events = self.args, self.state, self._events
+        state.compute_steps(args, self._steps)
+        state.max_steps, state.num_train_epochs = self._steps, math.ceil(self._steps / self._steps_per_epoch)
+        state.is_world_process_zero, state.is_local_process_zero = ranks.is_first(), ranks.is_first()
+        self.model.train()
+        control, losses = events.on_train_begin(args, state, TrainerControl()), []
+        for indices in islice(self._indices(), state.global_step, self._steps):
+            control = events.on_step_begin(args, state, control)
+            rate, norm = self._scheduler.get_last_lr()[0], self._update(indices, control)
+            losses.append(self.loss)
+            state.global_step += 1
+            state.epoch = state.global_step / self._steps_per_epoch
+            control = events.on_step_end(args, state, control)
+            if state.global_step % self._steps_per_epoch == 0:
+                control = events.on_epoch_end(args, state, control)
+            if control.should_log:
+                logs = {"loss": sum(losses) / len(losses), "grad_norm": norm, "learning_rate": rate}
+                state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
+                control, losses = events.on_log(args, state, control, {**logs, "epoch": state.epoch}), []
+            if control.should_save:
+                self._save()
+                control = events.on_save(args, state, control)
+        events.on_train_end(args, state, control)
+
+    def _indices(self) -> Iterator[list[int]]:
+        """The rows of each step, over all replicas."""
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        for epoch in count():
+            order = torch.randperm(self._count, generator=torch.Generator().manual_seed(seed + epoch))
+            yield from (step.tolist() for step in order.split(self._rows_per_step))
+
+    def _micro_batches(self, indices: list[int]) -> tuple[list[Batch], int]:
+        """This replica's, and the tokens of all. Rows without labels fill up the last step of an epoch."""
+        rows = [self._rows[index] for index in indices]
+        tokens = sum(int(predicting(row["labels"]).sum()) for row in rows)
+        filler = {**rows[0], "labels": torch.full_like(rows[0]["labels"], IGNORED_LABEL)}
+        own = rows[self.placement.replica :: self.placement.replicas]
+        own += [filler] * (self._rows_per_replica - len(own))
+        size = self.args.per_device_train_batch_size
+        batches = (default_collate(own[start : start + size]) for start in range(0, len(own), size))
+        return [{name: part.to(self.args.device) for name, part in each.items()} for each in batches], tokens
+
+    def _update(self, indices: list[int], control: TrainerControl) -> float:
+        """Returns the gradient's norm."""
+        args, state = self.args, self.state
+        # Dropout then needs no saved state in order to resume.
+        torch.manual_seed(args.seed + state.global_step * ranks.count() + ranks.index())
+        batches, tokens = self._micro_batches(indices)
+        with computing_in(compute_dtype(args), args.device):
+            loss = self.placement.backward(batches, max(1, tokens))
+        losses, squares = zip(*ranks.gathered((loss, float(self.placement.squared_norm()))), strict=True)
+        self.loss, norm = sum(losses), math.sqrt(sum(squares))
+        if 0 < args.max_grad_norm < norm:
+            for parameter in self.placement.parameters.values():
+                if parameter.grad is not None:
+                    local(parameter.grad).mul_(args.max_grad_norm / (norm + 1e-6))
+        self._events.on_pre_optimizer_step(args, state, control)
+        self.optimizer.step()
+        self._events.on_optimizer_step(args, state, control)
+        self._scheduler.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _save(self) -> None:
+        folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        self._shards.write(folder, self.state)
+        if ranks.is_first():
+            rotate_checkpoints(self.args.output_dir, self.args.save_total_limit, use_mtime=True)

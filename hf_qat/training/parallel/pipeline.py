@@ -1,0 +1,126 @@
+"""Pipeline stages under torch's 1F1B schedule, in as many replicas as the processes make up."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from transformers import PreTrainedModel
+
+from hf_qat import ranks
+from hf_qat.calibration.stacks import wrapped
+from hf_qat.formats.blocks import BlockFiles
+from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.paging import empty_out, stop_paging
+from hf_qat.training.objective import Objective
+from hf_qat.training.parallel.placement import Batch
+from hf_qat.training.parallel.splitting import HandedOver, Outline, giving, handing_over, stage_bounds
+
+
+class _Stage(nn.Module):
+    """It takes the hidden states that were sent to it, and gives the next ones or else the loss."""
+
+    def __init__(self, objective: Objective, outline: Outline, start: int, stop: int) -> None:
+        super().__init__()
+        self.objective, self._outline, blocks = objective, outline, list(outline.blocks.values())
+        self._earlier, self._later = blocks[:start], blocks[stop:]
+        self.compute_dtype = torch.float32
+        for block in (*self._earlier, *self._later):
+            block.gradient_checkpointing = False
+
+    def forward(self, received: Tensor, **batch: Tensor) -> Tensor:
+        with ExitStack() as stubs, computing_in(self.compute_dtype, received.device):
+            if self._earlier:
+                stubs.enter_context(self._outline.stubbed_prelude())
+            stubs.enter_context(wrapped(self._earlier, giving(lambda: received)))
+            stubs.enter_context(wrapped(self._later, handing_over))
+            try:
+                return self.objective(**batch).view(1)
+            except HandedOver as end:
+                return end.hidden.float().contiguous()
+
+
+class Pipeline:
+    def __init__(self, objective: Objective, stages: int, micro_batch: Tensor, micro_batches: int) -> None:
+        self._model = model = objective.model
+        self.replicas = ranks.count() // stages
+        self.replica, self.part = divmod(ranks.index(), stages)
+        self._is_first, self._is_last, self._last = self.part == 0, self.part == stages - 1, stages - 1
+        mesh = init_device_mesh(model.device.type, (self.replicas, stages), mesh_dim_names=("data", "stage"))
+        self._same_stage = mesh.get_group("data")
+        ends = [[first, first + stages - 1] for first in range(0, ranks.count(), stages)]
+        self._both_ends, _ = dist.new_subgroups_by_enumeration(ends)
+
+        self._outline = outline = Outline(model, micro_batch)
+        start, stop = stage_bounds(model, stages)[self.part : self.part + 2]
+        self._blocks = dict(list(outline.blocks.items())[start:stop])
+        self._keep_own_parameters()
+
+        self._stage = _Stage(objective, outline, start, stop)
+        hidden = torch.empty(outline.hidden.shape, device=model.device, requires_grad=True)
+        sent = {
+            "input_args": (micro_batch if self._is_first else hidden,),
+            "output_args": (hidden.new_empty(1).requires_grad_() if self._is_last else hidden,),
+        }
+        stage = PipelineStage(
+            self._stage, self.part, stages, model.device, group=mesh.get_group("stage"), **sent
+        )
+        self.schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._mean, scale_grads=False)
+
+    def backward(self, batches: Sequence[Batch], tokens: int) -> float:
+        batch = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+        rows, losses = batch["input_ids"], list[Tensor]()
+        self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(rows.device)
+        ending: dict[str, Any] = {"target": rows, "losses": losses} if self._is_last else {}
+        with computing_in(torch.float32, rows.device):
+            self.schedule.step(*[rows] * self._is_first, **batch, **ending, return_outputs=False)
+
+        learned = [each for each in self.parameters.values() if each.requires_grad]
+        for parameter in learned:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        ranks.add_up(_gradients(learned), self._same_stage)
+        if self._is_first or self._is_last:
+            ranks.add_up(_gradients(self._tied), self._both_ends)
+        return sum(float(loss.detach()) for loss in losses)
+
+    def squared_norm(self) -> Tensor:
+        counted_by_first = set() if self._is_first else set(self._tied)
+        gradients = _gradients([each for each in self.parameters.values() if each not in counted_by_first])
+        return torch.nn.utils.get_total_norm(gradients).square() / self.replicas
+
+    def release(self, files: BlockFiles) -> PreTrainedModel:
+        for name, block in self._blocks.items() if self.replica == 0 else ():
+            files.write(name, block)
+        for owner, parameters in (0, self._first_holds), (self._last, self._last_holds):
+            for parameter in parameters:
+                parameter.data = parameter.data.contiguous()
+            ranks.copy_from(owner, parameters)
+        ranks.wait()
+        for name, block in self._outline.blocks.items():
+            files.page(name, block)
+        return self._model
+
+    def _keep_own_parameters(self) -> None:
+        self._first_holds, self._last_holds = (
+            list(dict.fromkeys(each for module in modules for each in module.parameters(recurse=False)))
+            for modules in (self._outline.prelude, self._outline.ending)
+        )
+        self._tied = [each for each in self._first_holds if each in set(self._last_holds)]
+        own = {*(self._first_holds * self._is_first), *(self._last_holds * self._is_last)}
+        for parameter in {*self._first_holds, *self._last_holds} - own:
+            empty_out(parameter)
+        for block in self._blocks.values():
+            stop_paging(block)
+            own.update(block.parameters())
+        self.parameters = {name: each for name, each in self._model.named_parameters() if each in own}
+
+    def _mean(self, summed: Tensor, target: Tensor) -> Tensor:
+        return summed.sum() / self._tokens
+
+
+def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [each.grad for each in parameters if each.grad is not None]

@@ -1,0 +1,111 @@
+"""Cuts a language model into stages at the boundaries of its blocks, without any code for its architecture.
+
+Every stage runs the stock forward pass, which works out masks and positions. In it, the modules of other
+stages are stubs: those before hand over what the last stage sent, and those after end the pass.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from hf_qat.calibration.stacks import StopForward, skipping, wrapped
+from hf_qat.errors import QATError
+from hf_qat.layers.base import block_lists
+
+_USE_FSDP = "use FSDP instead of --pipeline_stages."
+
+
+class HandedOver(StopForward):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+def stage_bounds(model: PreTrainedModel, stages: int) -> list[int]:
+    """Stage s has the blocks from bounds[s] up to bounds[s + 1]. Shapes are enough for it."""
+    lists, name = list(block_lists(model)), type(model).__name__
+    ties = [key for pair in model.all_tied_weights_keys.items() for key in pair]
+    if len(lists) != 1 or any(key.startswith(f"{block}.") for key in ties for block in lists[0]):
+        raise QATError(f"A {name} is not one stack of separate blocks, so it cannot be split: {_USE_FSDP}")
+    if getattr(model.config, "output_router_logits", False):
+        raise QATError(f"The load-balancing loss of a {name} needs all of its blocks: {_USE_FSDP}")
+    costs = [sum(map(torch.numel, block.parameters())) for block in lists[0].values()]
+    if stages > len(costs):
+        raise QATError(
+            f"--pipeline_stages {stages} is more than the model's blocks: use at most {len(costs)}."
+        )
+    # A product costs what its weight holds. Lookups are free, and the head falls to the last stage.
+    totals = [0, *accumulate(costs)]
+    whole, bounds = totals[-1] + model.get_output_embeddings().weight.numel(), [0]
+    for stage in range(1, stages):
+        allowed = range(bounds[-1] + 1, len(costs) - (stages - stage) + 1)
+        bounds.append(min(allowed, key=lambda cut: abs(totals[cut] - whole * stage / stages)))
+    return [*bounds, len(costs)]
+
+
+class Outline:
+    """What surrounds the blocks, found by running the model without them."""
+
+    @torch.no_grad()
+    def __init__(self, model: PreTrainedModel, rows: Tensor) -> None:
+        self.blocks = next(block_lists(model))
+        inside = {module for block in self.blocks.values() for module in block.modules()}
+        holders = [m for m in model.modules() if m not in inside and list(m.parameters(recurse=False))]
+        self._outputs: dict[nn.Module, Any] = {}
+        try:
+            self.hidden, arguments = self._probe(model, rows, holders)
+            with self.stubbed_prelude():
+                _, again = self._probe(model, rows, [])
+            is_whole = len(arguments) == len(again) and all(map(torch.equal, arguments, again))
+        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):  # its blocks return more
+            is_whole = False
+        if not is_whole:
+            raise QATError(
+                f"The blocks of a {type(model).__name__} share more than hidden states: {_USE_FSDP}"
+            )
+        self.prelude = list(self._outputs)
+        self.ending = [module for module in holders if module not in self._outputs]
+
+    @contextmanager
+    def stubbed_prelude(self) -> Iterator[None]:
+        with ExitStack() as stubs:
+            for module, output in self._outputs.items():
+                stubs.enter_context(wrapped([module], giving(partial(torch.zeros_like, output))))
+            yield
+
+    def _probe(
+        self, model: PreTrainedModel, rows: Tensor, watched: list[nn.Module]
+    ) -> tuple[Tensor, list[Tensor]]:
+        inputs: list[Tensor] = []
+        arguments: list[Tensor] = []
+
+        def note(module: nn.Module, args: Any, output: Any) -> None:
+            if not inputs:
+                self._outputs[module] = output
+
+        def noting(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if inputs and hidden_states is not inputs[0]:
+                raise ValueError("The model does something of its own between its blocks.")
+            inputs.append(hidden_states)
+            arguments.extend(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+            return skipping(forward, hidden_states)
+
+        with ExitStack() as hooks, wrapped(list(self.blocks.values()), noting):
+            for module in watched:
+                hooks.enter_context(module.register_forward_hook(note))
+            model(input_ids=rows, use_cache=False, logits_to_keep=1)
+        return inputs[0], arguments
+
+
+def giving(make: Callable[[], Tensor]) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: make()
+
+
+def handing_over(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> None:
+    raise HandedOver(hidden_states)

@@ -1,0 +1,111 @@
+"""A stock Trainer and its subclasses, on two processes."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
+from transformers.distributed import DistributedConfig
+
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
+from hf_qat.errors import QATError
+from hf_qat.layers.sharding import whole
+from tests import processes, tiny
+
+
+def load(source, sharded, **settings):
+    options = {"distributed_config": DistributedConfig(fsdp_size=2)} if sharded else {}
+    return AutoModelForCausalLM.from_pretrained(source, quantization_config=QATConfig(**settings), **options)
+
+
+def first_gradients(source, folder, layout, distils, settings):
+    world = 1 if layout == "one" else 2
+    arguments = tiny.arguments(folder, max_steps=1, per_device_train_batch_size=8 // world, max_grad_norm=0)
+    model, gradients = load(source, layout == "fsdp", **settings), {}
+    model.save_pretrained(folder / layout)
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **context):
+            gradients.update(
+                {n: whole(p.grad).clone() for n, p in model.named_parameters() if p.requires_grad}
+            )
+
+    kind = QATTrainer if distils else Trainer
+    trainer = kind(model, arguments, train_dataset=tiny.dataset(8), callbacks=[QuantizerPlugin(0), Watch()])
+    trainer.train()
+    assert arguments.world_size == world
+    assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (layout == "ddp")
+    assert isinstance(model, FSDPModule) == (layout == "fsdp")
+    if layout == "fsdp":
+        for state in trainer.optimizer.state.values():
+            assert state["exp_avg"].to_local().numel() <= 0.51 * state["exp_avg"].numel()
+    return gradients
+
+
+@pytest.mark.parametrize(
+    ("architecture", "distils", "settings"),
+    [("llama", False, {"embedding_bits": 4}), ("llama-untied", True, {"symmetric": False})],
+)
+def test_gradients_and_files_are_those_of_one_process(architecture, distils, settings, source, tmp_path):
+    expected = first_gradients(source(architecture), tmp_path, "one", distils, settings)
+    assert any("scale_log_gain" in name for name in expected)
+    for layout in ("ddp", "fsdp"):
+        for found in processes.run(
+            2, first_gradients, source(architecture), tmp_path, layout, distils, settings
+        ):
+            torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+        tiny.assert_same(*(load_file(tmp_path / each / "model.safetensors") for each in (layout, "one")))
+        assert json.loads((tmp_path / layout / "config.json").read_text())["architectures"] == [
+            "LlamaForCausalLM"
+        ]
+
+
+def train(source, folder, sharded):
+    arguments = tiny.arguments(
+        folder, learning_rate=1e-5, save_strategy="steps", save_steps=4, save_only_model=True
+    )
+    model = load(source, sharded, embedding_bits=4, activations="int8-static", bits=4)
+    trainer = QATTrainer(model, arguments, train_dataset=tiny.dataset(64, 32))
+    trainer.train()
+    trainer.save_model(folder / "out")
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}, tiny.logits(model)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_ranks_calibrate_train_and_save_one_model(sharded, source, tmp_path):
+    (state, logits), other = processes.run(2, train, source(), tmp_path, sharded)
+    tiny.assert_same(state, other[0])
+    for name in ("out", "checkpoint-4"):
+        torch.testing.assert_close(tiny.logits(load_packed(tmp_path / name)), logits, atol=0.02, rtol=0)
+    original, rounded = tiny.build("llama"), load(source(), False, embedding_bits=4)
+    assert tiny.kl(original, load_packed(tmp_path / "out")) < 0.8 * tiny.kl(original, rounded)
+
+
+def calibrate_unevenly(source, sharded):
+    torch.distributed.init_process_group("gloo")
+    model, rank = load(source, sharded), torch.distributed.get_rank()
+    with pytest.raises(QATError, match="on every rank"):
+        calibrate(model, tiny.batches(rank))
+    calibrate(model, tiny.batches(8)[:7] if rank else [tiny.tokens(3, 9)])
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}, tiny.kl(
+        tiny.build("llama"), model
+    )
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_ranks_with_unequal_data_share_it_and_agree(sharded, source, prepare):
+    (first, kl), (second, _) = processes.run(2, calibrate_unevenly, source(), sharded)
+    tiny.assert_same(first, second)
+    alone = prepare()
+    calibrate(alone, tiny.batches(7))
+    assert kl < 1.15 * tiny.kl(tiny.build("llama"), alone)
+
+
+def test_deepspeed_is_refused_with_the_setting_to_use(prepare, tmp_path, monkeypatch):
+    trainer = QATTrainer(prepare(), tiny.arguments(tmp_path), train_dataset=tiny.dataset())
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(QATError, match="distributed_type: FSDP"):
+        trainer.train()
