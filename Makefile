@@ -2,13 +2,16 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M
 OUTPUT ?= outputs/$(notdir $(MODEL))-int4
 ARGS ?=
+PHASES ?= recipes/configs/gpt2
+LAUNCH ?= --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SEES_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
+LOWEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: install run test bench quality style build
+.PHONY: install run phases test test-kills test-versions sweep bench quality style build
 
 install: $(INSTALLED)
 
@@ -24,11 +27,36 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 run: $(INSTALLED)
-	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
-		recipes/int4.py --model_name_or_path "$(MODEL)" --output_dir "$(OUTPUT)" $(ARGS)
+	$(BIN)/accelerate launch $(LAUNCH) recipes/int4.py \
+		--model_name_or_path "$(MODEL)" --output_dir "$(OUTPUT)" $(ARGS)
+
+# Status 3 is a missed gate: the model is there, so the later phases still run.
+phases: $(INSTALLED)
+	@test -n "$(TRAIN)" -a -n "$(EVAL)" || { echo "error: Name the texts: make phases TRAIN=FILE EVAL=FILE"; exit 2; }
+	@missed=0; for phase in baseline int8 int4; do \
+		$(BIN)/python recipes/$$phase.py --config "$(PHASES)-$$phase.yaml" \
+			--train_file "$(TRAIN)" --eval_file "$(EVAL)" $(ARGS); \
+		status=$$?; case $$status in 0) ;; 3) missed=3 ;; *) exit $$status ;; esac; \
+	done; \
+	$(BIN)/hf-qat compare $(foreach phase,baseline int8 int4,"$$(sed -n 's/^output_dir: *//p' "$(PHASES)-$(phase).yaml")") \
+		&& exit $$missed
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-kills: $(INSTALLED)
+	$(BIN)/python -m pytest tests/recipe/test_resuming.py -k random_moments --kills 100 --numprocesses auto $(ARGS)
+
+# The lowest and the newest transformers that pyproject.toml admits, each in an environment of its own.
+test-versions:
+	@for wanted in "transformers==$(LOWEST_TRANSFORMERS).*" transformers; do \
+		$(PYTHON) -m venv --clear .venv-versions && \
+		.venv-versions/bin/python -m pip install --quiet --editable ".[dev]" "torch==$(TORCH_VERSION)" "$$wanted" && \
+		.venv-versions/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS) || exit 1; \
+	done
+
+sweep: $(INSTALLED)
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

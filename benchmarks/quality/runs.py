@@ -40,7 +40,8 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         yield Outcome("final", model, time.perf_counter() - start)
         return
     flags = _flags(case, scratch)
-    rows, _ = _job(flags, scratch / "text").prepare_data()  # cached from here on
+    with _job(flags, scratch / "text") as job:
+        rows, _ = job.prepare_data()  # cached from here on
     if case.method == OURS:
         with changed(case.variant):
             outcomes = list(_ours(flags, scratch))
@@ -76,14 +77,14 @@ def _job(flags: dict[str, object], folder: Path) -> Job:
 def _ours(flags: dict[str, object], scratch: Path) -> Iterator[Outcome]:
     """The recipe with its defaults. Its time includes the saving and scoring of each stage."""
     start = time.perf_counter()
-    job = _job(flags, scratch / "final")
-    rows, held_out = job.prepare_data()
-    model = job.load_model()
-    job.calibrate(model, rows)
-    seconds = {"calibrated": time.perf_counter() - start}
-    model.save_pretrained(scratch / "calibrated")
-    job.train(model, rows, held_out)
-    job.finish()
+    with _job(flags, scratch / "final") as job:
+        rows, held_out = job.prepare_data()
+        model = job.load_model()
+        job.calibrate(model, rows)
+        seconds = {"calibrated": time.perf_counter() - start}
+        model.save_pretrained(scratch / "calibrated")
+        job.train(model, rows, held_out)
+        job.finish()
     seconds["final"] = time.perf_counter() - start
     for stage, taken in seconds.items():
         yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), taken)

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.machine import describe_cpu
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.speed import inference, recipes, steps
+from benchmarks.speed import inference, monitor, parallel, recipes, steps
 from benchmarks.speed.measuring import DEVICE, Figure
 from hf_qat.loading.config import TRAIN_MODES
 
@@ -18,6 +18,7 @@ _RESULTS = Path(__file__).with_name("results.json")
 GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     "step": steps.step_figures,
     "step-memory": steps.step_memory_figures,
+    "monitor": monitor.monitor_figures,
     "sampling": steps.sampling_figures,
     "decoding": inference.decoding_figures,
     "prompt": inference.prompt_figures,
@@ -25,6 +26,9 @@ GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     **{mode: partial(recipes.large_recipe_figures, mode) for mode in TRAIN_MODES},
     "max-size": recipes.size_limit_figures,
     "scaling": recipes.scaling_figures,
+    "two-ranks": parallel.speedup_figures,
+    "fsdp": partial(parallel.large_figures, "fsdp"),
+    "2x2": partial(parallel.large_figures, "2x2"),
 }
 
 

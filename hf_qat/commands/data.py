@@ -2,17 +2,17 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-
-from transformers import PreTrainedModel
+from functools import partial
 
 from hf_qat.data.cache import Rows, cache_root
 from hf_qat.data.preview import describe_documents, describe_overlap, describe_rows
 from hf_qat.kernels.device import computing_in
-from hf_qat.loading.load import load_float
 from hf_qat.recipe import parse_settings
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.budget import training_tokens
 from hf_qat.recipe.corpus import Corpus, evaluation_rows
+from hf_qat.recipe.models import identity_of, load_teacher
+from hf_qat.recipe.setting_up import open_teacher
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.source import open_source
 from hf_qat.training.plugin import compute_dtype
@@ -30,11 +30,9 @@ def _describe(settings: Settings) -> Iterator[str]:
     length = source.row_length(options.max_length)
     arguments = training_arguments(settings, length)
 
-    def load_teacher() -> PreTrainedModel:
-        ancestor = source.manifest and source.manifest.base_model
-        return load_float(options.teacher or ancestor or source.name).to(arguments.device)
-
-    tokens = training_tokens(options, arguments, length, load_teacher)
+    teacher = open_teacher(source, options.teacher)
+    load = partial(load_teacher, teacher, settings.quantization.train_mode, arguments.device, None)
+    tokens = training_tokens(options, arguments, length, load)
     seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
     corpus = Corpus(options, source.tokenizer, length, tokens, seed)
     evaluated = evaluation_rows(options, source.tokenizer, length)
@@ -44,7 +42,7 @@ def _describe(settings: Settings) -> Iterator[str]:
     else:
         corpus.announce()
         with computing_in(compute_dtype(arguments), arguments.device):
-            training, held_out = corpus.complete(load_teacher())
+            training, held_out = corpus.complete(load(), identity=identity_of(teacher))
         for label, rows in ("Training", training), ("Held out", held_out):
             yield f"{label}: {len(rows):,} rows of {length:,}, with {rows.tokens.numel():,} tokens"
         yield f"Cached in {cache_root()}"

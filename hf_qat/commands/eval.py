@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_qat.commands import Parser
 from hf_qat.data.documents import read_file
+from hf_qat.data.readers.reading import Reading
 from hf_qat.data.rows import scoring_text, scoring_windows
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOWS, Reference
@@ -50,6 +51,7 @@ def scoring_parser(command: str, required: bool) -> Parser:
     parser.add_argument("--reference", required=required, help="the float model")
     parser.add_argument("--text", required=required, help="a file to score on")
     parser.add_argument("--text_column", help="the column that holds the text")
+    parser.add_argument("--encoding", help="of a file that is not Unicode, such as cp949")
     parser.add_argument("--windows", type=int, help=f"how many, spread evenly over the text ({WINDOWS})")
     parser.add_argument("--max_length", type=int, help="tokens in a window (512)")
     return parser
@@ -70,7 +72,9 @@ class Scoring:
         self._source.require_same_vocabulary(self._original)
         lengths = (each.row_length(arguments.max_length) for each in (self._source, self._original))
         length, tokenizer = min(lengths), self._original.tokenizer
-        documents = read_file(arguments.text, arguments.text_column, 1 << 16)
+        documents = read_file(
+            arguments.text, Reading(text_column=arguments.text_column, encoding=arguments.encoding)
+        )
         self.mask: torch.Tensor | None = None
         if stride is None:
             self.rows = scoring_windows(documents, tokenizer, length, windows)

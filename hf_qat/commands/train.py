@@ -6,9 +6,5 @@ from hf_qat.recipe import Job, parse_settings
 
 
 def main(argv: Sequence[str]) -> None:
-    job = Job(parse_settings(argv))
-    training_rows, held_out_rows = job.prepare_data()
-    model = job.load_model()
-    job.calibrate(model, training_rows)
-    job.train(model, training_rows, held_out_rows)
-    job.finish()
+    with Job(parse_settings(argv)) as job:
+        job.run()

@@ -133,11 +133,9 @@ class _Table(Documents):
 
 
 def read_file(
-    path: str, reading: Reading | str | None = None, passage_characters: int = _PASSAGE_CHARACTERS
+    path: str, reading: Reading | None = None, passage_characters: int = _PASSAGE_CHARACTERS
 ) -> Documents:
     """A file, folder or glob. Text comes in passages of about the given size, and all else by its rows."""
-    if isinstance(reading, str):
-        reading = Reading(text_column=reading)
     if tables.is_saved(path):
         return read_dataset(path, None, "train", reading)
     return _Files(path, reading, passage_characters)

@@ -12,6 +12,7 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import require_manifest
 from hf_qat.kernels.device import default_device, fastest_dtype
 from hf_qat.layers.plan import Plan
+from hf_qat.recipe.layout import ONE_PROCESS, Layout
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.plugin import check_arguments
 
@@ -31,18 +32,43 @@ _WITHOUT_EFFECT = {
     "remove_unused_columns": "it makes its own columns",
     "length_column_name": "its rows are all of one length",
 }
+_IN_SPLIT_LAYOUTS = (
+    *("output_dir", "seed", "data_seed", "use_cpu", "bf16", "tf32", "ddp_timeout", "ddp_backend"),
+    *("per_device_train_", "gradient_accumulation", "max_steps", "num_train_epochs", CHECKPOINTING),
+    *("learning_rate", "lr_scheduler", "warmup", "optim", "adam_", "weight_decay", "max_grad_norm"),
+    *(
+        "logging_s",
+        "logging_first",
+        "report_to",
+        "run_name",
+        "project",
+        "disable_tqdm",
+        "push_to_hub",
+        "hub_",
+    ),
+    *("save_strategy", "save_steps", "save_total_limit", "resume_from", "gradient_checkpointing"),
+)
+"""The starts of the names that the loop for FSDP and pipelines follows."""
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "distill": {"adam_beta2": 0.99, "adam_epsilon": 1e-12},
     "finetune": {"learning_rate": 5e-5, "warmup_steps": 0.05},
 }
 
 
-def training_arguments(settings: Settings, row_length: int) -> TrainingArguments:
-    given = settings.training
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+def training_arguments(
+    settings: Settings, row_length: int, layout: Layout = ONE_PROCESS
+) -> TrainingArguments:
+    given = {
+        name.replace("gradient_checkpointing", CHECKPOINTING): value
+        for name, value in settings.training.items()
+    }
+    if given.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         raise QATError(
-            "The recipe runs in one process: launch it with `accelerate launch --num_processes 1`."
+            "The recipe does not run under DeepSpeed: use FSDP2, as in recipes/accelerate/fsdp.yaml."
         )
+    for name in given if layout.is_split else ():
+        if not name.startswith(_IN_SPLIT_LAYOUTS):
+            raise QATError(f"--{name} has no effect with {layout}: drop it.")
     for name, reason in _WITHOUT_EFFECT.items():
         if name in given:
             raise QATError(f"--{name} has no effect in the recipe, because {reason}: drop it.")
@@ -50,7 +76,9 @@ def training_arguments(settings: Settings, row_length: int) -> TrainingArguments
         if name.startswith("hub_") and not given.get("push_to_hub"):
             raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
     try:
-        arguments = TrainingArguments(**{**_defaults(settings, row_length), **given, "push_to_hub": False})
+        arguments = TrainingArguments(
+            **{**_defaults(settings, row_length, layout), **given, "push_to_hub": False}
+        )
         Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))
     except (ValueError, ImportError) as error:
         raise QATError(f"The training flags cannot work ({first_line(error)}): change them.") from error
@@ -63,8 +91,22 @@ def training_arguments(settings: Settings, row_length: int) -> TrainingArguments
         if not getattr(arguments, name) > 0:
             raise QATError(f"--{name} {getattr(arguments, name)} cannot work: use a positive number.")
     check_arguments(arguments)
+    if layout.is_split:
+        _check_split(arguments, layout)
     _check_what_trainer_checks_late(arguments, settings.options.objective)
     return arguments
+
+
+def _check_split(arguments: TrainingArguments, layout: Layout) -> None:
+    if arguments.mixed_precision == "fp16":
+        raise QATError(f"fp16 needs a loss scale, which is not kept with {layout}: use bf16 or fp32.")
+    if layout.is_sharded and arguments.optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+        raise QATError(f"--optim {arguments.optim.value} cannot be sharded: use adamw_torch_fused.")
+    if arguments.gradient_accumulation_steps < layout.stages:
+        raise QATError(
+            f"A pipeline needs a micro-batch for each stage: "
+            f"use --gradient_accumulation_steps {layout.stages} or more."
+        )
 
 
 def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str) -> None:
@@ -78,12 +120,15 @@ def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str
         raise QATError("Distillation has no labels to smooth: drop the flag, or use --objective finetune.")
 
 
-def check_checkpoint(settings: Settings, plan: Plan) -> None:
+def check_checkpoint(settings: Settings, plan: Plan | None) -> None:
+    """Without a plan, the checkpoint is not one of a quantized model that opens on its own."""
     folder = settings.training.get("resume_from_checkpoint")
     if not folder:
         return
     if not Path(folder, "trainer_state.json").is_file():
         raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
+    if plan is None:
+        return
     manifest = require_manifest(folder)
     if settings.options.max_minutes is not None:
         tokens = manifest.settings.get("recipe", {}).get("train_tokens")
@@ -92,7 +137,7 @@ def check_checkpoint(settings: Settings, plan: Plan) -> None:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 
-def _defaults(settings: Settings, row_length: int) -> dict[str, Any]:
+def _defaults(settings: Settings, row_length: int, layout: Layout) -> dict[str, Any]:
     given = settings.training.keys()
     device = torch.device("cpu") if settings.training.get("use_cpu") else default_device()
     rows = max(1, (1024 if device.type == "cpu" else 4096) // row_length)
@@ -106,15 +151,23 @@ def _defaults(settings: Settings, row_length: int) -> dict[str, Any]:
         "logging_steps": 0.1,
         "save_strategy": "steps" if saves else "no",
         "eval_strategy": "steps" if evaluates else "no",
+        "logging_nan_inf_filter": False,
+        "ddp_find_unused_parameters": False,
+        "ddp_timeout": 7200,  # the others wait while the first rank saves
         "prediction_loss_only": True,
         "remove_unused_columns": False,
         "use_cpu": device.type == "cpu",
         "dataloader_pin_memory": device.type == "cuda",
     }
+    if layout.stages > 1:
+        defaults |= {
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": max(rows, layout.stages),
+        }
     if "load_best_model_at_end" in given:  # Trainer needs its saves to fall on evaluations
         interval = settings.training.get("eval_steps") or settings.training.get("save_steps") or 0.25
         defaults |= {"eval_steps": interval, "save_steps": interval}
     if not given & {"bf16", "fp16"} and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
         dtype = fastest_dtype(device)
-        defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+        defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16 and not layout.is_split}
     return defaults

@@ -8,7 +8,8 @@ import datasets
 from accelerate.utils.memory import should_reduce_batch_size
 from transformers.utils import logging as transformers_logging
 
-from hf_qat.errors import QATError
+from hf_qat.errors import GateMissed, QATError
+from hf_qat.recipe.stopping import Stopped
 
 _OUT_OF_MEMORY = (
     "error: The device ran out of memory: lower --per_device_train_batch_size, add --gradient_checkpointing "
@@ -25,7 +26,10 @@ def as_command() -> Iterator[None]:
         yield
     except QATError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(3 if isinstance(error, GateMissed) else 2) from None
+    except Stopped as stop:
+        print("Stopped: run the same command to go on from here.", file=sys.stderr)
+        raise SystemExit(128 + stop.number) from None
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or should_reduce_batch_size(error)):
             raise

@@ -1,5 +1,6 @@
 """Chooses the settings that fit the device, and refuses a job that cannot fit."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from hf_qat.layers.summary import expected_bytes, gibibytes
 from hf_qat.loading.config import TRAIN_MODES
 from hf_qat.recipe.arguments import CHECKPOINTING, training_arguments
 from hf_qat.recipe.budget import default_tokens
+from hf_qat.recipe.layout import ONE_PROCESS, Layout
 from hf_qat.recipe.memory import Footprint, Setup, Workload
 from hf_qat.recipe.output import nearest_existing
 from hf_qat.recipe.settings import Settings
@@ -34,10 +36,20 @@ class Disk:
 
 
 class Fit:
-    def __init__(self, settings: Settings, skeleton: PreTrainedModel) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        skeleton: PreTrainedModel,
+        layout: Layout = ONE_PROCESS,
+        is_float: bool = False,
+    ) -> None:
         self.row_length = row_length(skeleton, settings.options.max_length)
         # The user's flags, over the defaults for a device with room to spare.
-        arguments = training_arguments(settings, self.row_length)
+        arguments = training_arguments(settings, self.row_length, layout)
+        self._layout, self._pinned = (
+            layout,
+            {*settings.given, *["train_mode"] * is_float, *["optim"] * layout.is_sharded},
+        )
         self._settings, self._arguments, self.device = settings, arguments, arguments.device
         options, plan = settings.options, make_plan(skeleton, settings.quantization)
         work = Workload(
@@ -48,10 +60,16 @@ class Fit:
             options.objective == "distill",
             not options.has_data,
             settings.quantization.lora_rank,
+            layout.share(skeleton),
+            layout.is_sharded,
+            layout.replicas,
         )
         self.footprint = Footprint(skeleton, plan, work)
         self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
-        self.memory = available_memory(arguments.device)
+        neighbours = (
+            int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes)) if self.device.type == "cpu" else 1
+        )
+        self.memory = available_memory(arguments.device) // neighbours
         self.asked = Setup(
             settings.quantization.train_mode,
             arguments.optim.value,
@@ -61,15 +79,22 @@ class Fit:
 
     def choose(self) -> Setup:
         """The first setup that fits, among those that keep what the user gave."""
-        allowed = list(self._setups(keeping=set(self._settings.given)))
+        allowed = list(self._setups(keeping=self._pinned))
         if (chosen := next(filter(self._fits, allowed), None)) is not None:
             return chosen
         needed = gibibytes(min(map(self.footprint.peak, allowed)))
-        other = next(filter(self._fits, self._setups(keeping=set())), None)
-        fix = f"use {other.flags()}" if other else "lower --max_length, or use a device with more memory"
+        other = next(filter(self._fits, self._setups(keeping=self._pinned - set(self._settings.given))), None)
+        fix = (
+            f"use {other.flags()}"
+            if other
+            else "lower --max_length, or use more devices under FSDP, or more memory"
+        )
         raise QATError(
             f"The job needs about {needed}, and {self.device} has {gibibytes(self.memory)}: {fix}."
         )
+
+    def allows(self, setup: Setup) -> bool:
+        return setup in self._setups(keeping=self._pinned)
 
     def settings_for(self, setup: Setup) -> Settings:
         """A smaller batch is made up for by accumulation, so that the updates stay the same."""
@@ -79,16 +104,18 @@ class Fit:
             CHECKPOINTING: setup.checkpointing,
             "per_device_train_batch_size": setup.batch_rows,
         }
-        training.setdefault("gradient_accumulation_steps", self.asked.batch_rows // setup.batch_rows)
+        training.setdefault(
+            "gradient_accumulation_steps",
+            self._arguments.gradient_accumulation_steps * self.asked.batch_rows // setup.batch_rows,
+        )
         quantization = self._settings.quantization.replace(train_mode=setup.train_mode)
         return replace(self._settings, quantization=quantization, training=training)
 
     def disk(self, setup: Setup) -> Disk:
-        """The best stage so far lies beside the one being scored, and so does the last checkpoint."""
-        checkpoints = (
-            0 if self._arguments.save_strategy == "no" else 1 + (self._arguments.save_total_limit or 1)
-        )
-        output = 2 * self.weight_bytes + checkpoints * self.footprint.checkpoint_bytes(setup)
+        """The best stage lies beside the one being scored, and checkpoints beside the calibrated blocks."""
+        checkpoints = 2 + (self._arguments.save_total_limit or 0)
+        blocks = (3 if self._layout.is_split else 1) * self.footprint.model_bytes(setup)
+        output = 2 * self.weight_bytes + blocks + checkpoints * self.footprint.checkpoint_bytes(setup)
         return Disk(output, self.footprint.cache_bytes())
 
     def require_disk(self, setup: Setup) -> None:

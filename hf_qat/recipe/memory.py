@@ -46,6 +46,10 @@ class Workload:
     distils: bool
     writes_text: bool
     lora_rank: int
+    share: float = 1
+    """Of the blocks, on the process that trains the most."""
+    is_sharded: bool = False
+    replicas: int = 1
 
 
 class Footprint:
@@ -60,7 +64,7 @@ class Footprint:
         self._head = head.weight.numel()
 
         self._quantized = self._scales = self._edges = self._tables = self._outputs = 0
-        self._in_blocks = self._widest = 0
+        self._in_blocks = self._widest = self._packed = 0
         self._head_is_quantized = False
         for name, module in skeleton.named_modules():
             if not isinstance(module, STOCK_TYPES):
@@ -73,6 +77,7 @@ class Footprint:
             if name in plan.schemes:
                 self._quantized += rows * width
                 self._scales += rows * plan.schemes[name].groups(width)
+                self._packed += rows * width * plan.schemes[name].bits // 8
                 self._edges += rows + width
             elif is_table:
                 self._tables += rows * width
@@ -83,24 +88,32 @@ class Footprint:
         self._floats = sum(parameter.numel() for parameter in skeleton.parameters()) - self._quantized
 
     def peak(self, setup: Setup) -> int:
-        stages = self._preparing(setup), self._calibrating(setup), self._training(setup)
+        stages = self._preparing(setup), self._calibrating(setup), self._training(setup), self._scoring(setup)
         return int(_RUNTIME + _SLACK * max(stages))
 
     def cache_bytes(self) -> int:
         """The teacher's features, and the hidden states that calibration passes from block to block."""
         return self._work.tokens * self._hidden * (2 + 4 * 4) if self._work.distils else 0
 
-    def checkpoint_bytes(self, setup: Setup) -> int:
-        base = self._model(4 if setup.train_mode == "full" else 1)
-        return int(base + _state_bytes(setup.optim) * self._trainable(setup))
+    def model_bytes(self, setup: Setup) -> int:
+        return int(self._model(4 if setup.train_mode == "full" else 1))
 
-    def _model(self, bytes_per_weight: int) -> int:
-        return bytes_per_weight * self._quantized + 4 * self._floats + 8 * self._scales
+    def checkpoint_bytes(self, setup: Setup) -> int:
+        return int(self.model_bytes(setup) + _state_bytes(setup.optim) * self._trainable(setup))
+
+    def _model(self, bytes_per_weight: int, share: float = 1) -> float:
+        """With a `share` of the blocks, and all that is outside them."""
+        whole = bytes_per_weight * self._quantized + 4 * self._floats + 8 * self._scales
+        return whole - (1 - share) * self._in_blocks * (bytes_per_weight + 8 * self._scales / self._quantized)
+
+    @property
+    def _paged_share(self) -> float:
+        """Of the blocks, while they are loaded, or else used one at a time."""
+        return 1 if self._work.share == 1 else min(1, 2 / self._blocks)
 
     def _preparing(self, setup: Setup) -> float:
-        teacher = 4 * (self._quantized + self._floats) - (
-            0 if setup.train_mode == "full" else 2 * self._in_blocks
-        )
+        teacher = 4 * (self._quantized + self._floats - self._in_blocks)
+        teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self._work.share
         rows = (self._work.tokens + min(HELD_OUT_TOKENS, self._work.tokens // 4)) // self._work.row_length
         cache = min(rows * self._row_bytes, working_memory(self._work.device))
         return teacher + (cache if self._work.writes_text else 0)
@@ -109,20 +122,42 @@ class Footprint:
         is_full, block = setup.train_mode == "full", self._in_blocks / self._blocks
         tokens = setup.batch_rows * self._work.row_length
         logits = 12 * tokens * self._vocabulary
-        fisher = 0.7 * self._activations(tokens, not is_full) + logits + 4 * self._blocks * self._hidden**2
+        fisher = (
+            0.7 * self._activations(tokens, not is_full or self._work.share < 1)
+            + logits
+            + 4 * self._blocks * self._hidden**2
+        )
         rounding = 4 * (3 * block + 4 * self._widest**2)
         reconstruction = 4 * 7 * block + self._activations(tokens, False) / self._blocks
-        return self._model(4 if is_full else 2) + 4 * self._head + max(fisher, rounding, reconstruction)
+        return (
+            self._model(4 if is_full else 2, self._paged_share)
+            + 4 * self._head
+            + max(fisher, rounding, reconstruction)
+        )
 
     def _training(self, setup: Setup) -> float:
         is_full, tokens = setup.train_mode == "full", setup.batch_rows * self._work.row_length
-        trainable = self._trainable(setup)
-        resident = self._model(4 if is_full else 1) + 4 * self._head + _state_bytes(setup.optim) * trainable
+        work, trainable = self._work, self._trainable(setup) * self._work.share
+        weights = self._model(4 if is_full else 1, work.share)
+        if work.is_sharded:  # two gathered blocks, and their gradients
+            weights += 16 * self._in_blocks / self._blocks
+        elif work.share < 1 and is_full and (self._head_is_quantized or not work.distils):
+            trainable += (1 - work.share) * self._head
+        elif work.replicas > 1 and work.share == 1:  # the buckets of data parallelism
+            weights += 4 * trainable
+        resident = weights + 4 * self._head + _state_bytes(setup.optim) * trainable
         logits = 0 if self._work.distils else 12 * tokens * self._vocabulary
         head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
         # Gradients take the place of the activations that the backward pass has used.
         passing = sorted([4 * trainable, self._activations(tokens, setup.checkpointing) + logits + head])
         return resident + passing[1] + 0.5 * passing[0]
+
+    def _scoring(self, setup: Setup) -> float:
+        """The saved model is loaded beside the one that is trained."""
+        packed = self._packed + 8 * self._scales + 4 * self._floats
+        return (
+            self._model(4 if setup.train_mode == "full" else 2, self._paged_share) + 4 * self._head + packed
+        )
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":

@@ -1,66 +1,158 @@
-"""The output folder of a run. It changes only when there is a finished model to put in it."""
+"""The output folder of a run. It holds the run's progress, and a model only once that is finished."""
 
 import json
+import os
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from filelock import FileLock, Timeout
+
+from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import move_model
+from hf_qat.formats.folder import move_model, writing_to
+from hf_qat.log import logger
 
+Value = TypeVar("Value")
 RECORD_NAME = "run.json"
 _WORK_NAME = ".unfinished"
+_LOCK_NAME = ".lock"
 
 
 class OutputFolder:
+    """Every rank makes the same calls, and the first one does the writing."""
+
     def __init__(self, path: str, command: dict[str, Any], inputs: list[str], overwrite: bool) -> None:
         """`command` holds the settings that decide the result. Nothing is written yet."""
-        self.path, self.command = Path(path), command
+        self.path, self._command = Path(path), json.loads(json.dumps(command))
         self.work = self.path / _WORK_NAME
-        if any(self.path.resolve() == Path(name).resolve() for name in inputs):
+        self._lock = FileLock(self.path / _LOCK_NAME, timeout=0)
+        self._records = ranks.first_does(lambda: self._look(inputs, overwrite))
+        self.progress: dict[str, Any] = {}
+
+    def earlier(self, key: str) -> Any:
+        """What an earlier run of the same command noted, whether it finished or not."""
+        return next((record.get(key) for record in self._records if record), None)
+
+    def open(self, fingerprint: str, **chosen: Any) -> dict[str, Any] | None:
+        """Takes up the progress of the same run. Returns its record instead if it has finished."""
+        self.progress, finished = ranks.first_does(lambda: self._open(fingerprint, chosen))
+        if not all(ranks.gathered(finished is not None or self.work.is_dir())):
+            raise QATError(f"Not every process sees {self.path}: choose an --output_dir on a shared disk.")
+        return finished
+
+    def close(self) -> None:
+        if self._lock.is_locked:
+            self._lock.release()
+            with suppress(OSError):
+                (self.path / _LOCK_NAME).unlink()
+
+    def note(self, **progress: Any) -> None:
+        self.progress |= progress
+        ranks.first_does(lambda: _write(self.work, self.progress))
+
+    def once(self, key: str, make: Callable[[], Value]) -> Value:
+        """A value that JSON can hold, and that a resumed run does not work out again."""
+        if key not in self.progress:
+            self.note(**{key: make()})
+        return self.progress[key]
+
+    def finish(self, model_folder: Path, results: dict[str, Any]) -> dict[str, Any]:
+        """On the first rank alone. Until the record is in place, a run that is killed can still resume."""
+        stale = set((_read(self.path) or {}).get("exports", [])) - set(results["exports"])
+        files = sorted(file.name for file in model_folder.iterdir())
+        kept = {key: self.progress[key] for key in ("command", "fingerprint", "setup", "tokens")}
+        record = {**kept, **results, "files": files}
+        with writing_to(self.path):
+            outgoing = self.work / "outgoing"
+            shutil.rmtree(outgoing, ignore_errors=True)
+            shutil.copytree(model_folder, outgoing, copy_function=_link_or_copy)
+            (self.path / RECORD_NAME).unlink(missing_ok=True)
+            for file in self.path.iterdir():
+                if file.name in stale:
+                    shutil.rmtree(file) if file.is_dir() else file.unlink()
+            move_model(outgoing, self.path)
+            _write(self.path, record)
+        shutil.rmtree(self.work)
+        return record
+
+    def _look(self, inputs: list[str], overwrite: bool) -> list[dict[str, Any] | None]:
+        """The unfinished and the finished record of this command."""
+        path = self.path
+        if any(path.resolve() == Path(name).resolve() for name in inputs):
             raise QATError(f"The output folder {path} is also an input: choose another --output_dir.")
-        nearest = nearest_existing(self.path)
-        if not nearest.is_dir():
+        if not (nearest := nearest_existing(path)).is_dir():
             raise QATError(f"{nearest} is a file: choose another --output_dir.")
-        if not self.path.is_dir() or not any(self.path.iterdir()):
-            return
-        finished = _command_in(self.path)
-        if finished is None and _command_in(self.work) is None:
+        records = unfinished, finished = [_read(self.work), _read(path)]
+        names = {file.name for file in path.iterdir()} if path.is_dir() else set()
+        if not (unfinished or finished) and names - {_WORK_NAME, _LOCK_NAME}:
             raise QATError(
                 f"The output folder {path} holds something else: choose a new or empty --output_dir."
             )
-        if finished not in (None, command) and not overwrite:
+        if finished and finished["command"] != self._command and not overwrite:
             raise QATError(
                 f"{path} holds the result of a run with other settings: choose another --output_dir, "
                 "or pass --overwrite_output_dir."
             )
+        return [record if record and record["command"] == self._command else None for record in records]
 
-    def open(self) -> None:
-        try:
-            shutil.rmtree(self.work, ignore_errors=True)
-            self.work.mkdir(parents=True)
-            self.write_record(self.work)
-        except OSError as error:
-            raise QATError(f"{self.path} cannot be written ({error.strerror}): choose another.") from error
+    def _open(self, fingerprint: str, chosen: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        with writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise QATError(
+                    f"Another run is writing to {self.path}: wait for it, or choose another --output_dir."
+                ) from None
+            unfinished, finished = _read(self.work), _read(self.path)
+            if finished and finished.get("fingerprint") == fingerprint and self._holds(finished["files"]):
+                shutil.rmtree(self.work, ignore_errors=True)
+                return {}, finished
+            if unfinished and unfinished.get("fingerprint") == fingerprint:
+                logger.info("Going on with the unfinished run in %s.", self.path)
+                return unfinished, None
+            if unfinished:
+                logger.warning(
+                    "The unfinished run in %s had other settings or inputs: starting anew.", self.path
+                )
+            # The record is replaced and never removed: it is what marks the folder as ours.
+            self.work.mkdir(exist_ok=True)
+            _write(self.work, {"command": self._command})
+            for file in self.work.iterdir():
+                if file.name != RECORD_NAME:
+                    shutil.rmtree(file) if file.is_dir() else file.unlink()
+            progress = {"command": self._command, "fingerprint": fingerprint, **chosen}
+            _write(self.work, progress)
+        return progress, None
 
-    def write_record(self, folder: Path, **results: Any) -> None:
-        record = json.dumps({"command": self.command, **results}, indent=2)
-        (folder / RECORD_NAME).write_text(record + "\n", encoding="utf-8")
-
-    def finish(self, model_folder: Path) -> list[str]:
-        """Moves the finished model in. Names the files to publish: not the record, which holds paths."""
-        names = [file.name for file in model_folder.iterdir()]
-        move_model(model_folder, self.path)
-        shutil.rmtree(self.work)
-        return [name for name in names if name != RECORD_NAME]
+    def _holds(self, names: list[str]) -> bool:
+        return all((self.path / name).exists() for name in names)
 
 
 def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
-def _command_in(folder: Path) -> dict[str, Any] | None:
+def _read(folder: Path) -> dict[str, Any] | None:
     try:
-        return json.loads((folder / RECORD_NAME).read_text(encoding="utf-8"))["command"]
-    except (OSError, ValueError, KeyError, TypeError):
+        record = json.loads((folder / RECORD_NAME).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
         return None
+    return record if isinstance(record, dict) and "command" in record else None
+
+
+def _write(folder: Path, record: dict[str, Any]) -> None:
+    draft = (folder if folder.name == _WORK_NAME else folder / _WORK_NAME) / f"{RECORD_NAME}.partial"
+    with writing_to(folder):
+        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        draft.replace(folder / RECORD_NAME)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

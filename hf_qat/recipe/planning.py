@@ -6,16 +6,17 @@ from dataclasses import replace
 from hf_qat.layers.summary import gibibytes, megabytes
 from hf_qat.loading.config import TRAIN_MODES
 from hf_qat.recipe.fitting import EIGHT_BIT_ADAM, Fit
+from hf_qat.recipe.layout import Layout
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.sizing import parse_size
 from hf_qat.recipe.source import open_skeleton
 from hf_qat.reporting.table import markdown_table
 
 
-def describe_needs(settings: Settings) -> Iterator[str]:
+def describe_needs(settings: Settings, layout: Layout) -> Iterator[str]:
     """Ends with the recipe's own refusal if nothing fits."""
     options = settings.options
-    fit = Fit(settings, open_skeleton(options.model_name_or_path))
+    fit = Fit(settings, open_skeleton(options.model_name_or_path), layout)
     size = (
         f"at most {megabytes(parse_size(options.max_size))}"
         if options.max_size
@@ -23,11 +24,14 @@ def describe_needs(settings: Settings) -> Iterator[str]:
     )
     yield f"Saved weights: {size}"
     batch = f"{fit.asked.batch_rows} x {fit.row_length} tokens"
-    yield f"Peak memory on {fit.device}, which has {gibibytes(fit.memory)}, in batches of {batch}:\n"
+    yield f"Layout: {layout}, on {fit.device.type}"
+    yield f"Peak memory of a process, which has {gibibytes(fit.memory)}, in batches of {batch}:\n"
 
     rows = [["--train_mode", "--optim", "Without checkpointing", "With --gradient_checkpointing"]]
     for mode in TRAIN_MODES:
-        for optim in dict.fromkeys([fit.asked.optim, EIGHT_BIT_ADAM, "adafactor"]):
+        for optim in dict.fromkeys(
+            [fit.asked.optim, *([] if layout.is_sharded else [EIGHT_BIT_ADAM, "adafactor"])]
+        ):
             setups = (
                 replace(fit.asked, train_mode=mode, optim=optim, checkpointing=on) for on in (False, True)
             )

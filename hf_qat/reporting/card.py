@@ -1,14 +1,12 @@
 """The model card of a finished run."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from hf_qat.formats import card
 from hf_qat.formats.manifest import Manifest
 from hf_qat.reporting.run import Run
-from hf_qat.reporting.table import Result, results_rows
+from hf_qat.reporting.table import results_rows
 
 
 def write_run_card(folder: Path, manifest: Manifest | None, run: Run) -> None:
@@ -28,24 +26,3 @@ def write_run_card(folder: Path, manifest: Manifest | None, run: Run) -> None:
         exports=run.exports,
     )
     card.write_card(folder, manifest, outcome)
-
-
-def write_card(
-    folder: Path,
-    manifest: Manifest,
-    results: Sequence[Result],
-    kept: str,
-    text: str,
-    settings: Mapping[str, Any],
-) -> None:
-    length = settings.get("max_length", 512)
-    run = Run(
-        str(manifest.base_model),
-        settings["objective"],
-        list(results),
-        kept,
-        text,
-        length,
-        settings=dict(settings),
-    )
-    write_run_card(folder, manifest, run)

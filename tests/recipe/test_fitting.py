@@ -9,8 +9,7 @@ from transformers import GPT2Config
 
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest
-from hf_qat.recipe import fitting, job
-from hf_qat.training.trainer import QATTrainer
+from hf_qat.recipe import fitting, trainers
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def test_a_full_disk_is_seen_before_any_work(source, tmp_path, monkeypatch, caps
 
 
 def test_running_out_of_memory_names_settings_and_keeps_the_checkpoint(source, tmp_path, monkeypatch, capsys):
-    class Starving(QATTrainer):
+    class Starving(trainers.WholeTrainer):
         def training_step(self, *args):
             if self.state.global_step == 3:
                 torch.empty(2**60, dtype=torch.uint8)
@@ -76,7 +75,7 @@ def test_running_out_of_memory_names_settings_and_keeps_the_checkpoint(source, t
 
     flags = ["--max_steps", 4, "--save_steps", 2]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(job, "QATTrainer", Starving)
+        patch.setattr(trainers, "WholeTrainer", Starving)
         train(source, tmp_path, *flags)
     assert "--per_device_train_batch_size" in capsys.readouterr().err
     train(source, tmp_path, *flags, "--resume_from_checkpoint", tmp_path / "checkpoint-2")

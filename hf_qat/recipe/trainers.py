@@ -1,0 +1,109 @@
+"""The trainer for each layout, behind one interface."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+
+from hf_qat.data.cache import Rows
+from hf_qat.formats.blocks import BlockFiles
+from hf_qat.formats.folder import safetensors_files
+from hf_qat.layers.head import Head
+from hf_qat.loading.load import load_float
+from hf_qat.recipe.arguments import CHECKPOINTING
+from hf_qat.recipe.layout import Layout
+from hf_qat.recipe.supervisor import Supervisor
+from hf_qat.training.objective import Objective
+from hf_qat.training.teacher import CachedTeacher
+from hf_qat.training.trainer import QATTrainer, without_dropout
+
+
+class _Supervised(Trainer):
+    supervisor: Supervisor
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.supervisor.add_loss(float(loss))
+        return loss
+
+    def release(self, files: BlockFiles) -> PreTrainedModel:
+        self.accelerator.free_memory()
+        return self.model
+
+
+class FloatTrainer(_Supervised):
+    def restore(self, checkpoint: str) -> None:
+        self.model.load_state_dict(load_float(checkpoint).state_dict())
+
+
+class WholeTrainer(_Supervised, QATTrainer):
+    def restore(self, checkpoint: str) -> None:
+        for file in safetensors_files(Path(checkpoint)):
+            self.model.load_state_dict(load_file(file), strict=False)
+
+
+class SplitTrainer(TrainerCallback):
+    supervisor: Supervisor
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        args: TrainingArguments,
+        rows: Rows,
+        callbacks: Sequence[TrainerCallback],
+        teacher_head: Head | None,
+        layout: Layout,
+    ) -> None:
+        # Not every build of torch has what these import.
+        from hf_qat.training.parallel.loop import ParallelLoop
+        from hf_qat.training.parallel.pipeline import Pipeline
+        from hf_qat.training.parallel.sharded import Sharded
+
+        if getattr(args, CHECKPOINTING):
+            model.gradient_checkpointing_enable(getattr(args, f"{CHECKPOINTING}_kwargs"))
+        objective, self._distils = Objective(model, teacher_head), teacher_head is not None
+        micro_batch = rows.tokens[:1].repeat(args.per_device_train_batch_size, 1).to(args.device)
+        placement = (
+            Sharded(objective)
+            if layout.is_sharded
+            else Pipeline(objective, layout.stages, micro_batch, args.gradient_accumulation_steps)
+        )
+        self.loop = ParallelLoop(model, placement, args, rows, [self, *callbacks])
+        self.restore, self.release = self.loop.restore, placement.release
+
+    @property
+    def state(self) -> Any:
+        return self.loop.state
+
+    def train(self, resume_from_checkpoint: str | None) -> None:
+        with without_dropout(self.loop.model) if self._distils else nullcontext():
+            self.loop.train(resume_from_checkpoint)
+
+    def on_step_end(self, *args: Any, **context: Any) -> None:
+        self.supervisor.add_loss(self.loop.loss)
+
+
+def quantized_trainer(
+    model: PreTrainedModel,
+    args: TrainingArguments,
+    rows: tuple[Rows, Rows],
+    callbacks: list[TrainerCallback],
+    teacher_head: Head | None,
+    layout: Layout,
+) -> WholeTrainer | SplitTrainer:
+    """`rows` are for training and held out. Without a teacher, the loss is the model's own."""
+    if layout.is_split:
+        return SplitTrainer(model, args, rows[0], callbacks, teacher_head, layout)
+    return WholeTrainer(
+        model,
+        args,
+        train_dataset=rows[0],
+        eval_dataset=rows[1],
+        callbacks=callbacks,
+        teacher=None if teacher_head is None else CachedTeacher(teacher_head),
+        distill_weight=float(teacher_head is not None),
+    )

@@ -1,0 +1,161 @@
+"""The recipe in each layout, on real processes."""
+
+import json
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.pipelining import Schedule1F1B
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+from hf_qat import load_packed
+from hf_qat.cli import main
+from hf_qat.layers.paging import is_hollow
+from hf_qat.layers.sharding import whole
+from hf_qat.recipe import Job, parse_settings, quantizing
+from hf_qat.training.parallel.placement import local
+from tests import processes, tiny
+
+# Each has a global batch of 8 rows.
+LAYOUTS = {
+    "one": (1, "--per_device_train_batch_size 8"),
+    "ddp": (2, "--per_device_train_batch_size 4"),
+    "fsdp": (2, "--fsdp true --per_device_train_batch_size 2 --gradient_accumulation_steps 2"),
+    "2x2": (4, "--pipeline_stages 2 --per_device_train_batch_size 2 --gradient_accumulation_steps 2"),
+}
+
+
+def flags(model, folder, layout, more=""):
+    words = [
+        "--model_name_or_path",
+        model,
+        "--output_dir",
+        folder,
+        "--max_length",
+        32,
+        "--use_cpu",
+        "--bf16=false",
+    ]
+    return [*map(str, words), *LAYOUTS[layout][1].split(), *more.split()]
+
+
+def first_gradients(words, layout):
+    found, make = {}, quantizing.quantized_trainer
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **context):
+            parameters = {name: each for name, each in model.named_parameters() if not is_hollow(local(each))}
+            found["gradients"] = {
+                n: whole(p.grad).clone() for n, p in parameters.items() if p.grad is not None
+            }
+            found["share"] = sum(local(p).numel() for p in parameters.values()) / model.num_parameters()
+            found["world"] = torch.distributed.get_world_size() if layout != "one" else 1
+            trainer = found["trainer"]
+            assert isinstance(getattr(trainer, "model_wrapped", None), DistributedDataParallel) == (
+                layout == "ddp"
+            )
+            assert any(isinstance(each, FSDPModule) for each in model.modules()) == (layout == "fsdp")
+            assert layout != "2x2" or isinstance(trainer.loop.placement.schedule, Schedule1F1B)
+
+    def watched(model, arguments, rows, callbacks, *others):
+        found["trainer"] = make(model, arguments, rows, [*callbacks, Watch()], *others)
+        return found["trainer"]
+
+    quantizing.quantized_trainer = watched
+    with Job(parse_settings(words)) as job:
+        rows = job.prepare_data()
+        job.train(job.load_model(), *rows)
+    return found["gradients"], found["share"], found["world"]
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("\n\n".join(tiny.sentences(300)))
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", "--embedding_bits 4 --gradient_checkpointing"),
+        ("gpt2", "--objective finetune --max_grad_norm 0.1"),
+    ],
+)
+def test_gradients_are_those_of_one_process(architecture, settings, source, text, tmp_path):
+    without_dropout = dict.fromkeys(
+        ["resid_pdrop", "embd_pdrop", "attn_pdrop"] * (architecture == "gpt2"), 0.0
+    )
+    model, expected = source(architecture, num_hidden_layers=4, **without_dropout), None
+    for layout, (world, _) in LAYOUTS.items():
+        words = flags(model, tmp_path / layout, layout, f"{settings} --train_file {text} --train_tokens 256")
+        results = processes.run(world, first_gradients, words, layout)
+        expected = expected or results[0][0]
+        assert {name for gradients, _, _ in results for name in gradients} == set(expected)
+        for gradients, share, found_world in results:
+            torch.testing.assert_close(
+                gradients, {name: expected[name] for name in gradients}, atol=1e-5, rtol=0
+            )
+            assert found_world == world and (share <= 0.6) == (layout in ("fsdp", "2x2"))
+
+
+def train(words):
+    main(["train", *words])
+
+
+@pytest.mark.parametrize(
+    ("layout", "architecture", "settings"),
+    [
+        ("ddp", "llama", "--activations int8-static"),
+        ("fsdp", "gpt2", "--embedding_bits 4 --train_mode lora"),
+        ("2x2", "llama", "--embedding_bits 4 --max_size 60kB"),
+    ],
+)
+def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(layout, architecture, settings, source, tmp_path):
+    world, more = LAYOUTS[layout][0], f"{settings} --train_tokens 1024 --max_steps 12 --save_steps 3"
+    words = {name: flags(source(architecture), tmp_path / name, layout, more) for name in ("whole", "broken")}
+    processes.run(world, train, words["whole"])
+    record = json.loads((tmp_path / "whole/run.json").read_text())
+    scores = {result["stage"]: result["scores"]["kl"] for result in record["results"]}
+    assert scores["trained"] != scores["calibrated"] < 0.8 * scores["round-to-nearest"]
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    assert tiny.kl(stock, load_packed(tmp_path / "whole")) < 1e-4
+    if layout == "2x2":
+        assert (stock.config.pipeline_stages, stock.config.replicas) == (2, 2)
+
+    ranks = processes.start(world, train, words["broken"], folder=tmp_path)
+    while not (tmp_path / "broken/checkpoint-6").exists():
+        assert all(each.is_alive() for each in ranks)
+        time.sleep(0.005)
+    ranks[-1].kill()
+    for each in ranks:
+        each.join(60)
+        assert each.exitcode
+    processes.run(world, train, words["broken"])
+    resumed = json.loads((tmp_path / "broken/run.json").read_text())
+    assert resumed["results"] == record["results"]
+    for file in [
+        "model.safetensors",
+        *(f"checkpoint-12/{f.name}" for f in tmp_path.glob("whole/*-12/*.safetensors")),
+    ]:
+        tiny.assert_same(*(load_file(tmp_path / name / file) for name in words))
+
+
+@pytest.mark.parametrize(
+    ("processes_", "settings", "message"),
+    [
+        (3, "--pipeline_stages 2", "does not divide 3"),
+        (4, "--pipeline_stages 4", "more than the model's blocks"),
+        (2, "--pipeline_stages 2 --fsdp true", "keep one"),
+        (2, "--pipeline_stages 2 --gradient_accumulation_steps 1", "a micro-batch for each stage"),
+        (2, "--fsdp true --optim adafactor", "cannot be sharded"),
+        (2, "--fsdp true --eval_steps 2", "has no effect"),
+        (2, "--deepspeed zero.json", "FSDP2"),
+    ],
+)
+def test_layouts_that_cannot_work_are_refused(processes_, settings, message, source, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--model_name_or_path", source(), f"--num_processes={processes_}", *settings.split()])
+    assert message in capsys.readouterr().err
