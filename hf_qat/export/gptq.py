@@ -48,10 +48,10 @@ def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
                 f"GPTQ has one scheme for all layers, and {name} ({schemes[name]}) differs from {first} "
                 f"({schemes[first]}): train without overrides or --max_size."
             )
-        bits = schemes[name].bits
-        if any(size * bits % 32 for size in layer.weight.shape):
+        bits, shape = schemes[name].bits, list(layer.get_parameter("weight").shape)
+        if any(size * bits % 32 for size in shape):
             raise QATError(
-                f"GPTQ packs whole 32-bit words, which {name} of shape {list(layer.weight.shape)} does not "
+                f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not "
                 f"fill at {bits} bits: use target 'float'."
             )
     if expanded := [name for name in schemes if name not in layers]:

@@ -91,7 +91,7 @@ def _note_tensor_parallelism(model: nn.Module, schemes: Mapping[str, Scheme]) ->
     for gpus in (2, 4, 8):
         for name, scheme in schemes.items():
             if name.endswith(_SPLIT_BY_INPUTS) and scheme.group_size != PER_CHANNEL:
-                groups = scheme.groups(model.get_submodule(name).weight.shape[1])
+                groups = scheme.groups(model.get_submodule(name).get_parameter("weight").shape[1])
                 if groups % gpus:
                     logger.info(
                         "vLLM cannot split %s over %d GPUs: if you need that, use a smaller group_size.",

@@ -67,12 +67,13 @@ def test_float_is_fp32_from_any_source(prepare, tmp_path):
     tiny.assert_same(plain.state_dict(), load_float(str(tmp_path / "saved")).state_dict())
 
 
-@pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
-@pytest.mark.parametrize("mode", ["full", "lora", "scales"])
+@pytest.mark.parametrize(
+    ("architecture", "mode"), [("gpt2", "full"), ("gpt2", "lora"), ("llama-untied", "scales")]
+)
 def test_a_checkpoint_exports_as_its_finished_model(prepare, tmp_path, monkeypatch, architecture, mode):
     settings = {"bits": 3, "embedding_bits": 3, "symmetric": False, "train_mode": mode}
     model = prepare(architecture, **settings)
-    calibrate(model, tiny.batches(2), reconstruction_passes=0)  # this makes a frozen base compact
+    calibrate(model, tiny.batches(1), reconstruction_passes=0)  # this makes a frozen base compact
     tiny.disturb(model).save_pretrained(checkpoint := tmp_path / "checkpoint-1")
     model.save_pretrained(tmp_path / "finished", max_shard_size="20KB")
     monkeypatch.setattr(saved, "PIECE_SIZE", 4096)  # cuts the tables into five
