@@ -18,6 +18,22 @@ VOCABULARY = 257
 _SHARED = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "max_position_embeddings": 64}
 _LLAMA = {**_SHARED, **_TOKENS, "intermediate_size": 128, "num_key_value_heads": 2, "initializer_range": 0.1}
+_MOE = {**_LLAMA, "intermediate_size": 64, "num_experts_per_tok": 2, "head_dim": 16}
+MIXTURES = {
+    "mixtral": ("mixtral", {**_MOE, "num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {**_MOE, "num_experts": 4, "moe_intermediate_size": 32}),
+    "gpt_oss": ("gpt_oss", {**_MOE, "num_local_experts": 4, "sliding_window": 8}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_LLAMA,
+            **{"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16},
+            **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "first_k_dense_replace": 1},
+            **{"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1},
+            **{"num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        },
+    ),
+}
 ARCHITECTURES = {
     "llama": ("llama", {**_LLAMA, "tie_word_embeddings": True}),
     "llama-untied": (
@@ -42,14 +58,14 @@ def auto_class(architecture):
 
 
 def build(architecture, seed=0, **changes):
-    kind, fields = ARCHITECTURES[architecture]
+    kind, fields = {**ARCHITECTURES, **MIXTURES}[architecture]
     torch.manual_seed(seed)
     model = auto_class(architecture).from_config(
         transformers.AutoConfig.for_model(kind, **{**fields, **changes})
     )
     with torch.no_grad():  # zeros and ones would hide a lost bias or norm
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model.eval()
 

@@ -10,6 +10,7 @@ from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.stacks import Call
 from hf_qat.calibration.stream import Stream
 from hf_qat.layers.base import find_layers
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.trainable import TrainableLayer
 
 
@@ -41,3 +42,9 @@ class Block:
     @cached_property
     def layers(self) -> list[TrainableLayer]:
         return list(find_layers(self.module, TrainableLayer).values())
+
+    @cached_property
+    def dense_modules(self) -> list[nn.Module]:
+        """All but the routed experts, which are too many to run the block for each."""
+        routed = expert_parts(self.module)
+        return [module for module in self.module.modules() if module not in routed]

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch, collect, leading
 from hf_qat.calibration.block import Block, Side
+from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.folding import fold_block
 from hf_qat.calibration.layerwise import round_block
@@ -122,6 +123,7 @@ def calibrate_keeping(
             _calibrate_stack(stack, *traces, data, metrics, partial(_settle, keeper, names, passes))
         for layer in layers:
             layer.calibrated = True
+        report_starved(model)
         observe_ranges(model, data)
 
 

@@ -104,8 +104,8 @@ def _smoothing_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
 
 def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
     inputs = torch.arange(group[0].matrix.shape[1], device=group[0].matrix.device)
-    head_widths = {vars(module).get("head_dim") or 0 for module in block.module.modules()} - {0}
-    for module in block.module.modules():
+    head_widths = {vars(module).get("head_dim") or 0 for module in block.dense_modules} - {0}
+    for module in block.dense_modules:
         if isinstance(module, TrainableLayer) and module not in group:
             outputs = torch.arange(len(module.matrix), device=inputs.device)
             if len(outputs) >= len(inputs):  # a fused layer has its values, or its up projection, last

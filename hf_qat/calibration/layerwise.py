@@ -12,11 +12,14 @@ from torch.nn.functional import linear
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
-from hf_qat.calibration.probes import input_of
+from hf_qat.calibration.experts import round_experts
+from hf_qat.calibration.probes import call_order, input_of
 from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.statistics import InputStatistics, cholesky, rough_products
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.experts import SplitExperts, find_experts
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -31,8 +34,18 @@ def round_block(block: Block, survey: Survey) -> None:
     device = block.layers[0].latent.device
     originals = {layer: layer.matrix.to(ambient_dtype(device), copy=True) for layer in block.layers}
     current = dict(originals)
-    for group in survey.groups:
-        _round_group(block, group, survey, originals, current)
+    groups = {group[0]: group for group in survey.groups}
+    experts = list(find_experts(block.module).values())
+    with standing_in(current):
+        order = call_order(partial(block.quantized.run, 0), [*groups, *experts]) if experts else list(groups)
+    for module in order:
+        if isinstance(module, SplitExperts):
+            with standing_in(current):
+                round_experts(block, module)
+            for layer in find_layers(module, TrainableLayer).values():
+                current[layer] = layer.quantized_matrix().to(originals[layer].dtype)
+        else:
+            _round_group(block, groups[module], survey, originals, current)
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
             round_layer(layer, layer.matrix)

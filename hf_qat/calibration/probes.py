@@ -1,11 +1,12 @@
 """Looks at what flows through a block's layers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from hf_qat import ranks
 from hf_qat.calibration.stacks import StopForward
 from hf_qat.layers.base import PROJECTIONS
 from hf_qat.layers.trainable import TrainableLayer
@@ -26,6 +27,16 @@ def input_groups(run: Callable[[], Any], layers: Iterable[TrainableLayer]) -> li
             hooks.enter_context(layer.register_forward_pre_hook(watch))
         run()
     return [group for _, group in groups.values()]
+
+
+def call_order(run: Callable[[], Any], modules: Sequence[nn.Module]) -> list[Any]:
+    """The modules by their first call, the same on every rank. Those that are not called come last."""
+    called: list[int] = []
+    with ExitStack() as hooks:
+        for index, module in enumerate(modules):
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_, at=index: called.append(at)))
+        run()
+    return [modules[index] for index in dict.fromkeys([*ranks.gathered(called)[0], *range(len(modules))])]
 
 
 @contextmanager

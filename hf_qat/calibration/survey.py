@@ -53,7 +53,8 @@ def survey_block(block: Block, generator: torch.Generator) -> Survey:
         return outputs, (noise @ block.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)
 
     with unquantized(block.layers):
-        groups = input_groups(partial(block.original.run, 0), block.layers)
+        dense = [module for module in block.dense_modules if isinstance(module, TrainableLayer)]
+        groups = input_groups(partial(block.original.run, 0), dense)
         called = [layer for group in groups for layer in group]
         for index in range(len(leading(block.batches, _TOKENS))):
             with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):

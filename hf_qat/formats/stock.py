@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_qat.formats.manifest import Manifest
 from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
+from hf_qat.layers.experts import expert_parts, find_experts
 
 
 def stock_obstacle(model: nn.Module) -> str | None:
@@ -23,6 +24,8 @@ def stock_obstacle(model: nn.Module) -> str | None:
         layer.scheme.is_w8a8 for layer in layers
     ):
         return "it has quantized activations, and not all of its quantized layers are W8A8"
+    if obstacle := _obstacle_in_experts(model):
+        return obstacle
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
     schemes = {layer.scheme for layer in layers}
     expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
@@ -34,6 +37,9 @@ def stock_obstacle(model: nn.Module) -> str | None:
 def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
     groups = manifest.layers_by_scheme()
     expand_on_load = _has_quantized_embedding(model)
+    mixtures = tuple(f"{name}." for name in find_experts(model))
+    # The stock loader gives the experts the first group whose targets mention any, shared ones included.
+    groups = dict(sorted(groups.items(), key=lambda group: not any(n.startswith(mixtures) for n in group[1])))
     kinds = (nn.Linear, nn.Embedding) if expand_on_load else (nn.Linear,)
 
     def targets(names: list[str]) -> list[str]:
@@ -60,6 +66,18 @@ def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
         "ignore": list(dict.fromkeys(in_float + [name.removeprefix(prefix) for name in in_float])),
         **({"dequantize": True} if expand_on_load else {}),
     }
+
+
+def _obstacle_in_experts(model: nn.Module) -> str | None:
+    """The stock loader expands all experts by one scheme, without zero points or activations."""
+    mixtures = find_experts(model).values()
+    if not all(fused.is_stock for experts in mixtures for fused in experts.fused):
+        return "transformers reads the experts of this architecture only as fused float tensors"
+    linears = [module for module in expert_parts(model) if isinstance(module, nn.Linear)]
+    schemes = {layer.scheme if isinstance(layer, QuantizedLayer) else None for layer in linears}
+    if len(schemes) > 1 or any(s is None or s.activations or not s.symmetric for s in schemes):
+        return "its experts do not all have one symmetric scheme without activations"
+    return None
 
 
 def _has_quantized_embedding(model: nn.Module) -> bool:

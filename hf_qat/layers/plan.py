@@ -1,10 +1,8 @@
 """Decides which module gets which scheme. It needs shapes only, so it runs before any weight is read."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
 from torch import nn
@@ -14,11 +12,10 @@ from hf_qat.errors import QATError
 from hf_qat.grid import targets
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, STOCK_TYPES, oriented
+from hf_qat.layers.experts import split_experts
+from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
 
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)($|\.)")
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
-UNSUPPORTED = "not a kind of layer that can be quantized"
-TASK_HEAD = "task head"
 
 
 class Request(Protocol):
@@ -48,6 +45,8 @@ class Plan:
 
 
 def make_plan(model: PreTrainedModel, request: Request) -> Plan:
+    """It first splits the model's fused experts, in place: the plan names the layers that they become."""
+    split_experts(model)
     modules = {name: module for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
     every_name = [name for name, _ in model.named_modules()]
     _require_matches("modules_to_not_convert", request.modules_to_not_convert, every_name)
@@ -58,24 +57,22 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
     for name in modules:
         families[tied_to.get(name, name)].append(name)
 
-    left_in_float = _unsupported_matrices(model, modules)
-    body = set(model.base_model.modules())
+    left_in_float = bare_matrices(model, request.modules_to_not_convert)
+    roles = float_roles(model)
     options = {}
     for owner, names in families.items():
         members = [modules[name] for name in names]
         is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
         is_convolution = isinstance(modules[owner], CONVOLUTIONS)
         chosen = _conv_options(owner, request) if is_convolution else _options(names, request, is_table)
-        if any(_matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
-            left_in_float |= dict.fromkeys(names, "named in modules_to_not_convert")
+        if any(matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
+            left_in_float |= dict.fromkeys(names, NAMED)
         elif chosen["bits"] is None and is_convolution:
             left_in_float |= dict.fromkeys(names, "convolution, and conv_bits is not set")
         elif chosen["bits"] is None:
             left_in_float |= dict.fromkeys(names, "embedding or head, and embedding_bits is not set")
-        elif not is_table and modules[owner] not in body:
-            left_in_float |= dict.fromkeys(names, TASK_HEAD)
-        elif _ROUTER.search(owner):
-            left_in_float |= dict.fromkeys(names, "router of experts")
+        elif owner in roles and not (roles[owner] in OPTIONAL and _is_given_bits(owner, request)):
+            left_in_float |= dict.fromkeys(names, roles[owner])
         else:
             options[owner] = chosen
 
@@ -86,8 +83,8 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
     by_owner = {name: _scheme(name, chosen, widths, request.target) for name, chosen in options.items()}
     schemes = {name: by_owner[tied_to.get(name, name)] for name in modules if name not in left_in_float}
     for pattern in request.overrides:
-        if not any(_matches(name, pattern) for name in schemes):
-            name = next(name for name in modules if _matches(name, pattern))
+        if not any(matches(name, pattern) for name in schemes):
+            name = next(name for name in modules if matches(name, pattern))
             raise QATError(
                 f"overrides has {pattern!r}, which matches only layers left in float, such as {name} "
                 f"({left_in_float[name]}): remove it, or quantize those layers."
@@ -97,15 +94,10 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
     return Plan(schemes, tied_to, left_in_float, follow_bits)
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """Whether the pattern covers whole, consecutive parts of the name: `mlp` but not `ml`."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
 def _require_matches(field: str, patterns: Iterable[str], names: Iterable[str]) -> None:
     names = list(names)
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in names):
             raise QATError(
                 f"{field} has {pattern!r}, which matches no module: use a whole name or a glob, "
                 f"such as {names[len(names) // 2]!r}."
@@ -119,12 +111,8 @@ def _weight_ties(model: PreTrainedModel) -> dict[str, str]:
     }
 
 
-def _unsupported_matrices(model: nn.Module, supported: Mapping[str, nn.Module]) -> dict[str, str]:
-    return {
-        name: UNSUPPORTED
-        for name, parameter in model.named_parameters()
-        if parameter.ndim > 1 and name.removesuffix(".weight") not in supported
-    }
+def _is_given_bits(name: str, request: Request) -> bool:
+    return any(matches(name, pattern) and "bits" in given for pattern, given in request.overrides.items())
 
 
 def _options(names: list[str], request: Request, is_table: bool) -> dict[str, Any]:
@@ -133,7 +121,7 @@ def _options(names: list[str], request: Request, is_table: bool) -> dict[str, An
     options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
     options |= {"follows_bits": not is_table, "activations": None if is_table else request.activations}
     for pattern, override in request.overrides.items():
-        if bits is not None and any(_matches(name, pattern) for name in names):
+        if bits is not None and any(matches(name, pattern) for name in names):
             options |= {**override, "follows_bits": options["follows_bits"] and "bits" not in override}
     return options
 
@@ -142,7 +130,7 @@ def _conv_options(name: str, request: Request) -> dict[str, Any]:
     """Always per output channel. An override that gives bits opts a convolution in too."""
     options: dict[str, Any] = {"bits": request.conv_bits, "symmetric": request.symmetric}
     for pattern, override in request.overrides.items():
-        options |= override if _matches(name, pattern) else {}
+        options |= override if matches(name, pattern) else {}
     return {**options, "group_size": PER_CHANNEL, "follows_bits": False, "activations": None}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.layers.base import as_stock, find_blocks, find_layers
+from hf_qat.layers.experts import split_experts
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.paging import hollow, page_from
 from hf_qat.layers.trainable import TrainableLayer, make_trainable
@@ -110,6 +111,7 @@ def _hollow_copy(model: PreTrainedModel) -> PreTrainedModel:
     vars(config).pop("distributed_config", None)
     with torch.device("meta"):
         twin = stock_class(model)(config)
+    split_experts(twin)
     copies = {
         id(p): nn.Parameter(hollow(p.shape, p.dtype, model.device), p.requires_grad)
         for p in model.parameters()

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.layers.base import oriented
-from hf_qat.layers.plan import TASK_HEAD, Plan
+from hf_qat.layers.plan import Plan
+from hf_qat.layers.roles import TASK_HEAD
 from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig

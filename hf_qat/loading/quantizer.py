@@ -1,5 +1,6 @@
 """The `HfQuantizer`s that `from_pretrained` finds in its registry."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,12 +20,16 @@ from hf_qat.formats.writer import push_to_hub, save_pretrained
 from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
+from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, split_experts
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.packed import make_packed
-from hf_qat.layers.plan import UNSUPPORTED, make_plan
+from hf_qat.layers.plan import make_plan
+from hf_qat.layers.roles import UNSUPPORTED
+from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
+from hf_qat.loading.experts import are_stored_apart, fused_weights, merges_experts
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
 from hf_qat.loading.stored import StoredLayers, manifest_beside
@@ -38,6 +43,7 @@ class _Quantizer(HfQuantizer):
 
     manifest: Manifest
     source_uses_cache = False
+    _are_split = False
     tensors_to_save: dict[str, Tensor] | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -55,6 +61,10 @@ class _Quantizer(HfQuantizer):
         if self.tensors_to_save is None:
             raise QATError("The class's save_pretrained cannot pack: call model.save_pretrained(folder).")
         return self.tensors_to_save, {}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        """Experts that are split already must not be merged."""
+        return [each for each in weight_conversions if not (self._are_split and merges_experts(each))]
 
     def _note_ties(self, model: PreTrainedModel) -> None:
         """Transformers can only expand its patterns while the stock parameters exist."""
@@ -97,15 +107,20 @@ class TrainableQuantizer(_Quantizer):
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         self._note_ties(model)
-        self.plan = make_plan(model, self.quantization_config)
+        source = manifest_beside(checkpoint_files)
+        # Experts that are fused in their files are loaded that way, and split afterwards.
+        planned = copy.deepcopy(model) if fused_experts(model) else model
+        self.plan = make_plan(planned, self.quantization_config)
+        if planned is not model and (source is not None or are_stored_apart(planned, checkpoint_files)):
+            split_experts(model)
+            self._are_split = True
         for target in self.quantization_config.target:
-            check_target(target, model, self.plan.schemes)
+            check_target(target, planned, self.plan.schemes)
         for line in describe_plan(self.plan):
             (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
-        sizes = (megabytes(expected_bytes(model, plan, self.saved_dtype)) for plan in (self.plan, None))
+        sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))
         logger.info("Saved weights will take %s, against %s in float.", *sizes)
 
-        source = manifest_beside(checkpoint_files)
         self.base_model = source.base_model if source else model.name_or_path or None
         self._others = OthersBlocks(model)
         self.stored = None
@@ -114,10 +129,11 @@ class TrainableQuantizer(_Quantizer):
             self.stored = StoredLayers(model, source, checkpoint_files, self._others.hold)
             self.stored.add_placeholders()
             stored = set(self.stored.schemes)
-        for name in self.plan.schemes.keys() - stored:
-            weight = model.get_submodule(name).weight  # on meta; loading casts to its dtype
+        modules = dict(model.named_modules())
+        weights = [modules[name].weight for name in self.plan.schemes.keys() - stored if name in modules]
+        for weight in weights + fused_weights(model, planned, self.plan):  # on meta; loading casts to these
             weight.data = weight.data.to(self._float_dtype)
-        if ranks.count() > 1 and self.stored is None:
+        if ranks.count() > 1 and self.stored is None and not fused_experts(model):
             announce_grids(model, self.plan, self.quantization_config)
         self._others.take_out()
 
@@ -128,6 +144,11 @@ class TrainableQuantizer(_Quantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         _refuse_offloading(getattr(model, "hf_device_map", {}))
         self._others.put_back()
+        if fused_experts(model) and is_sharded(model):
+            raise QATError(
+                "DistributedConfig cannot shard experts that are fused in their files: use Trainer's fsdp=."
+            )
+        split_experts(model)
         self.starts_from_float = self.stored is None
         grids = self._reopen(self.stored) if self.stored else {}
         del self.stored, self._others
@@ -196,6 +217,8 @@ class PackedQuantizer(_Quantizer):
         if source is None or not checkpoint_files:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         self._note_ties(model)
+        split_experts(model)
+        self._are_split = bool(find_experts(model))
         self.stored = StoredLayers(model, source, checkpoint_files)
         self._may_widen = _widening_is_cheap(model, self.stored)
         self.stored.add_placeholders()
@@ -210,6 +233,7 @@ class PackedQuantizer(_Quantizer):
             for name in stored.owners():
                 stored.set_weight(name, stored.unpack(name, stored.take(name)).dequantize(), dtype)
             stored.retie()
+            fuse_experts(model)
             return model
 
         for name in stored.owners():

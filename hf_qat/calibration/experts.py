@@ -1,0 +1,108 @@
+"""Rounds the routed experts of a block from one pass over it.
+
+Each expert is calibrated on its own tokens, weighted as the router weights them, and on a light sample of all
+tokens. That sample is all that an unused expert has, and it hardly matters to a busy one.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_qat import ranks
+from hf_qat.calibration.block import Block
+from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.stacks import StopForward
+from hf_qat.calibration.statistics import InputStatistics
+from hf_qat.kernels.device import computing_in
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.experts import SplitExperts, find_experts
+from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.log import logger
+
+_SHARED_TOKENS_PER_INPUT = 2
+_SHARED_TOKEN_WEIGHT = 0.25
+_TOKENS_AT_ONCE = 4096
+_NAMES_SHOWN = 3
+
+
+def round_experts(block: Block, experts: SplitExperts) -> None:
+    """The caller has put the block's other layers in the state in which the experts should see them."""
+    routed = _routed_tokens(block, experts)
+    if not all(ranks.gathered(routed is not None)) or routed is None:
+        experts.calibration_tokens = [0] * len(experts.experts)
+        return
+    hidden, chosen, weights = routed
+    counts = chosen.flatten().bincount(minlength=len(experts.experts))
+    ranks.add_up([counts])
+    experts.calibration_tokens = counts.tolist()
+    wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
+    shared = hidden[:: max(1, len(hidden) // wanted)]
+    shared_weights = (weights.abs().median() * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
+    for index in range(len(experts.experts)):
+        tokens, places = torch.where(chosen == index)
+        rows, root_weights = torch.cat([hidden[tokens], shared]), weights[tokens, places].abs()
+        _round_expert(experts, index, rows, torch.cat([root_weights, shared_weights]))
+
+
+def report_starved(model: nn.Module) -> None:
+    """An expert with fewer tokens than inputs has directions that its own data never shows."""
+    starved, total = {}, 0
+    for name, experts in find_experts(model).items():
+        for index, tokens in enumerate(experts.calibration_tokens or []):
+            total += 1
+            if tokens < experts.layers(index, 0)[0].in_features:
+                starved[f"{name}.{index}"] = tokens
+    if starved:
+        fewest = sorted(starved.items(), key=lambda item: item[1])[:_NAMES_SHOWN]
+        logger.warning(
+            "%d of %d experts got few tokens or none (%s), so their grids rest on the other experts' tokens: "
+            "calibrate on more text, or on more varied text.",
+            *(len(starved), total, ", ".join(f"{name}: {tokens}" for name, tokens in fewest)),
+        )
+
+
+def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights: Tensor) -> None:
+    for stage in (1, 0):  # the last projection first, while the others are still float
+        layers = [
+            layer
+            for module in experts.layers(index, stage)
+            for layer in find_layers(module, TrainableLayer).values()
+        ]
+        if not layers:
+            continue
+        statistics = InputStatistics(layers[0].matrix.shape[1], rows.device)
+        for part, weights in zip(
+            rows.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
+        ):
+            statistics.add(
+                experts.activations(index, part) if stage else part, _relative(weights, root_weights)
+            )
+        statistics.add_other_ranks()
+        with computing_in(torch.float32, rows.device):
+            inputs = Compensation(statistics.damped()) if statistics.is_usable else None
+            for layer in layers:
+                round_layer(layer, layer.matrix.clone(), inputs)
+
+
+def _relative(weights: Tensor, all_weights: Tensor) -> Tensor:
+    """The damping assumes weights near 1."""
+    return weights / all_weights.square().mean().sqrt().clamp_min(1e-12)
+
+
+def _routed_tokens(block: Block, experts: SplitExperts) -> list[Tensor] | None:
+    """The real tokens that reach the experts, their choices, and the weights of those."""
+    seen: list[tuple[Tensor, ...]] = []
+
+    def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hidden, chosen, weights = *args, *kwargs.values()
+        counts = batch.root_weights(hidden)
+        seen.append(tuple(each[counts > 0] for each in (hidden, chosen, weights * counts.unsqueeze(-1))))
+        raise StopForward
+
+    with experts.register_forward_pre_hook(watch, with_kwargs=True):
+        for index, batch in enumerate(block.batches):  # noqa: B007
+            with suppress(StopForward):
+                block.quantized.run(index)
+    return [torch.cat(parts) for parts in zip(*seen, strict=True)] if seen else None

@@ -1,0 +1,168 @@
+"""Turns the fused tensors of a mixture of experts into one Linear for each projection of each expert.
+
+Planning, calibration, LoRA, paging and packing then treat those like any other layer.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+from hf_qat.layers.paging import hollow, is_hollow
+
+_PER_EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight\$?$")
+_PLAIN_MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One fused `[experts, ...]` parameter, and the layers of an expert that take its place."""
+
+    name: str
+    layers: tuple[str, ...]
+    is_stock: bool
+    """Whether stock transformers builds the parameter from tensors with those layers' names."""
+
+
+class SplitExperts(nn.Module):
+    """Its children `0`, `1`, ... are the experts. The gating is still the architecture's own."""
+
+    fused: tuple[Fused, Fused]
+    """The first projections, then the last."""
+    experts: tuple[nn.Module, ...]
+    calibration_tokens: list[int] | None = None
+    """How many tokens each expert got."""
+
+    def layers(self, index: int, stage: int) -> list[Any]:
+        return [getattr(self.experts[index], name) for name in self.fused[stage].layers]
+
+    def activations(self, index: int, rows: Tensor) -> Tensor:
+        """What an expert's last projection receives."""
+        stock: Any = self
+        parts = [layer(rows) for layer in self.layers(index, 0)]
+        return stock._apply_gate(_join(self, parts, -1)) if stock.has_gate else stock.act_fn(parts[0])
+
+    @torch.compiler.disable  # the sizes depend on the data, so every batch would be compiled anew
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        chosen, order = top_k_index.flatten().sort(stable=True)
+        counts = chosen.bincount(minlength=len(self.experts)).tolist()
+        rows = hidden_states[order // top_k_index.shape[-1]].split(counts)
+        parts = [
+            self.layers(index, 1)[0](self.activations(index, part))
+            for index, part in enumerate(rows)
+            if len(part)
+        ]
+        outputs = torch.cat(parts) if parts else hidden_states
+        if getattr(self, "has_post_expert_norm", False):
+            outputs = self._apply_post_expert_norm(outputs, chosen)  # type: ignore[operator]
+        outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
+        outputs = outputs.sum(1).to(hidden_states.dtype)
+        if torch.is_grad_enabled():  # DDP and FSDP wait for a gradient of every parameter, if only of zeros
+            idle = [expert for expert, count in zip(self.experts, counts, strict=True) if not count]
+            empty = [p[:0].flatten() for expert in idle for p in expert.parameters() if p.requires_grad]
+            outputs = outputs + torch.cat(empty).sum().to(outputs.dtype) if empty else outputs
+        return outputs
+
+
+def find_experts(model: nn.Module) -> dict[str, SplitExperts]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, SplitExperts)}
+
+
+def expert_parts(model: nn.Module) -> set[nn.Module]:
+    """Every module inside one of the routed experts."""
+    return {part for each in find_experts(model).values() for one in each.experts for part in one.modules()}
+
+
+def fused_experts(model: nn.Module) -> list[Any]:
+    """The modules that declare their layout through transformers' `use_experts_implementation`."""
+    return [
+        module
+        for module in model.modules()
+        if "is_transposed" in vars(module) and module._parameters.get("down_proj") is not None
+    ]
+
+
+def split_experts(model: nn.Module) -> None:
+    """In place, with or without values. The model's function stays the same."""
+    modules = fused_experts(model)
+    on_disk = dict(_names_on_disk(model)) if modules else {}
+    for module in modules:
+        usual = {"gate_up_proj": ("gate_proj", "up_proj")} if module.has_gate else {"up_proj": ("up_proj",)}
+        is_plain = module.is_concatenated and not (module.is_transposed or module.has_bias)
+        module.fused = tuple(
+            Fused(name, on_disk.get(name, layers), is_plain and name in on_disk)
+            for name, layers in {**usual, "down_proj": ("down_proj",)}.items()
+        )
+        module.experts = tuple(nn.Module() for _ in range(len(module.down_proj)))
+        for fused in module.fused:
+            _split(module, fused)
+        for index, expert in enumerate(module.experts):
+            module.add_module(str(index), expert.train(module.training))
+        module.__class__ = _split_class(type(module))
+
+
+def fuse_experts(model: nn.Module) -> None:
+    """Undoes `split_experts`, for experts that are float layers."""
+    module: Any
+    for module in find_experts(model).values():
+        for stage, fused in enumerate(module.fused):
+            layers = [module.layers(index, stage) for index in range(len(module.experts))]
+            for leaf, name in _leaves(module, fused).items():
+                values = torch.stack([_join(module, [getattr(x, leaf) for x in each], 0) for each in layers])
+                values = values.mT if leaf == "weight" and module.is_transposed else values
+                setattr(module, name, nn.Parameter(values.detach().contiguous()))
+        for index in range(len(module.experts)):
+            delattr(module, str(index))
+        del module.fused, module.experts
+        module.__class__ = type(module).__bases__[-1]
+
+
+def _split(module: Any, fused: Fused) -> None:
+    for leaf, name in _leaves(module, fused).items():
+        whole = module._parameters.pop(name)
+        setattr(module, name, torch.empty_like(whole, device="meta"))  # for initialisers that expect it
+        values = whole.detach().mT if leaf == "weight" and module.is_transposed else whole.detach()
+        count = len(fused.layers)
+        for expert, own in zip(module.experts, values, strict=True):
+            parts = own.chunk(count) if module.is_concatenated else [own[at::count] for at in range(count)]
+            for layer, part in zip(fused.layers, parts, strict=True):
+                if leaf == "weight":
+                    expert.add_module(layer, nn.Linear(*part.shape[::-1], bias=False, device="meta"))
+                copy = (
+                    hollow(part.shape, part.dtype, part.device)
+                    if is_hollow(whole)
+                    else part.clone(memory_format=torch.contiguous_format)
+                )
+                setattr(getattr(expert, layer), leaf, nn.Parameter(copy, whole.requires_grad))
+
+
+def _leaves(module: Any, fused: Fused) -> dict[str, str]:
+    return {"weight": fused.name, **({"bias": f"{fused.name}_bias"} if module.has_bias else {})}
+
+
+def _join(module: Any, parts: list[Tensor], dim: int) -> Tensor:
+    """Gate and up, one after the other or interleaved."""
+    dim %= parts[0].ndim
+    return (
+        torch.cat(parts, dim) if module.is_concatenated else torch.stack(parts, dim + 1).flatten(dim, dim + 1)
+    )
+
+
+def _names_on_disk(model: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for converter in get_model_conversion_mapping(model):
+        if isinstance(converter, WeightConverter):
+            matches = [_PER_EXPERT.search(source.replace("\\", "")) for source in converter.source_patterns]
+            if all(matches) and [type(step).__name__ for step in converter.operations] in _PLAIN_MERGES:
+                target = converter.target_patterns[0].rpartition(".")[2]
+                yield target, tuple(match[1] for match in matches if match)
+
+
+@cache
+def _split_class(stock: type) -> type:
+    return type(f"Split{stock.__name__}", (SplitExperts, stock), {})

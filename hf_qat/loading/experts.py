@@ -1,0 +1,41 @@
+"""Loading a mixture of experts, whose float files hold the experts either apart or fused."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers.core_model_loading import WeightConverter
+
+from hf_qat.layers.experts import find_experts
+from hf_qat.layers.plan import Plan
+from hf_qat.loading.validation import Headers
+
+
+def are_stored_apart(split: nn.Module, files: Sequence[str] | None) -> bool:
+    """Whether a float model's files hold one tensor for each layer that the experts of `split` have."""
+    fused = [each for experts in find_experts(split).values() for each in experts.fused]
+    if not (files and all(file.endswith(".safetensors") for file in files)):
+        return False
+    stored = {".".join(key.split(".")[-4:]) for key in Headers(files).files}
+    return all(each.is_stock and f"experts.0.{each.layers[0]}.weight" in stored for each in fused)
+
+
+def fused_weights(model: nn.Module, split: nn.Module, plan: Plan) -> list[nn.Parameter]:
+    """The parameters of `model` that are still fused, and all of whose layers in `split` are planned."""
+    return [
+        weight
+        for name, experts in find_experts(split).items()
+        for fused in experts.fused
+        if (weight := model.get_submodule(name)._parameters.get(fused.name)) is not None
+        and all(
+            f"{name}.{index}.{layer}" in plan.schemes
+            for index in range(len(weight))
+            for layer in fused.layers
+        )
+    ]
+
+
+def merges_experts(conversion: Any) -> bool:
+    return isinstance(conversion, WeightConverter) and any(
+        "experts" in source and "*" in source for source in conversion.source_patterns
+    )
