@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from functools import reduce
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
 import torch
@@ -11,19 +12,20 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 
 _TOKENS_AT_ONCE = 1024
 _TOKENS_AT_ONCE_ON_ACCELERATORS = 4096
 _FIRST_TOKEN_SHARE = 1 / 16
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: dict[str, Any]
     tokens: int
-    _root_weights: Tensor | None
+    _root_weights: tuple[Tensor, ...]
+    """For the main input and, if there is one, for the decoder's."""
 
     def root_weights(self, rows: Tensor) -> Tensor:
         """For `[tokens, width]` activations, the root of how much each token counts.
@@ -31,9 +33,11 @@ class Batch:
         Padding counts for nothing. A row's first token counts for more than others, because in most models
         every later token attends to it, so that its errors reach them all.
         """
-        if self._root_weights is None or self._root_weights.numel() != len(rows):
+        fitting = [weights for weights in self._root_weights if weights.numel() == len(rows)]
+        if not fitting:
             return torch.ones(len(rows), device=rows.device)
-        return self._root_weights.flatten().to(rows.device)
+        # With as many tokens on both sides, the rows may be either's.
+        return reduce(torch.maximum, (weights.flatten() for weights in fitting)).to(rows.device)
 
 
 def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
@@ -68,16 +72,26 @@ def _own_batches(
 
 
 def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:
+    decoder = () if (labels := inputs.get("labels")) is None else ((labels != _IGNORED_LABEL).float(),)
     if main.is_floating_point():
-        return Batch(inputs, _positions(main), None)
+        return Batch(inputs, _positions(main), decoder)
     mask = inputs.get("attention_mask")
     real = (
         mask != 0
         if mask is not None and mask.shape == main.shape
         else torch.ones_like(main, dtype=torch.bool)
     )
-    first_weight = (real.sum(-1, keepdim=True) * _FIRST_TOKEN_SHARE).clamp_min(1)
-    return Batch(inputs, int(real.sum()), torch.where(real.cumsum(-1) == 1, first_weight.sqrt(), 1) * real)
+    is_first = inputs["position_ids"] == 0 if _is_flattened(inputs, main) else real.cumsum(-1) == 1
+    length = real.sum(-1, keepdim=True) / (is_first & real).sum(-1, keepdim=True).clamp_min(1)
+    weights = torch.where(is_first, (length * _FIRST_TOKEN_SHARE).clamp_min(1).sqrt(), 1) * real
+    return Batch(inputs, int(real.sum()), (weights, *decoder))
+
+
+def _is_flattened(inputs: dict[str, Any], main: Tensor) -> bool:
+    """TRL's packing joins a batch into one row, in which the positions start again with each document."""
+    positions = inputs.get("position_ids")
+    is_one_row = main.ndim == 2 and len(main) == 1 and inputs.get("attention_mask") is None
+    return is_one_row and positions is not None and positions.shape == main.shape
 
 
 def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> dict[str, Any]:
@@ -85,14 +99,16 @@ def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> 
     main = inputs.get(model.main_input_name) if isinstance(inputs, Mapping) else None
     if not isinstance(main, Tensor) or main.ndim < 2:
         raise QATError(f"A batch must hold {model.main_input_name} as a tensor of rows: use a data collator.")
-    # An encoder-decoder model makes its decoder's inputs from the labels.
-    unused = {TEACHER_FEATURES} if model.config.is_encoder_decoder else {TEACHER_FEATURES, "labels"}
+    # Collators add keys for their trainer's loss. A decoder's inputs are made from the labels.
+    parameters = inspect.signature(type(model).forward).parameters
+    used = {*parameters, model.main_input_name, "attention_mask", "position_ids"}
+    if not (model.config.is_encoder_decoder and model.can_generate()):
+        used.discard("labels")
     inputs = {
         name: value.to(model.device) if isinstance(value, Tensor) else value
         for name, value in inputs.items()
-        if name not in unused
+        if name in used
     }
-    parameters = inspect.signature(model.forward).parameters
     if "use_cache" in parameters or getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
     return inputs
@@ -103,6 +119,12 @@ def _split(inputs: dict[str, Any], main_name: str, limit: int) -> list[dict[str,
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     if any(value.shape[:1] != main.shape[:1] for value in tensors.values()):
         return [inputs]
+    if _is_flattened(inputs, main) and all(value.shape == main.shape for value in tensors.values()):
+        cuts = [0]
+        for start in inputs["position_ids"][0].eq(0).nonzero().flatten().tolist():
+            cuts += [start] if start - cuts[-1] >= limit else []
+        spans = pairwise([*cuts, main.shape[1]])
+        return [{**inputs, **{name: value[:, a:b] for name, value in tensors.items()}} for a, b in spans]
     rows = max(1, limit * len(main) // max(1, _positions(main)))
     starts = range(0, len(main), rows)
     return [{**inputs, **{name: value[at : at + rows] for name, value in tensors.items()}} for at in starts]

@@ -24,6 +24,7 @@ from hf_qat.calibration.stacks import Stack, Trace, find_stacks
 from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.adapters import inner_model, without_adapters
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.inputs import float_inputs
 from hf_qat.layers.paging import holding, is_hollow
@@ -61,6 +62,7 @@ def calibrate(
         raise QATError(
             "Calibration cannot work: use max_tokens above 0 and reconstruction_passes of 0 or more."
         )
+    model = inner_model(model)
     twin = Twin(model) if is_sharded(model) else None
     calibrate_keeping(twin, twin.model if twin else model, batches, max_tokens, reconstruction_passes)
     if twin:
@@ -69,7 +71,7 @@ def calibrate(
 
 def observe(model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor]) -> None:
     """Gives static activations their ranges, and leaves the weights alone."""
-    plain = Twin(model).model if is_sharded(model) else model
+    plain = Twin(model).model if is_sharded(model) else inner_model(model)
     with undisturbing(plain):
         observe_ranges(plain, collect(plain, batches, OBSERVED_TOKENS))
 
@@ -89,7 +91,7 @@ def calibrate_keeping(
     passes: int = DEFAULT_PASSES,
 ) -> None:
     layers = list(trainable_layers(model).values())
-    with undisturbing(model), torch.no_grad(), float_inputs(layers):
+    with undisturbing(model), torch.no_grad(), float_inputs(layers), without_adapters(layers):
         data = collect(model, batches, max_tokens)
         stacks = find_stacks(model, data[0])
         blocks = [block for stack in stacks for block in stack.blocks]

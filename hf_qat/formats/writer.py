@@ -24,7 +24,9 @@ from hf_qat.formats.hub import CARD_NAME, HubRepository
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.stock import stock_config, stock_obstacle
 from hf_qat.formats.tensors import pack_layer
+from hf_qat.layers.adapters import merged
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.leftovers import is_rounded_on_saving
 from hf_qat.layers.paging import holding, is_paged
 from hf_qat.layers.sharding import Twin, is_sharded
@@ -61,7 +63,8 @@ def save_pretrained(
             model = Twin(model, state_dict).model
         elif state_dict is not None:
             _require_own_state(model, state_dict)
-        _write(model, folder, push_to_hub, options)
+        with merged(model):
+            _write(model, folder, push_to_hub, options)
 
 
 def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> None:
@@ -71,6 +74,10 @@ def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> None:
     )  # it stays if the upload fails, for the command that retries it
     save_pretrained(model, folder, push_to_hub=True, repo_id=repo_id, **options)
     shutil.rmtree(folder)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name))
 
 
 def _write(model: PreTrainedModel, folder: Path, push_to_hub: bool, options: dict[str, Any]) -> None:
@@ -97,7 +104,8 @@ def _write(model: PreTrainedModel, folder: Path, push_to_hub: bool, options: dic
 
 
 def _layout(model: PreTrainedModel, folder: Path) -> Layout:
-    if _CHECKPOINT_FOLDER.fullmatch(folder.name) and find_layers(model, TrainableLayer):
+    layers = find_layers(model, TrainableLayer).values()
+    if is_checkpoint(folder) and layers and all(layer.adapter is None for layer in layers):
         if not model.training:
             logger.info(
                 "%s is a checkpoint with latent weights; any other name gets packed ones.", folder.name
@@ -112,7 +120,7 @@ def _layout(model: PreTrainedModel, folder: Path) -> Layout:
 def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
     """One block at a time, since the model may hold no more than that."""
     layers, state = find_layers(model, QuantizedLayer), model.state_dict(keep_vars=True)
-    rest, written = dict(state), set()
+    rest, written, routed = dict(state), set(), expert_parts(model)
     stay_fp32 = model._keep_in_fp32_modules_strict or ()
 
     def stored(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -131,7 +139,12 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         elif module not in manifest.tied_to and module not in written:
             written.add(module)
             for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
-                yield f"{module}.{name}", part.cpu()
+                # The stock loader leaves experts in the dtype of their scales, whatever the model's.
+                is_widened = name == "weight_scale" and manifest.is_stock and layers[module] in routed
+                yield (
+                    f"{module}.{name}",
+                    part.to("cpu", getattr(torch, manifest.dtype) if is_widened else None),
+                )
 
     for name, block in [*find_blocks(model).items(), ("", model)]:
         with holding(block):
@@ -153,6 +166,8 @@ def _describe_in_config(file: Path, model: PreTrainedModel, manifest: Manifest) 
     for part in model.config.sub_configs:
         if isinstance(config.get(part), dict):
             config[part]["dtype"] = manifest.dtype
+    if manifest.tied_to and model.hf_quantizer.source_ties_embeddings:
+        config["tie_word_embeddings"] = True  # PEFT's merging takes two computed weights for untied ones
     if model.hf_quantizer.source_uses_cache:
         config["use_cache"] = True  # Trainer switches it off on the live model
     file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")

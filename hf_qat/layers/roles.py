@@ -65,8 +65,8 @@ def bare_matrices(model: PreTrainedModel, skipped: Sequence[str]) -> dict[str, s
         )
         patterns = [part.rstrip(".") for part in parts if part]
         raise QATError(
-            f"{sum(bare.values()) / sum(sizes.values()):.0%} of the blocks' weights, such as {largest}, are in "
-            f"layers that cannot be quantized: to leave them in float, set modules_to_not_convert={patterns}."
+            f"{sum(bare.values()) / sum(sizes.values()):.0%} of the blocks' weights, such as {largest}, "
+            f"cannot be quantized: to leave them in float, set modules_to_not_convert={patterns}."
         )
     return reasons
 

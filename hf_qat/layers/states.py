@@ -33,6 +33,7 @@ def make_float(model: nn.Module) -> None:
     model.requires_grad_(False)
     for layer in trainable_layers(model).values():
         layer.stand_in = StandIn.LATENT
+        vars(layer).pop("adapter", None)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from hf_qat.grid.packing import packed_width
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.base import oriented
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import Plan
 
 
@@ -21,7 +22,7 @@ def layer_bytes(rows: int, width: int, scheme: Scheme) -> int:
 
 def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype) -> int:
     """The size of the saved weights of a model that still has its stock layers. No plan means float."""
-    total = 0
+    total, routed = 0, expert_parts(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         module_name = name.removesuffix(".weight")
         if name in model.all_tied_weights_keys:
@@ -29,6 +30,8 @@ def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype
         if plan is not None and module_name in plan.schemes:
             rows, width = oriented(model.get_submodule(module_name), parameter).shape
             total += layer_bytes(rows, width, plan.schemes[module_name])
+            if model.get_submodule(module_name) in routed:  # their scales may have the model's dtype
+                total += rows * plan.schemes[module_name].groups(width) * (dtype.itemsize - 2)
         else:
             total += parameter.numel() * dtype.itemsize
     return total

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,11 @@ class StandIn(Enum):
     LATENT = "the layer's own weight as it is then, unrounded"
 
 
+class Adapter(Protocol):
+    def factors(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The `[out, rank]` and `[rank, in]` factors of the update that is in force."""
+
+
 class TrainableLayer(QuantizedLayer, QuantizesInputs):
     """code = round(latent / base_scale) + zero_point, and weight = scale * (code - zero_point).
 
@@ -44,8 +49,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     scale_log_gain: nn.Parameter
     base_scale: nn.Parameter
     zero_point: nn.Parameter | None
-    lora_a: nn.Parameter | None
-    lora_b: nn.Parameter | None
+    adapter: Adapter | None = None
+    """Gives the update in the place of the layer's own. It is no submodule: it holds this layer."""
     grid_bits: Tensor
     output_like: Tensor
     calibrated: bool
@@ -63,6 +68,14 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     def matrix(self) -> Tensor:
         """A detached `[out, in]` view of that parameter. A frozen base is in fp32 only inside `editable`."""
         return oriented(self, self.latent.detach())
+
+    @property
+    def lora_b(self) -> Tensor | None:
+        return self._update()[0]
+
+    @property
+    def lora_a(self) -> Tensor | None:
+        return self._update()[1]
 
     @property
     def scale(self) -> Tensor:
@@ -134,7 +147,12 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
     def _state(self) -> list[Any]:
-        return [self._parameters[name] for name in STATE]
+        return [*(self._parameters[name] for name in STATE[:-2]), *self._update()]
+
+    def _update(self) -> tuple[Tensor | None, Tensor | None]:
+        if self.adapter is not None:
+            return self.adapter.factors()
+        return self._parameters["lora_b"], self._parameters["lora_a"]
 
     def _weight_from(
         self,
@@ -162,7 +180,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
-        state = [*self._state(), *map(self._buffers.get, OBSERVED)]
+        state = [*map(self._parameters.get, STATE), *map(self._buffers.get, OBSERVED)]
         exact = {id(tensor) for kept in state if kept is not None for tensor in (kept, kept.grad)}
 
         def convert(tensor: Tensor) -> Tensor:
@@ -196,7 +214,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def _accept_base(self, base: Tensor, stored: set[str]) -> Tensor:
         is_frozen = base.dtype in (torch.int8, FROZEN_FLOAT)
-        if (is_frozen, "lora_a" in stored) != (self.has_frozen_base, self.lora_a is not None):
+        if (is_frozen, "lora_a" in stored) != (self.has_frozen_base, self._parameters["lora_a"] is not None):
             raise QATError(
                 "The checkpoint has another train_mode: use the QATConfig of the run being resumed."
             )

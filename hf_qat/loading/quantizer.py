@@ -29,6 +29,7 @@ from hf_qat.layers.roles import UNSUPPORTED
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
+from hf_qat.loading.adapters import watch_for_adapters
 from hf_qat.loading.experts import are_stored_apart, fused_weights, merges_experts
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
@@ -42,7 +43,7 @@ class _Quantizer(HfQuantizer):
     """Holds what the writer needs to know about a model."""
 
     manifest: Manifest
-    source_uses_cache = False
+    source_uses_cache = source_ties_embeddings = False
     _are_split = False
     tensors_to_save: dict[str, Tensor] | None = None
 
@@ -73,6 +74,8 @@ class _Quantizer(HfQuantizer):
 
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
+        self.source_ties_embeddings = getattr(model.config, "tie_word_embeddings", False)
+        watch_for_adapters()
         model.save_pretrained = partial(save_pretrained, model)
         model.push_to_hub = partial(push_to_hub, model)
 

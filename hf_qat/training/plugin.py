@@ -17,6 +17,7 @@ from hf_qat.kernels.device import computing_in, working_memory
 from hf_qat.layers.inputs import start_observing, update_ranges
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.training.companions import check_adapters, settle_reference
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.scale_rate import ScaleRate
 
@@ -64,12 +65,14 @@ class QuantizerPlugin(MonitorCallback):
     ) -> None:
         trainable_layers(context["model"])
         check_arguments(args)
+        check_adapters(context["model"], args)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
         check_arguments(args)
         model = context["model"]
+        check_adapters(model, args)
         if args.fsdp and not is_sharded(model):
             raise QATError(
                 "fsdp= has not sharded the model, because it needs GPUs and FSDP version 2: load it with "
@@ -82,6 +85,11 @@ class QuantizerPlugin(MonitorCallback):
         self._holding = _worth_holding(model, args)
         self._scale_rate = ScaleRate(model, context["optimizer"], self.scale_learning_rate)
         is_calibrated = state.global_step > 0 or all(layer.calibrated for layer in self._layers)
+        settle_reference(
+            args,
+            will_calibrate=bool(self.calibration_tokens)
+            and not all(layer.calibrated for layer in self._layers),
+        )
         batches = _undisturbed(context["train_dataloader"])
         with computing_in(compute_dtype(args), args.device):
             if self.calibration_tokens and not is_calibrated:
@@ -128,8 +136,11 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     if model.is_gradient_checkpointing or is_sharded(model):
         return []
     layers = trainable_layers(model).values()
+    # An adapter may be switched off within a step, as for DPO's reference.
     projections = [
-        layer for layer in layers if not isinstance(layer, nn.Embedding) and not layer.has_frozen_base
+        layer
+        for layer in layers
+        if not (isinstance(layer, nn.Embedding) or layer.has_frozen_base or layer.adapter)
     ]
     size = compute_dtype(args).itemsize * sum(layer.latent.numel() for layer in projections)
     return projections if size <= working_memory(args.device) else []

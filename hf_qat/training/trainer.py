@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, Trainer
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
+from hf_qat.layers.adapters import inner_model
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import trainable_layers
@@ -57,11 +58,11 @@ class QATTrainer(Trainer):
         self._is_causal = self.model.can_generate() and not self.model.config.is_encoder_decoder
         # FSDP frees the head's weight once the forward pass is over.
         is_whole = not (is_sharded(self.model) or self.is_fsdp_enabled)
-        self._split = HeadSplit(self.model, enabled=self._is_causal and is_whole)
+        self._split = HeadSplit(inner_model(self.model), enabled=self._is_causal and is_whole)
         self._teacher: CachedTeacher | LiveTeacher = (
             teacher
             if isinstance(teacher, CachedTeacher)
-            else make_teacher(self.model, teacher, self._is_causal)
+            else make_teacher(inner_model(self.model), teacher, self._is_causal)
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,12 +109,19 @@ class QATTrainer(Trainer):
         teacher, teacher_head = self._teacher(unlabelled)
         unlabelled.pop(TEACHER_FEATURES, None)
 
-        outputs = None
+        outputs: Any = None
+
+        def forward(**given: Any) -> Any:
+            nonlocal outputs
+            return (outputs := model(**given))
+
         if self.distill_weight == 1 and not return_outputs:
-            student, head = self._split.run(model, unlabelled)
+            student, head = self._split.run(forward, unlabelled)
         else:
-            outputs = model(**{key: value for key, value in inputs.items() if key != TEACHER_FEATURES})
+            forward(**{key: value for key, value in inputs.items() if key != TEACHER_FEATURES})
             student, head = outputs["logits"], Head()
+        if _has_independent_classes(self.model.config, inputs.get("labels"), student):
+            student, teacher = (nn.functional.pad(each.unsqueeze(-1), (1, 0)) for each in (student, teacher))
 
         counted = self._counted(inputs).to(student.device)
         count = counted.sum()
@@ -130,7 +138,10 @@ class QATTrainer(Trainer):
             * count
             / max(1, len(student))
         )
-        if self.distill_weight < 1 and outputs is not None:
+        if isinstance(balance := outputs.get("aux_loss"), Tensor):  # the model's own loss has the rest of it
+            share = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0)
+            loss = loss + self.distill_weight * share * balance * count
+        if self.distill_weight < 1:
             if outputs.get("loss") is None:
                 raise QATError("distill_weight below 1 needs the model's own loss: add labels to the data.")
             loss = loss + (1 - self.distill_weight) * outputs["loss"].where(count > 0, 0) * count
@@ -146,6 +157,15 @@ class QATTrainer(Trainer):
             return torch.ones_like(batch[self.model.main_input_name], dtype=torch.bool)
         counted = labels != _IGNORED_LABEL
         return nn.functional.pad(counted[..., 1:], (0, 1)) if self._is_causal else counted
+
+
+def _has_independent_classes(config: Any, labels: Tensor | None, logits: Tensor) -> bool:
+    """Then each logit is a choice between two, not one of a softmax."""
+    kind = getattr(config, "problem_type", None)
+    if kind == "regression":
+        raise QATError("A regression model has no distribution to distil: use distill_weight=0.")
+    is_multi_hot = labels is not None and labels.is_floating_point() and labels.shape == logits.shape
+    return kind == "multi_label_classification" or (kind is None and is_multi_hot and logits.shape[-1] > 1)
 
 
 @contextmanager

@@ -1,0 +1,150 @@
+"""Trains PEFT's LoRA inside the quantizer, so that merging it changes no code.
+
+PEFT is optional and is never imported here: its modules are known by where they come from.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.grid.latent import LARGEST_RANK
+from hf_qat.layers.base import PROJECTIONS, QuantizedLayer, as_stock
+from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.log import logger
+
+WAY_ROUND = 'use a plain LoraConfig, or QATConfig(train_mode="lora") without PEFT.'
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal")
+
+
+class InsideLora(nn.Module):
+    """Goes over the class of PEFT's wrapper, which keeps its parameters and its switches."""
+
+    def update_layer(self: Any, adapter_name: str, r: int, *args: Any, config: Any, **kwargs: Any) -> None:
+        if not 0 < r <= LARGEST_RANK:
+            raise QATError(f"LoRA of rank {r} cannot be merged exactly: use a rank from 1 to {LARGEST_RANK}.")
+        if (start := config.init_lora_weights) not in _STARTS_THAT_KEEP_THE_BASE:
+            raise QATError(f"init_lora_weights={start!r} cannot start from a calibrated grid: {WAY_ROUND}")
+        variant = self.resolve_lora_variant(config=config)
+        if variant is not None or config.lora_bias:
+            name = "lora_bias" if variant is None else type(variant).__name__.removesuffix("LinearVariant")
+            raise QATError(f"PEFT's {name} cannot be trained inside the quantizer: {WAY_ROUND}")
+        super().update_layer(adapter_name, r, *args, config=config, **kwargs)  # type: ignore[misc]
+        vars(self.base_layer)["adapter"] = self
+
+    def factors(self: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        names = self.merged_adapters or self.active_adapters
+        return _factors(self, [] if self.disable_adapters else names)
+
+    def forward(self: Any, x: Tensor, adapter_names: list[str] | None = None) -> Tensor:
+        if adapter_names is not None:
+            raise QATError("A batch cannot mix adapters inside the quantizer: choose one with set_adapter.")
+        return self.base_layer(x)
+
+    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """The update is part of the weight already. The base stays as it is, so unmerging is exact."""
+        names = self.active_adapters if adapter_names is None else adapter_names
+        self.merged_adapters[:] = dict.fromkeys([*self.merged_adapters, *names])
+
+    def unmerge(self: Any) -> None:
+        self.merged_adapters.clear()
+
+    def unload_and_optionally_merge_module(
+        self: Any, merge: bool, safe_merge: bool = False, adapter_names: list[str] | None = None
+    ) -> nn.Module:
+        layer = self.base_layer
+        if merge:
+            self.merge(safe_merge, adapter_names)
+        if self.merged_adapters:
+            self._disable_adapters = False
+            layer.latent.data = as_stock(layer, layer.float_weight()).contiguous()
+        del vars(layer)["adapter"]
+        if self.merged_adapters and layer.has_frozen_base:
+            layer.calibrated = True  # only the one-byte base is sure to keep the codes
+            layer.narrow_base()
+        return layer
+
+
+def adopt(wrapper: nn.Module, layer: QuantizedLayer) -> None:
+    """For a PEFT wrapper that is being built around one of our layers."""
+    kind = type(wrapper)
+    if not isinstance(layer, TrainableLayer):
+        raise QATError("PEFT cannot adapt packed layers: open the model with a QATConfig, or as a float one.")
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        method = f"{kind.__module__.split('.')[2]}.{kind.__name__}"
+        raise QATError(f"PEFT's {method} cannot be trained inside the quantizer: {WAY_ROUND}")
+    if not isinstance(layer, PROJECTIONS) or layer._parameters["lora_a"] is not None:
+        raise QATError('train_mode="lora" has an update of its own: drop either it or the LoraConfig.')
+    wrapper.__class__ = _inside(kind)
+
+
+def is_from_peft(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def inner_model(model: nn.Module) -> PreTrainedModel:
+    """The transformers model itself, or the one inside a `PeftModel`."""
+    return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), model)
+
+
+def warn_of_dropout(configs: Iterable[Any]) -> None:
+    if any(getattr(config, "lora_dropout", 0) for config in configs):
+        logger.warning("lora_dropout has no effect on quantized layers, whose update is part of the weight.")
+
+
+@contextmanager
+def without_adapters(layers: Iterable[TrainableLayer]) -> Iterator[None]:
+    """Inside, the layers are their bases."""
+    adapters = {layer: vars(layer).pop("adapter") for layer in layers if layer.adapter is not None}
+    try:
+        yield
+    finally:
+        for layer, adapter in adapters.items():
+            vars(layer)["adapter"] = adapter
+
+
+@contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """Inside, the model has its own modules again, and their weights include the adapters in force."""
+    with ExitStack() as undo:
+        parents = [model]
+        for parent in parents:
+            for name, child in list(parent.named_children()):
+                if is_from_peft(child):
+                    undo.callback(parent._modules.__setitem__, name, child)
+                    parent._modules[name] = _merged_module(child)
+                else:
+                    parents.append(child)
+        yield
+
+
+def _merged_module(wrapper: Any) -> nn.Module:
+    if isinstance(wrapper, InsideLora):
+        return wrapper.get_submodule("base_layer")
+    wrapper = copy.deepcopy(wrapper)  # around a float layer, which merging overwrites
+    options = {"merge": not wrapper.disable_adapters, "safe_merge": False, "adapter_names": None}
+    if hasattr(wrapper, "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(**options)
+    if options["merge"] and not wrapper.merged:
+        wrapper.merge()
+    return wrapper.get_base_layer()
+
+
+def _factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    if not (names := [name for name in names if name in wrapper.lora_A]):
+        return None, None
+    lora_a = torch.cat([wrapper.lora_A[name].weight.float() for name in names])
+    if len(lora_a) > LARGEST_RANK:
+        raise QATError(f"The active adapters' ranks add up to more than {LARGEST_RANK}: activate fewer.")
+    return torch.cat([wrapper.lora_B[n].weight.float() * wrapper.scaling[n] for n in names], 1), lora_a
+
+
+@cache
+def _inside(stock: type) -> type:
+    return type("QuantizedLora", (InsideLora, stock), {})

@@ -1,0 +1,129 @@
+"""A user's LoraConfig, against PEFT on the float model and against the saved files."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
+
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
+from hf_qat.errors import QATError
+from tests import tiny
+
+peft = pytest.importorskip("peft")
+
+
+def adapted(model, **changes):
+    torch.manual_seed(3)
+    options = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", **changes}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def trainer(model, folder, kind=Trainer, **changes):
+    arguments = tiny.arguments(folder, learning_rate=1e-2, max_steps=3, **changes)
+    data = {"train_dataset": tiny.dataset(), "eval_dataset": tiny.dataset(4)}
+    return kind(model, arguments, callbacks=[QuantizerPlugin(64, reconstruction_passes=0)], **data)
+
+
+def codes(model):
+    weights = tiny.weights(model).items()
+    return {name.removeprefix("base_model.model.").removesuffix(".base_layer"): w for name, w in weights}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "kind"),
+    [
+        ("llama", {"embedding_bits": 4}, Trainer),
+        ("llama", {"train_mode": "scales"}, QATTrainer),
+        ("gpt2", {"symmetric": False}, Trainer),
+        ("qwen3_moe", {}, Trainer),
+    ],
+)
+def test_the_saved_and_the_merged_model_are_the_trained_one(architecture, settings, kind, prepare, tmp_path):
+    model = adapted(prepare(architecture, **settings), task_type="CAUSAL_LM")
+    run = trainer(model, tmp_path, kind, gradient_accumulation_steps=2)
+    run.train()
+    run.save_model(tmp_path / "saved")
+    trained, logits = codes(model), tiny.logits(model)
+    with model.disable_adapter():
+        bases = codes(model)
+    moved = [name for name in trained if not torch.equal(bases[name], trained[name])]
+    assert len(moved) == sum("embed" not in name and "lm_head" not in name for name in trained)
+
+    model.merge_adapter()
+    model.unmerge_adapter()
+    merged = model.merge_and_unload()
+    torch.testing.assert_close(tiny.logits(merged), logits, atol=1e-5, rtol=0)
+    merged.save_pretrained(tmp_path / "merged")
+    for name in ("saved", "merged"):
+        tiny.assert_same(tiny.weights(load_packed(tmp_path / name)), trained)
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(tiny.logits(loaded), logits, atol=1e-4, rtol=0)
+
+
+def test_the_update_is_the_one_that_peft_computes(prepare):
+    options = {"init_lora_weights": False, "use_rslora": True, "rank_pattern": {"q_proj": 2}}
+    original, ours = adapted(tiny.build("llama"), **options), adapted(prepare(bits=8), **options)
+    layer = ours.base_model.model.model.layers[0].self_attn.q_proj.base_layer
+    expected = original.merge_and_unload().model.layers[0].self_attn.q_proj.weight
+    torch.testing.assert_close(layer.float_weight(), expected, atol=0.01, rtol=0)
+    assert (layer.matrix - expected).abs().max() > 0.3
+
+
+def test_checkpoints_bring_their_base(prepare, tmp_path):
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+    unbroken = adapted(prepare(), task_type="CAUSAL_LM")
+    trainer(unbroken, tmp_path, **options).train()
+    resumed = adapted(prepare(), task_type="CAUSAL_LM")
+    trainer(resumed, tmp_path / "again", **options).train(str(tmp_path / "checkpoint-1"))
+    tiny.assert_same(codes(resumed), codes(unbroken))
+    reopened = peft.PeftModel.from_pretrained(prepare(), tmp_path / "checkpoint-3")
+    tiny.assert_same(codes(reopened), codes(unbroken))
+
+    with pytest.raises((OSError, ValueError, TypeError)):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-3")
+    (tmp_path / "checkpoint-1" / "model.safetensors").unlink()
+    with pytest.raises(QATError, match="base of its adapter"):
+        trainer(adapted(prepare()), tmp_path / "again").train(str(tmp_path / "checkpoint-1"))
+
+
+def test_a_head_that_peft_trains_in_full_is_saved(source, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        source("bert"), quantization_config=QATConfig()
+    )
+    model = tiny.disturb(adapted(model, task_type="SEQ_CLS"))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(tiny.logits(load_packed(tmp_path)), tiny.logits(model), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(use_dora=True),
+        peft.LoraConfig(init_lora_weights="pissa"),
+        peft.IA3Config(),
+        peft.AdaLoraConfig(total_step=10),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+)
+def test_inexact_methods_are_refused(config, prepare):
+    with pytest.raises(QATError, match='train_mode="lora"'):
+        peft.get_peft_model(prepare(), config)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "options", "message"),
+    [
+        ("llama", {"train_mode": "lora"}, {}, "of its own"),
+        ("llama", {}, {"r": 300}, "rank 300"),
+        ("llama", {}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}, "modules_to_not_convert"),
+        ("llama", {"embedding_bits": 4}, {"target_modules": ["lm_head"]}, "shares its grid"),
+        ("gpt_oss", {}, {"target_parameters": ["mlp.experts.down_proj"]}, "each expert has Linear"),
+    ],
+)
+def test_other_conflicts_are_named(architecture, settings, options, message, prepare):
+    with pytest.raises(QATError, match=message):
+        adapted(prepare(architecture, **settings), **options)
+
+
+def test_dropout_is_said_to_have_no_effect(prepare, caplog):
+    adapted(prepare(), lora_dropout=0.1)
+    assert "lora_dropout has no effect" in caplog.text
