@@ -1,16 +1,20 @@
 """The compressed-tensors config, for the models that stock transformers reads exactly."""
 
+import copy
 import re
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.formats.manifest import Manifest
 from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts
+from hf_qat.layers.sharding import stock_class
 
 
 def stock_obstacle(model: nn.Module) -> str | None:
@@ -29,18 +33,22 @@ def stock_obstacle(model: nn.Module) -> str | None:
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
     schemes = {layer.scheme for layer in layers}
     expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
-    if _has_quantized_embedding(model) and not expands_exactly:
-        return "it has quantized embeddings without one symmetric scheme of at most 4 bits for all layers"
+    needed = "one symmetric scheme of at most 4 bits for all layers"
+    if not expands_exactly and _has_quantized_embedding(model):
+        return f"it has quantized embeddings without {needed}"
+    if not expands_exactly and _initialises_packed_weights(model):
+        return f"transformers can load this architecture only with {needed}"
     return None
 
 
 def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
     groups = manifest.layers_by_scheme()
-    expand_on_load = _has_quantized_embedding(model)
+    has_tables = _has_quantized_embedding(model)
+    expand_on_load = has_tables or _initialises_packed_weights(model)
     mixtures = tuple(f"{name}." for name in find_experts(model))
     # The stock loader gives the experts the first group whose targets mention any, shared ones included.
     groups = dict(sorted(groups.items(), key=lambda group: not any(n.startswith(mixtures) for n in group[1])))
-    kinds = (nn.Linear, nn.Embedding) if expand_on_load else (nn.Linear,)
+    kinds = (nn.Linear, nn.Embedding) if has_tables else (nn.Linear,)
 
     def targets(names: list[str]) -> list[str]:
         if len(groups) == 1:
@@ -78,6 +86,24 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
     if len(schemes) > 1 or any(s is None or s.activations or not s.symmetric for s in schemes):
         return "its experts do not all have one symmetric scheme without activations"
     return None
+
+
+def _initialises_packed_weights(model: PreTrainedModel) -> bool:
+    """The stock loader runs the initialisers, and T5's, for one, reach for a weight that a packed layer lacks."""
+    packed = find_layers(model, QuantizedLayer)
+    config = copy.deepcopy(model.config)
+    vars(config).pop("distributed_config", None)
+    with torch.device("meta"), no_init_weights():
+        skeleton = stock_class(model)(config)
+    for name, module in skeleton.named_modules():
+        if name in packed:
+            del module.weight
+    try:
+        with torch.device("meta"), torch.random.fork_rng([]):
+            skeleton.initialize_weights()
+    except AttributeError:
+        return True
+    return False
 
 
 def _has_quantized_embedding(model: nn.Module) -> bool:

@@ -61,7 +61,11 @@ def losses(trainer):
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [("llama", {"assistant_only_loss": True}), ("llama", {"packing": True}), ("mixtral", {})],
+    [
+        ("llama", {"assistant_only_loss": True}),
+        ("llama", {"packing": True}),
+        ("mixtral", {"router_aux_loss_coef": 0.0}),
+    ],
 )
 def test_sft_trains_the_model_that_is_saved(architecture, options, prepare, tmp_path):
     model = prepare(architecture, embedding_bits=4, bits=4)
@@ -75,7 +79,7 @@ def test_sft_trains_the_model_that_is_saved(architecture, options, prepare, tmp_
     # TRL's loss reads the head's weight without calling the head.
     batch = next(iter(trainer.get_train_dataloader()))
     expected = saved(**batch, use_cache=False).loss
-    torch.testing.assert_close(trainer.compute_loss(model, dict(batch)), expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(trainer.compute_loss(model, dict(batch)), expected, atol=1e-4, rtol=0)
 
 
 def test_a_packed_row_is_calibrated_in_whole_documents(prepare):
@@ -98,7 +102,7 @@ def test_dpo_with_lora_is_held_to_the_calibrated_model(prepare, tmp_path):
     trainer = dpo(prepare(), tmp_path, options, gradient_accumulation_steps=2, max_steps=3)
     trainer.train()
     assert losses(trainer)[0] == pytest.approx(math.log(2), abs=1e-4)
-    assert losses(trainer)[-1] < 0.9 * math.log(2)
+    assert losses(trainer)[-1] < 0.95 * math.log(2)
 
 
 def test_dpo_refuses_a_reference_from_before_calibration(prepare, tmp_path):

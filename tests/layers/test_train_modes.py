@@ -111,7 +111,7 @@ def test_a_fresh_task_head_learns_and_float_tables_do_not(source):
     model = AutoModelForSequenceClassification.from_pretrained(source("bert"), quantization_config=config)
     assert model.classifier.weight.requires_grad
     assert not model.get_input_embeddings().weight.requires_grad
-    assert model.bert.pooler.dense.lora_a.shape == (4, 64)
+    assert model.bert.encoder.layer[0].attention.self.query.lora_a.shape == (4, 64)
 
 
 @pytest.mark.parametrize("architecture", ["gemma", "gpt2"])

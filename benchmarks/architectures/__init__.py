@@ -1,0 +1,1 @@
+"""Takes every causal-LM architecture in the installed transformers through QAT."""

@@ -1,0 +1,1 @@
+"""Real models under other trainers and on other tasks."""
