@@ -89,7 +89,7 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
 
 
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:
-    """The stock loader runs the initialisers, and T5's, for one, reach for a weight that a packed layer lacks."""
+    """The stock loader runs the initialisers, and some reach for a weight that a packed layer lacks."""
     packed = find_layers(model, QuantizedLayer)
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)

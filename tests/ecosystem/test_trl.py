@@ -110,22 +110,27 @@ def test_dpo_refuses_a_reference_from_before_calibration(prepare, tmp_path):
         dpo(prepare(), tmp_path, precompute_ref_log_probs=True).train()
 
 
-def train_on_ranks(name, folder, is_sharded, settings):
+def train_on_ranks(cases, folder):
+    """One pair of processes for all runs, since each has to import TRL."""
     from transformers.distributed import DistributedConfig
 
-    options = {"distributed_config": DistributedConfig(fsdp_size=2)} if is_sharded else {}
-    model = AutoModelForCausalLM.from_pretrained(name, quantization_config=QATConfig(**settings), **options)
-    trainer = sft(model, folder, max_grad_norm=0, ddp_find_unused_parameters=False)
-    trainer.train()
-    trainer.save_model(folder)
-    return losses(trainer)
+    history = {}
+    for case, (name, settings) in cases.items():
+        for kind, options in ("sharded", {"distributed_config": DistributedConfig(fsdp_size=2)}), ("ddp", {}):
+            config = QATConfig(**settings)
+            model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config, **options)
+            trainer = sft(model, folder / case / kind, max_grad_norm=0, ddp_find_unused_parameters=False)
+            trainer.train()
+            trainer.save_model()
+            history[case, kind] = losses(trainer)
+    return history
 
 
-@pytest.mark.parametrize(("architecture", "settings"), [("llama", {"embedding_bits": 4}), ("qwen3_moe", {})])
-def test_sft_under_fsdp2_equals_data_parallelism(architecture, settings, source, tmp_path):
-    runs = {tmp_path / "sharded": True, tmp_path / "plain": False}
-    sharded, plain = (
-        processes.run(2, train_on_ranks, source(architecture), *run, settings) for run in runs.items()
-    )
-    assert sharded[0] == pytest.approx(plain[0], abs=1e-3)
-    assert tiny.kl(*map(load_packed, runs)) < 1e-3
+def test_sft_under_fsdp2_equals_data_parallelism(source, tmp_path):
+    # With so many experts, some get no token on one rank.
+    mixture = source("qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)
+    cases = {"dense": (source(num_hidden_layers=1), {"embedding_bits": 4}), "mixture": (mixture, {})}
+    history = processes.run(2, train_on_ranks, cases, tmp_path)[0]
+    for case in cases:
+        assert history[case, "sharded"] == pytest.approx(history[case, "ddp"], abs=1e-3)
+        assert tiny.kl(load_packed(tmp_path / case / "sharded"), load_packed(tmp_path / case / "ddp")) < 1e-3
