@@ -58,7 +58,10 @@ class Reference:
 
     @torch.no_grad()
     def _compare(self, features: Tensor, head: Head) -> Scores:
-        from hf_qat.metrics import KL, Perplexity, Top1Agreement  # `evaluate` takes seconds to import
+        # `evaluate` takes seconds to import.
+        from hf_qat.evaluation.metrics.kl import KL
+        from hf_qat.evaluation.metrics.perplexity import Perplexity
+        from hf_qat.evaluation.metrics.top1_agreement import Top1Agreement
 
         kl, perplexity, agreement = KL(), Perplexity(), Top1Agreement()
         is_own, size = head is self.head, head.tokens_per_chunk(features)

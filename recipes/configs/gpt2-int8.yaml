@@ -2,4 +2,4 @@
 # after training on its validation split. `make phases` passes both files.
 model_name_or_path: outputs/gpt2-baseline
 output_dir: outputs/gpt2-int8
-train_tokens: 4096
+train_tokens: 6144
