@@ -12,7 +12,7 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import require_manifest
 from hf_qat.kernels.device import default_device, fastest_dtype
 from hf_qat.layers.plan import Plan
-from hf_qat.recipe.layout import ONE_PROCESS, Layout
+from hf_qat.recipe.layout import ONE_PROCESS, PATIENCE_SECONDS, Layout
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.plugin import check_arguments
 
@@ -75,10 +75,11 @@ def training_arguments(
     for name in given:
         if name.startswith("hub_") and not given.get("push_to_hub"):
             raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
+    if given.get("save_only_model"):
+        raise QATError("--save_only_model would leave checkpoints that cannot resume exactly: drop it.")
+    ours = {"push_to_hub": False, "save_total_limit": None}  # the recipe does these itself
     try:
-        arguments = TrainingArguments(
-            **{**_defaults(settings, row_length, layout), **given, "push_to_hub": False}
-        )
+        arguments = TrainingArguments(**{**_defaults(settings, row_length, layout), **given, **ours})
         Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))
     except (ValueError, ImportError) as error:
         raise QATError(f"The training flags cannot work ({first_line(error)}): change them.") from error
@@ -141,7 +142,7 @@ def _defaults(settings: Settings, row_length: int, layout: Layout) -> dict[str, 
     given = settings.training.keys()
     device = torch.device("cpu") if settings.training.get("use_cpu") else default_device()
     rows = max(1, (1024 if device.type == "cpu" else 4096) // row_length)
-    saves = given & {"save_steps", "save_total_limit", "save_only_model", "load_best_model_at_end"}
+    saves = given & {"save_steps", "save_total_limit", "load_best_model_at_end"}
     evaluates = given & {"eval_steps", "load_best_model_at_end"}
     defaults = {
         **_DEFAULTS[settings.options.objective],
@@ -153,7 +154,7 @@ def _defaults(settings: Settings, row_length: int, layout: Layout) -> dict[str, 
         "eval_strategy": "steps" if evaluates else "no",
         "logging_nan_inf_filter": False,
         "ddp_find_unused_parameters": False,
-        "ddp_timeout": 7200,  # the others wait while the first rank saves
+        "ddp_timeout": PATIENCE_SECONDS,
         "prediction_loss_only": True,
         "remove_unused_columns": False,
         "use_cpu": device.type == "cpu",

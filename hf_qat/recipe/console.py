@@ -13,7 +13,8 @@ from hf_qat.recipe.stopping import Stopped
 
 _OUT_OF_MEMORY = (
     "error: The device ran out of memory: lower --per_device_train_batch_size, add --gradient_checkpointing "
-    "or use --train_mode lora (see `hf-qat plan`). Checkpoints that were written can be resumed."
+    "or use --train_mode lora (see `hf-qat plan`). The first two keep the calibration, and "
+    "--resume_from_checkpoint goes on from a checkpoint."
 )
 
 

@@ -1,5 +1,6 @@
 """What a finished run leaves beside its model, and what it says at the end."""
 
+import shutil
 from pathlib import Path
 
 from hf_qat.errors import GateMissed
@@ -27,6 +28,8 @@ def gates_of(options: RecipeOptions, result: Result) -> list[Gate]:
 def write_exports(folder: Path, targets: list[str]) -> list[str]:
     """Returns their names. vLLM needs none."""
     names = {target: _EXPORT_NAMES[target] for target in targets if target in EXPORTS}
+    for draft in folder.glob(".exporting-*"):  # of a run that was killed
+        shutil.rmtree(draft)
     for target, name in names.items():
         export(str(folder), target, folder / name)
     return list(names.values())

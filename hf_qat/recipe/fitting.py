@@ -113,7 +113,7 @@ class Fit:
 
     def disk(self, setup: Setup) -> Disk:
         """The best stage lies beside the one being scored, and checkpoints beside the calibrated blocks."""
-        checkpoints = 2 + (self._arguments.save_total_limit or 0)
+        checkpoints = 2 + (self._settings.training.get("save_total_limit") or 0)
         blocks = (3 if self._layout.is_split else 1) * self.footprint.model_bytes(setup)
         output = 2 * self.weight_bytes + blocks + checkpoints * self.footprint.checkpoint_bytes(setup)
         return Disk(output, self.footprint.cache_bytes())

@@ -26,7 +26,7 @@ from hf_qat.recipe.setting_up import Preparation
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.stages import Stages, load_saved
 from hf_qat.recipe.stopping import Signals
-from hf_qat.recipe.supervisor import Diverged, Supervisor
+from hf_qat.recipe.supervisor import Diverged, Supervisor, writing_checkpoints
 from hf_qat.reporting.run import Run, Sample
 from hf_qat.training.parallel.splitting import Outline
 from hf_qat.training.plugin import compute_dtype
@@ -102,6 +102,7 @@ class BaseJob:
         run = Run.from_dict(record)
         if (gates := delivery.gates_of(self.settings.options, run.result)) != run.gates:
             delivery.describe(self._output.path, run := replace(run, gates=gates))
+            self._output.amend({**record, **run.to_dict()})
         delivery.announce(self._output.path, run)
         repository = self._prepared.repository
         delivery.require_gates(run, repository is not None)
@@ -111,16 +112,15 @@ class BaseJob:
             print(f"Pushed to {repository.name}")
 
     def _supervisor(self) -> Supervisor:
-        is_timed = self.settings.training.get("save_strategy") != "no"
         starting_loss = math.inf if self._stages.kept is None else self._stages.of_kept("loss")
-        return Supervisor(self._output, self._signals, starting_loss, is_timed)
+        return Supervisor(self._output, self._signals, starting_loss, self.settings.training)
 
     def _run(self, trainer: Any, supervisor: Supervisor) -> PreTrainedModel | None:
         """The trained model. If the loss ran away, that of the last good checkpoint, if there is one."""
         trainer.supervisor, is_sound = supervisor, True
         try:
-            with self._signals.deferred():
-                trainer.train(self._arguments.resume_from_checkpoint or supervisor.checkpoint())
+            with self._signals.deferred(), writing_checkpoints(self._output.path):
+                trainer.go_on_from(supervisor.checkpoint())
         except Diverged as error:
             # A step's loss is that of the weights from the step before.
             good = supervisor.checkpoint(before=error.step - 1)
@@ -144,6 +144,7 @@ class BaseJob:
         options, progress, kept = self.settings.options, self._output.progress, str(self._stages.kept)
         folder, results = self._stages.folder(kept), self._stages.results
         ours = dict(self._samples(load_saved(folder, self._arguments.device)))
+        gc.collect()  # Windows does not move a file that is mapped
         run = Run(
             source=self._prepared.source.name,
             objective=options.objective,

@@ -2,14 +2,20 @@
 
 import os
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from itertools import pairwise
 
+import torch
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.kernels.device import default_device
 from hf_qat.recipe.launcher import processes_asked_for
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.parallel.splitting import stage_bounds
+
+PATIENCE_SECONDS = 7200
+"""The others wait while the first rank saves or scores."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,19 @@ def take_layout(settings: Settings, processes: int | None = None) -> tuple[Layou
                 "--multi_gpu, or with recipes/accelerate/cpu.yaml."
             )
     training = dict(settings.training)
-    wants_fsdp = [training.pop("fsdp", None), os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"]
+    flag = str(training.pop("fsdp", False)).lower()
+    if flag not in ("true", "yes", "full_shard", "false", "no"):
+        raise QATError(f"--fsdp {flag} is not a choice that the recipe has: use true or false.")
+    wants_fsdp = [flag not in ("false", "no"), os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"]
     if "fsdp_config" in training:
         raise QATError("--fsdp_config has no effect in the recipe, which shards block by block: drop it.")
     layout = Layout(processes, settings.options.pipeline_stages, any(wants_fsdp) and processes > 1)
     return layout, replace(settings, training=training)
+
+
+def connect_cpus(settings: Settings, layout: Layout) -> None:
+    """`TrainingArguments` would do so too, but without its timeout."""
+    is_on_cpus = settings.training.get("use_cpu") or default_device().type == "cpu"
+    if is_on_cpus and layout.processes > 1 and not torch.distributed.is_initialized():
+        patience = timedelta(seconds=settings.training.get("ddp_timeout", PATIENCE_SECONDS))
+        torch.distributed.init_process_group(settings.training.get("ddp_backend") or "gloo", timeout=patience)

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,17 @@ _WORK_NAME = ".unfinished"
 _LOCK_NAME = ".lock"
 
 
+@dataclass(frozen=True)
+class Identity:
+    """Digests of what a run depends on, by which it knows its own earlier work."""
+
+    inputs: str
+    """The settings, the models and the data. A finished run with the same ones is not repeated."""
+    calibration: str
+    """All that bears on the stages before training."""
+    training: str
+
+
 class OutputFolder:
     """Every rank makes the same calls, and the first one does the writing."""
 
@@ -29,16 +41,19 @@ class OutputFolder:
         self.path, self._command = Path(path), json.loads(json.dumps(command))
         self.work = self.path / _WORK_NAME
         self._lock = FileLock(self.path / _LOCK_NAME, timeout=0)
-        self._records = ranks.first_does(lambda: self._look(inputs, overwrite))
+        self._overwrite = overwrite
+        self._records = ranks.first_does(lambda: self._look(inputs))
         self.progress: dict[str, Any] = {}
 
-    def earlier(self, key: str) -> Any:
-        """What an earlier run of the same command noted, whether it finished or not."""
-        return next((record.get(key) for record in self._records if record), None)
+    def earlier(self, key: str, machine: str) -> Any:
+        """What the same command chose before: on a machine like this one, or in a run that finished."""
+        unfinished, finished = self._records
+        record = unfinished if unfinished and unfinished.get("machine") == machine else finished
+        return record and record.get(key)
 
-    def open(self, fingerprint: str, **chosen: Any) -> dict[str, Any] | None:
+    def open(self, identity: Identity, **chosen: Any) -> dict[str, Any] | None:
         """Takes up the progress of the same run. Returns its record instead if it has finished."""
-        self.progress, finished = ranks.first_does(lambda: self._open(fingerprint, chosen))
+        self.progress, finished = ranks.first_does(lambda: self._open(identity, chosen))
         if not all(ranks.gathered(finished is not None or self.work.is_dir())):
             raise QATError(f"Not every process sees {self.path}: choose an --output_dir on a shared disk.")
         return finished
@@ -63,7 +78,7 @@ class OutputFolder:
         """On the first rank alone. Until the record is in place, a run that is killed can still resume."""
         stale = set((_read(self.path) or {}).get("exports", [])) - set(results["exports"])
         files = sorted(file.name for file in model_folder.iterdir())
-        kept = {key: self.progress[key] for key in ("command", "fingerprint", "setup", "tokens")}
+        kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
         record = {**kept, **results, "files": files}
         with writing_to(self.path):
             outgoing = self.work / "outgoing"
@@ -75,10 +90,14 @@ class OutputFolder:
                     shutil.rmtree(file) if file.is_dir() else file.unlink()
             move_model(outgoing, self.path)
             _write(self.path, record)
-        shutil.rmtree(self.work)
+        shutil.rmtree(self.work, ignore_errors=True)
         return record
 
-    def _look(self, inputs: list[str], overwrite: bool) -> list[dict[str, Any] | None]:
+    def amend(self, record: dict[str, Any]) -> None:
+        """The record of a finished run, on the first rank alone."""
+        _write(self.path, record)
+
+    def _look(self, inputs: list[str]) -> list[dict[str, Any] | None]:
         """The unfinished and the finished record of this command."""
         path = self.path
         if any(path.resolve() == Path(name).resolve() for name in inputs):
@@ -91,14 +110,16 @@ class OutputFolder:
             raise QATError(
                 f"The output folder {path} holds something else: choose a new or empty --output_dir."
             )
-        if finished and finished["command"] != self._command and not overwrite:
+        if finished and finished["command"] != self._command and not self._overwrite:
             raise QATError(
                 f"{path} holds the result of a run with other settings: choose another --output_dir, "
                 "or pass --overwrite_output_dir."
             )
         return [record if record and record["command"] == self._command else None for record in records]
 
-    def _open(self, fingerprint: str, chosen: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def _open(
+        self, identity: Identity, chosen: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
         with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -107,29 +128,55 @@ class OutputFolder:
                 raise QATError(
                     f"Another run is writing to {self.path}: wait for it, or choose another --output_dir."
                 ) from None
-            unfinished, finished = _read(self.work), _read(self.path)
-            if finished and finished.get("fingerprint") == fingerprint and self._holds(finished["files"]):
-                shutil.rmtree(self.work, ignore_errors=True)
+            earlier, finished = _read(self.work) or {}, _read(self.path)
+            if (
+                finished
+                and finished.get("identity", {}).get("inputs") == identity.inputs
+                and self._is_whole(finished)
+            ):
+                if earlier.get("command") in (None, self._command):
+                    shutil.rmtree(self.work, ignore_errors=True)
                 return {}, finished
-            if unfinished and unfinished.get("fingerprint") == fingerprint:
+            if earlier.get("identity") == asdict(identity):
                 logger.info("Going on with the unfinished run in %s.", self.path)
-                return unfinished, None
-            if unfinished:
+                return earlier, None
+            if finished:
                 logger.warning(
-                    "The unfinished run in %s had other settings or inputs: starting anew.", self.path
+                    "The model in %s has other inputs, and is replaced when this run ends.", self.path
                 )
-            # The record is replaced and never removed: it is what marks the folder as ours.
-            self.work.mkdir(exist_ok=True)
-            _write(self.work, {"command": self._command})
-            for file in self.work.iterdir():
-                if file.name != RECORD_NAME:
-                    shutil.rmtree(file) if file.is_dir() else file.unlink()
-            progress = {"command": self._command, "fingerprint": fingerprint, **chosen}
+            progress = {"command": self._command, "identity": asdict(identity), **chosen}
+            progress |= self._salvage(earlier, identity)
             _write(self.work, progress)
         return progress, None
 
-    def _holds(self, names: list[str]) -> bool:
-        return all((self.path / name).exists() for name in names)
+    def _salvage(self, earlier: dict[str, Any], identity: Identity) -> dict[str, Any]:
+        """What can be kept of another unfinished run. The rest is removed."""
+        timed = [step for step, is_wanted in earlier.get("checkpoints", []) if not is_wanted]
+        orphans = {"orphans": [*earlier.get("orphans", []), *timed]}
+        stages = earlier.get("stages", {})
+        if earlier.get("identity", {}).get("calibration") == identity.calibration and "trained" not in stages:
+            logger.info("Only the training has changed, so the stages before it are kept.")
+            return orphans | {
+                key: earlier[key] for key in ("stages", "samples", "overrides") if key in earlier
+            }
+        if (self.work / "calibrated").exists() and not self._overwrite:
+            raise QATError(
+                f"{self.path} holds an unfinished run with other settings, inputs or devices: repeat it, "
+                "choose another --output_dir, or pass --overwrite_output_dir."
+            )
+        # The record is replaced and never removed: it is what marks the folder as ours.
+        self.work.mkdir(exist_ok=True)
+        _write(self.work, {"command": self._command, **orphans})
+        for file in self.work.iterdir():
+            if file.name != RECORD_NAME:
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
+        return orphans
+
+    def _is_whole(self, record: dict[str, Any]) -> bool:
+        """Users may well remove or rewrite the card and the report."""
+        return all(
+            (self.path / name).exists() for name in record["files"] if not name.endswith((".md", ".html"))
+        )
 
 
 def nearest_existing(path: Path) -> Path:
@@ -145,7 +192,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:
-    draft = (folder if folder.name == _WORK_NAME else folder / _WORK_NAME) / f"{RECORD_NAME}.partial"
+    draft = folder / f".{RECORD_NAME}.partial"
     with writing_to(folder):
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         draft.replace(folder / RECORD_NAME)

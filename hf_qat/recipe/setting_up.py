@@ -19,10 +19,10 @@ from hf_qat.recipe.budget import training_tokens
 from hf_qat.recipe.corpus import Corpus, evaluation_rows
 from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.launcher import undo_launchers_thread_limit
-from hf_qat.recipe.layout import take_layout
+from hf_qat.recipe.layout import connect_cpus, take_layout
 from hf_qat.recipe.memory import Setup
 from hf_qat.recipe.models import identity_of, load_teacher
-from hf_qat.recipe.output import OutputFolder
+from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.source import Source, open_source
 from hf_qat.training.plugin import compute_dtype
@@ -42,19 +42,23 @@ class Preparation:
         with silenced():  # loading gives the warnings
             for target in settings.quantization.target if plan else ():
                 check_target(target, self.source.skeleton, plan.schemes if plan else {})
+        if options.max_size and "gptq" in settings.quantization.target:
+            raise QATError("--max_size mixes bit widths, and GPTQ holds only one: drop one of the two.")
         check_checkpoint(settings, None if self.layout.is_split else plan)
 
+        connect_cpus(settings, self.layout)
         fit = Fit(settings, self.source.skeleton, self.layout, is_float)
         names = [self.source.name, self.teacher.name]
         folder = settings.training["output_dir"]
         self.output = OutputFolder(folder, settings.deciding(), names, options.overwrite_output_dir)
+        self._machine = f"{self.layout} on {fit.device.type}"
         self._setup = ranks.first_does(lambda: self._choose_setup(fit))
         self.settings = fit.settings_for(self._setup)
         self.arguments = training_arguments(self.settings, self.length, self.layout)
         if self.arguments.device.type == "cpu":
             undo_launchers_thread_limit()
 
-        self._tokens = self.output.earlier("tokens") or ranks.first_does(self._budget)
+        self._tokens = self.output.earlier("tokens", self._machine) or ranks.first_does(self._budget)
         seed = self.arguments.seed if self.arguments.data_seed is None else self.arguments.data_seed
         self.corpus = Corpus(options, self.source.tokenizer, self.length, self._tokens, seed)
         if self.corpus.training_rows < self.layout.processes:
@@ -73,10 +77,17 @@ class Preparation:
         identities = ranks.first_does(lambda: {name: identity_of(each) for name, each in sources.items()})
         self.teacher_identity = identities[self.teacher.name]
         scored = None if self.eval_rows is None else self.eval_rows.tolist()
-        machine = (self.layout, self.arguments.device.type, compute_dtype(self.arguments), self._setup)
-        deciding = (version("hf-qat"), sorted(self.settings.deciding().items()), identities, machine)
-        fingerprint = hashlib.sha256(repr((deciding, self.corpus.fingerprint, scored)).encode()).hexdigest()
-        return self.output.open(fingerprint, setup=asdict(self._setup), tokens=self._tokens)
+        settings, common = (
+            sorted(self.settings.deciding().items()),
+            (identities, self.corpus.fingerprint, scored),
+        )
+        machine = (version("hf-qat"), self._machine, compute_dtype(self.arguments), self._setup.train_mode)
+        before_training = [(name, value) for name, value in settings if name not in self.settings.training]
+        described = [(common, settings), (common, before_training, machine), (machine, self._setup)]
+        identity = Identity(*(hashlib.sha256(repr(each).encode()).hexdigest() for each in described))
+        return self.output.open(
+            identity, setup=asdict(self._setup), tokens=self._tokens, machine=self._machine
+        )
 
     def announce(self) -> None:
         self.corpus.announce()
@@ -89,7 +100,7 @@ class Preparation:
         logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
 
     def _choose_setup(self, fit: Fit) -> Setup:
-        if (earlier := self.output.earlier("setup")) and fit.allows(Setup(**earlier)):
+        if (earlier := self.output.earlier("setup", self._machine)) and fit.allows(Setup(**earlier)):
             return Setup(**earlier)
         setup = fit.choose()
         fit.require_disk(setup)

@@ -18,6 +18,7 @@ _NOT_DECIDING = (
     "push_to_hub",
     "resume_from_checkpoint",
     "hub_",
+    *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout", "dataloader_"),
 )
 _PATHS = ("model_name_or_path", "teacher", "train_file", "dataset_name")
 

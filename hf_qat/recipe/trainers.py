@@ -1,5 +1,6 @@
 """The trainer for each layout, behind one interface."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from hf_qat.data.cache import Rows
 from hf_qat.formats.blocks import BlockFiles
@@ -29,6 +30,22 @@ class _Supervised(Trainer):
         loss = super().training_step(*args, **kwargs)
         self.supervisor.add_loss(float(loss))
         return loss
+
+    def go_on_from(self, checkpoint: str | None) -> None:
+        """Trainer would take one more step from a checkpoint of its last one."""
+        if checkpoint is not None and not self.args.load_best_model_at_end:
+            state = TrainerState.load_from_json(str(Path(checkpoint, "trainer_state.json")))
+            if state.global_step == (self.args.max_steps if self.args.max_steps > 0 else self._steps()):
+                self.state = state
+                return self.restore(checkpoint)
+        self.train(checkpoint)
+
+    def restore(self, checkpoint: str) -> None:
+        raise NotImplementedError
+
+    def _steps(self) -> int:
+        per_epoch = math.ceil(len(self.get_train_dataloader()) / self.args.gradient_accumulation_steps)
+        return math.ceil(self.args.num_train_epochs * per_epoch)
 
     def release(self, files: BlockFiles) -> PreTrainedModel:
         self.accelerator.free_memory()
@@ -79,9 +96,9 @@ class SplitTrainer(TrainerCallback):
     def state(self) -> Any:
         return self.loop.state
 
-    def train(self, resume_from_checkpoint: str | None) -> None:
+    def go_on_from(self, checkpoint: str | None) -> None:
         with without_dropout(self.loop.model) if self._distils else nullcontext():
-            self.loop.train(resume_from_checkpoint)
+            self.loop.train(checkpoint)
 
     def on_step_end(self, *args: Any, **context: Any) -> None:
         self.supervisor.add_loss(self.loop.loss)

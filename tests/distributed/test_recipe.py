@@ -152,6 +152,7 @@ def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(layout, architecture,
         (2, "--pipeline_stages 2 --gradient_accumulation_steps 1", "a micro-batch for each stage"),
         (2, "--fsdp true --optim adafactor", "cannot be sharded"),
         (2, "--fsdp true --eval_steps 2", "has no effect"),
+        (2, "--fsdp offload", "use true or false"),
         (2, "--deepspeed zero.json", "FSDP2"),
     ],
 )

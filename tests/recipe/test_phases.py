@@ -87,6 +87,7 @@ def test_a_missed_gate_keeps_the_model_and_fails(recipe, source, tmp_path, capsy
     recipe("int4", source(), "--max_kl", 1)
     assert (tmp_path / "int4/model.safetensors").stat().st_mtime_ns == written
     assert "max_kl missed" not in (tmp_path / "int4/report.html").read_text()
+    assert json.loads((tmp_path / "int4/run.json").read_text())["gates"][0]["passed"]
 
 
 def test_the_baseline_keeps_the_sources_dtype_and_refuses_a_grid(recipe, source, capsys):

@@ -1,5 +1,7 @@
 """A run that is killed, stopped, starved of disk or led astray loses nothing."""
 
+import contextlib
+import io
 import json
 import os
 import random
@@ -131,6 +133,34 @@ def test_a_runaway_loss_goes_back_to_the_last_good_checkpoint(
     tiny.assert_same(tiny.logits(load_packed(tmp_path)), tiny.logits(load_packed(tmp_path / "checkpoint-4")))
 
 
+def test_other_flags_keep_what_they_can_and_destroy_nothing(
+    source, tmp_path, during_training, monkeypatch, capsys
+):
+    during_training(lambda step, model: step == 2 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(flags(source, tmp_path))
+    with pytest.raises(SystemExit):
+        train(flags(source, tmp_path, "--bits", 3))
+    assert "holds an unfinished run" in capsys.readouterr().err
+
+    during_training(lambda step, model: None)
+    monkeypatch.setattr(calibrate, "_calibrate_block", None)
+    train(flags(source, tmp_path, "--learning_rate", 1e-6, "--save_steps", 2, "--save_total_limit", 1))
+    assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-8"]
+
+
+def test_a_checkpoint_of_the_last_step_is_not_trained_further(source, tmp_path, during_training):
+    steps = []
+    during_training(
+        lambda step, model: steps.append(step) or (step == 2 and signal.raise_signal(signal.SIGTERM))
+    )
+    words = flags(source, tmp_path, "--max_steps", 3)
+    with pytest.raises(SystemExit):
+        train(words)
+    train(words)
+    assert steps == [0, 1, 2] and outcome(tmp_path)[1][-1]["stage"] == "trained"
+
+
 def test_two_runs_cannot_share_a_folder(source, tmp_path, capsys):
     with Job(parse_settings(flags(source, tmp_path))), pytest.raises(SystemExit):
         train(flags(source, tmp_path))
@@ -152,12 +182,15 @@ def fill_the_disk(words):
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     model = AutoModelForCausalLM.from_pretrained(words[1], quantization_config=QATConfig(bits=3))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
     for folder in (words[3], f"{words[3]}/checkpoint-2"):
         with pytest.raises(QATError, match="make room"):
             model.save_pretrained(folder)
-    with pytest.raises(SystemExit) as ending:
-        train([*words, "--bits=3", "--overwrite_output_dir"])
+    # Now there is room for the model, but not for the optimizer's state, which is twice as large.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, resource.RLIM_INFINITY))
+    with pytest.raises(SystemExit) as ending, contextlib.redirect_stderr(io.StringIO()) as messages:
+        train([*words, "--save_steps=1", "--overwrite_output_dir"])
+    assert "A checkpoint cannot be written" in messages.getvalue()
     return ending.value.code
 
 

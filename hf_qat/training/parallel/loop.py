@@ -21,7 +21,7 @@ from transformers.trainer_callback import (
     TrainerControl,
     TrainerState,
 )
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
 from hf_qat.data.examples import IGNORED_LABEL
@@ -84,7 +84,7 @@ class ParallelLoop:
         control, losses = events.on_train_begin(args, state, TrainerControl()), []
         for indices in islice(self._indices(), state.global_step, self._steps):
             control = events.on_step_begin(args, state, control)
-            rate, norm = self._scheduler.get_last_lr()[0], self._update(indices, control)
+            rate, norm = float(self._scheduler.get_last_lr()[0]), self._update(indices, control)
             losses.append(self.loss)
             state.global_step += 1
             state.epoch = state.global_step / self._steps_per_epoch
@@ -142,5 +142,3 @@ class ParallelLoop:
     def _save(self) -> None:
         folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         self._shards.write(folder, self.state)
-        if ranks.is_first():
-            rotate_checkpoints(self.args.output_dir, self.args.save_total_limit, use_mtime=True)
