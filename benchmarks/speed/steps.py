@@ -95,5 +95,5 @@ def _make_step(kind: str) -> Callable[[], None]:
 def _prepare_with_torchao(model: nn.Module) -> None:
     from torchao.quantization import qat, quantize_
 
-    grid = qat.IntxFakeQuantizeConfig(torch.int4, group_size=64, is_symmetric=True)
+    grid = qat.IntxFakeQuantizeConfig(vars(torch)["int4"], group_size=64, is_symmetric=True)
     quantize_(model.get_submodule("model"), qat.QATConfig(weight_config=grid, step="prepare"))

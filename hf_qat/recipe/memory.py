@@ -112,7 +112,7 @@ class Footprint:
         return 1 if self._work.share == 1 else min(1, 2 / self._blocks)
 
     def _preparing(self, setup: Setup) -> float:
-        teacher = 4 * (self._quantized + self._floats - self._in_blocks)
+        teacher: float = 4 * (self._quantized + self._floats - self._in_blocks)
         teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self._work.share
         rows = (self._work.tokens + min(HELD_OUT_TOKENS, self._work.tokens // 4)) // self._work.row_length
         cache = min(rows * self._row_bytes, working_memory(self._work.device))

@@ -67,7 +67,7 @@ class Preparation:
                 "raise --train_tokens, or launch fewer."
             )
         self.eval_rows = evaluation_rows(options, self.source.tokenizer, self.length)
-        self.repository = None
+        self.repository: HubRepository | None = None
         if settings.training.get("push_to_hub"):
             ranks.first_does(self._open_repository)
 

@@ -82,7 +82,7 @@ class Stages:
 
     def _save(self, stage: str, model: PreTrainedModel) -> dict[str, float] | None:
         """Returns the error of each layer."""
-        errors = {}
+        errors: dict[str, float] = {}
         for name, part in [*find_blocks(model).items(), ("", model)]:
             with holding(part):
                 if not all(each.isfinite().all() for each in part.parameters() if not is_hollow(each)):

@@ -74,7 +74,7 @@ class Shards:
 def _like(parameter: Tensor, value: Any) -> Any:
     if not (isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim):
         return value
-    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    layout: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
     return DTensor.from_local(
         value.to(parameter.device), parameter.device_mesh, parameter.placements, **layout
     )

@@ -30,7 +30,7 @@ class _Stage(nn.Module):
         self._earlier, self._later = blocks[:start], blocks[stop:]
         self.compute_dtype = torch.float32
         for block in (*self._earlier, *self._later):
-            block.gradient_checkpointing = False
+            vars(block)["gradient_checkpointing"] = False
 
     def forward(self, received: Tensor, **batch: Tensor) -> Tensor:
         with ExitStack() as stubs, computing_in(self.compute_dtype, received.device):
@@ -62,7 +62,7 @@ class Pipeline:
 
         self._stage = _Stage(objective, outline, start, stop)
         hidden = torch.empty(outline.hidden.shape, device=model.device, requires_grad=True)
-        sent = {
+        sent: dict[str, Any] = {
             "input_args": (micro_batch if self._is_first else hidden,),
             "output_args": (hidden.new_empty(1).requires_grad_() if self._is_last else hidden,),
         }
@@ -72,7 +72,7 @@ class Pipeline:
         self.schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._mean, scale_grads=False)
 
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
-        batch = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+        batch: dict[str, Any] = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
         rows, losses = batch["input_ids"], list[Tensor]()
         self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(rows.device)
         ending: dict[str, Any] = {"target": rows, "losses": losses} if self._is_last else {}
