@@ -30,11 +30,11 @@ _NAMES_SHOWN = 3
 def round_experts(block: Block, experts: SplitExperts) -> None:
     """The caller has put the block's other layers in the state in which the experts should see them."""
     routed = _routed_tokens(block, experts)
-    if not all(ranks.gathered(routed is not None)) or routed is None:
+    if not all(ranks.gathered(routed is not None and len(routed[0]) > 0)) or routed is None:
         experts.calibration_tokens = [0] * len(experts.experts)
         return
     hidden, chosen, weights = routed
-    counts = chosen.flatten().bincount(minlength=len(experts.experts))
+    counts = chosen.flatten().bincount(minlength=len(experts.experts))[: len(experts.experts)]
     ranks.add_up([counts])
     experts.calibration_tokens = counts.tolist()
     wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
@@ -96,8 +96,8 @@ def _routed_tokens(block: Block, experts: SplitExperts) -> list[Tensor] | None:
     seen: list[tuple[Tensor, ...]] = []
 
     def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        hidden, chosen, weights = *args, *kwargs.values()
-        counts = batch.root_weights(hidden)
+        hidden, chosen, weights = experts.routing(*args, **kwargs)
+        counts = batch.root_weights(hidden) * (chosen < len(experts.experts)).any(-1)
         seen.append(tuple(each[counts > 0] for each in (hidden, chosen, weights * counts.unsqueeze(-1))))
         raise StopForward
 

@@ -18,7 +18,7 @@ from hf_qat.calibration.stream import Stream
 from hf_qat.data.sampler import draw
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.paging import is_paged
-from hf_qat.layers.trainable import trainable_layers
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import progress
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -34,9 +34,13 @@ def output_gradients(
     anchor = torch.zeros((), requires_grad=True)
 
     def hand_over(module: Module, gradient: Tensor) -> None:
+        if isinstance(module, TrainableLayer):  # a grouped layer hands its outputs on in groups
+            gradient = gradient.reshape(-1, len(module.matrix))
         take(module, trimmed(gradient))
 
     def watch(module: Module, args: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled():  # as in the indexer of sparse attention
+            return None
         watched = hidden_states(output) + anchor
         watched.register_hook(partial(hand_over, module))
         return watched if isinstance(output, Tensor) else type(output)((watched, *output[1:]))

@@ -1,20 +1,18 @@
 """The compressed-tensors config, for the models that stock transformers reads exactly."""
 
-import copy
 import re
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.formats.manifest import Manifest
 from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts
-from hf_qat.layers.sharding import stock_class
+from hf_qat.layers.sharding import empty_like
 
 
 def stock_obstacle(model: nn.Module) -> str | None:
@@ -91,10 +89,7 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:
     """The stock loader runs the initialisers, and some reach for a weight that a packed layer lacks."""
     packed = find_layers(model, QuantizedLayer)
-    config = copy.deepcopy(model.config)
-    vars(config).pop("distributed_config", None)
-    with torch.device("meta"), no_init_weights():
-        skeleton = stock_class(model)(config)
+    skeleton = empty_like(model)
     for name, module in skeleton.named_modules():
         if name in packed:
             del module.weight

@@ -3,6 +3,7 @@
 Planning, calibration, LoRA, paging and packing then treat those like any other layer.
 """
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,21 +47,35 @@ class SplitExperts(nn.Module):
         """What an expert's last projection receives."""
         stock: Any = self
         parts = [layer(rows) for layer in self.layers(index, 0)]
-        return stock._apply_gate(_join(self, parts, -1)) if stock.has_gate else stock.act_fn(parts[0])
+        if stock.has_gate and hasattr(stock, "_apply_gate"):
+            return stock._apply_gate(_join(self, parts, -1))
+        return stock.act_fn(parts[0]) * parts[1] if stock.has_gate else stock.act_fn(parts[0])
+
+    def routing(self, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, ...]:
+        """The tokens, their experts and the weights of those. The index after the last expert's is none."""
+        hidden, *choices = *args, *kwargs.values()
+        if choices:
+            return hidden, *choices
+        # Llama 4 gives every expert a copy of all tokens, with zeros for those that have not chosen it.
+        count = len(self.experts)
+        owners = torch.arange(count, device=hidden.device).repeat_interleave(len(hidden) // count)
+        return hidden, owners.where(hidden.any(-1), count).unsqueeze(-1), hidden.new_ones(len(hidden), 1)
 
     @torch.compiler.disable  # the sizes depend on the data, so every batch would be compiled anew
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        chosen, order = top_k_index.flatten().sort(stable=True)
-        counts = chosen.bincount(minlength=len(self.experts)).tolist()
-        rows = hidden_states[order // top_k_index.shape[-1]].split(counts)
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        hidden_states, top_k_index, top_k_weights = self.routing(*args, **kwargs)
+        chosen, order = top_k_index.flatten().clamp_max(len(self.experts)).sort(stable=True)
+        *counts, unrouted = chosen.bincount(minlength=len(self.experts) + 1).tolist()
+        rows = hidden_states[order[: len(order) - unrouted] // top_k_index.shape[-1]].split(counts)
         parts = [
             self.layers(index, 1)[0](self.activations(index, part))
             for index, part in enumerate(rows)
             if len(part)
         ]
-        outputs = torch.cat(parts) if parts else hidden_states
+        outputs = torch.cat(parts) if parts else hidden_states[:0]
         if getattr(self, "has_post_expert_norm", False):
-            outputs = self._apply_post_expert_norm(outputs, chosen)  # type: ignore[operator]
+            outputs = self._apply_post_expert_norm(outputs, chosen[: len(outputs)])  # type: ignore[operator]
+        outputs = nn.functional.pad(outputs, (0, 0, 0, unrouted)) if unrouted else outputs
         outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
         outputs = outputs.sum(1).to(hidden_states.dtype)
         if torch.is_grad_enabled():  # DDP and FSDP wait for a gradient of every parameter, if only of zeros
@@ -80,11 +95,12 @@ def expert_parts(model: nn.Module) -> set[nn.Module]:
 
 
 def fused_experts(model: nn.Module) -> list[Any]:
-    """The modules that declare their layout through transformers' `use_experts_implementation`."""
+    """The modules whose layout is declared through `use_experts_implementation`, or is like Llama 4's."""
     return [
         module
         for module in model.modules()
-        if "is_transposed" in vars(module) and module._parameters.get("down_proj") is not None
+        if module._parameters.get("down_proj") is not None
+        and ("is_transposed" in vars(module) or _takes_every_token(module))
     ]
 
 
@@ -93,6 +109,8 @@ def split_experts(model: nn.Module) -> None:
     modules = fused_experts(model)
     on_disk = dict(_names_on_disk(model)) if modules else {}
     for module in modules:
+        if "is_transposed" not in vars(module):
+            vars(module).update(has_gate=True, has_bias=False, is_transposed=True, is_concatenated=True)
         usual = {"gate_up_proj": ("gate_proj", "up_proj")} if module.has_gate else {"up_proj": ("up_proj",)}
         is_plain = module.is_concatenated and not (module.is_transposed or module.has_bias)
         module.fused = tuple(
@@ -121,6 +139,14 @@ def fuse_experts(model: nn.Module) -> None:
             delattr(module, str(index))
         del module.fused, module.experts
         module.__class__ = type(module).__bases__[-1]
+
+
+def _takes_every_token(module: Any) -> bool:
+    shapes = {name: tuple(each.shape) for name, each in module.named_parameters()}
+    if len(shapes["down_proj"]) != 3 or len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    count, inner, outer = shapes.pop("down_proj")
+    return shapes == {"gate_up_proj": (count, outer, 2 * inner)} and hasattr(module, "act_fn")
 
 
 def _split(module: Any, fused: Fused) -> None:

@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError
 from hf_qat.grid import targets
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
-from hf_qat.layers.base import CONVOLUTIONS, STOCK_TYPES, oriented
+from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
 
+_PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
 
 
@@ -65,6 +66,8 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
         is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
         is_convolution = isinstance(modules[owner], CONVOLUTIONS)
         chosen = _conv_options(owner, request) if is_convolution else _options(names, request, is_table)
+        if type(modules[owner]).forward not in _PLAIN_FORWARDS:  # its own code would not round its inputs
+            chosen["activations"] = None
         if any(matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
             left_in_float |= dict.fromkeys(names, NAMED)
         elif chosen["bits"] is None and is_convolution:

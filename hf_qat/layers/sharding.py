@@ -106,11 +106,19 @@ def _plain(name: str) -> str:
     return _WRAPPERS.sub("", name).lstrip(".")
 
 
-def _hollow_copy(model: PreTrainedModel) -> PreTrainedModel:
+def empty_like(model: PreTrainedModel) -> PreTrainedModel:
+    """The stock architecture, on the meta device."""
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = torch.float32  # saving leaves a string there
     with torch.device("meta"):
-        twin = stock_class(model)(config)
+        return stock_class(model)(config)
+
+
+def _hollow_copy(model: PreTrainedModel) -> PreTrainedModel:
+    twin = empty_like(model)
     split_experts(twin)
     copies = {
         id(p): nn.Parameter(hollow(p.shape, p.dtype, model.device), p.requires_grad)
