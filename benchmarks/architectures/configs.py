@@ -12,6 +12,8 @@ _LAYERS = r"(num_hidden|num|n|encoder|decoder|num_encoder|num_decoder)_layers?|d
 _SIZES = {
     r".*vocab.*|codebook_size": VOCABULARY,
     r"(.*_)?(bos|eos|pad|sep|cls|start|end|bo[ia]|eo[ia]|image|video|audio)_token_(id|index)": 0,
+    r"index(er)?_(kv|num)_heads": 1,
+    r"attention_hidden_size": 128,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"mamba_(n_heads|num_heads)|n_mamba_heads": 8,
     r".*(head_dim|d_head|dim_head|head_size|headdim|d_kv|kv_channels)": 16,
@@ -27,6 +29,29 @@ _SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len|n_ctx|context_length": 128,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
+# What these need beyond their names, for the float model to be valid.
+_EXTRAS: dict[str, dict[str, Any]] = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "qwen4_exp_text": {**_INDEXER, "indexer_compress_ratio": 4},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"]},
+    "zamba2": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "mamba", "hybrid"],
+        "attention_head_dim": 32,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
@@ -35,7 +60,9 @@ def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
     for layers, sets_patterns in (2, True), (4, False), (6, False):
         for sets_unset in (False, True):
             with suppress(Exception):
-                yield kind(**_changes(kind(), layers, sets_patterns, sets_unset))
+                yield kind(
+                    **_changes(kind(), layers, sets_patterns, sets_unset) | _EXTRAS.get(model_type, {})
+                )
 
 
 def _changes(config: PreTrainedConfig, layers: int, sets_patterns: bool, sets_unset: bool) -> dict[str, Any]:

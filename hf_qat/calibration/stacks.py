@@ -128,7 +128,12 @@ def _replays(seen: list[tuple[Call, Any, Any]]) -> bool:
     for call, given, output in seen:
         if not (isinstance(given, Tensor) and _same(hidden, given)):
             return False
-        hidden = call(given)
+        try:
+            hidden = call(given)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # the first call has changed its arguments, such as a cache
+            return False
         if not _same(hidden, hidden_states(output)):
             return False
     return True

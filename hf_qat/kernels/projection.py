@@ -20,7 +20,9 @@ def project(
     """`linear(inputs, make_weight(*state), bias)`, all in the dtype of `inputs`."""
     if torch.compiler.is_compiling():  # the compiler chooses for itself what to keep
         return linear(inputs, make_weight(*state), bias)
-    return _Projection.apply(inputs, bias, make_weight, *state)
+    # With more dimensions the function would return a view, which a model could not change in place.
+    outputs = _Projection.apply(inputs.reshape(-1, inputs.shape[-1]), bias, make_weight, *state)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
 def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
