@@ -73,14 +73,15 @@ def _round_trip(original: PreTrainedModel, scratch: Path) -> Result:
     layers, expected = trainable_layers(model).values(), _logits(original)
     with unquantized(layers):
         _require_close(model, expected, "Preparing changes the float function")
-    rounded = (_logits(model) - expected).norm()
+    rounded = _distance(_logits(model), expected)
     arguments = TrainingArguments(
         str(scratch), max_steps=1, learning_rate=1e-6, save_strategy="no", use_cpu=True, disable_tqdm=True
     )
     data = [{"input_ids": row, "labels": row} for row in _ROWS]
     Trainer(model, arguments, train_dataset=data, callbacks=[QuantizerPlugin()]).train()
     trained = _logits(model)
-    _require((trained - expected).norm() <= 1.5 * rounded, "Calibration is far worse than round-to-nearest")
+    share = _distance(trained, expected) / rounded
+    _require(share <= 1.25, f"Calibration leaves {share:.1f} times the error of round-to-nearest")
     _require(any(layer.scale_log_gain.any() for layer in layers), "No scale has learned")
 
     model.save_pretrained(scratch / "out")
@@ -108,6 +109,11 @@ def _round_trip(original: PreTrainedModel, scratch: Path) -> Result:
 def _logits(model: PreTrainedModel) -> Tensor:
     torch.manual_seed(0)  # some architectures draw numbers even in evaluation
     return model.eval()(input_ids=_ROWS[:4], use_cache=False).logits.float().nan_to_num(torch.nan, 0, 0)
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """Of the median token: a few always change experts."""
+    return float((actual - expected).norm(dim=-1).median())
 
 
 def _weights(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ def round_experts(block: Block, experts: SplitExperts) -> None:
     experts.calibration_tokens = counts.tolist()
     wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
     shared = hidden[:: max(1, len(hidden) // wanted)]
-    shared_weights = (weights.abs().median() * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
+    shared_weights = (weights.abs().mean() * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
     for index in range(len(experts.experts)):
         tokens, places = torch.where(chosen == index)
         rows, root_weights = torch.cat([hidden[tokens], shared]), weights[tokens, places].abs()

@@ -104,6 +104,11 @@ def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:
     if len(layer.matrix) != block.targets[0].shape[-1]:
         return False
     plain = block.quantized.run(0).float()
-    with layer.register_forward_hook(lambda module, args, output: output.float() + 1):
+
+    def shift(module: TrainableLayer, args: object, output: Tensor) -> Tensor | None:
+        """With several residual streams, the block has more outputs than the layer."""
+        return output.float() + 1 if output.numel() == plain.numel() else None
+
+    with layer.register_forward_hook(shift):
         shifted = block.quantized.run(0).float()
     return all(ranks.gathered(bool((shifted - plain - 1).abs().mean() < 1e-3)))

@@ -61,7 +61,9 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     for index in _shuffled(len(block.batches), steps, generator):
         # Unlike backward(), this does not set off the hooks of data parallelism.
         with torch.enable_grad():
-            gradients = torch.autograd.grad(error(index), learned, materialize_grads=True)
+            if not (loss := error(index)).requires_grad:  # a reversible block keeps no graph
+                return
+            gradients = torch.autograd.grad(loss, learned, materialize_grads=True)
         ranks.add_up(gradients)
         for parameter, gradient in zip(learned, gradients, strict=True):
             parameter.grad = gradient

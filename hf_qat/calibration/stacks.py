@@ -28,8 +28,11 @@ class Call:
     block: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_by_name: bool
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        if self.is_by_name:
+            return hidden_states(self.block(hidden_states=hidden, **self.kwargs))
         return hidden_states(self.block(hidden, *self.args, **self.kwargs))
 
 
@@ -112,7 +115,7 @@ def _record(model: PreTrainedModel, batch: Batch, blocks: list[nn.Module]) -> li
     def watch(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         kwargs = dict(kwargs)
         hidden = args[0] if args else kwargs.pop("hidden_states", None)
-        seen.append((Call(block, args[1:], kwargs), hidden, output))
+        seen.append((Call(block, args[1:], kwargs, not args), hidden, output))
 
     with ExitStack() as hooks:
         for block in set(blocks):

@@ -9,7 +9,7 @@ SAMPLE = {
     "falcon": "a Linear with its own forward pass",
     "mamba": "bare matrices, and initialisers that reach for weights",
     "llama4_text": "experts that get every token",
-    "longcat_flash": "tokens that go to no expert",
+    "zamba": "blocks that share layers",
     "deepseek_v4": "grouped layers, and layers that run without gradients",
     "xlm": "lists that are no stack of blocks",
     "roc_bert": "outputs that are changed in place",
