@@ -3,4 +3,3 @@
 model_name_or_path: outputs/gpt2-int8
 output_dir: outputs/gpt2-int4
 embedding_bits: 4
-train_tokens: 16384
