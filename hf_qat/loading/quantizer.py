@@ -114,11 +114,11 @@ class TrainableQuantizer(_Quantizer):
         # Experts that are fused in their files are loaded that way, and split afterwards.
         planned = copy.deepcopy(model) if fused_experts(model) else model
         self.plan = make_plan(planned, self.quantization_config)
+        for target in self.quantization_config.target:
+            check_target(target, model, self.plan.schemes)
         if planned is not model and (source is not None or are_stored_apart(planned, checkpoint_files)):
             split_experts(model)
             self._are_split = True
-        for target in self.quantization_config.target:
-            check_target(target, planned, self.plan.schemes)
         for line in describe_plan(self.plan):
             (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
         sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))

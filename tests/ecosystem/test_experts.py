@@ -8,6 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
+from hf_qat.cli import main
+from hf_qat.errors import QATError
 from hf_qat.layers.experts import expert_parts, find_experts, fuse_experts, split_experts
 from hf_qat.layers.packed import PackedLayer
 from tests import tiny
@@ -136,3 +138,26 @@ def test_a_mixture_resumes_and_reopens(prepare, tmp_path):
     config = AutoConfig.from_pretrained(tmp_path / "checkpoint-2")
     reopened = AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2", config=config)
     tiny.assert_same(tiny.weights(reopened), expected)
+
+
+def test_a_target_without_experts_is_refused_at_load(prepare):
+    with pytest.raises(QATError, match="experts"):
+        prepare("qwen3_moe", target="gptq")
+
+
+@pytest.mark.parametrize(("architecture", "mode"), [("gpt_oss", "full"), ("mixtral", "lora")])
+def test_the_recipe_takes_a_mixture(architecture, mode, source, tmp_path):
+    flags = {"model_name_or_path": source(architecture, num_hidden_layers=1), "output_dir": tmp_path / "out"}
+    flags |= {"train_tokens": 1024, "max_length": 32, "train_mode": mode}
+    main(["train", *(f"--{name}={value}" for name, value in flags.items())])
+    record = json.loads((tmp_path / "out" / "run.json").read_text())
+    kl = {result["stage"]: result["scores"]["kl"] for result in record["results"]}
+    assert kl[record["kept"]] < 0.9 * kl["round-to-nearest"]
+    assert find_experts(load_packed(tmp_path / "out"))
+
+
+def test_a_bf16_file_runs_in_the_stock_eager_experts(prepare, tmp_path):
+    model = prepare("qwen3_moe", torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
+    assert tiny.kl(model, loaded) < 2e-3
