@@ -13,7 +13,6 @@ from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.sharding import empty_like
-from hf_qat.layers.trainable import TrainableLayer
 
 
 def stock_obstacle(model: PreTrainedModel) -> str | None:
@@ -27,15 +26,9 @@ def stock_obstacle(model: PreTrainedModel) -> str | None:
         layer.scheme.is_w8a8 for layer in layers
     ):
         return "it has quantized activations, and not all of its quantized layers are W8A8"
-    inner = [
-        layer
-        for layer in layers
-        if isinstance(layer, nn.Linear) and layer is not model.get_output_embeddings()
-    ]
-    if len(
-        {id(layer.latent if isinstance(layer, TrainableLayer) else layer.packed) for layer in inner}
-    ) < len(inner):
-        return "its blocks share layers"
+    tied_to = model.hf_quantizer.manifest.tied_to
+    if any(isinstance(model.get_submodule(owner), nn.Linear) for owner in tied_to.values()):
+        return "some of its Linear layers share a weight"
     if obstacle := _obstacle_in_experts(model):
         return obstacle
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.

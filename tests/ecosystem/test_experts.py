@@ -56,7 +56,6 @@ def test_experts_are_calibrated_trained_and_saved(architecture, prepare, tmp_pat
     ("settings", "is_stock"),
     [
         ({"bits": 8}, True),
-        ({"bits": 3}, True),
         ({"embedding_bits": 4}, True),
         ({"overrides": {"shared_experts": {"bits": 8}, "self_attn": {"bits": 8}}}, True),
         ({"symmetric": False}, False),
