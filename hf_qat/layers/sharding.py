@@ -44,6 +44,17 @@ def fill_shard(tensor: Any, value: Tensor) -> None:
         tensor.copy_(value)
 
 
+def _whole_for_training(shard: Any) -> Tensor:
+    """Outside FSDP's own gathering, nothing else would average the gradient over the ranks' batches."""
+    from torch.distributed.tensor import Partial  # not every build of torch has it
+
+    tensor = shard.full_tensor(grad_placements=[Partial()] * shard.device_mesh.ndim)
+    if tensor.requires_grad:
+        count = shard.device_mesh.size()
+        tensor.register_hook(lambda gradient: gradient / count)
+    return tensor
+
+
 class _Shardable(TrainableLayer):
     @property
     def weight(self) -> Tensor:
@@ -52,7 +63,7 @@ class _Shardable(TrainableLayer):
             return super().weight
         if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "accelerate.")):
             return self.latent
-        state = (None if each is None else each.full_tensor() for each in self._state())
+        state = (None if each is None else _whole_for_training(each) for each in self._state())
         return as_stock(self, self._weight_from(self.output_like.dtype, *state))
 
 

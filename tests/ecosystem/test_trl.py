@@ -115,9 +115,9 @@ def train_on_ranks(cases, folder):
     from transformers.distributed import DistributedConfig
 
     history = {}
-    for case, (name, settings) in cases.items():
+    for case, name in cases.items():
         for kind, options in ("sharded", {"distributed_config": DistributedConfig(fsdp_size=2)}), ("ddp", {}):
-            config = QATConfig(**settings)
+            config = QATConfig(embedding_bits=4)
             model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config, **options)
             trainer = sft(model, folder / case / kind, max_grad_norm=0, ddp_find_unused_parameters=False)
             trainer.train()
@@ -129,7 +129,7 @@ def train_on_ranks(cases, folder):
 def test_sft_under_fsdp2_equals_data_parallelism(source, tmp_path):
     # With so many experts, some get no token on one rank.
     mixture = source("qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)
-    cases = {"dense": (source(num_hidden_layers=1), {"embedding_bits": 4}), "mixture": (mixture, {})}
+    cases = {"dense": source(num_hidden_layers=1), "mixture": mixture}
     history = processes.run(2, train_on_ranks, cases, tmp_path)[0]
     for case in cases:
         assert history[case, "sharded"] == pytest.approx(history[case, "ddp"], abs=1e-3)
