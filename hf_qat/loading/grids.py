@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from hf_qat.layers.roles import TASK_HEAD
 from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig
+from hf_qat.log import logger
 
 
 def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
@@ -48,6 +50,8 @@ def add_grids(
         raise QATError(
             "DistributedConfig takes a float model and train_mode='full': use the recipe for others."
         )
+    if are_announced:
+        _warn_of_uneven_ties(model)
     for name in sorted(plan.schemes, key=lambda name: name in tied_to):
         owner, module, scheme = tied_to.get(name, name), model.get_submodule(name), plan.schemes[name]
         state = dict(model.get_submodule(owner)._parameters)
@@ -69,6 +73,18 @@ def add_grids(
     if is_frozen:
         _freeze_float_matrices(model, plan)
     return tied_to
+
+
+def _warn_of_uneven_ties(model: PreTrainedModel) -> None:
+    """FSDP pads each side's shard into a copy of its own, and the optimizer updates only one of them."""
+    for user, owner in model.all_tied_weights_keys.items():
+        weight: Any = model.get_parameter(owner)
+        if hasattr(weight, "device_mesh") and len(weight) % weight.device_mesh.size(-1):
+            logger.warning(
+                "DistributedConfig lets %s drift from %s, whose %d rows do not divide among the ranks: "
+                "pad the vocabulary with resize_token_embeddings(pad_to_multiple_of=64), or use the recipe.",
+                *(user, owner, len(weight)),
+            )
 
 
 def _rank(config: QATConfig) -> int:

@@ -129,7 +129,8 @@ def train_on_ranks(cases, folder):
 def test_sft_under_fsdp2_equals_data_parallelism(source, tmp_path):
     # With so many experts, some get no token on one rank.
     mixture = source("qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)
-    cases = {"dense": source(num_hidden_layers=1), "mixture": mixture}
+    # A tied table must divide evenly among the ranks.
+    cases = {"dense": source(num_hidden_layers=1, vocab_size=258), "mixture": mixture}
     history = processes.run(2, train_on_ranks, cases, tmp_path)[0]
     for case in cases:
         assert history[case, "sharded"] == pytest.approx(history[case, "ddp"], abs=1e-3)
