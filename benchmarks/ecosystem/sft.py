@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.quality.cases import INSTRUCT, Case
-from benchmarks.quality.runs import _peer
+from benchmarks.quality.runs import run_peer
 from hf_qat import QATConfig, QuantizerPlugin, load_packed
 from hf_qat.kernels.device import fastest_dtype
 
@@ -57,7 +57,7 @@ def main() -> None:
             model = AutoModelForCausalLM.from_pretrained(options.model, quantization_config=config)
             _fine_tune(model, data, options, scratch / "qat", [QuantizerPlugin(options.calibration_tokens)])
             _report("QAT", bits, load_packed(scratch / "qat", dtype=torch.float32), held_out)
-            _report("float, then GPTQ", bits, _peer(case, scratch).model, held_out)
+            _report("float, then GPTQ", bits, run_peer(case, scratch).model, held_out)
 
 
 def _rows(file: Path, count: int) -> Dataset:

@@ -80,8 +80,9 @@ def _distil(model: Any, teacher: Any, batches: list[dict[str, Tensor]], folder: 
         save_strategy="no",
         remove_unused_columns=False,
     )
-    data = {"train_dataset": batches, "data_collator": lambda one: one[0]}
-    QATTrainer(model, arguments, teacher=teacher, **data).train()
+    QATTrainer(
+        model, arguments, teacher=teacher, train_dataset=batches, data_collator=lambda one: one[0]
+    ).train()
     model.save_pretrained(folder)
 
 

@@ -31,7 +31,7 @@ def write_report() -> None:
     ]
     text = "\n".join(tables)
     print(text)
-    write_tables(_PAGE, text)
+    write_tables(_PAGE, f"{text}\n![KL against time](quality.png)\n")
     _plot({case: result for case, result in measured.items() if (case.model, case.bits) == (SMOL, 4)})
 
 

@@ -48,7 +48,7 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         yield from outcomes
     else:
         torch.save(rows.tokens.clone(), scratch / "rows.pt")
-        yield _peer(case, scratch)
+        yield run_peer(case, scratch)
 
 
 def _config(case: Case) -> QATConfig:
@@ -90,7 +90,7 @@ def _ours(flags: dict[str, object], scratch: Path) -> Iterator[Outcome]:
         yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), taken)
 
 
-def _peer(case: Case, scratch: Path) -> Outcome:
+def run_peer(case: Case, scratch: Path) -> Outcome:
     arguments = [case.method, case.model, case.bits, case.group_size, scratch]
     subprocess.run([_peers_python(), _HERE / "peers.py", *map(str, arguments)], check=True, cwd=scratch)
     model = load_float(case.model)

@@ -23,6 +23,7 @@ from hf_qat.grid.packing import packed_width
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.base import STOCK_TYPES, oriented
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.leftovers import is_rounded_on_saving
 
 PIECE_SIZE = 1 << 23
@@ -150,17 +151,16 @@ class SavedModel:
 
 def require_exportable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
     """Refuses what none of the exports holds."""
-    modules = dict(model.named_modules())
+    modules, experts = dict(model.named_modules()), expert_parts(model)
     for name, scheme in schemes.items():
         if scheme.activations:
             raise QATError(
                 f"An export holds only weights, and {name} has activations={scheme.activations!r}: "
                 "train without activations, or serve the saved model with vLLM or load_packed."
             )
-        if not isinstance(modules.get(name), STOCK_TYPES):
+        if not isinstance(modules.get(name), STOCK_TYPES) or modules[name] in experts:
             raise QATError(
-                f"No export holds quantized experts, such as {name}: serve the saved model with vLLM or "
-                "transformers."
+                f"No export holds quantized experts, such as {name}: serve the saved model with transformers."
             )
 
 

@@ -49,6 +49,8 @@ def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) 
 class PackedRows:
     """A finished layer whose codes are unpacked only as they are asked for."""
 
+    width: int
+
     def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> None:
         self._packed = tensors[_codes_name(layout)]
         rows, self.width = (

@@ -70,7 +70,8 @@ def _run(kernel: Callable[..., Any], weight: Tensor, *others: Any) -> Any:
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     # Triton's usual division is approximate, which would change codes.
     options: dict[str, Any] = {"eager_numerics.division_rounding": True}
-    return torch.compile(kernel, dynamic=True, options=options, recompile_limit=64, isolate_recompiles=True)
+    limits: dict[str, Any] = {"recompile_limit": 64, "isolate_recompiles": True}
+    return torch.compile(kernel, dynamic=True, options=options, **limits)
 
 
 class _Groups:

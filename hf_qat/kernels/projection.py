@@ -1,6 +1,6 @@
 """A linear layer whose weight is worked out from other tensors, and not kept for the backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class _Projection(torch.autograd.Function):
             with torch.enable_grad():
                 weight = ctx.make_weight(*state)
             input_grad = grad @ weight if needs_input else None
-            state_grads = iter(())
+            state_grads: Iterator[Tensor] = iter(())
             if inputs is not None:
                 inputs = inputs.reshape(-1, inputs.shape[-1])
                 weight_grad = rows.T @ inputs if weight.is_contiguous() else (inputs.T @ rows).T

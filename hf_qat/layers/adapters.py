@@ -81,7 +81,7 @@ def adopt(wrapper: nn.Module, layer: QuantizedLayer) -> None:
         raise QATError(f"PEFT's {method} cannot be trained inside the quantizer: {WAY_ROUND}")
     if not isinstance(layer, PROJECTIONS) or layer._parameters["lora_a"] is not None:
         raise QATError('train_mode="lora" has an update of its own: drop either it or the LoraConfig.')
-    wrapper.__class__ = _inside(kind)
+    wrapper.__class__ = _inside(kind)  # type: ignore[arg-type]
 
 
 def is_from_peft(module: nn.Module) -> bool:

@@ -122,7 +122,7 @@ def split_experts(model: nn.Module) -> None:
             _split(module, fused)
         for index, expert in enumerate(module.experts):
             module.add_module(str(index), expert.train(module.training))
-        module.__class__ = _split_class(type(module))
+        module.__class__ = _split_class(type(module))  # type: ignore[arg-type]
 
 
 def fuse_experts(model: nn.Module) -> None:
@@ -159,7 +159,7 @@ def _split(module: Any, fused: Fused) -> None:
             parts = own.chunk(count) if module.is_concatenated else [own[at::count] for at in range(count)]
             for layer, part in zip(fused.layers, parts, strict=True):
                 if leaf == "weight":
-                    expert.add_module(layer, nn.Linear(*part.shape[::-1], bias=False, device="meta"))
+                    expert.add_module(layer, nn.Linear(part.shape[1], len(part), bias=False, device="meta"))
                 copy = (
                     hollow(part.shape, part.dtype, part.device)
                     if is_hollow(whole)

@@ -16,7 +16,6 @@ from hf_qat.layers.roles import TASK_HEAD
 from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig
-from hf_qat.log import logger
 
 
 def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
@@ -51,7 +50,7 @@ def add_grids(
             "DistributedConfig takes a float model and train_mode='full': use the recipe for others."
         )
     if are_announced:
-        _warn_of_uneven_ties(model)
+        _refuse_uneven_ties(model)
     for name in sorted(plan.schemes, key=lambda name: name in tied_to):
         owner, module, scheme = tied_to.get(name, name), model.get_submodule(name), plan.schemes[name]
         state = dict(model.get_submodule(owner)._parameters)
@@ -75,15 +74,14 @@ def add_grids(
     return tied_to
 
 
-def _warn_of_uneven_ties(model: PreTrainedModel) -> None:
+def _refuse_uneven_ties(model: PreTrainedModel) -> None:
     """FSDP pads each side's shard into a copy of its own, and the optimizer updates only one of them."""
     for user, owner in model.all_tied_weights_keys.items():
         weight: Any = model.get_parameter(owner)
         if hasattr(weight, "device_mesh") and len(weight) % weight.device_mesh.size(-1):
-            logger.warning(
-                "DistributedConfig lets %s drift from %s, whose %d rows do not divide among the ranks: "
-                "pad the vocabulary with resize_token_embeddings(pad_to_multiple_of=64), or use the recipe.",
-                *(user, owner, len(weight)),
+            raise QATError(
+                f"DistributedConfig lets {user} drift from {owner}, whose {len(weight)} rows do not divide "
+                "among the ranks: pad them by resize_token_embeddings(pad_to_multiple_of=64)."
             )
 
 

@@ -3,9 +3,11 @@
 import math
 import os
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
@@ -168,4 +170,6 @@ def check_arguments(args: TrainingArguments) -> None:
 
 def _undisturbed(loader: Any) -> Iterable[dict[str, Tensor]]:
     """Accelerate's wrapper would stay registered as active if we left it midway."""
-    return getattr(loader, "base_dataloader", loader)
+    batches = getattr(loader, "base_dataloader", loader)
+    is_unsharded = isinstance(loader, DataLoaderDispatcher)  # as for streamed data
+    return islice(batches, ranks.index(), None, ranks.count()) if is_unsharded else batches

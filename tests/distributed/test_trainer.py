@@ -15,6 +15,8 @@ from hf_qat.errors import QATError
 from hf_qat.layers.sharding import whole
 from tests import processes, tiny
 
+EVEN = {"vocab_size": tiny.VOCABULARY + 1}
+
 
 def load(source, sharded, **settings):
     options = {"distributed_config": DistributedConfig(fsdp_size=2)} if sharded else {}
@@ -50,11 +52,11 @@ def first_gradients(source, folder, layout, distils, settings):
     [("llama", False, {"embedding_bits": 4}), ("llama-untied", True, {"symmetric": False})],
 )
 def test_gradients_and_files_are_those_of_one_process(architecture, distils, settings, source, tmp_path):
-    expected = first_gradients(source(architecture), tmp_path, "one", distils, settings)
+    expected = first_gradients(source(architecture, **EVEN), tmp_path, "one", distils, settings)
     assert any("scale_log_gain" in name for name in expected)
     for layout in ("ddp", "fsdp"):
         for found in processes.run(
-            2, first_gradients, source(architecture), tmp_path, layout, distils, settings
+            2, first_gradients, source(architecture, **EVEN), tmp_path, layout, distils, settings
         ):
             torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
         tiny.assert_same(*(load_file(tmp_path / each / "model.safetensors") for each in (layout, "one")))
@@ -76,11 +78,11 @@ def train(source, folder, sharded):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
 def test_ranks_calibrate_train_and_save_one_model(sharded, source, tmp_path):
-    (state, logits), other = processes.run(2, train, source(), tmp_path, sharded)
+    (state, logits), other = processes.run(2, train, source(**EVEN), tmp_path, sharded)
     tiny.assert_same(state, other[0])
     for name in ("out", "checkpoint-4"):
         torch.testing.assert_close(tiny.logits(load_packed(tmp_path / name)), logits, atol=0.02, rtol=0)
-    original, rounded = tiny.build("llama"), load(source(), False, embedding_bits=4)
+    original, rounded = tiny.build("llama", **EVEN), load(source(**EVEN), False, embedding_bits=4)
     assert tiny.kl(original, load_packed(tmp_path / "out")) < 0.8 * tiny.kl(original, rounded)
 
 
@@ -91,17 +93,27 @@ def calibrate_unevenly(source, sharded):
         calibrate(model, tiny.batches(rank))
     calibrate(model, tiny.batches(8)[:7] if rank else [tiny.tokens(3, 9)])
     return {name: whole(tensor) for name, tensor in model.state_dict().items()}, tiny.kl(
-        tiny.build("llama"), model
+        tiny.build("llama", **EVEN), model
     )
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
-def test_ranks_with_unequal_data_share_it_and_agree(sharded, source, prepare):
-    (first, kl), (second, _) = processes.run(2, calibrate_unevenly, source(), sharded)
+def test_ranks_with_unequal_data_share_it_and_agree(sharded, source):
+    (first, kl), (second, _) = processes.run(2, calibrate_unevenly, source(**EVEN), sharded)
     tiny.assert_same(first, second)
-    alone = prepare()
+    alone = load(source(**EVEN), False)
     calibrate(alone, tiny.batches(7))
-    assert kl < 1.15 * tiny.kl(tiny.build("llama"), alone)
+    assert kl < 1.15 * tiny.kl(tiny.build("llama", **EVEN), alone)
+
+
+def load_unevenly(source):
+    torch.distributed.init_process_group("gloo")
+    with pytest.raises(QATError, match="do not divide"):
+        load(source, True)
+
+
+def test_a_tied_table_that_would_be_sharded_unevenly_is_refused(source):
+    processes.run(2, load_unevenly, source())
 
 
 def test_deepspeed_is_refused_with_the_setting_to_use(prepare, tmp_path, monkeypatch):
