@@ -3,3 +3,4 @@
 model_name_or_path: outputs/gpt2-int8
 output_dir: outputs/gpt2-int4
 embedding_bits: 4
+max_perplexity: 19.93  # 6% over the baseline's gate

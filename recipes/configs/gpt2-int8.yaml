@@ -3,3 +3,5 @@
 model_name_or_path: outputs/gpt2-baseline
 output_dir: outputs/gpt2-int8
 train_tokens: 6144
+max_perplexity: 18.89  # 0.5% over the baseline's gate
+max_kl: 0.005
