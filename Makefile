@@ -42,7 +42,7 @@ phases: $(INSTALLED)
 		&& exit $$missed
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-kills: $(INSTALLED)
 	$(BIN)/python -m pytest tests/recipe/test_resuming.py -k random_moments --kills 100 --numprocesses auto $(ARGS)
@@ -52,7 +52,7 @@ test-versions:
 	@for wanted in "transformers==$(LOWEST_TRANSFORMERS).*" transformers; do \
 		$(PYTHON) -m venv --clear .venv-versions && \
 		.venv-versions/bin/python -m pip install --quiet --editable ".[dev]" "torch==$(TORCH_VERSION)" "$$wanted" && \
-		.venv-versions/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS) || exit 1; \
+		.venv-versions/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS) || exit 1; \
 	done
 
 sweep: $(INSTALLED)

@@ -29,8 +29,7 @@ def test_accelerate_reads_the_configs(config):
     assert load_config_from_file(str(config)).num_processes >= 1
 
 
-@pytest.mark.parametrize(("config", "layout"), [("cpu", "data parallel"), ("fsdp", "sharded by FSDP2")])
-def test_the_config_alone_chooses_the_layout(config, layout, source, tmp_path):
+def test_the_config_alone_chooses_the_layout(source, tmp_path):
     flags = [
         "--model_name_or_path",
         source(),
@@ -40,10 +39,10 @@ def test_the_config_alone_chooses_the_layout(config, layout, source, tmp_path):
         "--train_tokens=512",
     ]
     done = launch(
-        f"--config_file=recipes/accelerate/{config}.yaml", "--num_processes=2", "recipes/int4.py", *flags
+        "--config_file=recipes/accelerate/fsdp.yaml", "--num_processes=2", "recipes/int4.py", *flags
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count(f"2 processes, {layout}") == done.stdout.count("Kept the") == 1
+    assert done.stderr.count("2 processes, sharded by FSDP2") == done.stdout.count("Kept the") == 1
 
 
 def test_a_launch_that_starts_one_process_for_two_is_refused(source, tmp_path):

@@ -65,5 +65,6 @@ def test_a_chat_goes_through_the_template(save, tmp_path):
     _, folder = save(tokenizer=tokenizer)
     export(folder, "gguf", file := tmp_path / "model.gguf")
     flags = ["--jinja", "-cnv", "--single-turn", "--verbose-prompt", "-n", 1, "-c", 64, "-t", 1]
-    log = llama.run("completion", "-m", file, "-p", "Hello", *flags)
-    assert "[user] Hello\n[reply]" in log
+    # llama.cpp logs from another thread, and a busy machine can end the run before that has written.
+    logs = (llama.run("completion", "-m", file, "-p", "Hello", *flags) for _ in range(5))
+    assert any("[user] Hello\n[reply]" in log for log in logs)
