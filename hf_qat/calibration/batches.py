@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 
 _TOKENS_AT_ONCE = 1024
 _TOKENS_AT_ONCE_ON_ACCELERATORS = 4096
 _FIRST_TOKEN_SHARE = 1 / 16
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _own_batches(
 
 
 def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:
-    decoder = () if (labels := inputs.get("labels")) is None else ((labels != _IGNORED_LABEL).float(),)
+    decoder = () if (labels := inputs.get("labels")) is None else ((labels != IGNORED_LABEL).float(),)
     if main.is_floating_point():
         return Batch(inputs, _positions(main), decoder)
     mask = inputs.get("attention_mask")

@@ -15,7 +15,7 @@ from hf_qat.recipe.models import identity_of, load_teacher
 from hf_qat.recipe.setting_up import open_teacher
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.source import open_source
-from hf_qat.training.plugin import compute_dtype
+from hf_qat.training.arguments import compute_dtype, data_seed
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,7 +33,7 @@ def _describe(settings: Settings) -> Iterator[str]:
     teacher = open_teacher(source, options.teacher)
     load = partial(load_teacher, teacher, settings.quantization.train_mode, arguments.device, None)
     tokens = training_tokens(options, arguments, length, load)
-    seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
+    seed = data_seed(arguments)
     corpus = Corpus(options, source.tokenizer, length, tokens, seed)
     evaluated = evaluation_rows(options, source.tokenizer, length)
     if (prepared := corpus.prepared) is not None:

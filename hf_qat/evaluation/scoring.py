@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import Head, HeadSplit
@@ -15,7 +16,6 @@ from hf_qat.log import progress
 
 WINDOWS = 16
 WINDOW_LENGTH = 512
-IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import require_manifest
+from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.packing import packed_width
@@ -61,7 +62,8 @@ class SavedModel:
         self.folder, self.manifest = folder, manifest
         self.skeleton = _skeleton(folder)
         require_exportable(self.skeleton, manifest.schemes)
-        self._files, self._shapes = _index(folder)
+        headers = Headers(_weight_files(folder))
+        self._files, self._shapes = headers.files, headers.shapes
         ties = self.skeleton.all_tied_weights_keys
         for name in list(ties):  # loading unties a pair whose values differ
             if name in self._files or f"{name}_scale" in self._files:
@@ -164,7 +166,7 @@ def require_exportable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
             )
 
 
-def read_rows(file: Path, key: str, rows: slice | None) -> Tensor:
+def read_rows(file: str | Path, key: str, rows: slice | None) -> Tensor:
     """The file is mapped anew for each read, so that the pages of earlier ones leave memory."""
     with safe_open(file, framework="pt") as tensors:
         return (tensors.get_tensor(key) if rows is None else tensors.get_slice(key)[rows]).clone()
@@ -187,19 +189,14 @@ def _skeleton(folder: Path) -> PreTrainedModel:
         return model_class._from_config(config, dtype=torch.float32)
 
 
-def _index(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
-    """Each stored tensor's file and shape."""
-    files, shapes = {}, {}
+def _weight_files(folder: Path) -> list[str]:
+    index = folder / SAFE_WEIGHTS_INDEX_NAME
+    if not index.is_file():
+        return [str(folder / SAFE_WEIGHTS_NAME)]
     try:
-        names = {SAFE_WEIGHTS_NAME}
-        if (index := folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
-            names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-        for name in names:
-            with safe_open(folder / name, framework="pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118
-                    files[key], shapes[key] = folder / name, tuple(tensors.get_slice(key).get_shape())
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+    except (OSError, ValueError, KeyError) as error:
         raise QATError(
-            f"The weights of {folder} cannot be read ({first_line(error)}): copy or download the model again."
+            f"{index} cannot be read ({first_line(error)}): copy or download the model again."
         ) from error
-    return files, shapes
+    return [str(folder / name) for name in sorted(names)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat.errors import QATError, first_line
@@ -53,6 +54,19 @@ def require_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest:
     if manifest is None:
         raise QATError(f"{name_or_path} is a float model: give a model that hf_qat saved.")
     return manifest
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (ValueError, OSError, ImportError) as error:
+        raise QATError(
+            f"{name} has no usable tokenizer ({first_line(error)}): save one beside it."
+        ) from error
+    # Without its files, some tokenizers load as an empty vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise QATError(f"{name} has no tokenizer: save one beside it.")
+    return tokenizer
 
 
 def safetensors_files(name_or_path: str | Path) -> list[Path]:

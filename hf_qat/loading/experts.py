@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from transformers.core_model_loading import WeightConverter
 
+from hf_qat.formats.headers import Headers
 from hf_qat.layers.experts import find_experts
 from hf_qat.layers.plan import Plan
-from hf_qat.loading.validation import Headers
 
 
 def are_stored_apart(split: nn.Module, files: Sequence[str] | None) -> bool:

@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from hf_qat.formats.folder import read_manifest
+from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.layers.base import as_stock, oriented
-from hf_qat.loading.validation import Headers
 
 
 def manifest_beside(files: Sequence[str] | None) -> Manifest | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import require_manifest
@@ -14,7 +15,7 @@ from hf_qat.kernels.device import default_device, fastest_dtype
 from hf_qat.layers.plan import Plan
 from hf_qat.recipe.layout import ONE_PROCESS, PATIENCE_SECONDS, Layout
 from hf_qat.recipe.settings import Settings
-from hf_qat.training.plugin import check_arguments
+from hf_qat.training.arguments import check_arguments, refuse_deepspeed
 
 CHECKPOINTING = next(
     name
@@ -62,10 +63,7 @@ def training_arguments(
         name.replace("gradient_checkpointing", CHECKPOINTING): value
         for name, value in settings.training.items()
     }
-    if given.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-        raise QATError(
-            "The recipe does not run under DeepSpeed: use FSDP2, as in recipes/accelerate/fsdp.yaml."
-        )
+    refuse_deepspeed(given.get("deepspeed"))  # before TrainingArguments asks for its package
     for name in given if layout.is_split else ():
         if not name.startswith(_IN_SPLIT_LAYOUTS):
             raise QATError(f"--{name} has no effect with {layout}: drop it.")
@@ -126,7 +124,7 @@ def check_checkpoint(settings: Settings, plan: Plan | None) -> None:
     folder = settings.training.get("resume_from_checkpoint")
     if not folder:
         return
-    if not Path(folder, "trainer_state.json").is_file():
+    if not Path(folder, TRAINER_STATE_NAME).is_file():
         raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
     if plan is None:
         return

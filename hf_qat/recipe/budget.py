@@ -11,7 +11,7 @@ from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions
-from hf_qat.training.plugin import compute_dtype
+from hf_qat.training.arguments import compute_dtype
 
 _CPU_TOKENS = 24_576
 _ACCELERATOR_TOKENS = 262_144

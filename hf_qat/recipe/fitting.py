@@ -24,7 +24,7 @@ from hf_qat.recipe.memory import Footprint, Setup, Workload
 from hf_qat.recipe.output import nearest_existing
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.source import row_length
-from hf_qat.training.plugin import compute_dtype
+from hf_qat.training.arguments import compute_dtype
 
 EIGHT_BIT_ADAM = "adamw_torch_8bit"
 

@@ -28,8 +28,8 @@ from hf_qat.recipe.stages import Stages, load_saved
 from hf_qat.recipe.stopping import Signals
 from hf_qat.recipe.supervisor import Diverged, Supervisor, writing_checkpoints
 from hf_qat.reporting.run import Run, Sample
+from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.parallel.splitting import Outline
-from hf_qat.training.plugin import compute_dtype
 
 Self = TypeVar("Self", bound="BaseJob")
 TRAINED = "trained"

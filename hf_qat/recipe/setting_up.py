@@ -25,7 +25,7 @@ from hf_qat.recipe.models import identity_of, load_teacher
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import Settings
 from hf_qat.recipe.source import Source, open_source
-from hf_qat.training.plugin import compute_dtype
+from hf_qat.training.arguments import compute_dtype, data_seed
 
 
 class Preparation:
@@ -59,7 +59,7 @@ class Preparation:
             undo_launchers_thread_limit()
 
         self._tokens = self.output.earlier("tokens", self._machine) or ranks.first_does(self._budget)
-        seed = self.arguments.seed if self.arguments.data_seed is None else self.arguments.data_seed
+        seed = data_seed(self.arguments)
         self.corpus = Corpus(options, self.source.tokenizer, self.length, self._tokens, seed)
         if self.corpus.training_rows < self.layout.processes:
             raise QATError(

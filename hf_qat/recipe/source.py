@@ -8,14 +8,13 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
-from hf_qat.formats.folder import read_manifest
+from hf_qat.formats.folder import load_tokenizer, read_manifest
 from hf_qat.formats.manifest import Manifest
 
 
@@ -78,13 +77,4 @@ def open_source(name: str) -> Source:
     skeleton, folder = open_skeleton(name), Path(name)
     if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         raise QATError(f"{name} holds no weights: give a folder written by save_pretrained.")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (ValueError, OSError, ImportError) as error:
-        raise QATError(
-            f"{name} has no usable tokenizer ({first_line(error)}): save one beside it."
-        ) from error
-    # Without its files, some tokenizers load as an empty vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise QATError(f"{name} has no tokenizer: save one beside it.")
-    return Source(name, read_manifest(name), skeleton, tokenizer, skeleton.dtype)
+    return Source(name, read_manifest(name), skeleton, load_tokenizer(name), skeleton.dtype)

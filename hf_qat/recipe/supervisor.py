@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
@@ -52,7 +53,7 @@ class Supervisor(TrainerCallback):
         """The latest whole one of this run."""
         steps = [step for step, _ in self._checkpoints if step < before]
         folders = [
-            self._folder(step) for step in steps if (self._folder(step) / "trainer_state.json").is_file()
+            self._folder(step) for step in steps if (self._folder(step) / TRAINER_STATE_NAME).is_file()
         ]
         return str(folders[-1]) if folders else self._named
 

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat.data.cache import Rows
 from hf_qat.formats.blocks import BlockFiles
@@ -34,7 +35,7 @@ class _Supervised(Trainer):
     def go_on_from(self, checkpoint: str | None) -> None:
         """Trainer would take one more step from a checkpoint of its last one."""
         if checkpoint is not None and not self.args.load_best_model_at_end:
-            state = TrainerState.load_from_json(str(Path(checkpoint, "trainer_state.json")))
+            state = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
             if state.global_step == (self.args.max_steps if self.args.max_steps > 0 else self._steps()):
                 self.state = state
                 return self.restore(checkpoint)

@@ -1,12 +1,10 @@
 """The callback that gives a stock `Trainer` what QAT needs."""
 
 import math
-import os
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-import torch
 from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -19,6 +17,7 @@ from hf_qat.kernels.device import computing_in, working_memory
 from hf_qat.layers.inputs import start_observing, update_ranges
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.training.arguments import check_arguments, compute_dtype
 from hf_qat.training.companions import check_adapters, settle_reference
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.scale_rate import ScaleRate
@@ -146,26 +145,6 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     ]
     size = compute_dtype(args).itemsize * sum(layer.latent.numel() for layer in projections)
     return projections if size <= working_memory(args.device) else []
-
-
-def compute_dtype(args: TrainingArguments) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
-
-
-def check_arguments(args: TrainingArguments) -> None:
-    if args.n_gpu > 1:
-        raise QATError("QAT cannot run under DataParallel: choose one GPU with CUDA_VISIBLE_DEVICES=0.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and ranks.count() == 1:
-        raise QATError(
-            "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."
-        )
-    if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-        raise QATError(
-            "QAT does not run under DeepSpeed: use FSDP2 in its place, with `distributed_type: FSDP` and "
-            "`fsdp_version: 2` in the Accelerate config."
-        )
-    if any(kind in args.optim for kind in ("schedule_free", "lomo", "layerwise")):
-        raise QATError(f"optim={args.optim} cannot give the scales their own rate: use AdamW or Adafactor.")
 
 
 def _undisturbed(loader: Any) -> Iterable[dict[str, Tensor]]:

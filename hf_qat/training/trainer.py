@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
 from hf_qat.data.cache import TEACHER_FEATURES
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.adapters import inner_model
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.kl import summed_kl
-from hf_qat.training.plugin import QuantizerPlugin, compute_dtype
+from hf_qat.training.plugin import QuantizerPlugin
 from hf_qat.training.teacher import CachedTeacher, LiveTeacher, make_teacher
-
-_IGNORED_LABEL = -100
 
 
 class QATTrainer(Trainer):
@@ -155,7 +155,7 @@ class QATTrainer(Trainer):
             if batch.get("attention_mask") is not None:
                 return batch["attention_mask"].bool()
             return torch.ones_like(batch[self.model.main_input_name], dtype=torch.bool)
-        counted = labels != _IGNORED_LABEL
+        counted = labels != IGNORED_LABEL
         return nn.functional.pad(counted[..., 1:], (0, 1)) if self._is_causal else counted
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.evaluation.metrics.base import TokenMean
-from hf_qat.evaluation.scoring import IGNORED_LABEL, next_tokens, run_to_head
+from hf_qat.evaluation.scoring import next_tokens, run_to_head
 from hf_qat.evaluation.windows import strided_windows
 
 

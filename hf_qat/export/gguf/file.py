@@ -29,9 +29,10 @@ from hf_qat.export.gguf.blocks import encode, require_blocks, tensor_type
 from hf_qat.export.gguf.families import Family, context_length, family_of, head_size, model_settings
 from hf_qat.export.gguf.header import MAGIC, TensorInfo, padding, read_header, write_header
 from hf_qat.export.gguf.rope import frequency_divisors, interleave_halves
-from hf_qat.export.gguf.vocabulary import load_tokenizer, vocabulary_settings
+from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
+from hf_qat.formats.folder import load_tokenizer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.base import oriented
@@ -52,7 +53,11 @@ def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
 
 def tokenizer_settings(model: PreTrainedModel, name: str) -> dict[str, Any]:
     """Refuses a tokenizer that llama.cpp lacks. `name` is its folder or Hub id."""
-    return vocabulary_settings(load_tokenizer(name), model.config.vocab_size, _stop_ids(model, name))
+    try:
+        tokenizer = load_tokenizer(name)
+    except QATError as error:
+        raise QATError(f"GGUF holds the tokenizer, and {error}") from error
+    return vocabulary_settings(tokenizer, model.config.vocab_size, _stop_ids(model, name))
 
 
 def export_gguf(model: SavedModel, output: Path) -> None:

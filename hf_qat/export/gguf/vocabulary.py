@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from gguf import Keys, TokenType
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hf_qat.errors import QATError, first_line
+from hf_qat.errors import QATError
 from hf_qat.export.gguf.tokenizer import (
     BYTE_TOKENS,
     SPACE,
@@ -17,19 +16,6 @@ from hf_qat.export.gguf.tokenizer import (
     merge_scores,
     refuse,
 )
-
-
-def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (ValueError, OSError, ImportError) as error:
-        raise QATError(
-            f"GGUF holds the tokenizer, and {name} has no usable one ({first_line(error)}): save one there."
-        ) from error
-    # Without its files, some tokenizers load as an empty vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise QATError(f"GGUF holds the tokenizer, and {name} has none: save one beside it.")
-    return tokenizer
 
 
 def vocabulary_settings(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
@@ -18,7 +19,6 @@ from hf_qat.formats.manifest import FORMAT_VERSION
 from hf_qat.training.parallel.placement import Placement, local
 
 LAYOUT_NAME = "layout.json"
-_STATE_NAME = "trainer_state.json"
 
 
 class Shards:
@@ -43,7 +43,7 @@ class Shards:
             ranks.wait()
             if ranks.is_first():
                 (folder / LAYOUT_NAME).write_text(json.dumps(self._layout))
-                state.save_to_json(str(folder / _STATE_NAME))
+                state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
     @torch.no_grad()
     def read(self, folder: Path) -> TrainerState:
@@ -64,7 +64,7 @@ class Shards:
             entries.update({name: _like(parameters[index], value) for name, value in entries.items()})
         self._optimizer.load_state_dict(saved["optimizer"])
         self._scheduler.load_state_dict(saved["scheduler"])
-        return TrainerState.load_from_json(str(folder / _STATE_NAME))
+        return TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
 
     def _files(self, folder: Path) -> tuple[Path, Path]:
         part = self._placement.part

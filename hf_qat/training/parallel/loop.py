@@ -26,10 +26,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from hf_qat import ranks
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.kernels.device import computing_in
+from hf_qat.training.arguments import compute_dtype, data_seed
 from hf_qat.training.objective import predicting
 from hf_qat.training.parallel.checkpoint import Shards
 from hf_qat.training.parallel.placement import Batch, Placement, local
-from hf_qat.training.plugin import compute_dtype
 
 
 class ParallelLoop:
@@ -102,7 +102,7 @@ class ParallelLoop:
 
     def _indices(self) -> Iterator[list[int]]:
         """The rows of each step, over all replicas."""
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        seed = data_seed(self.args)
         for epoch in count():
             order = torch.randperm(self._count, generator=torch.Generator().manual_seed(seed + epoch))
             yield from (step.tolist() for step in order.split(self._rows_per_step))

@@ -1,0 +1,37 @@
+"""What `TrainingArguments` mean for QAT, and those that it cannot work with."""
+
+import os
+
+import torch
+from transformers import TrainingArguments
+
+from hf_qat import ranks
+from hf_qat.errors import QATError
+
+
+def data_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def compute_dtype(args: TrainingArguments) -> torch.dtype:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
+
+
+def check_arguments(args: TrainingArguments) -> None:
+    if args.n_gpu > 1:
+        raise QATError("QAT cannot run under DataParallel: choose one GPU with CUDA_VISIBLE_DEVICES=0.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and ranks.count() == 1:
+        raise QATError(
+            "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."
+        )
+    refuse_deepspeed(args.deepspeed)
+    if any(kind in args.optim for kind in ("schedule_free", "lomo", "layerwise")):
+        raise QATError(f"optim={args.optim} cannot give the scales their own rate: use AdamW or Adafactor.")
+
+
+def refuse_deepspeed(config: object) -> None:
+    if config or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise QATError(
+            "QAT does not run under DeepSpeed: use FSDP2 in its place, with `distributed_type: FSDP` and "
+            "`fsdp_version: 2` in the Accelerate config."
+        )
