@@ -46,7 +46,12 @@ def _measure(case: Case, texts: tuple[str, ...]) -> None:
     references, stages = _references(case.model, texts), {}
     with tempfile.TemporaryDirectory() as scratch:
         for outcome in run_case(case, Path(scratch)):
-            scores = {name: asdict(reference.score(outcome.model)) for name, reference in references.items()}
+            lengths = LONG_WINDOW if case.is_headline and outcome.stage == "final" else WINDOW_LENGTH
+            scores = {
+                name: asdict(reference.score(outcome.model))
+                for name, reference in references.items()
+                if reference.rows.shape[1] <= lengths
+            }
             stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
     results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
     RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")

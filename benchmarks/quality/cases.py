@@ -29,6 +29,14 @@ class Case:
         return "/".join(map(str, parts)).rstrip("/")
 
     @property
+    def is_plain(self) -> bool:
+        return self.seed == Case.seed and not self.variant
+
+    @property
+    def is_headline(self) -> bool:
+        return self.is_plain and (self.model, self.bits) == (SMOL, 4)
+
+    @property
     def model_name(self) -> str:
         return self.model.rpartition("/")[2]
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, SMOL, Case
+from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, Case
 
 RESULTS = Path(__file__).with_name("results.json")
 _PAGE = DOCS / "quality.md"
@@ -32,7 +32,7 @@ def write_report() -> None:
     text = "\n".join(tables)
     print(text)
     write_tables(_PAGE, f"{text}\n![KL against time](quality.png)\n")
-    _plot({case: result for case, result in measured.items() if (case.model, case.bits) == (SMOL, 4)})
+    _plot({case: result for case, result in measured.items() if case.is_headline})
 
 
 def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]]:
@@ -40,12 +40,12 @@ def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]
         for stage, figures in result["stages"].items():
             label = case.method if stage == "final" else f"{case.method}, {stage} only"
             notes = [case.variant, "" if case.seed == Case.seed else f"seed {case.seed}"]
-            if stage == "final" or not any(notes):
-                yield case, ", ".join(filter(None, [label, *notes])), figures
+            yield case, ", ".join(filter(None, [label, *notes])), figures
 
 
 def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
-    texts = sorted({text for _, _, figures in _rows(results) for text in figures["scores"]})
+    scored = {text for _, _, figures in _rows(results) for text in figures["scores"]}
+    texts = sorted(scored, key=lambda text: (not text.startswith(_MAIN_TEXT), text.lower()))
     first = texts[0]
     kl_columns = " | ".join(f"KL, {text}" for text in texts)
     machines = "; ".join(sorted({result["machine"] for result in results.values()}))
@@ -76,8 +76,7 @@ def _plot(results: dict[Case, Any]) -> None:
     axes = figure.subplots()
     for case, result in results.items():
         final = result["stages"]["final"]
-        is_plain = case.seed == Case.seed and not case.variant
-        is_shown = is_plain and result["machine"] == max(machines, key=machines.count)
+        is_shown = result["machine"] == max(machines, key=machines.count)
         if is_shown and _MAIN_TEXT in final["scores"]:
             point = (final["seconds"], final["scores"][_MAIN_TEXT]["kl"])
             label = f"{OURS}, {case.tokens // 1000}k tokens" if case.method == OURS else case.method

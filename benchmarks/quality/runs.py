@@ -44,8 +44,9 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         rows, _ = job.prepare_data()  # cached from here on
     if case.method == OURS:
         with changed(case.variant):
-            outcomes = list(_ours(flags, scratch))
-        yield from outcomes
+            seconds = _ours(flags, scratch)
+        for stage in seconds if case.is_plain else ["final"]:
+            yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), seconds[stage])
     else:
         torch.save(rows.tokens.clone(), scratch / "rows.pt")
         yield run_peer(case, scratch)
@@ -74,8 +75,8 @@ def _job(flags: dict[str, object], folder: Path) -> Job:
     return Job(parse_settings(["--use_cpu", f"--output_dir={folder}", *words]))
 
 
-def _ours(flags: dict[str, object], scratch: Path) -> Iterator[Outcome]:
-    """The recipe with its defaults. Its time includes the saving and scoring of each stage."""
+def _ours(flags: dict[str, object], scratch: Path) -> dict[str, float]:
+    """The recipe with its defaults. The time to each stage includes its saving and scoring."""
     start = time.perf_counter()
     with _job(flags, scratch / "final") as job:
         rows, held_out = job.prepare_data()
@@ -85,9 +86,7 @@ def _ours(flags: dict[str, object], scratch: Path) -> Iterator[Outcome]:
         model.save_pretrained(scratch / "calibrated")
         job.train(model, rows, held_out)
         job.finish()
-    seconds["final"] = time.perf_counter() - start
-    for stage, taken in seconds.items():
-        yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), taken)
+    return {**seconds, "final": time.perf_counter() - start}
 
 
 def run_peer(case: Case, scratch: Path) -> Outcome:

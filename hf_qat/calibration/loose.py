@@ -39,13 +39,24 @@ def gather_compensations(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> Iterator[tuple[TrainableLayer, Compensation | None]]:
     """For each layer's inputs, from as many passes of the whole model as memory requires."""
-    largest = max((4 * layer.matrix.shape[1] ** 2 for layer in layers), default=1)
-    size = min(ranks.gathered(max(1, working_memory(model.device) // 2 // largest)))
-    for start in range(0, len(layers), size):
-        gathered = _gather(model, layers[start : start + size], batches)
+    for run in _runs_within(layers, min(ranks.gathered(working_memory(model.device) // 2))):
+        gathered = _gather(model, run, batches)
         for layer in list(gathered):
             statistics = gathered.pop(layer)
             yield layer, Compensation(statistics.damped()) if statistics.is_usable else None
+
+
+def _runs_within(layers: Sequence[TrainableLayer], room: int) -> list[list[TrainableLayer]]:
+    """Runs of layers whose Hessians fit in `room` bytes together."""
+    runs: list[list[TrainableLayer]] = []
+    left = 0
+    for layer in layers:
+        if (size := 4 * layer.matrix.shape[1] ** 2) > left:
+            runs.append([])
+            left = room
+        runs[-1].append(layer)
+        left -= size
+    return runs
 
 
 def _gather(

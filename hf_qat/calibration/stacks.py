@@ -85,7 +85,8 @@ def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
         raise StopForward
 
     head = model.get_output_embeddings()
-    with nullcontext() if head is None else head.register_forward_pre_hook(stop), suppress(StopForward):
+    stopping = nullcontext() if head is None else head.register_forward_pre_hook(stop, prepend=True)
+    with stopping, suppress(StopForward):
         model(**batch.inputs)
 
 

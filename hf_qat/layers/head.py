@@ -22,6 +22,7 @@ class Head:
     bias: Tensor | None = None
     factor: float = 1.0
     softcap: float | None = None
+    is_centred: bool = False
 
     def logits(self, features: Tensor) -> Tensor:
         if self.weight is None:
@@ -35,17 +36,16 @@ class Head:
         weight, bias = (None if tensor is None else tensor.detach() for tensor in (self.weight, self.bias))
         return replace(self, weight=weight, bias=bias)
 
+    @torch.no_grad()
     def for_softmax(self) -> "Head":
         """A head with the same probabilities, cast once to the dtype of an enclosing autocast."""
-        if (
-            self.weight is None
-            or (dtype := ambient_dtype(self.weight.device, self.weight.dtype)) == self.weight.dtype
-        ):
+        if self.weight is None or (dtype := ambient_dtype(self.weight.device)) == torch.float32:
             return self
+        if self.softcap or self.is_centred:
+            return replace(self, weight=self.weight.to(dtype))
         # GPT-2's logits share an offset near -100, where bf16 has steps of 0.5.
-        return replace(
-            self, weight=(self.weight if self.softcap else self.weight - self.weight.mean(0)).to(dtype)
-        )
+        centred = torch.sub(self.weight, self.weight.mean(0), out=torch.empty_like(self.weight, dtype=dtype))
+        return replace(self, weight=centred, is_centred=True)
 
     def tokens_per_chunk(self, features: Tensor) -> int:
         """On a CPU, logits above 32 MB would be fresh pages from the system every time."""

@@ -1,14 +1,16 @@
 """Norms, biases and other float parameters train in fp32 but are used as they will be saved."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.grid.quantize import round_through
+from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.trainable import STATE, TrainableLayer
 
 
@@ -18,15 +20,35 @@ class _RoundDuringForward:
 
     names: tuple[str, ...]
     dtype: torch.dtype
+    _exact: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The address and version at which a frozen head was found to need no rounding."""
 
     def begin(self, module: nn.Module, args: Any) -> None:
         for name in self.names:
             if (parameter := module._parameters[name]) is not None:
-                vars(module)[name] = round_through(parameter, self.dtype)
+                vars(module)[name] = self._rounded(module, name, parameter)
 
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
         for name in self.names:
             vars(module).pop(name, None)
+
+    def _rounded(self, module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+        """A float head is the largest tensor of a small model, so it is not copied without need."""
+        if type(module) is not nn.Linear or torch.compiler.is_compiling() or parameter.is_inference():
+            return round_through(parameter, self.dtype)
+        if parameter.requires_grad:
+            self._exact.pop(name, None)
+            is_cast_anyway = ambient_dtype(parameter.device) == self.dtype
+            return parameter.to(self.dtype) if is_cast_anyway else round_through(parameter, self.dtype)
+        if self._exact.get(name) != (state := (parameter.data_ptr(), parameter._version)):
+            if not torch.equal(rounded := round_through(parameter, self.dtype), parameter):
+                return rounded
+            self._exact[name] = state
+        return parameter
+
+
+def _round_looked_up(dtype: torch.dtype, module: nn.Module, args: Any, rows: Tensor) -> Tensor:
+    return round_through(rows, dtype)
 
 
 def use_all_as_saved(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -42,13 +64,17 @@ def _use_as_saved(module: nn.Module, module_name: str, dtype: torch.dtype, stay_
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if name not in on_grid and is_rounded_on_saving(f"{module_name}.{name}", parameter, stay_fp32)
     )
-    if names and dtype != torch.float32:
+    if not names or dtype == torch.float32:
+        return
+    if type(module) is nn.Embedding:
+        module.register_forward_hook(partial(_round_looked_up, dtype))
+    else:
         rounding = _RoundDuringForward(names, dtype)
         module.register_forward_pre_hook(rounding.begin)
         module.register_forward_hook(rounding.end, always_call=True)
 
 
-def is_rounded_on_saving(name: str, tensor: torch.Tensor, stay_fp32: Iterable[str]) -> bool:
+def is_rounded_on_saving(name: str, tensor: Tensor, stay_fp32: Iterable[str]) -> bool:
     """Buffers are saved as they are, and so is whatever the architecture insists on having in fp32."""
     is_float_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     return is_float_parameter and not any(part in name for part in stay_fp32)

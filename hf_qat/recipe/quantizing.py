@@ -72,7 +72,8 @@ class Job(BaseJob):
         supervisor, trained, head = self._supervisor(), None, None
         if not self._stages.is_done(TRAINED):
             if self.settings.options.objective == "distill":
-                head = self._reference.head.detached()
+                with self._computing():
+                    head = self._reference.head.for_softmax()
                 _freeze_float_tables(model)
                 self._arguments.learning_rate = self.settings.training.get("learning_rate") or _rate(model)
             callbacks = [self._plugin, supervisor]

@@ -69,6 +69,10 @@ TABLES = {
     .replace("id,", "id, ")
     .replace("0,", "0, ")
     .replace("1,", "1, "),
+    "in a Markdown fence": f"```csv\n{table(WESTERN)}```\n",
+    "one column in a Markdown fence": "```\ntext\n"
+    + "".join('"{}"\n'.format(row.replace('"', '""')) for row in WESTERN)
+    + "```\n",
     "header repeated": table(WESTERN).replace("\n3,", "\n\ufeffid,text\n3,"),
 }
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import Trainer
 
-from hf_qat import QuantizerPlugin
+from hf_qat import QuantizerPlugin, load_packed
 from hf_qat.errors import QATError
 from hf_qat.layers.head import HeadSplit
 from tests import tiny
@@ -47,3 +47,19 @@ def test_the_split_head_gives_the_models_logits(architecture, prepare):
     features, head = HeadSplit(model).run(model, {"input_ids": tiny.tokens()})
     assert features.shape[-1] < tiny.VOCABULARY
     torch.testing.assert_close(head.logits(features), tiny.logits(model))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_float_table_is_used_as_it_is_saved_after_every_change(is_frozen, autocast, prepare, tmp_path):
+    model = prepare(dtype=torch.bfloat16)
+    table = model.lm_head.weight.requires_grad_(not is_frozen)
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+        saved = load_packed(tmp_path, dtype=torch.float32)
+        features = torch.randn(4, 64)
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            assert_same(model.lm_head(features), saved.lm_head(features))
+            assert_same(*(each.model.embed_tokens(tiny.tokens()) for each in (model, saved)))
+        with torch.no_grad():
+            table.mul_(1.001)

@@ -15,6 +15,7 @@ from hf_qat.errors import QATError
 
 _SAMPLED_LINES = 200
 _SAMPLED_CHARACTERS = 1 << 20
+_FENCE = "```"
 
 
 def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally) -> Iterator[Record]:
@@ -29,6 +30,7 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
     tally.found(name, f"header on line {header.line}")
     names, width = _distinct(header.cells), header.width
     repeated = list(map(plain_name, header.cells[:width]))
+    is_fenced = any(line.startswith(_FENCE) for line in sample[: header.line])
     place, size = f"{name}, line {header.line + 1}", 0
 
     def measured() -> Iterator[str]:
@@ -51,6 +53,8 @@ def csv_records(chunks: Iterator[str], name: str, reading: Reading, tally: Tally
                 raise QATError(f"{place} has over {COLUMNS:,} cells: quote its text, or pass --delimiter.")
             if size < 4096 and list(map(plain_name, cells[:width])) == repeated:
                 tally.count("dropped for repeating the header", place)
+            elif is_fenced and "".join(cells).strip() == _FENCE:
+                tally.count("dropped as the end of a Markdown fence", place)
             elif filled := filled_width(cells):
                 if filled > len(names) or len(cells) < width:
                     raise QATError(
