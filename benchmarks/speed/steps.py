@@ -12,7 +12,7 @@ from hf_qat import QATConfig
 from hf_qat.data.openings import make_prompts
 from hf_qat.data.sampler import sample
 from hf_qat.kernels.device import computing_in, fastest_dtype
-from hf_qat.layers.head import HeadSplit
+from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.training.kl import summed_kl
 from hf_qat.training.scale_rate import ScaleRate
@@ -66,11 +66,12 @@ def _make_step(kind: str) -> Callable[[], None]:
     }
     if kind == "torchao's QAT":
         _prepare_with_torchao(model)
-    if (
-        kind == "Distillation"
-    ):  # as in the recipe, the float table is frozen and the teacher's features are given
+    if kind == "Distillation":
+        # As in the recipe, the float table is frozen, and the teacher's features and head are given.
         model.get_input_embeddings().requires_grad_(False)
         split, teacher = HeadSplit(model), torch.randn(1024, model.config.hidden_size, device=DEVICE)
+        with computing_in(fastest_dtype(DEVICE), DEVICE):
+            teacher_head = Head(model.get_output_embeddings().weight).for_softmax()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
     scale_rate = ScaleRate(model, optimizer, None) if is_ours else None
 
@@ -78,7 +79,7 @@ def _make_step(kind: str) -> Callable[[], None]:
         with computing_in(fastest_dtype(DEVICE), DEVICE):
             if kind == "Distillation":
                 features, head = split.run(model, inputs)
-                loss = summed_kl(features.flatten(0, 1), head, teacher, head.detached())
+                loss = summed_kl(features.flatten(0, 1), head, teacher, teacher_head)
             else:
                 loss = model(**inputs, labels=inputs["input_ids"]).loss
         loss.backward()

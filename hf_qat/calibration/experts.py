@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.rounding import Compensation, round_layer
-from hf_qat.calibration.stacks import StopForward
 from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in
-from hf_qat.layers.base import find_layers
+from hf_qat.layers.base import StopForward, find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger

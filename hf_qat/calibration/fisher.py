@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
+from hf_qat.calibration.products import Gram, add_to
 from hf_qat.calibration.stacks import hidden_states, wrapped
-from hf_qat.calibration.statistics import cholesky, rough_products, trimmed
+from hf_qat.calibration.statistics import cholesky, trimmed
 from hf_qat.calibration.stream import Stream
 from hf_qat.data.sampler import draw
 from hf_qat.kernels.device import computing_in
@@ -89,18 +90,20 @@ def block_metrics(
     model: PreTrainedModel, blocks: Sequence[nn.Module], batches: Sequence[Batch]
 ) -> dict[nn.Module, Callable[[], Tensor]]:
     """For each block, a way to read an M such that an error e in its output costs about |e @ M|^2."""
-    sums: dict[nn.Module, Tensor] = {}
+    sums: dict[nn.Module, Gram] = {}
 
     def take(block: nn.Module, rows: Tensor) -> None:
-        sums[block] = rough_products(rows, rows).add_(sums.get(block, 0))
+        add_to(sums, block, rows, rough=True)
 
     if blocks:
         with sparing_memory(model, blocks):
             prediction_gradients(model, blocks, batches, take)
-    ranks.add_up(sums.values())
+    ranks.add_up(each.upper for each in sums.values())
     measured = list(sums)
     with computing_in(torch.float32, model.device):
-        metrics = Stream(cholesky(damped_fisher(sums.pop(block), _METRIC_DAMPING)) for block in measured)
+        metrics = Stream(
+            cholesky(damped_fisher(sums.pop(block).matrix(), _METRIC_DAMPING)) for block in measured
+        )
     return {block: partial(metrics.__getitem__, index) for index, block in enumerate(measured)}
 
 

@@ -14,8 +14,9 @@ from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.experts import round_experts
 from hf_qat.calibration.probes import call_order, input_of
+from hf_qat.calibration.products import rough_products
 from hf_qat.calibration.rounding import Compensation, round_layer
-from hf_qat.calibration.statistics import InputStatistics, cholesky, rough_products
+from hf_qat.calibration.statistics import InputStatistics, cholesky
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers

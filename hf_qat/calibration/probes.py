@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.calibration.stacks import StopForward
-from hf_qat.layers.base import PROJECTIONS
+from hf_qat.layers.base import PROJECTIONS, StopForward
 from hf_qat.layers.trainable import TrainableLayer
 
 

@@ -27,7 +27,8 @@ class Compensation:
         self.importance = costs.diagonal() / costs.diagonal().mean()
         self.order = (self.importance if priority is None else priority).argsort(descending=True, stable=True)
         backwards = self.order.flip(0)
-        costs = costs[backwards.unsqueeze(-1), backwards]
+        costs = costs[backwards]
+        costs = costs.gather(1, backwards.expand_as(costs))
         factor = cholesky(costs)
         del costs
         # costs = U D U^T with U a unit upper triangle. Unlike the usual form, this needs no inverse.

@@ -13,12 +13,8 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.stream import Stream
-from hf_qat.layers.base import block_lists, find_layers
+from hf_qat.layers.base import StopForward, block_lists, find_layers
 from hf_qat.layers.trainable import TrainableLayer
-
-
-class StopForward(Exception):
-    """Raised by a hook that has seen all that it needs."""
 
 
 @dataclass(frozen=True)

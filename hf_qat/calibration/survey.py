@@ -11,7 +11,7 @@ from hf_qat.calibration.batches import leading
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.fisher import output_gradients
 from hf_qat.calibration.probes import input_groups, watching_inputs
-from hf_qat.calibration.statistics import products, rough_products
+from hf_qat.calibration.products import Gram, add_to
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -32,18 +32,15 @@ class Survey:
 
 def survey_block(block: Block, generator: torch.Generator) -> Survey:
     """Noise shaped by the block's metric, sent back through it, stands in for the whole model's gradients."""
-    inputs: dict[TrainableLayer, Tensor] = {}
+    inputs: dict[TrainableLayer, Gram] = {}
     peaks: dict[TrainableLayer, Tensor] = {}
-    fishers: dict[TrainableLayer, Tensor] = {}
+    fishers: dict[TrainableLayer, Gram] = {}
 
     def take_inputs(index: int, layer: TrainableLayer, rows: Tensor) -> None:
         rows = rows * block.batches[index].root_weights(rows).gt(0).unsqueeze(-1)
-        inputs[layer] = products(rows, rows).add_(inputs.get(layer, 0))
+        add_to(inputs, layer, rows)
         if layer.scheme.activations and len(rows):
             peaks[layer] = rows.float().abs().amax(0).clamp_min(peaks.get(layer, 0))
-
-    def take_gradients(layer: TrainableLayer, rows: Tensor) -> None:
-        fishers[layer] = rough_products(rows, rows).add_(fishers.get(layer, 0))
 
     def run(index: int) -> tuple[Tensor, Tensor]:
         outputs = block.original.run(index).flatten(0, -2)
@@ -58,6 +55,10 @@ def survey_block(block: Block, generator: torch.Generator) -> Survey:
         called = [layer for group in groups for layer in group]
         for index in range(len(leading(block.batches, _TOKENS))):
             with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
-                output_gradients(called, partial(run, index), take_gradients)
-    ranks.add_up([*inputs.values(), *peaks.values(), *fishers.values()])
-    return Survey(groups, inputs, peaks, fishers)
+                output_gradients(called, partial(run, index), partial(add_to, fishers, rough=True))
+    ranks.add_up([*(each.upper for each in (*inputs.values(), *fishers.values())), *peaks.values()])
+    return Survey(groups, _matrices(inputs), peaks, _matrices(fishers))
+
+
+def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:
+    return {layer: each.matrix() for layer, each in sums.items()}

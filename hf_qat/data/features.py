@@ -24,7 +24,7 @@ class FeatureReader:
     def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Tensor]:
         model, tokens = self._model, self._tokens[rows]
         features = [
-            self._split.run(model, {"input_ids": part.to(model.device), "use_cache": False})[0].cpu()
+            self._split.read(model, {"input_ids": part.to(model.device), "use_cache": False})[0].cpu()
             for part in tokens.split(max(1, _TOKENS_IN_A_PASS // tokens.shape[1]))
         ]
         return tokens, torch.cat(features)

@@ -40,11 +40,12 @@ class Sampler:
         split = HeadSplit(model)
         cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         tokens, uniform = self._prompts[rows].to(model.device), self._draws[rows].to(model.device)
-        cache, steps = preallocated_cache(model, length), []
+        cache, steps, head = preallocated_cache(model, length), [], None
         with decoding_attention(model):
             for position in progress(range(length), f"Writing text {label}", "token"):
                 inputs = {"input_ids": tokens[:, position, None], cache_name: cache, "use_cache": True}
-                features, head = split.run(model, inputs)
+                features, live = split.read(model, inputs)
+                head = head or live.for_softmax()
                 steps.append(features[:, 0])
                 if position == min(_CHECKED_POSITION, length - 1):
                     _require_context_was_used(model, split, tokens[:, : position + 1], features[:, 0])
@@ -58,7 +59,7 @@ class Sampler:
 
 def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: Tensor, last: Tensor) -> None:
     """A model that ignores our cache would see each token alone."""
-    expected = split.run(model, {"input_ids": tokens, "use_cache": False})[0][:, -1].float()
+    expected = split.read(model, {"input_ids": tokens, "use_cache": False})[0][:, -1].float()
     if (last - expected).norm() > 0.1 * expected.norm():
         raise QATError(
             f"{type(model).__name__} cannot write its own text, because it does not decode with a standard "

@@ -41,7 +41,9 @@ def latent_weight(
         steps.mul_(step.unsqueeze(-1))
     if lora_a is None or lora_b is None:
         return weight
-    return weight + _update(lora_a, lora_b)
+    # The update takes the weight's order in memory: adding across orders is many times slower.
+    is_transposed = weight.ndim == 2 and not weight.is_contiguous()
+    return (_update(lora_b.T, lora_a.T).T if is_transposed else _update(lora_a, lora_b)).add_(weight)
 
 
 def _update(lora_a: Tensor, lora_b: Tensor) -> Tensor:

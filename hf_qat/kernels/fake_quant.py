@@ -1,21 +1,21 @@
 """`fake_quantize` in one pass over the weight each way. `grid.quantize` has its plain reference."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
 
-from hf_qat.errors import first_line
 from hf_qat.grid.quantize import fake_quantize, to_levels
 from hf_qat.grid.scheme import Scheme
+from hf_qat.kernels import compiling
 from hf_qat.kernels.device import computing_in
-from hf_qat.log import logger
+from hf_qat.kernels.projection import weight_gradient
 
 _SMALLEST_FUSED = 1 << 16
 """A weight below this size stays in the cache between passes, and is not worth a compilation."""
-_FUSING_DEVICES = {"cpu", "cuda"}
 
 
 def fused_fake_quantize(
@@ -33,8 +33,26 @@ def fused_fake_quantize(
     return _Fused.apply(weight, scale, zero, scheme, step, dtype, known)
 
 
+def can_project(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and _pays(weight) and not torch.compiler.is_compiling()
+
+
+def quantized_linear(
+    inputs: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    scheme: Scheme,
+    step: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """`project` for a weight that is rounded as it is. One node in the graph costs less than its several."""
+    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), bias, scheme, weight, scale, zero, step)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
 def _pays(weight: Tensor) -> bool:
-    return weight.numel() >= _SMALLEST_FUSED and weight.device.type in _FUSING_DEVICES
+    return weight.numel() >= _SMALLEST_FUSED and weight.device.type in compiling.FUSING_DEVICES
 
 
 def _forward(
@@ -52,26 +70,7 @@ def _backward(
 
 
 def _run(kernel: Callable[..., Any], weight: Tensor, *others: Any) -> Any:
-    """Compiled where that pays and works."""
-    if _pays(weight):
-        try:
-            with computing_in(torch.float32, weight.device):
-                return _compiled(kernel)(weight, *others)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            _FUSING_DEVICES.discard(weight.device.type)
-            logger.warning(
-                "Fake quantization cannot be compiled (%s), so steps are slower: install a C++ compiler.",
-                first_line(error),
-            )
-    return kernel(weight, *others)
-
-
-@cache
-def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    # Triton's usual division is approximate, which would change codes.
-    options: dict[str, Any] = {"eager_numerics.division_rounding": True}
-    limits: dict[str, Any] = {"recompile_limit": 64, "isolate_recompiles": True}
-    return torch.compile(kernel, dynamic=True, options=options, **limits)
+    return compiling.run_fused(kernel, weight, *others) if _pays(weight) else kernel(weight, *others)
 
 
 class _Groups:
@@ -116,3 +115,26 @@ class _Fused(torch.autograd.Function):
         groups = _Groups(*saved[:2])
         grads = _run(_backward, *map(groups.split, saved), ctx.scheme, groups.split(grad))
         return *map(groups.join, grads), None, None, None, None, None
+
+
+class _Linear(torch.autograd.Function):
+    """Quantizes again in the backward pass, so that no copy of the weight is kept for it."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, scheme: Scheme, *state: Any) -> Tensor:
+        ctx.save_for_backward(inputs, *state)
+        ctx.scheme, ctx.groups = scheme, _Groups(*state[:2])
+        weight = _run(_forward, *map(ctx.groups.split, state), scheme, inputs.dtype)
+        return linear(inputs, ctx.groups.join(weight), bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *state = ctx.saved_tensors
+        groups, (needs_input, needs_bias, *_) = ctx.groups, ctx.needs_input_grad
+        state = list(map(groups.split, state))
+        with computing_in(torch.float32, grad.device):
+            weight = groups.join(_run(_forward, *state, ctx.scheme, inputs.dtype))
+            input_grad = grad @ weight if needs_input else None
+            grads = _run(_backward, *state, ctx.scheme, groups.split(weight_gradient(weight, inputs, grad)))
+        return input_grad, grad.sum(0) if needs_bias else None, None, *map(groups.join, grads), None, None

@@ -12,6 +12,7 @@ from hf_qat.kernels.device import computing_in
 
 WEIGHTS_EXPANDED_AT_ONCE = 1 << 21
 """On a CPU, so that they are still in the cache when they are used."""
+_FEW_TOKENS = 16
 
 
 def project(
@@ -29,9 +30,21 @@ def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     """For a frozen weight that is held in another dtype than `inputs`."""
     if inputs.device.type != "cpu" or inputs.requires_grad:
         return project(inputs, lambda held: held.to(inputs.dtype), [weight], bias)
-    parts = weight.split(max(1, WEIGHTS_EXPANDED_AT_ONCE // weight.shape[1]))
-    outputs = torch.cat([linear(inputs, part.to(inputs.dtype)) for part in parts], -1)
+    # fp16 widens quickly to fp32 alone, and for a few tokens a faster product would not repay a second cast.
+    is_few = inputs[..., 0].numel() <= _FEW_TOKENS
+    size, tokens = (
+        (WEIGHTS_EXPANDED_AT_ONCE // 4, inputs.float()) if is_few else (WEIGHTS_EXPANDED_AT_ONCE, inputs)
+    )
+    with computing_in(torch.float32, inputs.device):
+        parts = weight.split(max(1, size // weight.shape[1]))
+        outputs = torch.cat([linear(tokens, part.float().to(tokens.dtype)) for part in parts], -1)
+    outputs = outputs.to(inputs.dtype)
     return outputs if bias is None else outputs + bias
+
+
+def weight_gradient(weight: Tensor, inputs: Tensor, output_grad: Tensor) -> Tensor:
+    """In the weight's own order in memory."""
+    return output_grad.T @ inputs if weight.is_contiguous() else (inputs.T @ output_grad).T
 
 
 class _Projection(torch.autograd.Function):
@@ -61,7 +74,7 @@ class _Projection(torch.autograd.Function):
             state_grads: Iterator[Tensor] = iter(())
             if inputs is not None:
                 inputs = inputs.reshape(-1, inputs.shape[-1])
-                weight_grad = rows.T @ inputs if weight.is_contiguous() else (inputs.T @ rows).T
+                weight_grad = weight_gradient(weight, inputs, rows)
                 learned = [tensor for tensor, need in zip(state, needed, strict=True) if need]
                 state_grads = iter(torch.autograd.grad(weight, learned, weight_grad))
         bias_grad = rows.sum(0) if needs_bias else None

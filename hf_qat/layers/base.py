@@ -16,6 +16,10 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 STOCK_TYPES = (*PROJECTIONS, *CONVOLUTIONS, nn.Embedding)
 
 
+class StopForward(Exception):
+    """Raised by a hook that has seen all that it needs."""
+
+
 class QuantizedLayer(nn.Module):
     """A stock layer whose weight lies on a grid."""
 

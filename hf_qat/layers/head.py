@@ -1,7 +1,7 @@
 """Splits a language model before its head, so that logits can be made a few tokens at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
+from hf_qat.layers.base import StopForward
 from hf_qat.layers.inputs import QuantizesInputs, float_inputs
 
 
@@ -25,12 +27,16 @@ class Head:
     is_centred: bool = False
 
     def logits(self, features: Tensor) -> Tensor:
+        return self.narrow_logits(features).float()
+
+    def narrow_logits(self, features: Tensor) -> Tensor:
+        """In the dtype of the product, unless there is more to do to them."""
         if self.weight is None:
-            return features.float()
-        logits = linear(features.to(self.weight), self.weight, self.bias).float()
+            return features
+        logits = linear(features.to(self.weight), self.weight, self.bias)
         if self.factor != 1:
-            logits = logits * self.factor
-        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+            logits = logits.float() * self.factor
+        return logits if self.softcap is None else (logits.float() / self.softcap).tanh() * self.softcap
 
     def detached(self) -> "Head":
         weight, bias = (None if tensor is None else tensor.detach() for tensor in (self.weight, self.bias))
@@ -44,8 +50,17 @@ class Head:
         if self.softcap or self.is_centred:
             return replace(self, weight=self.weight.to(dtype))
         # GPT-2's logits share an offset near -100, where bf16 has steps of 0.5.
-        centred = torch.sub(self.weight, self.weight.mean(0), out=torch.empty_like(self.weight, dtype=dtype))
+        centred, mean = torch.empty_like(self.weight, dtype=dtype), self.weight.mean(0)
+        for rows in self.row_slices():
+            centred[rows] = self.weight[rows] - mean
         return replace(self, weight=centred, is_centred=True)
+
+    def row_slices(self) -> list[slice]:
+        """Runs of the weight's rows that a CPU's cache holds."""
+        if self.weight is None or not self.weight.is_cpu:
+            return [slice(None)]
+        stride = max(1, WEIGHTS_EXPANDED_AT_ONCE // self.weight.shape[1])
+        return [slice(start, start + stride) for start in range(0, len(self.weight), stride)]
 
     def tokens_per_chunk(self, features: Tensor) -> int:
         """On a CPU, logits above 32 MB would be fresh pages from the system every time."""
@@ -66,6 +81,23 @@ class HeadSplit:
             return forward(**inputs)["logits"], Head()
         with self._watching(skip_head=True) as seen:
             forward(**inputs)
+        features, weight, bias = seen[0]
+        return features, replace(self._verified, weight=weight, bias=bias)
+
+    def read(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
+        """`run` for a frozen model. It stops short of the head, which autocast would copy on every call."""
+        if self._verified is None:
+            return self.run(model, inputs)
+
+        def stop(module: nn.Linear, args: object) -> None:
+            raise StopForward
+
+        with (
+            self._watching(skip_head=False) as seen,
+            self._module.register_forward_pre_hook(stop),
+            suppress(StopForward),
+        ):
+            model(**inputs)
         features, weight, bias = seen[0]
         return features, replace(self._verified, weight=weight, bias=bias)
 

@@ -17,7 +17,7 @@ from hf_qat.grid.quantize import QuantizedWeight, learned_scale, quantize
 from hf_qat.grid.scales import min_max_grid
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import ambient_dtype
-from hf_qat.kernels.fake_quant import fused_fake_quantize
+from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
@@ -233,7 +233,11 @@ class _TrainableProjection(TrainableLayer):
             return inputs[..., :1].expand(*inputs.shape[:-1], len(self.base_scale))
         if (substitute := self._substitute) is None:
             inputs = self.quantize_inputs(input).to(dtype) if self.scheme.activations else inputs
-            return project(inputs, partial(self._weight_from, dtype), self._state(), bias)
+            state = base, log_gain, step, zero, lora_b, _ = self._state()
+            if self.held is None and lora_b is None and can_project(base):
+                scale = learned_scale(step, log_gain)
+                return quantized_linear(inputs, oriented(self, base), scale, zero, self.scheme, step, bias)
+            return project(inputs, partial(self._weight_from, dtype), state, bias)
         if self.has_frozen_base and substitute.dtype == FROZEN_FLOAT and not substitute.requires_grad:
             return project_widening(inputs, substitute, bias)
         return F.linear(inputs, substitute.to(dtype), bias)

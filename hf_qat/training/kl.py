@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.evaluation.scoring import require_same_classes
+from hf_qat.kernels.divergence import kl_and_gradient
 from hf_qat.layers.head import Head
 
 
@@ -40,20 +41,21 @@ class _ChunkedKL(torch.autograd.Function):
         size = head.tokens_per_chunk(student)
         for start in range(0, len(student), size):
             chunk = slice(start, start + size)
-            logits = head.logits(student[chunk])
-            actual = logits.log_softmax(-1)
-            expected = teacher_head.logits(teacher[chunk]).log_softmax(-1).to(actual.device)
-            require_same_classes(expected.shape[-1], actual.shape[-1])
-            probabilities = expected.exp()
-            total += expected.sub_(actual).mul_(probabilities).masked_fill_(probabilities == 0, 0).sum()
+            logits = head.narrow_logits(student[chunk])
+            expected = teacher_head.narrow_logits(teacher[chunk]).to(logits.device)
+            require_same_classes(expected.shape[-1], logits.shape[-1])
+            divergences, logit_grad = kl_and_gradient(logits, expected)
+            total += divergences.sum()
             if any(grad is not None for grad in grads):
-                _accumulate(actual.exp_().sub_(probabilities), logits, student, head, chunk, grads)
+                _accumulate(logit_grad, logits, student, head, chunk, grads)
         ctx.grads = grads
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * upstream for grad in ctx.grads), None, None, None
+        grads = ctx.grads
+        del ctx.grads  # they are scaled in place, since a head's is large
+        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None
 
 
 def _accumulate(
@@ -66,11 +68,13 @@ def _accumulate(
     if head.factor != 1:
         logit_grad.mul_(head.factor)
     if bias_grad is not None:
-        bias_grad += logit_grad.sum(0)
+        bias_grad += logit_grad.sum(0, dtype=torch.float32)
     if student_grad is not None:
         student_grad[chunk] = logit_grad if head.weight is None else logit_grad.to(head.weight) @ head.weight
     if weight_grad is not None and head.weight is not None:
         if head.weight.dtype == torch.float32:
-            weight_grad.addmm_(logit_grad.T, student[chunk].float())
+            weight_grad.addmm_(logit_grad.float().T, student[chunk].float())
         else:
-            weight_grad += logit_grad.to(head.weight).T @ student[chunk].to(head.weight)
+            by_class, features = logit_grad.to(head.weight).T, student[chunk].to(head.weight)
+            for rows in head.row_slices():
+                weight_grad[rows] += by_class[rows] @ features

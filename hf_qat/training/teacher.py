@@ -28,7 +28,7 @@ class LiveTeacher:
     @torch.no_grad()
     def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         on_device = {k: v.to(self.model.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        return self._split.run(self.model, on_device)
+        return self._split.read(self.model, on_device)
 
 
 class CachedTeacher:

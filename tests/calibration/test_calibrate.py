@@ -5,8 +5,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from hf_qat import QATConfig, calibrate
 from hf_qat.calibration import calibrate as steps
 from hf_qat.calibration import reconstruction, stream
+from hf_qat.calibration.products import Gram
 from hf_qat.calibration.rounding import Compensation, compensated, round_layer
-from hf_qat.calibration.statistics import products
 from hf_qat.errors import QATError
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import min_max_grid
@@ -33,10 +33,14 @@ def test_rounding_matches_the_textbook_form(symmetric):
     torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
 
 
-def test_products_keep_fp32_precision_under_autocast():
-    rows = torch.randn(512, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with torch.autocast("cpu", torch.bfloat16):
-        ours = products(rows, rows)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_products_keep_fp32_precision(autocast):
+    rows = torch.randn(512, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
+    gram = Gram(600, rows.device)
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        for part in rows.split(256):
+            gram.add(part)
+            ours = gram.matrix()
     torch.testing.assert_close(ours, rows.float().T @ rows.float(), atol=1e-3, rtol=5e-5)
 
 

@@ -4,7 +4,9 @@ import torch
 from hf_qat.grid.quantize import fake_quantize
 from hf_qat.grid.scales import min_max_grid
 from hf_qat.grid.scheme import Scheme
-from hf_qat.kernels import fake_quant
+from hf_qat.kernels import compiling, fake_quant
+from hf_qat.layers import trainable
+from tests import tiny
 from tests.tiny import assert_same
 
 
@@ -30,7 +32,7 @@ def both_ways(scheme, transposed, device, dtype=torch.float32, rows=200):
 )
 def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, device):
     fused, plain = both_ways(scheme, transposed, device, dtype)
-    if device.type not in fake_quant._FUSING_DEVICES:
+    if device.type not in compiling.FUSING_DEVICES:
         pytest.skip("needs a compiler")
     assert_same(fused[0], plain[0])
     torch.testing.assert_close(fused[1:], plain[1:], atol=1e-4, rtol=1e-5)
@@ -38,8 +40,26 @@ def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, dev
         both_ways(scheme, transposed, device, dtype, rows=300)
 
 
+@pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_large_layers_get_the_gradients_of_small_ones(architecture, autocast, prepare, monkeypatch):
+    model = tiny.disturb(prepare(architecture, symmetric=False))
+    learned = [each for each in model.parameters() if each.requires_grad]
+
+    def gradients():
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            loss = model(input_ids=tiny.tokens(), labels=tiny.tokens()).loss
+        return loss, *torch.autograd.grad(loss, learned)
+
+    expected = gradients()
+    monkeypatch.setattr(fake_quant, "_SMALLEST_FUSED", 0)
+    monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
+    monkeypatch.setattr(trainable, "project", None)
+    torch.testing.assert_close(gradients(), expected)
+
+
 def test_without_a_compiler_it_falls_back_and_says_so_once(monkeypatch, caplog):
-    monkeypatch.setattr(fake_quant, "_FUSING_DEVICES", {"cpu"})
+    monkeypatch.setattr(compiling, "FUSING_DEVICES", {"cpu"})
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         for _ in range(2):
             torch.testing.assert_close(*both_ways(Scheme(8, -1, False), False, "cpu", torch.float16))

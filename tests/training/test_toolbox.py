@@ -5,7 +5,7 @@ import torch
 from transformers import Trainer
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
-from hf_qat.kernels import fake_quant
+from hf_qat.kernels import compiling, fake_quant
 from hf_qat.layers.head import Head
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.recipe.arguments import CHECKPOINTING
@@ -49,7 +49,7 @@ def test_each_option_trains_and_saves_exactly(options, prepare, tmp_path, device
 def test_micro_batches_share_one_quantization(prepare, tmp_path, monkeypatch):
     calls, run = [], fake_quant._run
     monkeypatch.setattr(fake_quant, "_SMALLEST_FUSED", 0)
-    monkeypatch.setattr(fake_quant, "_compiled", lambda kernel: kernel)
+    monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
     monkeypatch.setattr(fake_quant, "_run", lambda kernel, *rest: calls.append(kernel) or run(kernel, *rest))
     model = prepare()
     arguments = tiny.arguments(tmp_path, max_steps=2, gradient_accumulation_steps=2)
@@ -91,8 +91,10 @@ def test_long_rows_and_a_large_vocabulary_never_make_full_logits(source, tmp_pat
     folder = source(vocab_size=150_000, max_position_embeddings=8192, **narrow)
     model = tiny.auto_class("llama").from_pretrained(folder, quantization_config=QATConfig())
     trainer = QATTrainer(model, tiny.arguments(tmp_path))
-    sizes, logits = [], Head.logits
-    monkeypatch.setattr(Head, "logits", lambda head, rows: sizes.append(len(rows)) or logits(head, rows))
+    sizes, logits = [], Head.narrow_logits
+    monkeypatch.setattr(
+        Head, "narrow_logits", lambda head, rows: sizes.append(len(rows)) or logits(head, rows)
+    )
     for each in (model, trainer._teacher.model):
         each.lm_head.register_forward_hook(lambda module, args, output: sizes.append(output.shape[1]))
     # Masked positions save the test time; an unchunked head would still make logits for all of them.

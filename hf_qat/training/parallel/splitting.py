@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from hf_qat.calibration.stacks import StopForward, skipping, wrapped
+from hf_qat.calibration.stacks import skipping, wrapped
 from hf_qat.errors import QATError
-from hf_qat.layers.base import block_lists
+from hf_qat.layers.base import StopForward, block_lists
 
 _USE_FSDP = "use FSDP instead of --pipeline_stages."
 

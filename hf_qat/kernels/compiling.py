@@ -1,0 +1,37 @@
+"""Runs a plain function as one fused kernel, or as it is where there is no compiler."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_qat.errors import first_line
+from hf_qat.kernels.device import computing_in
+from hf_qat.log import logger
+
+FUSING_DEVICES = {"cpu", "cuda"}
+"""A device leaves this set when compiling for it has failed."""
+
+
+def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any) -> Any:
+    with computing_in(torch.float32, first.device):
+        if first.device.type in FUSING_DEVICES:
+            try:
+                return _compiled(kernel)(first, *others)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                FUSING_DEVICES.discard(first.device.type)
+                logger.warning(
+                    "The fused kernels cannot be compiled (%s), so steps are slower: install a C++ compiler.",
+                    first_line(error),
+                )
+        return kernel(first, *others)
+
+
+@cache
+def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    # Triton's usual division is approximate, which would change codes.
+    options: dict[str, Any] = {"eager_numerics.division_rounding": True}
+    limits: dict[str, Any] = {"recompile_limit": 64, "isolate_recompiles": True}
+    return torch.compile(kernel, dynamic=True, options=options, **limits)
