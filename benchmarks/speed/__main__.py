@@ -24,7 +24,6 @@ GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     "prompt": inference.prompt_figures,
     "packed-memory": inference.packed_memory_figures,
     **{mode: partial(recipes.large_recipe_figures, mode) for mode in TRAIN_MODES},
-    "max-size": recipes.size_limit_figures,
     "scaling": recipes.scaling_figures,
     "two-ranks": parallel.speedup_figures,
     "fsdp": partial(parallel.large_figures, "fsdp"),

@@ -19,7 +19,9 @@ from hf_qat.recipe import parse_settings
 from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.source import open_skeleton
 
-_SMALL_BUDGET = 2048
+# The second step is the first that has the optimizer's state beside its activations.
+_SMALL_JOB = ["--train_tokens=1024", "--max_steps=2", "--gradient_checkpointing", "--embedding_bits=4"]
+_MODE_FLAGS = {"full": ["--optim=adamw_torch_8bit"], "scales": ["--max_size=650MB"]}
 
 
 class _Run(NamedTuple):
@@ -33,16 +35,10 @@ class _Run(NamedTuple):
 
 
 def large_recipe_figures(mode: str) -> Iterator[Figure]:
-    optimizer = ["--optim=adamw_torch_8bit"] if mode == "full" else []
-    run = _large(f"--train_mode={mode}", *optimizer)
-    yield Figure(
-        f"Peak of the recipe at 1.3B, `{mode}`{' with 8-bit Adam' * bool(optimizer)}", run.describe_peak()
-    )
-
-
-def size_limit_figures() -> Iterator[Figure]:
-    run = _large("--train_mode=scales", "--max_size=650MB")
-    yield Figure("1.3B with `--max_size 650MB`", f"{run.weight_bytes:,} bytes")
+    flags = [f"--train_mode={mode}", *_MODE_FLAGS.get(mode, [])]
+    run = in_fresh_process(_run, [f"--model_name_or_path={float_folder()}", *_SMALL_JOB, *flags])
+    yield Figure(f"Peak of the recipe at 1.3B, `{' '.join(flags).replace('=', ' ')}`", run.describe_peak())
+    yield Figure("The weights that it saved", f"{run.weight_bytes:,} bytes")
 
 
 def scaling_figures() -> Iterator[Figure]:
@@ -51,15 +47,6 @@ def scaling_figures() -> Iterator[Figure]:
     yield Figure("Peak of the recipe on SmolLM2-135M", small.describe_peak())
     yield Figure("Time at ten times the tokens", f"{large.seconds / small.seconds:.2f}x")
     yield Figure("Peak at ten times the tokens", f"{large.peak / small.peak:.2f}x")
-
-
-def _large(*flags: str) -> _Run:
-    common = [
-        f"--model_name_or_path={float_folder()}",
-        f"--train_tokens={_SMALL_BUDGET}",
-        "--embedding_bits=4",
-    ]
-    return in_fresh_process(_run, [*common, "--gradient_checkpointing", *flags])
 
 
 def _run(flags: list[str]) -> _Run:
