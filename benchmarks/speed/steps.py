@@ -17,7 +17,7 @@ from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.training.kl import summed_kl
 from hf_qat.training.scale_rate import ScaleRate
 
-_ROUNDS = 5
+_ROUNDS = 11
 _SAMPLED_ROWS, _SAMPLED_LENGTH = 32, 512
 
 

@@ -1,6 +1,6 @@
 """What each device is fast at, and how much it holds."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -29,7 +29,8 @@ def computing_in(
 ) -> AbstractContextManager[object]:
     """Autocast to `dtype`. fp32 switches an enclosing autocast off."""
     if dtype == torch.float32:
-        return torch.autocast(device.type, enabled=False)
+        is_on = torch.is_autocast_enabled(device.type)
+        return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
     return torch.autocast(device.type, dtype=dtype, cache_enabled=cache)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-from hf_qat.grid.quantize import fake_quantize, to_levels
+from hf_qat.grid.quantize import MAX_SCALE, MIN_SCALE, fake_quantize, learned_scale, to_levels
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels import compiling
 from hf_qat.kernels.device import computing_in
@@ -40,14 +40,14 @@ def can_project(weight: Tensor) -> bool:
 def quantized_linear(
     inputs: Tensor,
     weight: Tensor,
-    scale: Tensor,
+    log_gain: Tensor,
     zero: Tensor | None,
     scheme: Scheme,
     step: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
     """`project` for a weight that is rounded as it is. One node in the graph costs less than its several."""
-    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), bias, scheme, weight, scale, zero, step)
+    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), bias, scheme, weight, log_gain, zero, step)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -67,6 +67,22 @@ def _backward(
     levels = to_levels(weight, step, zero, scheme)
     is_inside = (weight / step).round() == levels
     return torch.where(is_inside, grad * (scale / step), 0), (levels * grad).sum(1)
+
+
+def _both_ways(
+    grad: Tensor,
+    log_gain: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    step: Tensor,
+    scheme: Scheme,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The quantized weight, and the gradients of `weight` and `log_gain`."""
+    weight_grad, scale_grad = _backward(weight, scale, zero, step, scheme, grad)
+    unrounded = (step * log_gain.exp()).squeeze(1)
+    gain_grad = torch.where(unrounded == unrounded.clamp(MIN_SCALE, MAX_SCALE), scale_grad * unrounded, 0)
+    return _forward(weight, scale, zero, step, scheme, grad.dtype), weight_grad, gain_grad
 
 
 def _run(kernel: Callable[..., Any], weight: Tensor, *others: Any) -> Any:
@@ -122,19 +138,21 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, scheme: Scheme, *state: Any) -> Tensor:
-        ctx.save_for_backward(inputs, *state)
-        ctx.scheme, ctx.groups = scheme, _Groups(*state[:2])
-        weight = _run(_forward, *map(ctx.groups.split, state), scheme, inputs.dtype)
-        return linear(inputs, ctx.groups.join(weight), bias)
+        weight, log_gain, zero, step = state
+        # Not inside the kernel, whose exp may differ in the last bit from the one that saving uses.
+        grid = weight, learned_scale(step, log_gain), zero, step
+        ctx.save_for_backward(inputs, log_gain, *grid)
+        ctx.scheme, ctx.groups = scheme, _Groups(weight, step)
+        quantized = compiling.run_fused(_forward, *map(ctx.groups.split, grid), scheme, inputs.dtype)
+        return linear(inputs, ctx.groups.join(quantized), bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, *state = ctx.saved_tensors
         groups, (needs_input, needs_bias, *_) = ctx.groups, ctx.needs_input_grad
-        state = list(map(groups.split, state))
         with computing_in(torch.float32, grad.device):
-            weight = groups.join(_run(_forward, *state, ctx.scheme, inputs.dtype))
-            input_grad = grad @ weight if needs_input else None
-            grads = _run(_backward, *state, ctx.scheme, groups.split(weight_gradient(weight, inputs, grad)))
-        return input_grad, grad.sum(0) if needs_bias else None, None, *map(groups.join, grads), None, None
+            operands = map(groups.split, (weight_gradient(state[1], inputs, grad), *state))
+            quantized, *grads = map(groups.join, compiling.run_fused(_both_ways, *operands, ctx.scheme))
+            input_grad = grad @ quantized if needs_input else None
+        return input_grad, grad.sum(0) if needs_bias else None, None, *grads, None, None

@@ -235,8 +235,7 @@ class _TrainableProjection(TrainableLayer):
             inputs = self.quantize_inputs(input).to(dtype) if self.scheme.activations else inputs
             state = base, log_gain, step, zero, lora_b, _ = self._state()
             if self.held is None and lora_b is None and can_project(base):
-                scale = learned_scale(step, log_gain)
-                return quantized_linear(inputs, oriented(self, base), scale, zero, self.scheme, step, bias)
+                return quantized_linear(inputs, oriented(self, base), log_gain, zero, self.scheme, step, bias)
             return project(inputs, partial(self._weight_from, dtype), state, bias)
         if self.has_frozen_base and substitute.dtype == FROZEN_FLOAT and not substitute.requires_grad:
             return project_widening(inputs, substitute, bias)

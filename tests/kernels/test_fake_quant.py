@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_qat.grid.quantize import fake_quantize
+from hf_qat.grid.quantize import fake_quantize, learned_scale
 from hf_qat.grid.scales import min_max_grid
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels import compiling, fake_quant
@@ -38,6 +38,25 @@ def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, dev
     torch.testing.assert_close(fused[1:], plain[1:], atol=1e-4, rtol=1e-5)
     with torch.compiler.set_stance("fail_on_recompile"):
         both_ways(scheme, transposed, device, dtype, rows=300)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_compiled_layer_matches_the_reference(transposed, device):
+    torch.manual_seed(0)
+    scheme, weight = Scheme(4, 64), torch.randn(384, 200, device=device).T
+    weight = weight if transposed else weight.contiguous()
+    step, _ = min_max_grid(0.7 * weight, scheme)
+    log_gain = 0.1 * torch.randn_like(step)
+    log_gain[0] = -30  # below the smallest scale
+    inputs, bias, grad = (torch.randn(shape, device=device) for shape in [(5, 384), (200,), (5, 200)])
+    leaves = [each.requires_grad_() for each in (inputs, weight, log_gain, bias)]
+    results = (
+        fake_quant.quantized_linear(inputs, weight, log_gain, None, scheme, step, bias),
+        inputs @ fake_quantize(weight, learned_scale(step, log_gain), None, scheme, step).T + bias,
+    )
+    fused, plain = [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+    assert not fused[3][0].any()
 
 
 @pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
