@@ -75,6 +75,7 @@ def _with_torchao() -> Any:
     from torchao.quantization import Int4WeightOnlyConfig, quantize_
 
     model = _float(torch.bfloat16)
+    model.resize_token_embeddings(pad_to_multiple_of=16, mean_resizing=False)  # or it cannot pack the head
     as_linears(model)
     if DEVICE.type == "cuda":
         config = Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d")
