@@ -18,7 +18,8 @@ from hf_qat.training.kl import summed_kl
 from hf_qat.training.scale_rate import ScaleRate
 
 _ROUNDS = 11
-_SAMPLED_ROWS, _SAMPLED_LENGTH = 32, 512
+_SAMPLED_ROWS, _SAMPLED_LENGTH = 56, 512
+"""What the default run writes, with its held-out text."""
 
 
 def step_figures() -> Iterator[Figure]:

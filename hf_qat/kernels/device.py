@@ -1,5 +1,7 @@
 """What each device is fast at, and how much it holds."""
 
+import ctypes
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -44,6 +46,12 @@ def working_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 3
     return 2 << 30
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of freed tensors that lie between live ones, until it is asked for them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def available_memory(device: torch.device) -> int:

@@ -19,6 +19,7 @@ from hf_qat.formats.tensors import PackedRows, stored_latent
 from hf_qat.formats.writer import push_to_hub, save_pretrained
 from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
 from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, split_experts
 from hf_qat.layers.inputs import OBSERVED
@@ -248,6 +249,7 @@ class PackedQuantizer(_Quantizer):
                 else PackedRows(tensors, stored.schemes[name], stored.layout)
             )
             make_packed(module, PackedWeight(weight, dtype, looked_up, self._may_widen))
+            release_freed_memory()
         for user, owner in stored.tied_to.items():
             stored.take(user)
             make_packed(model.get_submodule(user), model.get_submodule(owner).packed)
