@@ -43,7 +43,7 @@ def large_recipe_figures(mode: str) -> Iterator[Figure]:
 
 def scaling_figures() -> Iterator[Figure]:
     flags = [f"--model_name_or_path={SMOL}"]
-    small, large = (in_fresh_process(_run, [*flags, f"--train_tokens={n}"]) for n in (4096, 40_960))
+    small, large = (in_fresh_process(_run, [*flags, f"--train_tokens={n}"]) for n in (2048, 20_480))
     yield Figure("Peak of the recipe on SmolLM2-135M", small.describe_peak())
     yield Figure("Time at ten times the tokens", f"{large.seconds / small.seconds:.2f}x")
     yield Figure("Peak at ten times the tokens", f"{large.peak / small.peak:.2f}x")

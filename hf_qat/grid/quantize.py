@@ -23,7 +23,7 @@ def grouped(weight: Tensor, groups: int) -> Tensor:
 
 def round_through(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The values that `dtype` would hold, in their own dtype, with an unrounded gradient."""
-    return _RoundThrough.apply(values, dtype)
+    return _RoundThrough.apply(values, dtype) if values.requires_grad else _rounded(values, dtype)
 
 
 def round_scale(scale: Tensor) -> Tensor:
@@ -129,10 +129,14 @@ def _grouped_levels(weight: Tensor, step: Tensor, zero: Tensor | None, scheme: S
     return to_levels(grouped(weight.float(), step.shape[-1]), step.unsqueeze(-1), zero, scheme)
 
 
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).to(values.dtype, copy=True)
+
+
 class _RoundThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, dtype: torch.dtype) -> Tensor:
-        return values.to(dtype).to(values.dtype, copy=True)
+        return _rounded(values, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -12,7 +12,6 @@ from hf_qat.grid.quantize import MAX_SCALE, MIN_SCALE, fake_quantize, learned_sc
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels import compiling
 from hf_qat.kernels.device import computing_in
-from hf_qat.kernels.projection import weight_gradient
 
 _SMALLEST_FUSED = 1 << 16
 """A weight below this size stays in the cache between passes, and is not worth a compilation."""
@@ -93,18 +92,18 @@ class _Groups:
     """Views with each group along dimension 1, in the order of memory. Conv1D's weight is transposed."""
 
     def __init__(self, weight: Tensor, scale: Tensor) -> None:
-        self._is_transposed = not weight.is_contiguous() and weight.T.is_contiguous()
+        self.is_transposed = not weight.is_contiguous() and weight.T.is_contiguous()
         self._rows, self._groups = scale.shape
 
     def split(self, tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
-        if self._is_transposed:
+        if self.is_transposed:
             return tensor.T.contiguous().view(self._groups, -1, self._rows).detach()
         return tensor.contiguous().view(self._rows * self._groups, -1).detach()
 
     def join(self, tensor: Tensor) -> Tensor:
-        return tensor.view(-1, self._rows).T if self._is_transposed else tensor.view(self._rows, -1)
+        return tensor.view(-1, self._rows).T if self.is_transposed else tensor.view(self._rows, -1)
 
 
 class _Fused(torch.autograd.Function):
@@ -139,11 +138,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, scheme: Scheme, *state: Any) -> Tensor:
         weight, log_gain, zero, step = state
-        # Not inside the kernel, whose exp may differ in the last bit from the one that saving uses.
-        grid = weight, learned_scale(step, log_gain), zero, step
-        ctx.save_for_backward(inputs, log_gain, *grid)
         ctx.scheme, ctx.groups = scheme, _Groups(weight, step)
-        quantized = compiling.run_fused(_forward, *map(ctx.groups.split, grid), scheme, inputs.dtype)
+        # Not inside the kernel, whose exp may differ in the last bit from the one that saving uses.
+        scale = learned_scale(step, log_gain)
+        grid = list(map(ctx.groups.split, (weight, scale, zero, step)))
+        ctx.save_for_backward(inputs, ctx.groups.split(log_gain), *grid)
+        quantized = compiling.run_fused(_forward, *grid, scheme, inputs.dtype)
         return linear(inputs, ctx.groups.join(quantized), bias)
 
     @staticmethod
@@ -152,7 +152,8 @@ class _Linear(torch.autograd.Function):
         inputs, *state = ctx.saved_tensors
         groups, (needs_input, needs_bias, *_) = ctx.groups, ctx.needs_input_grad
         with computing_in(torch.float32, grad.device):
-            operands = map(groups.split, (weight_gradient(state[1], inputs, grad), *state))
-            quantized, *grads = map(groups.join, compiling.run_fused(_both_ways, *operands, ctx.scheme))
+            weight_grad = groups.split((inputs.T @ grad).T if groups.is_transposed else grad.T @ inputs)
+            results = compiling.run_fused(_both_ways, weight_grad, *state, ctx.scheme)
+            quantized, *grads = map(groups.join, results)
             input_grad = grad @ quantized if needs_input else None
         return input_grad, grad.sum(0) if needs_bias else None, None, *grads, None, None

@@ -42,11 +42,6 @@ def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return outputs if bias is None else outputs + bias
 
 
-def weight_gradient(weight: Tensor, inputs: Tensor, output_grad: Tensor) -> Tensor:
-    """In the weight's own order in memory."""
-    return output_grad.T @ inputs if weight.is_contiguous() else (inputs.T @ output_grad).T
-
-
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -74,7 +69,8 @@ class _Projection(torch.autograd.Function):
             state_grads: Iterator[Tensor] = iter(())
             if inputs is not None:
                 inputs = inputs.reshape(-1, inputs.shape[-1])
-                weight_grad = weight_gradient(weight, inputs, rows)
+                # In the weight's own order in memory.
+                weight_grad = rows.T @ inputs if weight.is_contiguous() else (inputs.T @ rows).T
                 learned = [tensor for tensor, need in zip(state, needed, strict=True) if need]
                 state_grads = iter(torch.autograd.grad(weight, learned, weight_grad))
         bias_grad = rows.sum(0) if needs_bias else None
