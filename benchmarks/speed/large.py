@@ -1,5 +1,6 @@
 """The reference job's shape, Cerebras-GPT-1.3B's, with random weights: they take the same time and room."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,14 @@ def float_folder() -> str:
 
 def packed_folder() -> str:
     return _made(_write_packed, "int4")
+
+
+def random_rows(folder: str) -> Path:
+    """A file for `--train_file`."""
+    rows = torch.randint(1000, 40_000, (16, 512), generator=torch.Generator().manual_seed(0))
+    file = Path(folder, "rows.jsonl")
+    file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
+    return file
 
 
 def _made(write: Callable[[Path], None], name: str) -> str:

@@ -17,7 +17,7 @@ import torch
 from transformers import TrainerCallback
 
 from benchmarks.quality.cases import SMOL
-from benchmarks.speed.large import float_folder
+from benchmarks.speed.large import float_folder, random_rows
 from benchmarks.speed.measuring import Figure, peak_bytes
 from hf_qat import load_packed, ranks
 from hf_qat.layers.paging import is_hollow
@@ -49,9 +49,7 @@ def large_figures(layout: str) -> Iterator[Figure]:
 
 def _launch(processes: int, flags: list[str]) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        rows = torch.randint(1000, 40_000, (16, 512), generator=torch.Generator().manual_seed(0))
-        data = Path(scratch, "rows.jsonl")
-        data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
+        data = random_rows(scratch)
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
         command = [*launcher, "-m", __name__, f"--output_dir={scratch}/out", f"--train_file={data}", *flags]
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "HF_QAT_CACHE": scratch}

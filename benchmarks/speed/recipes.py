@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.quality.cases import SMOL
-from benchmarks.speed.large import float_folder
+from benchmarks.speed.large import float_folder, random_rows
 from benchmarks.speed.measuring import Figure, in_fresh_process, peak_bytes
 from hf_qat import load_packed
 from hf_qat.cli import main
@@ -36,7 +36,9 @@ class _Run(NamedTuple):
 
 def large_recipe_figures(mode: str) -> Iterator[Figure]:
     flags = [f"--train_mode={mode}", *_MODE_FLAGS.get(mode, [])]
-    run = in_fresh_process(_run, [f"--model_name_or_path={float_folder()}", *_SMALL_JOB, *flags])
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = [f"--model_name_or_path={float_folder()}", f"--train_file={random_rows(scratch)}"]
+        run = in_fresh_process(_run, [*inputs, *_SMALL_JOB, *flags])
     yield Figure(f"Peak of the recipe at 1.3B, `{' '.join(flags).replace('=', ' ')}`", run.describe_peak())
     yield Figure("The weights that it saved", f"{run.weight_bytes:,} bytes")
 

@@ -23,7 +23,7 @@ from hf_qat.calibration.reconstruction import reconstruct
 from hf_qat.calibration.stacks import Stack, Trace, find_stacks
 from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
-from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory
 from hf_qat.layers.adapters import inner_model, without_adapters
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.inputs import float_inputs
@@ -116,7 +116,9 @@ def calibrate_keeping(
             forget_grid(layer)
         with unquantized(pending):
             originals = [stack.trace(model, data) for stack in stacks]
+            release_freed_memory()
             metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
+            release_freed_memory()
             round_loose(model, loose, data)
         ranks.copy_from(0, (parameter for layer in loose for parameter in layer.parameters()))
         names = {block: name for name, block in find_blocks(model).items()}
@@ -170,9 +172,12 @@ def _settle(keeper: Keeper | None, names: Mapping[nn.Module, str], passes: int, 
 
 
 def _calibrate_block(block: Block, passes: int, generator: torch.Generator) -> None:
+    release_freed_memory()
     survey = survey_block(block, generator)
+    release_freed_memory()
     fold_block(block, survey)
     round_block(block, survey)
+    release_freed_memory()
     if passes:
         reconstruct(block, passes * len(block.batches), generator)
 

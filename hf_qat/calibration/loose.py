@@ -13,7 +13,7 @@ from hf_qat.calibration.probes import watching_inputs
 from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.calibration.statistics import InputStatistics
-from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.kernels.device import computing_in, release_freed_memory, working_memory
 from hf_qat.layers.base import PROJECTIONS
 from hf_qat.layers.states import editable
 from hf_qat.layers.trainable import TrainableLayer
@@ -42,6 +42,7 @@ def gather_compensations(
     for run in _runs_within(layers, min(ranks.gathered(working_memory(model.device) // 2))):
         gathered = _gather(model, run, batches)
         for layer in list(gathered):
+            release_freed_memory()
             statistics = gathered.pop(layer)
             yield layer, Compensation(statistics.damped()) if statistics.is_usable else None
 

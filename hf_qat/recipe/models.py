@@ -10,6 +10,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat import ranks
 from hf_qat.formats.blocks import BlockFiles
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.states import make_float
@@ -22,6 +23,7 @@ from hf_qat.recipe.source import Source
 
 def load_student(name: str, config: QATConfig, device: torch.device, pages: Path | None) -> PreTrainedModel:
     gc.collect()  # an earlier model refers to itself
+    release_freed_memory()
     if pages is None:
         return load_trainable(name, config).to(device)
     with only_own_blocks():

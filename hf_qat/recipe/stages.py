@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.evaluation.scoring import Reference, Scores
 from hf_qat.formats.folder import read_manifest, weight_bytes, writing_to
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import holding, is_hollow
 from hf_qat.layers.trainable import TrainableLayer
@@ -101,6 +102,7 @@ class Stages:
         shown = scores if self._reported is self._held_out else self._reported.score(saved, label)
         del saved
         gc.collect()  # a loaded model refers to itself
+        release_freed_memory()
         logger.info("Held out, %s: KL %.4f, perplexity %.2f.", stage, scores.kl, scores.perplexity)
         loss = scores.kl if self._objective == "distill" else math.log(scores.perplexity)
         return {
