@@ -19,7 +19,7 @@ _DECODED_TOKENS = 16
 
 def decoding_figures() -> Iterator[Figure]:
     models = {"packed": _packed(), "bf16": _float(torch.bfloat16), "torchao's INT4": _with_torchao()}
-    seconds = seconds_each({name: partial(_decode, model) for name, model in models.items()}, 3)
+    seconds = seconds_each({name: partial(_decode, model) for name, model in models.items()}, 7)
     for name in list(models)[1:]:
         yield Figure(f"Packed decoding's speed against {name}", f"{seconds[name] / seconds['packed']:.2f}x")
 
@@ -31,7 +31,7 @@ def prompt_figures() -> Iterator[Figure]:
         name: partial(model, prompt, logits_to_keep=1) for name, model in models.items()
     }
     with torch.no_grad():
-        seconds = seconds_each(runs, 1 if DEVICE.type == "cpu" else 10)
+        seconds = seconds_each(runs, 7)
     name = str(dtype).removeprefix("torch.")
     yield Figure(
         f"A packed 512-token prompt's speed against {name}, the faster float",

@@ -49,7 +49,7 @@ def dequantize(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
 
 
 def from_codes(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    """`dequantize` in place, for codes in fp32."""
+    """`dequantize` in place, for codes in a float dtype."""
     levels = grouped(codes, scale.shape[-1])
     if zero is not None:
         levels.sub_(zero.unsqueeze(-1))

@@ -1,7 +1,7 @@
 """How packed codes lie in memory. Each of torch's INT4 kernels wants an order of its own."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -34,9 +34,9 @@ class PlainLayout:
         """The codes of the rows with these indices."""
         return unpack(data[rows], self.scheme.bits, self.width)
 
-    def floats(self, data: Tensor, start: int, stop: int) -> Tensor:
-        """`rows` in fp32, in whichever order of memory is the quickest to make."""
-        return self.rows(data, start, stop).float()
+    def floats(self, data: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """`rows` in `dtype`, in whichever order of memory is the quickest to make."""
+        return self.rows(data, start, stop).to(dtype)
 
     def kernel_suits(self, inputs: Tensor) -> bool:
         """Whether `matmul` beats expanding the weight for these `[tokens, width]` inputs."""
@@ -75,7 +75,7 @@ class Int8Layout(PlainLayout):
 class _Int4Layout(PlainLayout):
     """It holds narrower codes too, in four bits each."""
 
-    @property
+    @cached_property
     def kernel_group_size(self) -> int:
         """The largest group that the kernels take and that divides ours, or 0."""
         group_size = super().kernel_group_size
@@ -104,18 +104,14 @@ class CpuInt4Layout(_Int4Layout):
     def kernel_suits(self, inputs: Tensor) -> bool:
         return _cpu_kernel_suits(inputs)
 
-    def floats(self, data: Tensor, start: int, stop: int) -> Tensor:
+    def floats(self, data: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """Transposed in memory, as the codes are: transposing bytes would take longer than all the rest."""
-        pairs = data[start:stop].view(-1, self.width, self.block_rows // 2)
-        columns = torch.empty(self.width, len(pairs), 2, self.block_rows // 2, device=data.device)
-        for half, codes in enumerate((pairs & 15, pairs >> 4)):
-            columns[:, :, half] = codes.transpose(0, 1)
-        return columns.view(self.width, -1).sub_(8).T
+        words = data[start:stop].view(-1, self.width, self.block_rows // 2).view(torch.int64).transpose(0, 1)
+        columns = torch.stack([words, words >> 4], 2).view(self.width, -1).view(torch.int8)
+        return columns.bitwise_and_(15).sub_(8).to(dtype).T
 
     def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
-        return torch.ops.aten._weight_int4pack_mm_for_cpu(
-            inputs, data, self.kernel_group_size, scales_and_offsets
-        )
+        return torch._weight_int4pack_mm_for_cpu(inputs, data, self.kernel_group_size, scales_and_offsets)
 
 
 @dataclass(frozen=True)
@@ -165,9 +161,10 @@ def choose_layout(
 
 
 def _cpu_kernel_suits(inputs: Tensor) -> bool:
-    if inputs.dtype != torch.bfloat16:  # only the bf16 kernels are vectorised
-        return len(inputs) == 1
-    return len(inputs) <= (16 if fastest_dtype(inputs.device) == torch.bfloat16 else 32)
+    tokens = inputs.shape[0]
+    if tokens == 1 or inputs.dtype != torch.bfloat16:  # only the bf16 kernels are vectorised
+        return tokens == 1
+    return tokens <= (16 if fastest_dtype(inputs.device) == torch.bfloat16 else 32)
 
 
 @cache

@@ -57,7 +57,7 @@ class PackedWeight(nn.Module):
     def expanded(self) -> Tensor:
         weight = self.scales_and_offsets.new_empty(self.rows, self.width)
         for rows in self._slices():
-            weight[rows] = self._expanded(rows)
+            weight[rows] = self._expanded(rows, self.dtype)
         return weight
 
     def lookup(self, indices: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class PackedWeight(nn.Module):
     def matmul(self, inputs: Tensor) -> Tensor:
         """`inputs @ weight.T`, never with more than a slice of the weight in float."""
         tokens = inputs.reshape(-1, self.width)
-        if not len(tokens):  # as for a head whose caller makes the logits itself
+        if not tokens.numel():  # as for a head whose caller makes the logits itself
             return inputs.new_empty(*inputs.shape[:-1], self.rows)
         has_no_backward = not (tokens.requires_grad and torch.is_grad_enabled())
         if has_no_backward and self.scheme.is_w8a8 and isinstance(self.layout, Int8Layout):
@@ -79,7 +79,9 @@ class PackedWeight(nn.Module):
             tokens = fake_quantize_inputs(tokens, self.input_scale)
         if has_no_backward and self.layout.kernel_suits(tokens):
             table = self.scales_and_offsets.to(tokens.dtype)
-            outputs = self.layout.matmul(tokens.contiguous(), self.codes, table)[:, : self.rows].contiguous()
+            outputs = self.layout.matmul(tokens.contiguous(), self.codes, table)
+            if self.rows % ROW_TILE:
+                outputs = outputs[:, : self.rows].contiguous()
         else:
             outputs = self._expand_and_multiply(tokens)
         return outputs.view(*inputs.shape[:-1], self.rows)
@@ -96,16 +98,19 @@ class PackedWeight(nn.Module):
         dtype = tokens.dtype
         if tokens.device.type == "cpu" and dtype != fastest_dtype(tokens.device):
             tokens = tokens.float()
-        parts = [linear(tokens, self._expanded(rows).to(tokens.dtype)).to(dtype) for rows in self._slices()]
-        return torch.cat(parts, -1)
+        slices = self._slices(WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
+        parts = [linear(tokens, self._expanded(rows, tokens.dtype)).to(dtype) for rows in slices]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def _slices(self) -> Iterator[slice]:
-        stride = max(1, WEIGHTS_EXPANDED_AT_ONCE // (self.width * ROW_TILE)) * ROW_TILE
+    def _slices(self, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:
+        stride = max(1, weights // (self.width * ROW_TILE)) * ROW_TILE
         return (slice(start, start + stride) for start in range(0, self.rows, stride))
 
-    def _expanded(self, rows: slice) -> Tensor:
-        codes = self.layout.floats(self.codes, rows.start, rows.stop)[: self.rows - rows.start]
-        return from_codes(codes, *self._grid(slice(rows.start, rows.start + len(codes))))
+    def _expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        """Levels and scales are exact in 16 bits, so only their product is rounded."""
+        codes = self.layout.floats(self.codes, rows.start, rows.stop, dtype)[: self.rows - rows.start]
+        scale, zero = self._grid(slice(rows.start, rows.start + len(codes)))
+        return from_codes(codes, scale.to(dtype), zero)
 
     def _grid(self, rows: slice | Tensor) -> tuple[Tensor, Tensor | None]:
         scale = self.scales_and_offsets[:: self._scale_repeats, rows, 0].T.float()

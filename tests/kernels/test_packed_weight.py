@@ -32,6 +32,13 @@ def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, d
     )
 
 
+@pytest.mark.parametrize("scheme", [*SCHEMES, Scheme(8, 64, False)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_expanded_weight_is_rounded_only_once(scheme, dtype, device):
+    weight = quantized(scheme, device)
+    assert_same(PackedWeight(weight, dtype, looked_up=False).expanded(), weight.dequantize().to(dtype))
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_codes_survive_lookup_and_moves(scheme, device):
     weight = quantized(scheme, torch.device("cpu"))
