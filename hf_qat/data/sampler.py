@@ -14,6 +14,7 @@ from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
 
 _CHECKED_POSITION = 7
+_PROBABILITIES_AT_ONCE = 400_000
 
 
 def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -40,21 +41,24 @@ class Sampler:
         split = HeadSplit(model)
         cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         tokens, uniform = self._prompts[rows].to(model.device), self._draws[rows].to(model.device)
-        cache, steps, head = preallocated_cache(model, length), [], None
+        cache, written, head = preallocated_cache(model, length), None, None
         with decoding_attention(model):
             for position in progress(range(length), f"Writing text {label}", "token"):
                 inputs = {"input_ids": tokens[:, position, None], cache_name: cache, "use_cache": True}
                 features, live = split.read(model, inputs)
                 head = head or live.for_softmax()
-                steps.append(features[:, 0])
+                if written is None:  # many small tensors would keep the allocator from reusing freed logits
+                    written = features.new_empty(len(rows), length, features.shape[-1])
+                written[:, position] = features[:, 0]
                 if position == min(_CHECKED_POSITION, length - 1):
                     _require_context_was_used(model, split, tokens[:, : position + 1], features[:, 0])
                 if position + 1 < length:
-                    drawn = draw(head.logits(features[:, 0]).softmax(-1), uniform[:, position, None])
+                    drawn = _draw_by_runs(head.narrow_logits(features[:, 0]), uniform[:, position, None])
                     tokens[:, position + 1] = tokens[:, position + 1].where(
                         tokens[:, position + 1] != FREE, drawn
                     )
-        return tokens.cpu(), torch.stack(steps, 1).cpu()
+        assert written is not None
+        return tokens.cpu(), written.cpu()
 
 
 def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: Tensor, last: Tensor) -> None:
@@ -65,6 +69,13 @@ def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: 
             f"{type(model).__name__} cannot write its own text, because it does not decode with a standard "
             "cache: give --train_file or --dataset_name."
         )
+
+
+def _draw_by_runs(logits: Tensor, uniform: Tensor) -> Tensor:
+    """On a CPU, as many rows at a time as stay in its cache."""
+    count = max(1, _PROBABILITIES_AT_ONCE // logits.shape[-1]) if logits.is_cpu else len(logits)
+    runs = zip(logits.split(count), uniform.split(count), strict=True)
+    return torch.cat([draw(run.softmax(-1, dtype=torch.float32), numbers) for run, numbers in runs])
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
