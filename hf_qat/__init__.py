@@ -1,6 +1,12 @@
 """Quantization-aware training for Hugging Face models. The import registers it with transformers."""
 
+from transformers.utils.versions import require_version as _require_version
+
 from hf_qat.log import silenced as _silenced
+
+# pip only warns when another package moves transformers out of our range.
+_TRANSFORMERS = "transformers>=5.24,<6"
+_require_version(_TRANSFORMERS, f'hf_qat needs it: run pip install "{_TRANSFORMERS}".')
 
 # Transformers imports torchao if it is installed, which then warns of kernels that nobody has asked for.
 with _silenced("torchao", "torch.utils._pytree"):

@@ -4,7 +4,23 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+
+import pytest
+
+
+@pytest.mark.parametrize("version", ["5.23.0", "6.0.0"])
+def test_transformers_outside_the_declared_range_is_named(version, tmp_path, pytestconfig):
+    (record := tmp_path / f"transformers-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: transformers\nVersion: {version}\n")
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import hf_qat"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    [declared] = [each for each in project["dependencies"] if each.startswith("transformers")]
+    assert result.returncode
+    assert f"found transformers=={version}" in result.stderr
+    assert f'pip install "{declared}"' in result.stderr
 
 
 def test_the_wheel_alone_runs_the_job(source, tmp_path, pytestconfig):

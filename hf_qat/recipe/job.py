@@ -6,7 +6,7 @@ import shutil
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel, set_seed
@@ -31,7 +31,6 @@ from hf_qat.reporting.run import Run, Sample
 from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.parallel.splitting import Outline
 
-Self = TypeVar("Self", bound="BaseJob")
 TRAINED = "trained"
 
 
@@ -46,7 +45,7 @@ class BaseJob:
         self._arguments, self._output, self._layout = prepared.arguments, prepared.output, prepared.layout
         self._signals, self._cleanup = Signals(), ExitStack()
 
-    def __enter__(self: Self) -> Self:
+    def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._signals.handled())
             cleanup.callback(self._output.close)

@@ -56,11 +56,13 @@ def test_the_best_checkpoint_is_the_one_packed(prepare, tmp_path):
     model = prepare()
     schedule = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     trainer = trainer_for(
-        model, tmp_path, max_steps=8, load_best_model_at_end=True, greater_is_better=True, **schedule
+        model, tmp_path, max_steps=8, load_best_model_at_end=True, metric_for_best_model="score", **schedule
     )
+    scores = iter([1, 3, 2, 0])
+    trainer.compute_metrics = lambda _: {"score": next(scores)}
     trainer.train()
     trainer.save_model(tmp_path / "out")
-    assert not trainer.state.best_model_checkpoint.endswith("-8")
+    assert trainer.state.best_model_checkpoint.endswith("-4")
     assert_same(
         tiny.logits(load_packed(tmp_path / "out")),
         tiny.logits(load_packed(trainer.state.best_model_checkpoint)),
