@@ -46,9 +46,8 @@ class Reference:
         # A row's last position has no next token, but two models can still be compared on it.
         self._counted = torch.ones_like(targets).bool() if mask is None else targets != IGNORED_LABEL
         self._own_rows, self._targets = rows[own], targets[self._counted]
-        self._features, self.head = run_to_head(
-            model, self._own_rows, self._counted, "Running the float model"
-        )
+        self._features, head = run_to_head(model, self._own_rows, self._counted, "Running the float model")
+        self.head = head.copied()  # a loaded weight is a view of the model's file, and keeps all of it mapped
 
     def own_scores(self) -> Scores:
         return self._compare(self._features, self.head)

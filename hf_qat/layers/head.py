@@ -42,6 +42,10 @@ class Head:
         weight, bias = (None if tensor is None else tensor.detach() for tensor in (self.weight, self.bias))
         return replace(self, weight=weight, bias=bias)
 
+    def copied(self) -> "Head":
+        weight, bias = (None if each is None else each.detach().clone() for each in (self.weight, self.bias))
+        return replace(self, weight=weight, bias=bias)
+
     @torch.no_grad()
     def for_softmax(self) -> "Head":
         """A head with the same probabilities, cast once to the dtype of an enclosing autocast."""

@@ -80,6 +80,7 @@ class BaseJob:
         self._reference = reported = Reference(teacher, held_out.tokens, held_out.mask, shared=True)
         if prepared.eval_rows is not None:
             reported = Reference(teacher, prepared.eval_rows, shared=True)
+            reported.head = self._reference.head  # one copy serves both
         float_bytes = expected_bytes(prepared.teacher.skeleton, None, prepared.teacher.dtype)
         self._stages = Stages(
             self._output, self._reference, reported, float_bytes, self.settings.options.objective

@@ -1,4 +1,10 @@
+import gc
+import shutil
+import sys
+from pathlib import Path
+
 import pytest
+from transformers import AutoModelForCausalLM
 
 from hf_qat.evaluation.scoring import Reference
 from tests import tiny
@@ -29,3 +35,13 @@ def test_a_mask_scores_only_the_predictions_of_its_tokens(prepare):
     expected, actual = (tiny.logits(m, rows)[:, :-1][mask[:, 1:]].log_softmax(-1) for m in (original, model))
     assert scores.perplexity == pytest.approx(loss.exp().item(), 1e-4)
     assert scores.kl == pytest.approx((expected.exp() * (expected - actual)).sum(-1).mean().item(), 1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_reference_lets_go_of_the_float_models_file(source, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(shutil.copytree(source(), tmp_path / "float"))
+    reference = Reference(model, tiny.tokens())
+    del model
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert reference.own_scores().kl == 0
