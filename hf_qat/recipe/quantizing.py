@@ -30,6 +30,7 @@ class Job(BaseJob):
         options = settings.options
         self._plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
         super().__init__(settings, script)
+        self._plugin.only_distils = self.settings.options.objective == "distill"
         self._size_limit = None
         if options.max_size is not None:
             self._size_limit = SizeLimit(options.max_size, self._prepared.source, self.settings.quantization)

@@ -30,7 +30,8 @@ class QuantizerPlugin(MonitorCallback):
         calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
             A model that is already calibrated, as after resuming, is left as it is.
         scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
-            By default it is 5e-4 at 4 bits, and doubles with each bit less.
+            By default it is 5e-4 at 4 bits, and doubles with each bit less. A fine-tune of under 500 steps
+            raises that up to 16 times, in step with its learning rate.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
@@ -59,6 +60,7 @@ class QuantizerPlugin(MonitorCallback):
         self.reconstruction_passes = reconstruction_passes
         self.scale_learning_rate = scale_learning_rate
         self.fake_quant_start, self.observer_freeze = fake_quant_start, observer_freeze
+        self.only_distils = False
         self._layers: list[TrainableLayer] = []
 
     def on_init_end(
@@ -97,6 +99,8 @@ class QuantizerPlugin(MonitorCallback):
                 calibrate(model, batches, self.calibration_tokens, self.reconstruction_passes)
             elif lacks_ranges(model):
                 observe(model, batches)
+        if self.scale_learning_rate is None and not self.only_distils:
+            self._scale_rate.suit_fine_tuning(state.max_steps)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any

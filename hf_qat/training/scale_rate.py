@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_qat.errors import QATError
-from hf_qat.layers.trainable import trainable_layers
-from hf_qat.training.rates import default_scale_rate
+from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.training.rates import default_scale_rate, fine_tuning_scale_rate
 
 
 class ScaleRate:
@@ -15,19 +15,25 @@ class ScaleRate:
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, rate: float | None) -> None:
-        rates = {
-            id(layer.scale_log_gain): default_scale_rate(layer.scheme) if rate is None else rate
-            for layer in trainable_layers(model).values()
-        }
+        layers = {id(layer.scale_log_gain): layer for layer in trainable_layers(model).values()}
+        self._peaks: list[tuple[Tensor, TrainableLayer, float]] = []
         self._ratios: list[tuple[Tensor, float]] = []
         self._before: list[Tensor] = []
         for group in optimizer.param_groups:
             peak = float(group.get("initial_lr", optimizer.defaults.get("lr")) or 0)
             for parameter in group["params"]:
-                if (wanted := rates.get(id(parameter))) is not None:
+                if (layer := layers.get(id(parameter))) is not None:
+                    wanted = default_scale_rate(layer.scheme) if rate is None else rate
                     if peak <= 0 < wanted:
                         raise QATError("The scales cannot learn at learning_rate=0: use a positive rate.")
                     self._ratios.append((parameter, wanted / peak if wanted else 0.0))
+                    self._peaks.append((parameter, layer, peak))
+
+    def suit_fine_tuning(self, steps: int) -> None:
+        """Replaces the default rates. They depend on the grid, so calibration comes first."""
+        self._ratios = [
+            (gain, fine_tuning_scale_rate(layer, peak, steps) / peak) for gain, layer, peak in self._peaks
+        ]
 
     def before_step(self) -> None:
         self._before = [gain.detach().clone() for gain, _ in self._ratios]

@@ -46,6 +46,9 @@ class QATTrainer(Trainer):
         trainable_layers(self.model)
         if not any(isinstance(callback, QuantizerPlugin) for callback in self.callback_handler.callbacks):
             self.add_callback(QuantizerPlugin())
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, QuantizerPlugin):
+                callback.only_distils = distill_weight == 1
         self.distill_weight = distill_weight
         if distill_weight == 0:
             return

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hf_qat import QATTrainer, QuantizerPlugin, load_packed
 from hf_qat.errors import QATError
@@ -27,6 +27,32 @@ def test_training_starts_from_a_calibrated_model(prepare, tmp_path):
     plugin = QuantizerPlugin(scale_learning_rate=0)
     Trainer(model, arguments, train_dataset=tiny.dataset(64, 32), callbacks=[plugin]).train()
     assert tiny.kl(tiny.build("llama"), model) < 0.8 * rounded
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "learning_rate", "expected"),
+    [
+        ("plugin", 10, 1e-7, 5e-4),
+        ("plugin", 10, 1e-2, 8e-3),
+        ("plugin", 250, 1e-2, 1e-3),
+        ("plugin", 1000, 1e-2, 5e-4),
+        ("distilling", 10, 1e-2, 5e-4),
+    ],
+)
+def test_only_a_short_fine_tune_raises_the_scales_rate(
+    kind, steps, learning_rate, expected, prepare, tmp_path
+):
+    class StopAtOnce(TrainerCallback):
+        def on_step_end(self, args, state, control, **context):
+            control.should_training_stop = True
+
+    model = prepare()
+    trainer = trainer_for(model, tmp_path, kind, max_steps=steps, learning_rate=learning_rate)
+    trainer.add_callback(StopAtOnce())
+    trainer.train()
+    # Adam's first update is as large as its rate.
+    moved = max(layer.scale_log_gain.abs().max().item() for layer in trainable_layers(model).values())
+    assert moved == pytest.approx(expected, rel=0.02)
 
 
 def test_the_scales_learn_as_in_a_parameter_group_of_their_own(prepare, tmp_path):
