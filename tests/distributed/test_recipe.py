@@ -101,6 +101,19 @@ def test_gradients_are_those_of_one_process(architecture, settings, source, text
             assert found_world == world and (share <= 0.6) == (layout in ("fsdp", "2x2"))
 
 
+@pytest.mark.parametrize("objective", ["distill", "finetune"])
+def test_every_layout_trains_in_bf16(objective, source, text, tmp_path):
+    more, expected = f"--bf16=true --objective {objective} --train_file {text} --train_tokens 256", None
+    for layout, (world, _) in LAYOUTS.items():
+        words = flags(source("llama", num_hidden_layers=4), tmp_path / layout, layout, more)
+        for gradients, _, _ in processes.run(world, first_gradients, words, layout):
+            expected = expected or gradients
+            ours, ones = (
+                torch.cat([each[name].flatten() for name in gradients]) for each in (gradients, expected)
+            )
+            assert (ours - ones).norm() < 0.1 * ones.norm()
+
+
 def train(words):
     main(["train", *words])
 

@@ -72,11 +72,12 @@ class Pipeline:
         self.schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._mean, scale_grads=False)
 
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
-        batch: dict[str, Any] = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
-        rows, losses = batch["input_ids"], list[Tensor]()
-        self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(rows.device)
-        ending: dict[str, Any] = {"target": rows, "losses": losses} if self._is_last else {}
-        with computing_in(torch.float32, rows.device):
+        device, losses = batches[0]["input_ids"].device, list[Tensor]()
+        self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(device)
+        with computing_in(torch.float32, device):  # bf16 autocast cannot join fp16 features
+            batch: dict[str, Any] = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+            rows = batch["input_ids"]
+            ending: dict[str, Any] = {"target": rows, "losses": losses} if self._is_last else {}
             self.schedule.step(*[rows] * self._is_first, **batch, **ending, return_outputs=False)
 
         learned = [each for each in self.parameters.values() if each.requires_grad]
