@@ -26,10 +26,12 @@ from hf_qat.recipe import Job, parse_settings, quantizing
 from hf_qat.training.parallel.placement import local
 
 _LAYOUTS = {"fsdp": (2, "--fsdp=true"), "2x2": (4, "--pipeline_stages=2")}
+_TIMED_STEPS = 7
+"""The last ones. The first three compile, and data parallelism rebuilds its buckets in them."""
 
 
 def speedup_figures() -> Iterator[Figure]:
-    flags = [f"--model_name_or_path={SMOL}", "--train_tokens=2048", "--max_steps=5"]
+    flags = [f"--model_name_or_path={SMOL}", "--train_tokens=4096", "--max_steps=10"]
     one, two = (_launch(processes, flags)[0]["step_seconds"] for processes in (1, 2))
     yield Figure("Tokens a second of two one-thread ranks against one", f"{2 * one / two:.2f}x")
 
@@ -81,7 +83,8 @@ def _main() -> None:
     with patch.object(quantizing, "quantized_trainer", gauged), Job(settings) as job:
         rows = job.prepare_data()
         job.train(job.load_model(), *rows)
-        seconds = statistics.median(later - earlier for earlier, later in pairwise(gauge.times))
+        times = gauge.times[-_TIMED_STEPS - 1 :]
+        seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
         figures = ranks.gathered({"step_seconds": seconds, "share": gauge.share, "peak": peak_bytes()})
     if ranks.is_first():
         output = Path(settings.training["output_dir"])

@@ -143,14 +143,13 @@ class Footprint:
             weights += 16 * self._in_blocks / self._blocks
         elif work.share < 1 and is_full and (self._head_is_quantized or not work.distils):
             trainable += (1 - work.share) * self._head
-        elif work.replicas > 1 and work.share == 1:  # the buckets of data parallelism
-            weights += 4 * trainable
+        has_buckets = work.replicas > 1 and work.share == 1  # data parallelism never frees the gradients
         resident = weights + 4 * self._head + _state_bytes(setup.optim) * trainable
         logits = 0 if self._work.distils else 12 * tokens * self._vocabulary
         head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
         # Gradients take the place of the activations that the backward pass has used.
         passing = sorted([4 * trainable, self._activations(tokens, setup.checkpointing) + logits + head])
-        return resident + passing[1] + 0.5 * passing[0]
+        return resident + passing[1] + (1 if has_buckets else 0.5) * passing[0]
 
     def _scoring(self, setup: Setup) -> float:
         """The saved model is loaded beside the one that is trained."""

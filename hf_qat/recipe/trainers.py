@@ -27,6 +27,10 @@ from hf_qat.training.trainer import QATTrainer, without_dropout
 class _Supervised(Trainer):
     supervisor: Supervisor
 
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # spares a copy of all gradients
+
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         self.supervisor.add_loss(float(loss))
