@@ -24,6 +24,7 @@ from hf_qat.formats.hub import CARD_NAME, HubRepository
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.stock import stock_config, stock_obstacle
 from hf_qat.formats.tensors import pack_layer
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.adapters import merged
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.experts import expert_parts
@@ -150,7 +151,13 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         with holding(block):
             for key in [key for key in rest if not name or key.startswith(f"{name}.")]:
                 for stored_key, tensor in stored(key, rest.pop(key)):
-                    yield stored_key, tensor.detach().cpu() if is_paged(block) else tensor.detach()
+                    # Even a bias would keep the whole file of a paged block mapped.
+                    yield (
+                        stored_key,
+                        tensor.detach().to("cpu", copy=True) if is_paged(block) else tensor.detach(),
+                    )
+        if is_paged(block):
+            release_freed_memory()
 
 
 def _describe_in_config(file: Path, model: PreTrainedModel, manifest: Manifest) -> None:
