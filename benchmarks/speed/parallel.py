@@ -40,7 +40,8 @@ def large_figures(layout: str) -> Iterator[Figure]:
     """Short rows and no calibration: neither changes what a rank holds in training."""
     processes, flag = _LAYOUTS[layout]
     flags = [f"--model_name_or_path={float_folder()}", "--embedding_bits=4", "--train_mode=scales", flag]
-    results = _launch(processes, [*flags, "--max_length=16", "--train_tokens=64", "--max_steps=2"])
+    batches = ["--per_device_train_batch_size=1", "--gradient_accumulation_steps=2", "--max_steps=2"]
+    results = _launch(processes, [*flags, "--max_length=16", "--train_tokens=64", *batches])
     share, peak = (max(result[key] for result in results) for key in ("share", "peak"))
     yield Figure(
         f"1.3B, `scales`, {layout}: a rank's parameters and optimizer state against one process's",

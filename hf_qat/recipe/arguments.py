@@ -159,9 +159,11 @@ def _defaults(settings: Settings, row_length: int, layout: Layout) -> dict[str, 
         "dataloader_pin_memory": device.type == "cuda",
     }
     if layout.stages > 1:
+        # Four for each stage keep a pipeline busy, and each further one quantizes all weights again.
+        micro_batches = min(max(rows, layout.stages), 4 * layout.stages)
         defaults |= {
-            "per_device_train_batch_size": 1,
-            "gradient_accumulation_steps": max(rows, layout.stages),
+            "per_device_train_batch_size": max(1, rows // micro_batches),
+            "gradient_accumulation_steps": micro_batches,
         }
     if "load_best_model_at_end" in given:  # Trainer needs its saves to fall on evaluations
         interval = settings.training.get("eval_steps") or settings.training.get("save_steps") or 0.25

@@ -138,7 +138,7 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     """Micro-batches share one quantized copy of the weights, if there is room and none is being spared."""
     if args.gradient_accumulation_steps == 1 or args.torch_compile:
         return []
-    if model.is_gradient_checkpointing or is_sharded(model):
+    if model.is_activation_checkpointing or is_sharded(model):
         return []
     layers = trainable_layers(model).values()
     # An adapter may be switched off within a step, as for DPO's reference.
