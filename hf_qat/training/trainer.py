@@ -44,11 +44,12 @@ class QATTrainer(Trainer):
             raise QATError(f"distill_weight={distill_weight} cannot work: use a number from 0 to 1.")
         super().__init__(*args, **kwargs)
         trainable_layers(self.model)
-        if not any(isinstance(callback, QuantizerPlugin) for callback in self.callback_handler.callbacks):
-            self.add_callback(QuantizerPlugin())
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, QuantizerPlugin):
-                callback.only_distils = distill_weight == 1
+        plugins = [each for each in self.callback_handler.callbacks if isinstance(each, QuantizerPlugin)]
+        if not plugins:
+            plugins = [QuantizerPlugin()]
+            self.add_callback(plugins[0])
+        for plugin in plugins:
+            plugin.only_distils = distill_weight == 1
         self.distill_weight = distill_weight
         if distill_weight == 0:
             return
