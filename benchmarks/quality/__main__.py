@@ -16,7 +16,7 @@ from benchmarks.quality.report import RESULTS, read_results, write_report
 from benchmarks.quality.runs import run_case
 from hf_qat.data.documents import read_file
 from hf_qat.data.rows import scoring_windows
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference, context_limit
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
 from hf_qat.loading.load import load_float
 from hf_qat.recipe import as_command
 
@@ -43,30 +43,23 @@ def main() -> None:
 
 def _measure(case: Case, texts: tuple[str, ...]) -> None:
     print(f"Measuring {case.name}", flush=True)
-    references, stages = _references(case.model, texts), {}
+    short, stages = _references(case.model, texts, WINDOW_LENGTH, WINDOWS), {}
+    long = _references(case.model, texts[:1], LONG_WINDOW, LONG_WINDOWS) if case.is_headline else {}
     with tempfile.TemporaryDirectory() as scratch:
         for outcome in run_case(case, Path(scratch)):
-            lengths = LONG_WINDOW if case.is_headline and outcome.stage == "final" else WINDOW_LENGTH
-            scores = {
-                name: asdict(reference.score(outcome.model))
-                for name, reference in references.items()
-                if reference.rows.shape[1] <= lengths
-            }
+            references = short | long if outcome.stage == "final" else short
+            scores = {name: asdict(reference.score(outcome.model)) for name, reference in references.items()}
             stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
     results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
     RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 
 
-@lru_cache(maxsize=1)
-def _references(name: str, texts: tuple[str, ...]) -> dict[str, Reference]:
-    """The first text is also scored in long windows, if the model can take them."""
+@lru_cache(maxsize=2)
+def _references(name: str, texts: tuple[str, ...], length: int, count: int) -> dict[str, Reference]:
     model, tokenizer, references = load_float(name), AutoTokenizer.from_pretrained(name), {}
-    for index, (label, _, path) in enumerate(text.partition("=") for text in texts):
-        documents = read_file(path, None, 1 << 16)
-        references[label] = Reference(model, scoring_windows(documents, tokenizer, WINDOW_LENGTH, WINDOWS))
-        if index == 0 and (context_limit(model.config) or 0) >= LONG_WINDOW:
-            rows = scoring_windows(documents, tokenizer, LONG_WINDOW, LONG_WINDOWS)
-            references[f"{label} at {LONG_WINDOW:,}"] = Reference(model, rows)
+    for label, _, path in (text.partition("=") for text in texts):
+        rows = scoring_windows(read_file(path, None, 1 << 16), tokenizer, length, count)
+        references[label if length == WINDOW_LENGTH else f"{label} at {length:,}"] = Reference(model, rows)
     return references
 
 
