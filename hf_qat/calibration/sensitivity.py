@@ -53,11 +53,11 @@ def harm_by_bits(
 def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) -> dict[int, float]:
     if inputs is None:
         return dict.fromkeys(BIT_WIDTHS, 0.0)
-    variance, stride = inputs.uncompensated, max(1, len(fisher) // _SAMPLED_ROWS)
-    # A row's error grows with its size, so a sample of rows gives the share that is lost.
-    weight = layer.float_weight()
+    variance, weight = inputs.uncompensated, layer.float_weight()
     at_stake = fisher * (weight.square() * variance).sum(-1)
-    rows = weight[::stride]
+    # A sample of rows gives the share that is lost. A row with one huge weight can hold most of what is at
+    # stake and lose little of it, so each row is drawn in proportion to its stake.
+    rows = weight[_spread_over(at_stake, _SAMPLED_ROWS)]
     harm = {}
     for bits in BIT_WIDTHS:
         scheme = replace(layer.scheme, bits=bits)
@@ -65,3 +65,10 @@ def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) ->
         shares = (error.square() * variance).sum(-1) / (rows.square() * variance).sum(-1)
         harm[bits] = float(shares.nan_to_num(0).mean() * at_stake.sum())
     return harm
+
+
+def _spread_over(sizes: Tensor, count: int) -> Tensor:
+    """The items under `count` evenly spaced points, with the items laid end to end."""
+    ends = sizes.cumsum(0)
+    points = (torch.arange(count, device=sizes.device) + 0.5) / count * ends[-1]
+    return torch.searchsorted(ends, points).clamp_max(len(sizes) - 1)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -27,8 +28,10 @@ from hf_qat.recipe.source import Source
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MEASURED_TOKENS = 8192
-_TRUSTED_GAIN = 0.9
-"""The estimates are rough, so a mixture replaces one width only below this share of its harm."""
+_TRUSTED_SHARE = 0.25
+"""Of the gain estimated for more bits: folding and aiming mend the worst layers without them."""
+_TRUSTED_GAIN = 0.95
+"""A mixture takes bits from some layers only if its harm is below this share of one width's."""
 _HEADER_BYTES_PER_TENSOR = 112
 
 
@@ -66,21 +69,14 @@ class SizeLimit:
         batches = collect(model, rows.split(1), _MEASURED_TOKENS)
         harm = harm_by_bits(model, list(names), batches)
         groups = _fused_groups(model, list(names), batches[0])
-        options = [
-            {
-                bits: Choice(
-                    sum(_bytes(layer, bits) for layer in group), sum(harm[layer][bits] for layer in group)
-                )
-                for bits in BIT_WIDTHS
-            }
-            for group in groups
-        ]
+        options = [_choices(group, harm, self._request.bits) for group in groups]
         chosen = allocate(
             options, self._limit - self._least + sum(each[min(BIT_WIDTHS)].size for each in options)
         )
         mixed = sum(each[bits].harm for each, bits in zip(options, chosen, strict=True))
         uniform = sum(each[self._request.bits].harm for each in options)
-        if saved_bytes <= self._limit and not mixed < _TRUSTED_GAIN * uniform:
+        needed = _TRUSTED_GAIN * uniform if any(bits < self._request.bits for bits in chosen) else uniform
+        if saved_bytes <= self._limit and not mixed < needed:
             logger.info(
                 "INT%d fits --max_size, and no mixture that fits is clearly better.", self._request.bits
             )
@@ -99,6 +95,17 @@ class SizeLimit:
         given = self._request.overrides
         merged = {name: {**given.get(name, {}), **override} for name, override in overrides.items()}
         return self._request.replace(overrides={**given, **merged})
+
+
+def _choices(
+    group: list[TrainableLayer], harm: Mapping[TrainableLayer, Mapping[int, float]], usual_bits: int
+) -> dict[int, Choice]:
+    choices = {}
+    for bits in BIT_WIDTHS:
+        estimate, usual = (sum(harm[layer][each] for layer in group) for each in (bits, usual_bits))
+        trusted = usual + (_TRUSTED_SHARE if bits > usual_bits else 1) * (estimate - usual)
+        choices[bits] = Choice(sum(_bytes(layer, bits) for layer in group), trusted)
+    return choices
 
 
 def _bytes(layer: TrainableLayer, bits: int) -> int:

@@ -8,15 +8,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, load_packed
+from hf_qat.calibration import sensitivity
 from hf_qat.calibration.allocation import Choice, allocate
 from hf_qat.calibration.batches import collect
 from hf_qat.calibration.loose import round_loose
+from hf_qat.calibration.rounding import Compensation
 from hf_qat.calibration.sensitivity import harm_by_bits
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest, weight_bytes
+from hf_qat.grid.quantize import fake_quantize
+from hf_qat.grid.scales import search_grid
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.recipe import budget
+from hf_qat.recipe import budget, sizing
 from hf_qat.recipe.sizing import parse_size
 from tests import tiny
 
@@ -68,6 +72,38 @@ def test_sensitivity_follows_the_harm_that_a_layer_really_does(source):
     # It takes tokens to be independent, so it underrates a v_proj whose errors add up under attention.
     middle = statistics.median(ratios)
     assert sum(not middle / 1.5 < ratio < middle * 1.5 for ratio in ratios) <= 1
+
+
+def test_one_huge_weight_on_a_loud_input_does_not_inflate_the_estimate(source):
+    model = AutoModelForCausalLM.from_pretrained(source(), quantization_config=QATConfig())
+    layer = model.model.layers[0].mlp.up_proj
+    weight = layer.matrix
+    variance = torch.ones(weight.shape[1])
+    variance[3], weight[5, 3] = 100, 50 * weight.abs().max()
+    error = fake_quantize(weight, *search_grid(weight, variance, layer.scheme), layer.scheme) - weight
+    estimate = sensitivity._harm(layer, torch.ones(len(weight)), Compensation(variance.diag()))[4]
+    assert estimate == pytest.approx(float((error.square() * variance).sum()), rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("excess", "room", "widths"), [(25, 0, {4}), (1000, 0, {3, 4, 8}), (2, 10_000, {4, 8})]
+)
+def test_bits_are_traded_only_for_a_clear_gain(source, tmp_path, monkeypatch, excess, room, widths):
+    def estimates(model, layers, batches):
+        worst = model.model.layers[0].self_attn.o_proj
+        return {
+            layer: {
+                bits: (excess if layer is worst else 1) * layer.matrix.numel() / 4**bits
+                for bits in (2, 3, 4, 8)
+            }
+            for layer in layers
+        }
+
+    monkeypatch.setattr(sizing, "harm_by_bits", estimates)
+    train(source(), tmp_path / "uniform", "--train_tokens", 64)
+    limit = weight_bytes(tmp_path / "uniform") + room
+    bits = train(source(), tmp_path / "limited", "--train_tokens", 64, "--max_size", limit)
+    assert set(bits.values()) == widths
 
 
 def test_a_size_limit_is_kept_by_mixing_widths(source, tmp_path):
