@@ -13,7 +13,7 @@ def changed(variant: str) -> AbstractContextManager[object]:
     faster = {bits: 100 * rate for bits, rate in rates.CODE_RATES.items()}
     patches: dict[str, AbstractContextManager[object]] = {
         no_folding: patch("hf_qat.calibration.calibrate.fold_block"),
-        no_aiming: patch("hf_qat.calibration.layerwise._RIDGE", 1e9),
+        no_aiming: patch("hf_qat.calibration.aiming._RIDGE", 1e9),
         no_passing: patch("hf_qat.calibration.rounding._BANDS", 1),
         no_reconstruction: patch("hf_qat.calibration.calibrate.reconstruct"),
         RUINOUS_RATE: patch.dict(rates.CODE_RATES, faster),

@@ -1,7 +1,6 @@
 """Rounds a block's layers in turn, each aiming at the float model's output.
 
-A layer's inputs carry the errors of all layers before it. Before it is rounded, its weight moves by the least
-squares step that undoes them (as in GPTAQ, Li et al. 2025, and Qronos, Zhang et al. 2025).
+A layer's inputs carry the errors of all layers before it, so its weight first moves to undo them.
 """
 
 from functools import partial
@@ -11,21 +10,18 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hf_qat import ranks
+from hf_qat.calibration.aiming import add_in_halves, aiming_step
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.experts import round_experts
 from hf_qat.calibration.probes import call_order, input_of
-from hf_qat.calibration.products import rough_products
 from hf_qat.calibration.rounding import Compensation, round_layer
-from hf_qat.calibration.statistics import InputStatistics, cholesky
+from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
-
-_RIDGE = 0.3
-"""Most of what a layer's inputs lack is noise, which a weaker ridge would learn by heart."""
 
 Weights = dict[TrainableLayer, Tensor]
 
@@ -59,7 +55,7 @@ def _round_group(
     if not statistics.is_usable:
         return
     with computing_in(torch.float32, drift.device):
-        step = torch.cholesky_solve(drift, cholesky(statistics.damped(_RIDGE, _RIDGE))).T.nan_to_num_(0, 0, 0)
+        step = aiming_step(statistics, drift)
         inputs = Compensation(statistics.damped())
         del statistics, drift
         for layer, change in zip(group, step.split([len(each.matrix) for each in group]), strict=True):
@@ -70,13 +66,13 @@ def _round_group(
 def _gather(
     block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
 ) -> tuple[InputStatistics, Tensor]:
-    """The inputs' statistics, and their products with what the group's outputs would lack in float."""
+    """The inputs' statistics, and their products with what the group's outputs would lack, in two halves."""
     first = group[0]
     rows, width = first.matrix.shape
     with standing_in(current):
         is_last = len(group) == 1 and _adds_to_output(block, first)
     statistics = InputStatistics(width, first.matrix.device)
-    drift = first.matrix.new_zeros(width, rows if is_last else width)
+    drift = first.matrix.new_zeros(2, width, rows if is_last else width)
     for index, batch in enumerate(block.batches):
         with standing_in(current):
             inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
@@ -91,13 +87,13 @@ def _gather(
             if wanted is None or wanted.shape != inputs.shape:  # an expert that got other tokens
                 continue
             lacking = wanted - inputs
-        drift += rough_products(inputs, lacking * weights.square())
+        add_in_halves(drift, inputs, lacking * weights.square(), index)
     statistics.add_other_ranks()
     ranks.add_up([drift])
     if is_last:
         return statistics, drift
     with computing_in(torch.float32, drift.device):  # from what the inputs lack to what the outputs do
-        return statistics, torch.cat([linear(drift, originals[layer].float()) for layer in group], 1)
+        return statistics, torch.cat([linear(drift, originals[layer].float()) for layer in group], -1)
 
 
 def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:

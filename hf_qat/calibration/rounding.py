@@ -24,8 +24,9 @@ class Compensation:
     """How errors pass along one axis of a weight. Its most costly entries are rounded first."""
 
     def __init__(self, costs: Tensor, priority: Tensor | None = None) -> None:
-        self.importance = costs.diagonal() / costs.diagonal().mean()
-        self.order = (self.importance if priority is None else priority).argsort(descending=True, stable=True)
+        self.order = (costs.diagonal() if priority is None else priority).argsort(
+            descending=True, stable=True
+        )
         backwards = self.order.flip(0)
         costs = costs[backwards]
         costs = costs.gather(1, backwards.expand_as(costs))
@@ -65,7 +66,7 @@ def round_layer(
 
 
 def _round_rows(layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: Compensation) -> Tensor:
-    scale, zero = search_grid(weight, inputs.importance, layer.scheme)
+    scale, zero = search_grid(weight, inputs.uncompensated, layer.scheme)
     latent, errors = compensated(weight, inputs, scale, zero, layer.scheme)
     layer.set_grid(scale, zero, rows)
     layer.matrix[rows] = latent

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from hf_qat.calibration.aiming import add_in_halves, aiming_step
+from hf_qat.calibration.statistics import InputStatistics
+
+TOKENS, WIDTH = 4096, 64
+
+
+def step_for(inputs, lacking):
+    statistics, halves = InputStatistics(WIDTH, inputs.device), torch.zeros(2, WIDTH, lacking.shape[1])
+    for turn, (rows, wanted) in enumerate(zip(inputs.split(512), lacking.split(512), strict=True)):
+        statistics.add(rows, torch.ones(len(rows)))
+        add_in_halves(halves, rows, wanted, turn)
+    return aiming_step(statistics, halves).T
+
+
+def problem(outputs, strength, noise):
+    torch.manual_seed(0)
+    inputs, truth = torch.randn(TOKENS, WIDTH), strength * torch.randn(WIDTH, 2) @ torch.randn(2, outputs)
+    return inputs, inputs @ truth + noise * torch.randn(TOKENS, outputs), truth
+
+
+@pytest.mark.parametrize("outputs", [32, 200])
+def test_a_change_that_the_data_shows_clearly_is_found(outputs):
+    inputs, lacking, truth = problem(outputs, strength=1, noise=0.1)
+    assert (step_for(inputs, lacking) - truth).norm() < 0.2 * truth.norm()
+
+
+@pytest.mark.parametrize("outputs", [32, 200])
+@pytest.mark.parametrize("strength", [0, 0.01])
+def test_less_noise_is_learned_than_by_least_squares(outputs, strength):
+    inputs, lacking, truth = problem(outputs, strength, noise=1)
+    plain = torch.linalg.lstsq(inputs, lacking).solution
+    assert (step_for(inputs, lacking) - truth).norm() < 0.5 * (plain - truth).norm()
+
+
+@pytest.mark.parametrize("value", [0, torch.inf, torch.nan])
+def test_an_output_that_lacks_nothing_or_overflows_is_left_alone(value):
+    inputs, lacking, truth = problem(32, strength=1, noise=0.1)
+    lacking[:, 0] = value
+    step = step_for(inputs, lacking)
+    assert not step[:, 0].any()
+    assert (step - truth)[:, 1:].norm() < 0.2 * truth.norm()
