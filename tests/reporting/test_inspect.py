@@ -4,12 +4,14 @@ import copy
 import json
 import shlex
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hf_qat import QATConfig, calibrate, load_packed
+from hf_qat.calibration import aiming
 from hf_qat.calibration.harm import measure_harm
 from hf_qat.calibration.unfolding import find_factors
 from hf_qat.cli import main
@@ -41,7 +43,7 @@ def uneven(architecture):
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
     @cache
-    def make(architecture):
+    def make(architecture, aims=True):
         folder = tmp_path_factory.mktemp("float")
         uneven(architecture).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
@@ -49,7 +51,8 @@ def calibrated(tmp_path_factory):
             embedding_bits=8, overrides={"embed_tokens" if "gpt" not in architecture else "wte": {"bits": 8}}
         )
         model = tiny.auto_class(architecture).from_pretrained(folder, quantization_config=config)
-        calibrate(model, tiny.batches(4), reconstruction_passes=0)
+        with patch.object(aiming, "_RIDGE", aiming._RIDGE if aims else 1e9):
+            calibrate(model, tiny.batches(4), reconstruction_passes=0)
         return model
 
     return make
@@ -64,8 +67,9 @@ def test_folds_are_found_and_are_no_harm(architecture, folds, calibrated):
     model, original = calibrated(architecture), uneven(architecture)
     factors = find_factors(original, model, ROWS[0]).outputs
     assert len(factors) == folds and max(each.log().abs().max() for each in factors.values()) > 0.1
-    # Calibration lets later layers make up for earlier ones, so the sum may be above the whole.
-    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 2.2
+    # Harms add up to the whole only where later layers do not make up for earlier ones.
+    model = calibrated(architecture, aims=False)
+    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
 
 
 def test_harm_is_the_kl_of_a_model_with_that_layer_alone_quantized(prepare, tmp_path):
