@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,15 @@ def staged(folder: Path) -> Iterator[Path]:
         move_model(Path(scratch), folder)
 
 
+def give_usual_permissions(file: Path) -> None:
+    """safetensors writes files that only their owner can read, which a server's own user then cannot."""
+    probe = file.with_name(f".{file.name}.mode")
+    with suppress(OSError):  # some file systems have no permissions
+        probe.touch()
+        shutil.copymode(probe, file)
+    probe.unlink(missing_ok=True)
+
+
 def move_model(source: Path, folder: Path) -> None:
     """The config moves last. An earlier save's weights and tokenizer go, lest they shadow the new ones."""
     names = sorted((file.name for file in source.iterdir()), key=lambda name: name == CONFIG_NAME)
@@ -109,6 +118,8 @@ def move_model(source: Path, folder: Path) -> None:
     for name in names:
         if (folder / name).is_dir():
             shutil.rmtree(folder / name)
+        if name.endswith(".safetensors"):
+            give_usual_permissions(source / name)
         (source / name).replace(folder / name)
     for kind in (_WEIGHT_FILE, _TOKENIZER_FILE):
         if any(kind.fullmatch(name) for name in names):
