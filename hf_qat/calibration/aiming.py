@@ -29,14 +29,14 @@ def aiming_step(statistics: InputStatistics, halves: Tensor) -> Tensor:
         each.copy_(torch.linalg.solve_triangular(factor, each, upper=False))
     sizes = noise.norm(dim=0).clamp_min(1e-3 * total.norm(dim=0))
     halves.div_(sizes).nan_to_num_(0, 0, 0)
-    step = torch.linalg.solve_triangular(factor.T, denoised(total, noise).mul_(sizes), upper=True)
+    step = torch.linalg.solve_triangular(factor.T, _denoised(total, noise).mul_(sizes), upper=True)
     return step.T.nan_to_num_(0, 0, 0)
 
 
-def denoised(noisy: Tensor, noise: Tensor) -> Tensor:
+def _denoised(noisy: Tensor, noise: Tensor) -> Tensor:
     """A Wiener filter on the singular values of `noisy`, given another draw of the noise that is in it."""
     if len(noisy) < noisy.shape[1]:
-        return denoised(noisy.T, noise.T).T
+        return _denoised(noisy.T, noise.T).T
     powers, directions = torch.linalg.eigh(noisy.T @ noisy)
     kept = (1 - torch.linalg.eigvalsh(noise.T @ noise) / powers).where(powers > 0, 0).clamp_(0, 1)
     return (noisy @ directions).mul_(kept) @ directions.T

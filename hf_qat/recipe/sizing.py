@@ -100,9 +100,9 @@ class SizeLimit:
 def _choices(
     group: list[TrainableLayer], harm: Mapping[TrainableLayer, Mapping[int, float]], usual_bits: int
 ) -> dict[int, Choice]:
-    choices = {}
-    for bits in BIT_WIDTHS:
-        estimate, usual = (sum(harm[layer][each] for layer in group) for each in (bits, usual_bits))
+    estimates = {bits: sum(harm[layer][bits] for layer in group) for bits in BIT_WIDTHS}
+    usual, choices = estimates[usual_bits], {}
+    for bits, estimate in estimates.items():
         trusted = usual + (_TRUSTED_SHARE if bits > usual_bits else 1) * (estimate - usual)
         choices[bits] = Choice(sum(_bytes(layer, bits) for layer in group), trusted)
     return choices
