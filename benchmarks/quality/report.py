@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, Case
+from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, TOKENS, Case
 
 RESULTS = Path(__file__).with_name("results.json")
 _PAGE = DOCS / "quality.md"
@@ -66,7 +66,19 @@ def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
             f"{figures['seconds']:,}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_spread(results, texts)]) + "\n"
+
+
+def _spread(results: dict[Case, Any], texts: list[str]) -> Iterator[str]:
+    runs = [
+        result["stages"]["final"]["scores"]
+        for case, result in results.items()
+        if (case.method, case.tokens, case.variant) == (OURS, TOKENS, "")
+    ]
+    if len(runs) > 1:
+        kls = {text: [run[text]["kl"] for run in runs] for text in texts if all(text in run for run in runs)}
+        ranges = ", ".join(f"{min(each):.4f} to {max(each):.4f} on {text}" for text, each in kls.items())
+        yield f"\nOver {len(runs)} seeds, each of which writes its own text, our KL is {ranges}."
 
 
 def _plot(results: dict[Case, Any]) -> None:
