@@ -11,7 +11,11 @@ from hf_qat.kernels.device import fastest_dtype
 def describe_cpu() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = fields.get("model name") or platform.processor()
+    # Virtual machines give one name to processors of several generations.
+    if {"cpu family", "model"} <= fields.keys():
+        name += f", family {fields['cpu family']} model {fields['model']}"
     bf16 = ", native bf16" if fastest_dtype(torch.device("cpu")) == torch.bfloat16 else ""
     vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{name or platform.processor()} ({vectors}{bf16}), threads: {torch.get_num_threads()}"
+    return f"{name} ({vectors}{bf16}), threads: {torch.get_num_threads()}"
