@@ -64,14 +64,15 @@ def _own_batches(
     limit = _TOKENS_AT_ONCE if model.device.type == "cpu" else _TOKENS_AT_ONCE_ON_ACCELERATORS
     for batch in batches:
         for inputs in _split(_model_inputs(model, batch), model.main_input_name, limit):
-            part = _measured(inputs, inputs[model.main_input_name])
+            part = measured(inputs, inputs[model.main_input_name])
             if part.tokens:
                 yield part
             if (tokens := tokens - part.tokens) <= 0:
                 return
 
 
-def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:
+def measured(inputs: dict[str, Any], main: Tensor, first_token_share: float = _FIRST_TOKEN_SHARE) -> Batch:
+    """A row's first token counts for the given share of the row, and at least for one token."""
     decoder = () if (labels := inputs.get("labels")) is None else ((labels != IGNORED_LABEL).float(),)
     if main.is_floating_point():
         return Batch(inputs, _positions(main), decoder)
@@ -83,7 +84,7 @@ def _measured(inputs: dict[str, Any], main: Tensor) -> Batch:
     )
     is_first = inputs["position_ids"] == 0 if _is_flattened(inputs, main) else real.cumsum(-1) == 1
     length = real.sum(-1, keepdim=True) / (is_first & real).sum(-1, keepdim=True).clamp_min(1)
-    weights = torch.where(is_first, (length * _FIRST_TOKEN_SHARE).clamp_min(1).sqrt(), 1) * real
+    weights = torch.where(is_first, (length * first_token_share).clamp_min(1).sqrt(), 1) * real
     return Batch(inputs, int(real.sum()), (weights, *decoder))
 
 

@@ -20,6 +20,7 @@ from hf_qat.calibration.layerwise import round_block
 from hf_qat.calibration.loose import round_loose
 from hf_qat.calibration.ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.reconstruction import reconstruct
+from hf_qat.calibration.short_rows import with_short_rows
 from hf_qat.calibration.stacks import Stack, Trace, find_stacks
 from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
@@ -114,8 +115,9 @@ def calibrate_keeping(
             layer.calibrated = False
         for layer in loose:
             forget_grid(layer)
+        widened = with_short_rows(model, data)
         with unquantized(pending):
-            originals = [stack.trace(model, data) for stack in stacks]
+            originals = [stack.trace(model, widened) for stack in stacks]
             release_freed_memory()
             metrics = block_metrics(model, blocks, leading(data, _FISHER_TOKENS))
             release_freed_memory()
@@ -123,8 +125,8 @@ def calibrate_keeping(
         ranks.copy_from(0, (parameter for layer in loose for parameter in layer.parameters()))
         names = {block: name for name, block in find_blocks(model).items()}
         for stack in stacks:
-            traces = originals.pop(0), stack.trace(model, data)
-            _calibrate_stack(stack, *traces, data, metrics, partial(_settle, keeper, names, passes))
+            traces = originals.pop(0), stack.trace(model, widened)
+            _calibrate_stack(stack, *traces, widened, metrics, partial(_settle, keeper, names, passes))
         for layer in layers:
             layer.calibrated = True
         report_starved(model)

@@ -1,0 +1,64 @@
+"""Very short rows, cut from the calibration text, which show calibration many different first tokens.
+
+In most language models a row's first token grows huge activations, and all later tokens attend to it (Xiao et
+al. 2023, Sun et al. 2024). Long rows hold too few first tokens to keep that working for any other, and where
+it fails, the whole row's predictions do.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat import ranks
+from hf_qat.calibration.batches import Batch, collect, measured
+
+_LENGTH = 4
+"""Most tokens of a batch must be ordinary ones, since huge activations are told by the batch's median."""
+_SHARE_OF_TOKENS = 1 / 8
+_MOST_TOKENS = 8192
+_FIRST_TOKEN_SHARE = 1 / 128
+"""Less than otherwise, or the few first tokens of the long rows would outweigh all the others."""
+_TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
+
+
+def with_short_rows(model: PreTrainedModel, data: Sequence[Batch]) -> Sequence[Batch]:
+    """Data whose rows all open with one token, such as BOS, needs none."""
+    if not all(ranks.gathered(_suits(model, data))):
+        return data
+    texts = [text for batch in data for text in _texts(batch)]
+    openers = [token for share in ranks.gathered([int(text[0]) for text in texts]) for token in share]
+    windows = [text.unfold(0, _LENGTH, 1) for text in texts if len(text) > _LENGTH]
+    if (len(openers) > 1 and len(set(openers)) == 1) or not all(ranks.gathered(bool(windows))):
+        return data
+    tokens = min(_SHARE_OF_TOKENS * sum(batch.tokens for batch in data), _MOST_TOKENS / ranks.count())
+    rows = _one_for_each_first_token(torch.cat(windows))[: max(1, int(tokens) // _LENGTH)]
+    lighter = [measured(batch.inputs, batch.inputs["input_ids"], _FIRST_TOKEN_SHARE) for batch in data]
+    return lighter + collect(model, [rows], rows.numel() * ranks.count())
+
+
+def _suits(model: PreTrainedModel, data: Sequence[Batch]) -> bool:
+    # Recurrent layers, known by their convolution, pad each row to a whole chunk: memory would run out.
+    is_recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    is_text = all(
+        batch.inputs.keys() <= _TEXT_INPUTS and batch.inputs["input_ids"].ndim == 2 for batch in data
+    )
+    return model.main_input_name == "input_ids" and is_causal and is_text and not is_recurrent
+
+
+def _texts(batch: Batch) -> Iterator[Tensor]:
+    """Each row without its padding."""
+    ids = batch.inputs["input_ids"]
+    is_real = batch.root_weights(ids.flatten()).view_as(ids) > 0
+    return (row[real].cpu() for row, real in zip(ids, is_real, strict=True) if real.any())
+
+
+def _one_for_each_first_token(windows: Tensor) -> Tensor:
+    """In a random order, in which common tokens tend to come early."""
+    windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
+    earliest: dict[int, int] = {}
+    for index, token in enumerate(windows[:, 0].tolist()):
+        earliest.setdefault(token, index)
+    return windows[list(earliest.values())]
