@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
+from hf_qat.calibration.signs import gains_from_negating, is_lopsided
 from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
@@ -61,7 +62,7 @@ def fold_block(block: Block, survey: Survey) -> None:
     device = block.metric.device
     dtype = torch.bfloat16 if ambient_dtype(device) == torch.bfloat16 else torch.float32
     with unquantized(block.layers), computing_in(dtype, device):
-        expected = block.original.run(0)
+        expected, input_costs = block.original.run(0), _input_costs(survey)
         for group in survey.groups:
             smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as the fold gains.
@@ -69,13 +70,55 @@ def fold_block(block: Block, survey: Survey) -> None:
             if (is_fine and not smooths) or not survey.fishers.keys() >= set(group):
                 continue
             source = next((s for s in _sources(block, group) if _is_exact(block, group, s, expected)), None)
-            if source is not None:
-                factors = source.factors((_smoothing_factors if smooths else _wanted_factors)(group, survey))
-                source.fold(group, factors)
-                if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
-                    survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
-                expected = block.original.run(0)
+            if source is None:
+                continue
+            may_negate = any(is_lopsided(layer.scheme) for layer in group) and _is_exact(
+                block, group, source, expected, negating=True
+            )
+            factors = source.factors((_smoothing_factors if smooths else _wanted_factors)(group, survey))
+            _fold(source, group, factors, survey, input_costs)
+            if may_negate:
+                _fold(source, group, _wanted_signs(source, group, survey, input_costs), survey, input_costs)
+            expected = block.original.run(0)
     survey.input_products.clear()
+
+
+def _input_costs(survey: Survey) -> dict[TrainableLayer, Tensor]:
+    """The squares of each layer's inputs, with the few huge ones capped."""
+    costs: dict[TrainableLayer, Tensor] = {}
+    for group in survey.groups:
+        if group[0] in survey.input_products:
+            squares = survey.input_products[group[0]].diagonal()
+            costs |= dict.fromkeys(group, squares.clamp_max(squares.quantile(0.98)))
+    return costs
+
+
+def _fold(
+    source: _Source,
+    group: list[TrainableLayer],
+    factors: Tensor,
+    survey: Survey,
+    input_costs: dict[TrainableLayer, Tensor],
+) -> None:
+    """Keeps the statistics true to the weights."""
+    source.fold(group, factors)
+    input_costs |= dict.fromkeys(group, input_costs[group[0]] / factors[source.channels].square())
+    if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
+        survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
+
+
+def _wanted_signs(
+    source: _Source, group: list[TrainableLayer], survey: Survey, input_costs: dict[TrainableLayer, Tensor]
+) -> Tensor:
+    def gains(layer: TrainableLayer) -> Tensor:
+        return gains_from_negating(layer, survey.fishers[layer].diagonal(), input_costs[layer])
+
+    by_input = torch.stack([gains(layer).sum(0) for layer in group]).sum(0)
+    by_output = by_input.new_zeros(len(source.weight)).index_add_(0, source.channels, by_input)
+    if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
+        fed = source.channels.unique()  # a fused layer has other outputs too
+        by_output[fed] += gains(source.module).sum(1)[fed]
+    return torch.where(by_output > 0, -1.0, 1.0)
 
 
 def _wanted_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
@@ -118,12 +161,14 @@ def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
             yield from (_Source(module, inputs, offset) for offset in (0, 1))
 
 
-def _is_exact(block: Block, group: list[TrainableLayer], source: _Source, expected: Tensor) -> bool:
+def _is_exact(
+    block: Block, group: list[TrainableLayer], source: _Source, expected: Tensor, negating: bool = False
+) -> bool:
     """Powers of two change no rounding, unless an offset is added to them."""
     tensors = source.tensors(group)
     saved = [tensor.clone() for tensor in tensors]
     trial = torch.ones(len(source.weight), device=source.channels.device)
-    trial[source.channels] = torch.where(source.channels % 3 == 0, 4.0, 0.25)
+    trial[source.channels] = torch.where(source.channels % 3 == 0, -4.0 if negating else 4.0, 0.25)
     try:
         source.fold(group, trial)
         actual = block.original.run(0)

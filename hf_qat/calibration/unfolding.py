@@ -114,10 +114,12 @@ def _estimate(
     call = calls[source]
     if not isinstance(call.module, PROJECTIONS):  # a norm is not rounded, so it shows its factors exactly
         theirs, ours = _rows(call.output), _rows(saved.get_submodule(source)(call.input))
-        return _logarithms((ours * theirs).sum(0), theirs.square().sum(0)).exp()
+        products = (ours * theirs).sum(0)
+        return _logarithms(products, theirs.square().sum(0)).exp() * torch.where(products < 0, -1, 1)
 
     theirs, ours = _matrix(call.module), _matrix(saved.get_submodule(source)) * known.inputs.get(source, 1)
-    rows = _logarithms((ours * theirs).sum(1), theirs.square().sum(1))
+    row_products = (ours * theirs).sum(1)
+    rows = _logarithms(row_products, theirs.square().sum(1))
     products, squares = torch.zeros_like(rows), torch.zeros_like(rows)
     for name in group:
         theirs, ours = _matrix(calls[name].module), _matrix(saved.get_submodule(name))
@@ -126,12 +128,13 @@ def _estimate(
     columns = -_logarithms(products, squares)
     # Calibration's factors lie around 1, and damage to one side moves that side's estimate further from it.
     sound = min(rows, columns, key=lambda side: float(side[channels].square().mean()))
-    return torch.zeros_like(rows).index_copy_(0, channels, sound[channels]).exp()
+    signs = torch.where((row_products < 0) & (products < 0), -1, 1)
+    return torch.zeros_like(rows).index_copy_(0, channels, sound[channels]).exp() * signs
 
 
 def _logarithms(products: Tensor, squares: Tensor) -> Tensor:
-    """Of least-squares factors. A channel that is zero in the float model has none."""
-    logarithms = (products / squares).log().nan_to_num(-_LARGEST_LOG_FACTOR)
+    """Of the sizes of least-squares factors. A channel that is zero in the float model has none."""
+    logarithms = (products / squares).abs().log().nan_to_num(-_LARGEST_LOG_FACTOR)
     return logarithms.clamp(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR).where(squares > 0, 0)
 
 

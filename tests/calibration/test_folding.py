@@ -3,6 +3,7 @@ import torch
 
 from hf_qat import calibrate
 from hf_qat.calibration import calibrate as steps
+from hf_qat.calibration import signs
 from hf_qat.layers.base import oriented
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import trainable_layers
@@ -18,11 +19,12 @@ FOLDED = {
 }
 
 
+@pytest.mark.parametrize("bits", [4, 2])
 @pytest.mark.parametrize("architecture", FOLDED)
-def test_every_exact_fold_is_found_and_leaves_the_function_alone(architecture, prepare, monkeypatch):
+def test_every_exact_fold_is_found_and_leaves_the_function_alone(architecture, bits, prepare, monkeypatch):
     monkeypatch.setattr(steps, "round_block", lambda *_: None)
     monkeypatch.setattr(steps, "round_loose", lambda *_: None)
-    model, original = prepare(architecture), tiny.build(architecture)
+    model, original = prepare(architecture, bits=bits), tiny.build(architecture)
     calibrate(model, tiny.batches(), reconstruction_passes=0)
     layers = trainable_layers(model)
     with unquantized(layers.values()):
@@ -37,3 +39,30 @@ def test_every_exact_fold_is_found_and_leaves_the_function_alone(architecture, p
             if by_output.std() > 1e-4:  # its outputs were scaled, each by its own factor
                 sources.add(name.rpartition(".")[2])
     assert sources == FOLDED[architecture]
+
+
+def test_at_2_bits_hidden_states_of_one_sign_do_not_shift_all_outputs_one_way(prepare, monkeypatch):
+    @torch.no_grad()
+    def mean_output(model):
+        states = torch.ones(64)
+        return sum(
+            block.mlp.gate_proj(block.post_attention_layernorm(states)).mean() for block in model.model.layers
+        )
+
+    def shift():
+        model = prepare(bits=2)
+        calibrate(model, tiny.batches())
+        return abs(mean_output(model) - mean_output(tiny.build("llama")))
+
+    with_signs = shift()
+    monkeypatch.setattr(signs, "_HIGHEST_LEVEL", {})
+    assert with_signs < 0.4 * shift()
+
+
+def test_the_channels_with_large_positive_weights_are_the_negated_ones(prepare):
+    model = prepare(bits=3)
+    block = model.model.layers[0]
+    for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+        layer.matrix[::4, :4], layer.matrix[1::4, 4:8] = 0.6, -0.6
+    calibrate(model, tiny.batches(), reconstruction_passes=0)
+    assert block.post_attention_layernorm.weight[:8].sign().tolist() == [-1] * 4 + [1] * 4

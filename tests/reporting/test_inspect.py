@@ -43,12 +43,14 @@ def uneven(architecture):
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
     @cache
-    def make(architecture, aims=True):
+    def make(architecture, aims=True, bits=4):
         folder = tmp_path_factory.mktemp("float")
         uneven(architecture).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
         config = QATConfig(
-            embedding_bits=8, overrides={"embed_tokens" if "gpt" not in architecture else "wte": {"bits": 8}}
+            bits=bits,
+            embedding_bits=8,
+            overrides={"embed_tokens" if "gpt" not in architecture else "wte": {"bits": 8}},
         )
         model = tiny.auto_class(architecture).from_pretrained(folder, quantization_config=config)
         with patch.object(aiming, "_RIDGE", aiming._RIDGE if aims else 1e9):
@@ -69,6 +71,13 @@ def test_folds_are_found_and_are_no_harm(architecture, folds, calibrated):
     assert len(factors) == folds and max(each.log().abs().max() for each in factors.values()) > 0.1
     # Harms add up to the whole only where later layers do not make up for earlier ones.
     model = calibrated(architecture, aims=False)
+    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma", "opt"])
+def test_negated_channels_are_no_harm(architecture, calibrated):
+    original, model = uneven(architecture), calibrated(architecture, aims=False, bits=3)
+    assert min(each.min() for each in find_factors(original, model, ROWS[0]).outputs.values()) < 0
     assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
 
 
