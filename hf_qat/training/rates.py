@@ -7,8 +7,11 @@ from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.sharding import whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
-CODE_RATES = {2: 3e-3, 3: 1e-3, 4: 5e-4, 8: 5e-4}
-"""By bits: how far one update may move a latent weight. Coarser grids leave more for training to mend."""
+CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
+"""By bits: how far one update may move a latent weight.
+
+Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole rows of text.
+"""
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
