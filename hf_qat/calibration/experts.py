@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.signs import against_shared_errors
 from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import StopForward, find_layers
@@ -80,7 +81,9 @@ def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights:
             )
         statistics.add_other_ranks()
         with computing_in(torch.float32, rows.device):
-            inputs = Compensation(statistics.damped()) if statistics.is_usable else None
+            inputs = None
+            if statistics.is_usable:
+                inputs = Compensation(against_shared_errors(statistics.damped(), layers))
             for layer in layers:
                 round_layer(layer, layer.matrix.clone(), inputs)
 

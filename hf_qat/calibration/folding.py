@@ -79,6 +79,7 @@ def fold_block(block: Block, survey: Survey) -> None:
             _fold(source, group, factors, survey, input_costs)
             if may_negate:
                 _fold(source, group, _wanted_signs(source, group, survey, input_costs), survey, input_costs)
+                survey.negated.update(group)
             expected = block.original.run(0)
     survey.input_products.clear()
 

@@ -15,6 +15,7 @@ from hf_qat.calibration.block import Block
 from hf_qat.calibration.experts import round_experts
 from hf_qat.calibration.probes import call_order, input_of
 from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.signs import against_shared_errors
 from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
@@ -56,7 +57,7 @@ def _round_group(
         return
     with computing_in(torch.float32, drift.device):
         step = aiming_step(statistics, drift)
-        inputs = Compensation(statistics.damped())
+        inputs = Compensation(against_shared_errors(statistics.damped(), set(group) - survey.negated))
         del statistics, drift
         for layer, change in zip(group, step.split([len(each.matrix) for each in group]), strict=True):
             round_layer(layer, layer.matrix + change, inputs, survey.fishers.pop(layer, None))

@@ -1,6 +1,6 @@
 """A first look at a float block: what its layers receive, and which of their outputs matter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -28,6 +28,8 @@ class Survey:
     """Under the first layer of each group."""
     input_peaks: dict[TrainableLayer, Tensor]
     fishers: dict[TrainableLayer, Tensor]
+    negated: set[TrainableLayer] = field(default_factory=set)
+    """The layers whose inputs' signs a fold has chosen."""
 
 
 def survey_block(block: Block, generator: torch.Generator) -> Survey:

@@ -17,7 +17,7 @@ _CPU_TOKENS = 24_576
 _ACCELERATOR_TOKENS = 262_144
 # What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
 _FIXED_COST = 150_000
-_COST_PER_TOKEN = {"distill": 11.0, "finetune": 1.0}
+_COST_PER_TOKEN = {"distill": 12.0, "finetune": 1.0}
 _COST_PER_TOKEN_AND_EPOCH = 3.5
 
 

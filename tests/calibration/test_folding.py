@@ -66,3 +66,17 @@ def test_the_channels_with_large_positive_weights_are_the_negated_ones(prepare):
         layer.matrix[::4, :4], layer.matrix[1::4, 4:8] = 0.6, -0.6
     calibrate(model, tiny.batches(), reconstruction_passes=0)
     assert block.post_attention_layernorm.weight[:8].sign().tolist() == [-1] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("mixtral", "experts"), ("bert", "intermediate")])
+def test_where_no_channel_can_be_negated_the_errors_cancel(architecture, kind, prepare, monkeypatch):
+    def mean_error():
+        model = prepare(architecture, bits=2)
+        layers = [layer for name, layer in trainable_layers(model).items() if kind in name]
+        before = torch.cat([layer.matrix.flatten() for layer in layers])
+        calibrate(model, tiny.batches(2))
+        return (torch.cat([layer.quantized_matrix().flatten() for layer in layers]) - before).mean().abs()
+
+    cancelled = mean_error()
+    monkeypatch.setattr(signs, "_COST_OF_A_SHARED_ERROR", 0)
+    assert cancelled < 0.4 * mean_error()
