@@ -1,8 +1,8 @@
 """Very short rows, cut from the calibration text, which show calibration many different first tokens.
 
-In most language models a row's first token grows huge activations, and all later tokens attend to it (Xiao et
-al. 2023, Sun et al. 2024). Long rows hold too few first tokens to keep that working for any other, and where
-it fails, the whole row's predictions do.
+In most language models a row's first token grows huge activations, and all later tokens attend to it (the
+attention sink, Xiao et al. 2024). Long rows hold too few first tokens to keep that working for all others,
+and where it fails, so do the whole row's predictions.
 """
 
 from collections.abc import Iterator, Sequence
