@@ -16,7 +16,7 @@ from hf_qat.calibration.experts import round_experts
 from hf_qat.calibration.probes import call_order, input_of
 from hf_qat.calibration.rounding import Compensation, round_layer
 from hf_qat.calibration.signs import against_shared_errors
-from hf_qat.calibration.statistics import InputStatistics
+from hf_qat.calibration.statistics import InputStatistics, discounted
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
@@ -79,10 +79,13 @@ def _gather(
             inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
         if inputs is None:
             continue
-        weights = statistics.add(inputs, batch.root_weights(inputs))
+        weights = batch.root_weights(inputs)
         if is_last:  # it can make up for the errors in the residual stream too
-            lacking = (block.targets[index] - outputs).flatten(0, -2)
+            target = block.targets[index]
+            weights = statistics.add(inputs, discounted(weights, block.original.inputs[index], target))
+            lacking = (target - outputs).flatten(0, -2)
         else:
+            weights = statistics.add(inputs, weights)
             with standing_in(originals):
                 wanted, _ = input_of(first, partial(block.original.run, index))
             if wanted is None or wanted.shape != inputs.shape:  # an expert that got other tokens

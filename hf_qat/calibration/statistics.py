@@ -7,7 +7,7 @@ from hf_qat import ranks
 from hf_qat.calibration.products import Gram
 from hf_qat.kernels.device import computing_in
 
-_HEAVIEST_TOKEN = 2000
+_HEAVIEST_TOKEN = 32
 _HEAVIEST_ORDINARY_TOKEN = 4
 """In squared norms of the median token."""
 _TOKENS_OF_FULL_DAMPING = 32_768
@@ -27,7 +27,7 @@ class InputStatistics:
         with computing_in(torch.float32, inputs.device):
             squares = inputs.to(torch.float32, copy=True).square_().mul_((root_weights > 0).unsqueeze(-1))
             norms = squares.sum(-1)
-            median = norms.where(root_weights > 0, torch.nan).nanmedian()
+            median = _median(norms, root_weights)
             self._ordinary_squares += _capped_at(norms, _HEAVIEST_ORDINARY_TOKEN * median) @ squares
             applied = (root_weights * _capped_at(norms, _HEAVIEST_TOKEN * median).sqrt()).unsqueeze(-1)
         self._hessian.add(inputs * applied.to(inputs.dtype))
@@ -54,6 +54,17 @@ class InputStatistics:
         return hessian
 
 
+def discounted(root_weights: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """Weights for errors in a block's output, given its float input and output.
+
+    Norms follow, so an error counts relative to its token's hidden state. Otherwise the errors of the tokens
+    with huge states would be all that least squares sees. The blocks that build or cancel such a state
+    must get it right, so the smaller of the two counts.
+    """
+    norms = torch.minimum(*(each.flatten(0, -2).float().square().sum(-1) for each in (before, after)))
+    return root_weights * _capped_at(norms, _HEAVIEST_ORDINARY_TOKEN * _median(norms, root_weights)).sqrt()
+
+
 def trimmed(gradients: Tensor) -> Tensor:
     """As `[tokens, width]`, with the largest hundredth of the tokens shrunk to the size of the next."""
     rows = gradients.flatten(0, -2).float().nan_to_num(0, 0, 0)
@@ -69,6 +80,10 @@ def cholesky(matrix: Tensor) -> Tensor:
         if not failure:
             return factor
     return torch.eye(len(matrix), device=matrix.device)
+
+
+def _median(norms: Tensor, root_weights: Tensor) -> Tensor:
+    return norms.where(root_weights > 0, torch.nan).nanmedian()
 
 
 def _capped_at(sizes: Tensor, limit: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from hf_qat import QATConfig, calibrate
 from hf_qat.calibration.aiming import add_in_halves, aiming_step
 from hf_qat.calibration.statistics import InputStatistics
+from tests import tiny
 
 TOKENS, WIDTH = 4096, 64
 
@@ -42,3 +45,22 @@ def test_an_output_that_lacks_nothing_or_overflows_is_left_alone(value):
     step = step_for(inputs, lacking)
     assert not step[:, 0].any()
     assert (step - truth)[:, 1:].norm() < 0.2 * truth.norm()
+
+
+def test_a_token_with_a_huge_hidden_state_does_not_harm_the_others(tmp_path):
+    """Its embedding's rounding error is huge too, and no block can undo that."""
+    sink, rows = 7, tiny.tokens(16, 32, seed=7)
+
+    def kl_of_the_others(size):
+        original = tiny.build("llama", tie_word_embeddings=False)
+        original.model.embed_tokens.weight.detach()[sink] *= size
+        original.save_pretrained(tmp_path)
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=QATConfig(embedding_bits=4)
+        )
+        calibrate(
+            model, [batch["input_ids"].index_fill(1, torch.tensor(0), sink) for batch in tiny.batches(8, 8)]
+        )
+        return tiny.kl(original, model, rows.where(rows != sink, 0))
+
+    assert kl_of_the_others(1000) < 1.2 * kl_of_the_others(1)
