@@ -12,7 +12,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, S
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import writing_to
+from hf_qat.formats.folder import give_usual_permissions, writing_to
 from hf_qat.formats.writer import is_checkpoint
 from hf_qat.layers.adapters import inner_model
 
@@ -44,6 +44,8 @@ def save_pretrained(
         draft = folder / f"{SAFE_WEIGHTS_NAME}.partial"
         save_file(_unshared(wrapper.state_dict()), draft, {"format": "pt", _MARK: "1"})
         draft.replace(folder / SAFE_WEIGHTS_NAME)
+        for file in list(folder.rglob("*.safetensors")):
+            give_usual_permissions(file)
 
 
 def load_adapter(wrapper: Any, model_id: str | os.PathLike[str], *args: Any, **options: Any) -> Any:

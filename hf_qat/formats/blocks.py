@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.formats.folder import writing_to
+from hf_qat.formats.folder import give_usual_permissions, writing_to
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import is_paged, page_from
 from hf_qat.layers.trainable import TrainableLayer
@@ -82,6 +82,7 @@ class BlockFiles:
         contiguous = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
         with writing_to(self._folder):
             save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
+            give_usual_permissions(draft)
         draft.replace(self._file(name))
 
     def _load(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:

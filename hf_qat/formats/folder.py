@@ -101,7 +101,7 @@ def staged(folder: Path) -> Iterator[Path]:
         move_model(Path(scratch), folder)
 
 
-def _give_usual_permissions(file: Path) -> None:
+def give_usual_permissions(file: Path) -> None:
     """safetensors writes files that only their owner can read, which a server's own user then cannot."""
     probe = file.with_name(f".{file.name}.mode")
     with suppress(OSError):  # some file systems have no permissions
@@ -119,7 +119,7 @@ def move_model(source: Path, folder: Path) -> None:
         if (folder / name).is_dir():
             shutil.rmtree(folder / name)
         if name.endswith(".safetensors"):
-            _give_usual_permissions(source / name)
+            give_usual_permissions(source / name)
         (source / name).replace(folder / name)
     for kind in (_WEIGHT_FILE, _TOKENIZER_FILE):
         if any(kind.fullmatch(name) for name in names):

@@ -8,8 +8,13 @@ import pytest
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
 @pytest.mark.parametrize("name", ["model", "checkpoint-1"])
-def test_saved_files_follow_the_umask(name, umask, mode, prepare, tmp_path):
-    model, before = prepare(), os.umask(umask)
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_saved_files_follow_the_umask(has_adapters, name, umask, mode, prepare, tmp_path):
+    model = prepare()
+    if has_adapters:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    before = os.umask(umask)
     try:
         model.save_pretrained(tmp_path / name)
     finally:

@@ -14,7 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import writing_to
+from hf_qat.formats.folder import give_usual_permissions, writing_to
 from hf_qat.formats.manifest import FORMAT_VERSION
 from hf_qat.training.parallel.placement import Placement, local
 
@@ -37,6 +37,7 @@ class Shards:
                 save_file(
                     {name: local(each.detach()).contiguous() for name, each in self._tensors.items()}, weights
                 )
+                give_usual_permissions(weights)
                 optimizer = tree_map_only(DTensor, local, self._optimizer.state_dict())
                 with moments.open("wb") as file:
                     torch.save({"optimizer": optimizer, "scheduler": self._scheduler.state_dict()}, file)
