@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -48,7 +49,8 @@ def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
     texts = sorted(scored, key=lambda text: (not text.startswith(_MAIN_TEXT), text.lower()))
     first = texts[0]
     kl_columns = " | ".join(f"KL, {text}" for text in texts)
-    machines = "; ".join(sorted({result["machine"] for result in results.values()}))
+    marks = _machine_marks(results)
+    machines = "; ".join(f"{mark}{machine}" for machine, mark in marks.items())
     lines = [
         f"### {model.rpartition('/')[2]}, {bits} bits\n",
         f"Timed on: {machines}. Perplexity and top token are on {first}.\n",
@@ -63,10 +65,19 @@ def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
             *(f"{scores[text]['kl']:.4f}" if text in scores else "" for text in texts),
             f"{scores[first]['perplexity']:.2f}" if first in scores else "",
             f"{scores[first]['top1_agreement']:.1%}" if first in scores else "",
-            f"{figures['seconds']:,}",
+            f"{marks[results[case]['machine']]}{figures['seconds']:,}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, *_spread(results, texts)]) + "\n"
+
+
+def _machine_marks(results: dict[Case, Any]) -> dict[str, str]:
+    """Where a table mixes machines, a letter shows which of its times can be compared."""
+    machines = sorted({result["machine"] for result in results.values()})
+    return {
+        machine: f"({ascii_lowercase[index]}) " if len(machines) > 1 else ""
+        for index, machine in enumerate(machines)
+    }
 
 
 def _spread(results: dict[Case, Any], texts: list[str]) -> Iterator[str]:
