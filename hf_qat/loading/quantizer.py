@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
+from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
 from hf_qat.formats.tensors import PackedRows, stored_latent
-from hf_qat.formats.writer import push_to_hub, save_pretrained
+from hf_qat.formats.writer import take_over_saving
 from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
 from hf_qat.kernels.device import release_freed_memory
@@ -44,6 +44,7 @@ class _Quantizer(HfQuantizer):
     """Holds what the writer needs to know about a model."""
 
     manifest: Manifest
+    source: Source
     source_uses_cache = source_ties_embeddings = False
     _are_split = False
     tensors_to_save: dict[str, Tensor] | None = None
@@ -77,8 +78,7 @@ class _Quantizer(HfQuantizer):
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         self.source_ties_embeddings = getattr(model.config, "tie_word_embeddings", False)
         watch_for_adapters()
-        model.save_pretrained = partial(save_pretrained, model)
-        model.push_to_hub = partial(push_to_hub, model)
+        take_over_saving(model)
 
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
         for prefix, part, ties in self._declared_ties:
@@ -111,13 +111,14 @@ class TrainableQuantizer(_Quantizer):
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         self._note_ties(model)
-        source = manifest_beside(checkpoint_files)
+        self.source = Source.of_loading(model, checkpoint_files)
+        saved = manifest_beside(checkpoint_files)
         # Experts that are fused in their files are loaded that way, and split afterwards.
         planned = copy.deepcopy(model) if fused_experts(model) else model
         self.plan = make_plan(planned, self.quantization_config)
         for target in self.quantization_config.target:
             check_target(target, model, self.plan.schemes)
-        if planned is not model and (source is not None or are_stored_apart(planned, checkpoint_files)):
+        if planned is not model and (saved is not None or are_stored_apart(planned, checkpoint_files)):
             split_experts(model)
             self._are_split = True
         for line in describe_plan(self.plan):
@@ -125,12 +126,12 @@ class TrainableQuantizer(_Quantizer):
         sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))
         logger.info("Saved weights will take %s, against %s in float.", *sizes)
 
-        self.base_model = source.base_model if source else model.name_or_path or None
+        self.base_model = saved.base_model if saved else model.name_or_path or None
         self._others = OthersBlocks(model)
         self.stored = None
         stored = set()
-        if source is not None and checkpoint_files:
-            self.stored = StoredLayers(model, source, checkpoint_files, self._others.hold)
+        if saved is not None and checkpoint_files:
+            self.stored = StoredLayers(model, saved, checkpoint_files, self._others.hold)
             self.stored.add_placeholders()
             stored = set(self.stored.schemes)
         modules = dict(model.named_modules())
@@ -217,16 +218,17 @@ class PackedQuantizer(_Quantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        source = manifest_beside(checkpoint_files)
-        if source is None or not checkpoint_files:
+        self.source = Source.of_loading(model, checkpoint_files)
+        saved = manifest_beside(checkpoint_files)
+        if saved is None or not checkpoint_files:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         self._note_ties(model)
         split_experts(model)
         self._are_split = bool(find_experts(model))
-        self.stored = StoredLayers(model, source, checkpoint_files)
+        self.stored = StoredLayers(model, saved, checkpoint_files)
         self._may_widen = _widening_is_cheap(model, self.stored)
         self.stored.add_placeholders()
-        self.manifest = replace(source, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
+        self.manifest = replace(saved, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         _refuse_offloading(getattr(model, "hf_device_map", {}))
