@@ -1,5 +1,6 @@
 """Tiny models of real architectures, and text for them."""
 
+import copy
 import random
 
 import torch
@@ -7,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     PreTrainedTokenizerFast,
     TrainingArguments,
@@ -51,14 +53,58 @@ ARCHITECTURES = {
         {**_SHARED, "intermediate_size": 128, "max_position_embeddings": 64, "initializer_range": 0.1},
     ),
 }
+_QWEN3_5 = {
+    **_LLAMA,
+    **{"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+HYBRIDS = {"qwen3_5_text": ("qwen3_5_text", _QWEN3_5)}
+IMAGE_TOKEN = 0
+"""`tokens` never draws it. An image of 16 by 16 pixels takes four."""
+_TOWER = {"hidden_size": 32, "intermediate_size": 64, "patch_size": 8}
+_VIT = {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
+MULTIMODAL = {
+    "gemma3_vision": (
+        "gemma3",
+        {
+            "text_config": {**_LLAMA, "head_dim": 16, "sliding_window": 8},
+            "vision_config": {**_VIT, "vision_use_head": False},
+            **{"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN},
+            **{"boi_token_index": 1, "eoi_token_index": 2},
+        },
+    ),
+    "llava": (
+        "llava",
+        {
+            "text_config": {"model_type": "llama", **_LLAMA},
+            "vision_config": {"model_type": "clip_vision_model", **_VIT},
+            **{"image_token_index": IMAGE_TOKEN, "image_seq_length": 4},
+        },
+    ),
+    "qwen3_5_vision": (
+        "qwen3_5",
+        {
+            "text_config": _QWEN3_5,
+            "vision_config": {
+                **_TOWER,
+                **{"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16},
+            },
+            "image_token_id": IMAGE_TOKEN,
+        },
+    ),
+}
 
 
 def auto_class(architecture):
+    if architecture in MULTIMODAL:
+        return AutoModelForImageTextToText
     return AutoModelForMaskedLM if architecture == "bert" else AutoModelForCausalLM
 
 
 def build(architecture, seed=0, **changes):
-    kind, fields = {**ARCHITECTURES, **MIXTURES}[architecture]
+    kind, fields = copy.deepcopy({**ARCHITECTURES, **MIXTURES, **HYBRIDS, **MULTIMODAL}[architecture])
     torch.manual_seed(seed)
     model = auto_class(architecture).from_config(
         transformers.AutoConfig.for_model(kind, **{**fields, **changes})
