@@ -1,6 +1,5 @@
 """Watches the grid during training, and puts its figures in Trainer's logs."""
 
-import inspect
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
 
 from hf_qat.grid.latent import latent_weight
 from hf_qat.grid.quantize import grouped, quantize, to_steps
@@ -20,6 +18,7 @@ from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.sharding import whole
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
+from hf_qat.training.running import running_trainer
 
 _WEIGHTS_PER_LAYER = 4096
 _WEIGHTS_PER_LAYER_FOR_REPORT = 65_536
@@ -179,12 +178,8 @@ class _Feed(TrainerCallback):
 
 
 def _rearrange_callbacks(arrange: Callable[[list[TrainerCallback]], list[TrainerCallback]]) -> None:
-    """An event is given neither the Trainer nor its handler, but the handler is what calls it."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not CallbackHandler.call_event.__code__:
-        frame = frame.f_back
-    if frame is not None:
-        handler = frame.f_locals["self"]
+    if (trainer := running_trainer()) is not None:
+        handler = trainer.callback_handler
         # A new list, because the handler is going through the old one.
         handler.callbacks = arrange([each for each in handler.callbacks if not isinstance(each, _Feed)])
 
