@@ -63,6 +63,13 @@ def add_up(tensors: Iterable[Tensor], group: Any = None) -> None:
             tensor.copy_(part.view(tensor.shape))
 
 
+def take_largest(tensors: Iterable[Tensor]) -> None:
+    """Replaces each entry by the largest that any rank has there."""
+    if count() > 1:
+        for tensor in tensors:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+
+
 def copy_from(rank: int, tensors: Iterable[Tensor]) -> None:
     if count() > 1:
         for tensor in tensors:

@@ -37,6 +37,8 @@ def _denoised(noisy: Tensor, noise: Tensor) -> Tensor:
     """A Wiener filter on the singular values of `noisy`, given another draw of the noise that is in it."""
     if len(noisy) < noisy.shape[1]:
         return _denoised(noisy.T, noise.T).T
-    powers, directions = torch.linalg.eigh(noisy.T @ noisy)
-    kept = (1 - torch.linalg.eigvalsh(noise.T @ noise) / powers).where(powers > 0, 0).clamp_(0, 1)
+    home = torch.device("cpu") if noisy.is_mps else noisy.device  # MPS has no kernel for eigenvalues
+    powers, directions = torch.linalg.eigh((noisy.T @ noisy).to(home))
+    kept = (1 - torch.linalg.eigvalsh((noise.T @ noise).to(home)) / powers).where(powers > 0, 0).clamp_(0, 1)
+    directions, kept = directions.to(noisy), kept.to(noisy)
     return (noisy @ directions).mul_(kept) @ directions.T

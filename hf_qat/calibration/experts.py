@@ -39,7 +39,7 @@ def round_experts(block: Block, experts: SplitExperts) -> None:
     experts.calibration_tokens = counts.tolist()
     wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
     shared = hidden[:: max(1, len(hidden) // wanted)]
-    shared_weights = (weights.abs().mean() * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
+    shared_weights = (_mean(weights.abs().flatten()) * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
     for index in range(len(experts.experts)):
         tokens, places = torch.where(chosen == index)
         rows, root_weights = torch.cat([hidden[tokens], shared]), weights[tokens, places].abs()
@@ -64,6 +64,8 @@ def report_starved(model: nn.Module) -> None:
 
 
 def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights: Tensor) -> None:
+    # The damping assumes weights near 1.
+    root_weights = root_weights / _mean(root_weights.square()).sqrt().clamp_min(1e-12)
     for stage in (1, 0):  # the last projection first, while the others are still float
         layers = [
             layer
@@ -76,9 +78,7 @@ def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights:
         for part, weights in zip(
             rows.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
         ):
-            statistics.add(
-                experts.activations(index, part) if stage else part, _relative(weights, root_weights)
-            )
+            statistics.add(experts.activations(index, part) if stage else part, weights)
         statistics.add_other_ranks()
         with computing_in(torch.float32, rows.device):
             inputs = None
@@ -88,9 +88,11 @@ def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights:
                 round_layer(layer, layer.matrix.clone(), inputs)
 
 
-def _relative(weights: Tensor, all_weights: Tensor) -> Tensor:
-    """The damping assumes weights near 1."""
-    return weights / all_weights.square().mean().sqrt().clamp_min(1e-12)
+def _mean(values: Tensor) -> Tensor:
+    """Over the values of all ranks."""
+    totals = torch.stack([values.float().sum(), values.new_tensor(len(values), dtype=torch.float32)])
+    ranks.add_up([totals])
+    return totals[0] / totals[1]
 
 
 def _routed_tokens(block: Block, experts: SplitExperts) -> list[Tensor] | None:

@@ -58,7 +58,8 @@ def survey_block(block: Block, generator: torch.Generator) -> Survey:
         for index in range(len(leading(block.batches, _TOKENS))):
             with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
                 output_gradients(called, partial(run, index), partial(add_to, fishers, rough=True))
-    ranks.add_up([*(each.upper for each in (*inputs.values(), *fishers.values())), *peaks.values()])
+    ranks.add_up(each.upper for each in (*inputs.values(), *fishers.values()))
+    ranks.take_largest(peaks.values())
     return Survey(groups, _matrices(inputs), peaks, _matrices(fishers))
 
 
