@@ -10,12 +10,18 @@ from hf_qat.kernels.device import computing_in
 _OPENINGS = ("The capital of France is", "Once upon a time,", "Water boils when", "def mean(values):")
 _QUESTIONS = ("Why is the sky blue?", "What is 12 times 12?", "Write a line about rain.", "Name three birds.")
 _NEW_TOKENS = 32
+_GREEDY = {
+    **{"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0},
+    **{"num_return_sequences": 1, "return_dict_in_generate": False, "stop_strings": None},
+}
+"""A model's own settings may ask for sampling or penalties, which would blur the comparison."""
 
 
 @torch.no_grad()
 def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, str]]:
     """(prompt, what follows) for fixed prompts. Models with one tokenizer and context get the same ones."""
-    context = context_limit(model.config.get_text_config()) or 1 << 20
+    config = model.config.get_text_config()
+    context = context_limit(config) or 1 << 20
     new_tokens = min(_NEW_TOKENS, context // 4)
     prompts = _prompts(tokenizer, room=context - new_tokens)
     if not prompts:
@@ -24,8 +30,8 @@ def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
     length = max(map(len, prompts.values()))
     rows = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts.values()])
     mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts.values()])
-    # A model's own settings may ask for sampling or penalties, which would blur the comparison.
-    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+    # The load-balancing loss would be worked out from one token's routing and the whole row's mask.
+    routing = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
     with evaluating(model), computing_in(torch.float32, model.device):
         outputs = model.generate(
             input_ids=rows.to(model.device),
@@ -33,7 +39,8 @@ def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
             max_new_tokens=new_tokens,
             pad_token_id=padding,
             use_cache=True,
-            **greedy,
+            **_GREEDY,
+            **routing,
         )
     return list(
         zip(prompts, tokenizer.batch_decode(outputs[:, length:], skip_special_tokens=True), strict=True)

@@ -16,6 +16,10 @@ from hf_qat.log import progress
 
 WINDOWS = 16
 WINDOW_LENGTH = 512
+_CONTEXT_NAMES = (
+    *("max_position_embeddings", "max_seq_len", "max_target_positions"),
+    *("n_positions", "max_sequence_length", "seq_length"),  # in models that bring their own code
+)
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,8 @@ def require_same_classes(teacher: int, student: int) -> None:
 
 
 def context_limit(config: object) -> int | None:
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def next_tokens(rows: Tensor, mask: Tensor | None) -> Tensor:

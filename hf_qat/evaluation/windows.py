@@ -1,9 +1,21 @@
-"""Overlapping windows that score a whole text."""
+"""The windows of a text that are scored."""
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.kernels.device import available_memory, default_device
+
+_COPIES_OF_FEATURES = 3
+"""The reference's, and the model's while they are joined."""
+
+
+def require_room(windows: int, length: int, model: PreTrainedModel) -> None:
+    """Scoring keeps every token's last hidden state, in fp32."""
+    each = _COPIES_OF_FEATURES * 4 * length * model.config.get_text_config().hidden_size
+    if windows > (most := max(1, available_memory(default_device()) // each)):
+        raise QATError(f"--windows {windows} cannot fit in memory: use fewer than {most}.")
 
 
 def strided_windows(tokens: Tensor, length: int, stride: int) -> tuple[Tensor, Tensor]:

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.utils import is_liger_kernel_available
 
-from hf_qat.errors import QATError, first_line
+from hf_qat.errors import QATError
 from hf_qat.formats.folder import require_manifest
 from hf_qat.kernels.device import default_device, fastest_dtype
 from hf_qat.layers.plan import Plan
 from hf_qat.recipe.layout import ONE_PROCESS, PATIENCE_SECONDS, Layout
+from hf_qat.recipe.rehearsal import blaming, rehearse
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import check_arguments, refuse_deepspeed
 
@@ -76,19 +78,9 @@ def training_arguments(
     if given.get("save_only_model"):
         raise QATError("--save_only_model would leave checkpoints that cannot resume exactly: drop it.")
     ours = {"push_to_hub": False, "save_total_limit": None}  # the recipe does these itself
-    try:
+    with blaming(given, ""):
         arguments = TrainingArguments(**{**_defaults(settings, row_length, layout), **given, **ours})
-        Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))
-    except (ValueError, ImportError) as error:
-        raise QATError(f"The training flags cannot work ({first_line(error)}): change them.") from error
-    for name in (
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-        "learning_rate",
-        "num_train_epochs",
-    ):
-        if not getattr(arguments, name) > 0:
-            raise QATError(f"--{name} {getattr(arguments, name)} cannot work: use a positive number.")
+    rehearse(arguments, settings.training)
     check_arguments(arguments)
     if layout.is_split:
         _check_split(arguments, layout)
@@ -115,6 +107,12 @@ def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str
         )
     if arguments.metric_for_best_model not in (None, "loss", "eval_loss"):
         raise QATError("The recipe's only metric is the loss: drop --metric_for_best_model.")
+    if arguments.save_strategy == "best" and arguments.metric_for_best_model is None:
+        raise QATError("--save_strategy best has no metric to go by: add --load_best_model_at_end.")
+    if arguments.use_liger_kernel and not is_liger_kernel_available():
+        raise QATError("--use_liger_kernel needs the liger-kernel package: install it, or drop the flag.")
+    if arguments.debug:
+        raise QATError("--debug cannot follow a model that is run without its head: drop it.")
     if arguments.label_smoothing_factor and objective == "distill":
         raise QATError("Distillation has no labels to smooth: drop the flag, or use --objective finetune.")
 

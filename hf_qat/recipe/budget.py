@@ -1,5 +1,6 @@
 """How many tokens a run uses."""
 
+import shutil
 import time
 from collections.abc import Callable
 
@@ -7,9 +8,13 @@ import torch
 from transformers import PreTrainedModel, TrainingArguments
 
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
+from hf_qat.data.cache import cache_root
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import computing_in
+from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger
+from hf_qat.recipe.memory import cache_bytes
+from hf_qat.recipe.output import nearest_existing
 from hf_qat.recipe.settings import RecipeOptions
 from hf_qat.training.arguments import compute_dtype
 
@@ -27,10 +32,20 @@ def training_tokens(
     """None stands for all of the user's data. `load` gives the float model, should it have to be timed."""
     if options.max_minutes is None:
         return default_tokens(options, arguments)
-    seconds = _seconds_per_token(load(), arguments, row_length)
-    return tokens_within(
+    model = load()
+    seconds = _seconds_per_token(model, arguments, row_length)
+    tokens = tokens_within(
         options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length
     )
+    needed = cache_bytes(tokens, model.config.get_text_config().hidden_size)
+    # The user's data may run out long before the time does.
+    if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
+        raise QATError(
+            f"--max_minutes {options.max_minutes:g} would fill a cache of {gibibytes(needed)}, on a disk "
+            f"that has {gibibytes(free)}: lower it, or set HF_QAT_CACHE to a larger disk."
+        )
+    logger.info("--max_minutes allows about %d tokens. Repeat this run with --train_tokens.", tokens)
+    return tokens
 
 
 def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int | None:
@@ -49,9 +64,6 @@ def tokens_within(
         raise QATError(
             f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
         )
-    logger.info(
-        "--max_minutes allows about %d tokens. Repeat this run with --train_tokens.", rows * row_length
-    )
     return rows * row_length
 
 

@@ -75,6 +75,7 @@ class Fit:
             arguments.optim.value,
             bool(getattr(arguments, CHECKPOINTING)),
             arguments.per_device_train_batch_size,
+            arguments.gradient_accumulation_steps,
         )
 
     def choose(self) -> Setup:
@@ -97,17 +98,13 @@ class Fit:
         return setup in self._setups(keeping=self._pinned)
 
     def settings_for(self, setup: Setup) -> Settings:
-        """A smaller batch is made up for by accumulation, so that the updates stay the same."""
         training = {
             **self._settings.training,
             "optim": setup.optim,
             CHECKPOINTING: setup.checkpointing,
             "per_device_train_batch_size": setup.batch_rows,
+            "gradient_accumulation_steps": setup.accumulation,
         }
-        training.setdefault(
-            "gradient_accumulation_steps",
-            self._arguments.gradient_accumulation_steps * self.asked.batch_rows // setup.batch_rows,
-        )
         quantization = self._settings.quantization.replace(train_mode=setup.train_mode)
         return replace(self._settings, quantization=quantization, training=training)
 
@@ -142,5 +139,6 @@ class Fit:
         is_pinned = keeping & {"gradient_checkpointing", CHECKPOINTING}
         checkpointing = [asked.checkpointing] + ([] if is_pinned else [True])
         rows = [asked.batch_rows] + ([] if "per_device_train_batch_size" in keeping else [1])
-        for choices in product(modes, [asked.optim, *smaller_state], checkpointing, rows):
-            yield Setup(*choices)
+        optimizers = [asked.optim, *smaller_state]
+        for mode, optim, recomputes, batch in product(modes, optimizers, checkpointing, rows):
+            yield Setup(mode, optim, recomputes, batch, asked.accumulation * asked.batch_rows // batch)

@@ -1,6 +1,6 @@
 """Estimates a run's peak memory and disk from shapes alone. `make bench` holds it to real peaks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from hf_qat.data.rows import HELD_OUT_TOKENS
 from hf_qat.kernels.device import working_memory
 from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.plan import Plan
+from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 
 _RUNTIME = 750_000_000
 """Python, torch and transformers, or a GPU's context and workspaces."""
@@ -28,11 +29,14 @@ class Setup:
     optim: str
     checkpointing: bool
     batch_rows: int
+    accumulation: int = field(default=1, repr=False)
+    """It makes up for a smaller batch, so that an update keeps its rows."""
 
     def flags(self) -> str:
+        accumulating = f" --gradient_accumulation_steps {self.accumulation}" if self.accumulation > 1 else ""
         return (
             f"--train_mode {self.train_mode} --optim {self.optim} --gradient_checkpointing "
-            f"{str(self.checkpointing).lower()} --per_device_train_batch_size {self.batch_rows}"
+            f"{str(self.checkpointing).lower()} --per_device_train_batch_size {self.batch_rows}{accumulating}"
         )
 
 
@@ -66,6 +70,8 @@ class Footprint:
         self._quantized = self._scales = self._edges = self._tables = self._outputs = 0
         self._in_blocks = self._widest = self._packed = 0
         self._head_is_quantized = False
+        unreached = beyond_text(skeleton)
+        self._idle = sum(p.numel() for module in unreached for p in module.parameters(recurse=False))
         for name, module in skeleton.named_modules():
             if not isinstance(module, STOCK_TYPES):
                 continue
@@ -83,6 +89,7 @@ class Footprint:
                 self._tables += rows * width
             if not is_table:
                 self._in_blocks += rows * width
+            if not is_table and module not in unreached:
                 self._outputs += rows
                 self._widest = max(self._widest, rows, width)
         self._floats = sum(parameter.numel() for parameter in skeleton.parameters()) - self._quantized
@@ -92,8 +99,7 @@ class Footprint:
         return int(_RUNTIME + _SLACK * max(stages))
 
     def cache_bytes(self) -> int:
-        """The teacher's features, and the hidden states that calibration passes from block to block."""
-        return self._work.tokens * self._hidden * (2 + 4 * 4) if self._work.distils else 0
+        return cache_bytes(self._work.tokens, self._hidden) if self._work.distils else 0
 
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))
@@ -160,7 +166,8 @@ class Footprint:
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":
-            return self._scales + self._quantized + self._floats - (self._tables if self._work.distils else 0)
+            frozen = self._idle + (self._tables if self._work.distils else 0)
+            return self._scales + self._quantized + self._floats - frozen
         return self._scales + (self._work.lora_rank * self._edges if setup.train_mode == "lora" else 0)
 
     def _activations(self, tokens: int, checkpointing: bool) -> float:
@@ -168,6 +175,16 @@ class Footprint:
         if checkpointing:
             return tokens * (4 * self._hidden * self._blocks + per_token)
         return tokens * per_token * self._blocks
+
+
+def beyond_text(model: PreTrainedModel) -> set[nn.Module]:
+    """The modules that the recipe's rows never reach, such as a vision tower."""
+    return {model.get_submodule(name) for name, role in float_roles(model).items() if role == OTHER_MODALITY}
+
+
+def cache_bytes(tokens: int, hidden_size: int) -> int:
+    """The teacher's features, and the hidden states that calibration passes from block to block."""
+    return tokens * hidden_size * (2 + 4 * 4)
 
 
 def _state_bytes(optim: str) -> float:

@@ -15,6 +15,7 @@ from transformers.hf_argparser import string_to_bool
 
 from hf_qat.errors import QATError
 from hf_qat.loading.config import QATConfig
+from hf_qat.recipe.bounds import check_bounds
 from hf_qat.recipe.config_file import read_config, read_value
 from hf_qat.recipe.settings import RecipeOptions, Settings
 
@@ -39,6 +40,7 @@ def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settin
     if (path := given.pop("config", None)) is not None:
         given = _over(_read_yaml(parser, path, known, given.get("encoding")), given)
     given = _over(defaults, given)
+    check_bounds(given)
 
     def among(names: Iterable[str]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}

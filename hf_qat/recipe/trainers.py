@@ -18,6 +18,7 @@ from hf_qat.layers.head import Head
 from hf_qat.loading.load import load_float
 from hf_qat.recipe.arguments import CHECKPOINTING
 from hf_qat.recipe.layout import Layout
+from hf_qat.recipe.memory import beyond_text
 from hf_qat.recipe.supervisor import Supervisor
 from hf_qat.training.objective import Objective
 from hf_qat.training.teacher import CachedTeacher
@@ -26,6 +27,14 @@ from hf_qat.training.trainer import QATTrainer, without_dropout
 
 class _Supervised(Trainer):
     supervisor: Supervisor
+
+    def __init__(
+        self, model: PreTrainedModel, args: TrainingArguments, train_dataset: Rows, **options: Any
+    ) -> None:
+        _freeze_beyond_text(model)
+        if len(train_dataset) < args.train_batch_size * args.world_size:  # the last batch is the only one
+            args.dataloader_drop_last = False
+        super().__init__(model, args, train_dataset=train_dataset, **options)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -85,6 +94,7 @@ class SplitTrainer(TrainerCallback):
         from hf_qat.training.parallel.pipeline import Pipeline
         from hf_qat.training.parallel.sharded import Sharded
 
+        _freeze_beyond_text(model)
         if getattr(args, CHECKPOINTING):
             model.gradient_checkpointing_enable(getattr(args, f"{CHECKPOINTING}_kwargs"))
         objective, self._distils = Objective(model, teacher_head), teacher_head is not None
@@ -129,3 +139,10 @@ def quantized_trainer(
         teacher=None if teacher_head is None else CachedTeacher(teacher_head),
         distill_weight=float(teacher_head is not None),
     )
+
+
+def _freeze_beyond_text(model: PreTrainedModel) -> None:
+    """Data parallelism would wait for a tower's gradients, and weight decay could shrink it."""
+    for module in beyond_text(model):
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)

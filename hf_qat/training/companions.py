@@ -1,10 +1,7 @@
 """What the plugin has to check or settle when PEFT or one of TRL's trainers is in use."""
 
-import inspect
-from typing import Any
-
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from hf_qat.errors import QATError
 from hf_qat.layers.adapters import inner_model, is_from_peft
@@ -12,6 +9,7 @@ from hf_qat.layers.base import find_layers
 from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
+from hf_qat.training.running import running_trainer
 
 
 def check_adapters(model: nn.Module, args: TrainingArguments) -> None:
@@ -27,7 +25,7 @@ def settle_reference(args: TrainingArguments, will_calibrate: bool) -> None:
     """Keeps preference training from holding the model to its round-to-nearest start."""
     if getattr(args, "sync_ref_model", False):
         raise QATError("sync_ref_model cannot average weights that lie on different grids: switch it off.")
-    reference = getattr(_running_trainer(), "ref_model", None)
+    reference = getattr(running_trainer(), "ref_model", None)
     layers = find_layers(reference, TrainableLayer).values() if isinstance(reference, nn.Module) else ()
     is_rounded = bool(layers) and not any(layer.calibrated for layer in layers)
     if getattr(args, "precompute_ref_log_probs", False):
@@ -39,11 +37,3 @@ def settle_reference(args: TrainingArguments, will_calibrate: bool) -> None:
     elif reference is not None and is_rounded:  # TRL loads it with the quantization_config that it was given
         make_float(reference)
         logger.info("The reference model uses its float weights.")
-
-
-def _running_trainer() -> Any:
-    """Callbacks are not told of their trainer."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]

@@ -25,3 +25,12 @@ def test_the_batch_gives_each_prompt_its_own_greedy_text(architecture, template,
         while len(new) < 16 and tokenizer.eos_token_id not in new:
             new.append(int(tiny.logits(model, torch.tensor([tokens + new]))[0, -1].argmax()))
         assert text == tokenizer.decode(new, skip_special_tokens=True)
+
+
+def test_what_a_model_is_set_to_return_changes_nothing():
+    model = tiny.build("mixtral", output_router_logits=True)
+    model.generation_config.update(
+        do_sample=True, num_return_sequences=2, return_dict_in_generate=True, stop_strings=["a"]
+    )
+    plain = tiny.build("mixtral")
+    assert generate_samples(model, tiny.tokenizer()) == generate_samples(plain, tiny.tokenizer())

@@ -8,8 +8,9 @@ import torch
 from transformers import GPT2Config
 
 from hf_qat.cli import main
+from hf_qat.errors import QATError
 from hf_qat.formats.folder import read_manifest
-from hf_qat.recipe import fitting, trainers
+from hf_qat.recipe import Job, fitting, parse_settings, trainers
 
 
 @pytest.fixture
@@ -36,6 +37,15 @@ def test_less_memory_gives_up_time_before_quality(plan):
     assert "full --optim adamw_torch_8bit" in chosen[18]
     assert "--train_mode lora" in chosen[8]
     assert "Saved weights: 680." in plan(80)
+
+
+def test_an_update_keeps_its_rows_when_memory_is_short(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting.Fit, "_fits", lambda _, setup: setup.batch_rows == 1)
+    flags = ["--model_name_or_path", source(), "--output_dir", str(tmp_path), "--max_length=64", "--use_cpu"]
+    settings = Job(parse_settings([*flags, "--gradient_accumulation_steps=4"])).settings.training
+    assert (settings["per_device_train_batch_size"], settings["gradient_accumulation_steps"]) == (1, 64)
+    with pytest.raises(QATError, match="--per_device_train_batch_size 1 --gradient_accumulation_steps 8"):
+        Job(parse_settings([*flags, "--per_device_train_batch_size=8"]))
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(plan, capsys):
