@@ -3,23 +3,39 @@
 import torch
 from torch import Tensor
 
+from hf_qat.grid.scheme import DYNAMIC
+
 HALF_RANGE = 127.5
-"""In steps. The convention is compressed-tensors', so that its readers round as training did."""
+"""The steps in a static range."""
+DYNAMIC_V1 = "int8-v1"
+"""What "int8" means in files of format version 1: a token's peak is 127.5 steps, where vLLM takes 127."""
 
 
 def token_scale(inputs: Tensor) -> Tensor:
-    scale = inputs.detach().abs().amax(-1, keepdim=True).float() / HALF_RANGE
-    return scale.where(scale > 0, 1)
+    return round_inputs(inputs, None, DYNAMIC)[1]
 
 
 def input_codes(inputs: Tensor, scale: Tensor) -> Tensor:
-    """In fp32."""
-    return (inputs.detach().float() / scale).round_().clamp_(-128, 127)
+    return round_inputs(inputs, scale, DYNAMIC)[0]
 
 
-def fake_quantize_inputs(inputs: Tensor, scale: Tensor | None) -> Tensor:
+def round_inputs(inputs: Tensor, scale: Tensor | None, activations: str | None) -> tuple[Tensor, Tensor]:
+    """The codes, in fp32, and their scale. Without a static `scale`, each token gets its own."""
+    values = inputs.detach().float()
+    if scale is None:
+        peak = values.abs().amax(-1, keepdim=True)
+        peak = peak.where(peak > 1e-30, 1)
+        if activations != DYNAMIC_V1:
+            # In the order of vLLM's kernel, since 16-bit inputs often lie halfway between two codes.
+            steps = torch.full_like(peak, 127)
+            return (values * (steps / peak)).round_(), peak / steps
+        scale = peak / HALF_RANGE
+    return (values / scale).round_().clamp_(-128, 127), scale
+
+
+def fake_quantize_inputs(inputs: Tensor, scale: Tensor | None, activations: str | None = DYNAMIC) -> Tensor:
     """None is a scale for each token. The gradient passes straight through to what is not clipped."""
     passed = inputs if scale is None else inputs.clamp(-128.5 * scale.to(inputs), 127.5 * scale.to(inputs))
-    scale = token_scale(inputs) if scale is None else scale
-    rounded = input_codes(inputs, scale).mul_(scale).to(inputs.dtype)
+    codes, scale = round_inputs(inputs, scale, activations)
+    rounded = codes.mul_(scale).to(inputs.dtype)
     return rounded + (passed - passed.detach()) if torch.is_grad_enabled() else rounded

@@ -12,6 +12,11 @@ def group_sizes(targets: Collection[str], bits: int) -> tuple[int, ...] | None:
     return (GGUF_BLOCK,) if "gguf" in targets else None
 
 
+def rounds_head_badly(model_type: str) -> bool:
+    """llama.cpp rounds a quantized layer's inputs to 8 bits, and those of GPT-2's head have huge outliers."""
+    return model_type == "gpt2"
+
+
 def embedding_bits(targets: Collection[str]) -> int | None:
     """vLLM needs its embeddings in float, and GGUF can hold those too."""
     return 8 if "gguf" in targets and "vllm" not in targets else None

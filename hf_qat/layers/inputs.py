@@ -49,7 +49,9 @@ class QuantizesInputs(nn.Module):
     def quantize_inputs(self, inputs: Tensor) -> Tensor:
         if self.seen is not None:
             self.seen += histogram_of(inputs)
-        return fake_quantize_inputs(inputs, self.input_scale) if self.rounds_inputs else inputs
+        if not self.rounds_inputs:
+            return inputs
+        return fake_quantize_inputs(inputs, self.input_scale, self.scheme.activations)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Decides which module gets which scheme. It needs shapes only, so it runs before any weight is read."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.grid import targets
-from hf_qat.grid.scheme import PER_CHANNEL, Scheme
+from hf_qat.grid.activations import DYNAMIC_V1
+from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
@@ -45,8 +46,12 @@ class Plan:
     """The layers whose bits are the config's `bits`, not its `embedding_bits` or an override's."""
 
 
-def make_plan(model: PreTrainedModel, request: Request) -> Plan:
-    """It first splits the model's fused experts, in place: the plan names the layers that they become."""
+def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Scheme] | None = None) -> Plan:
+    """It first splits the model's fused experts, in place: the plan names the layers that they become.
+
+    `stored` has the schemes of a saved model that is opened again. They outrank defaults that have changed.
+    """
+    stored = stored or {}
     split_experts(model)
     modules = {name: module for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
     every_name = [name for name, _ in model.named_modules()]
@@ -65,7 +70,13 @@ def make_plan(model: PreTrainedModel, request: Request) -> Plan:
         members = [modules[name] for name in names]
         is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
         is_convolution = isinstance(modules[owner], CONVOLUTIONS)
-        chosen = _conv_options(owner, request) if is_convolution else _options(names, request, is_table)
+        if is_convolution:
+            chosen = _conv_options(owner, request)
+        else:
+            bits = _table_bits(model, request, owner in stored) if is_table else request.bits
+            chosen = _options(names, request, bits, is_table)
+        if chosen["activations"] == DYNAMIC and owner in stored and stored[owner].activations == DYNAMIC_V1:
+            chosen["activations"] = DYNAMIC_V1
         if type(modules[owner]).forward not in _PLAIN_FORWARDS:  # its own code would not round its inputs
             chosen["activations"] = None
         if any(matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
@@ -118,9 +129,13 @@ def _is_given_bits(name: str, request: Request) -> bool:
     return any(matches(name, pattern) and "bits" in given for pattern, given in request.overrides.items())
 
 
-def _options(names: list[str], request: Request, is_table: bool) -> dict[str, Any]:
+def _table_bits(model: PreTrainedModel, request: Request, is_stored: bool) -> int | None:
+    suits_target = is_stored or not targets.rounds_head_badly(model.config.model_type)
+    return request.embedding_bits or (targets.embedding_bits(request.target) if suits_target else None)
+
+
+def _options(names: list[str], request: Request, bits: int | None, is_table: bool) -> dict[str, Any]:
     """Later overrides win. One that names either side of a tie applies to both."""
-    bits = (request.embedding_bits or targets.embedding_bits(request.target)) if is_table else request.bits
     options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
     options |= {"follows_bits": not is_table, "activations": None if is_table else request.activations}
     for pattern, override in request.overrides.items():
