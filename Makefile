@@ -10,6 +10,7 @@ INSTALLED := .venv/installed
 SEES_GPU := $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
 LOWEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+LOWEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
 .PHONY: install run phases test test-kills test-versions sweep bench quality style build
 
@@ -47,11 +48,11 @@ test: $(INSTALLED)
 test-kills: $(INSTALLED)
 	$(BIN)/python -m pytest tests/recipe/test_resuming.py -k random_moments --kills 100 --numprocesses auto $(ARGS)
 
-# The lowest and the newest transformers that pyproject.toml admits, each in an environment of its own.
+# The lowest torch and transformers that pyproject.toml admits, then the newest transformers, each in a new environment.
 test-versions:
-	@for wanted in "transformers==$(LOWEST_TRANSFORMERS).*" transformers; do \
+	@for wanted in "torch~=$(LOWEST_TORCH).0 transformers~=$(LOWEST_TRANSFORMERS).0" "torch==$(TORCH_VERSION) transformers"; do \
 		$(PYTHON) -m venv --clear .venv-versions && \
-		.venv-versions/bin/python -m pip install --quiet --editable ".[dev]" "torch==$(TORCH_VERSION)" "$$wanted" && \
+		.venv-versions/bin/python -m pip install --quiet --editable ".[dev]" $$wanted && \
 		.venv-versions/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS) || exit 1; \
 	done
 

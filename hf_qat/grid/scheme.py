@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from hf_qat.errors import QATError
 
 BIT_WIDTHS = (2, 3, 4, 8)
+# A table, because torch 2.11 cannot compile a shift by a variable.
+_LARGEST_CODE = {bits: (1 << (bits - 1)) - 1 for bits in BIT_WIDTHS}
 PER_CHANNEL = -1
 DYNAMIC, STATIC = "int8", "int8-static"
 
@@ -38,11 +40,11 @@ class Scheme:
 
     @property
     def min_code(self) -> int:
-        return -(1 << (self.bits - 1))
+        return -self.max_code - 1
 
     @property
     def max_code(self) -> int:
-        return (1 << (self.bits - 1)) - 1
+        return _LARGEST_CODE[self.bits]
 
     @property
     def is_w8a8(self) -> bool:

@@ -13,17 +13,20 @@ from hf_qat.log import logger
 
 FUSING_DEVICES = {"cpu", "cuda"}
 """A device leaves this set when compiling for it has failed."""
+_MOST_VARIANTS = 64
+"""Of one kernel. Each width of code, dtype and order in memory is one, and torch stops compiling at eight."""
 
 
 def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any) -> Any:
     with computing_in(torch.float32, first.device):
         if first.device.type in FUSING_DEVICES:
             try:
-                return _compiled(kernel)(first, *others)
+                with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):
+                    return _compiled(kernel)(first, *others)
             except torch._dynamo.exc.TorchDynamoException as error:
                 FUSING_DEVICES.discard(first.device.type)
                 logger.warning(
-                    "The fused kernels cannot be compiled (%s), so steps are slower: install a C++ compiler.",
+                    "The fused kernels cannot be compiled, so steps are slower, with the same codes. %s",
                     first_line(error),
                 )
         return kernel(first, *others)
@@ -33,5 +36,4 @@ def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any) -> Any:
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     # Triton's usual division is approximate, which would change codes.
     options: dict[str, Any] = {"eager_numerics.division_rounding": True}
-    limits: dict[str, Any] = {"recompile_limit": 64, "isolate_recompiles": True}
-    return torch.compile(kernel, dynamic=True, options=options, **limits)
+    return torch.compile(kernel, dynamic=True, options=options)

@@ -7,6 +7,7 @@ from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels import compiling, fake_quant
 from hf_qat.layers import trainable
 from tests import tiny
+from tests.kernels.compiler import needs_compiler
 from tests.tiny import assert_same
 
 
@@ -25,6 +26,7 @@ def both_ways(scheme, transposed, device, dtype=torch.float32, rows=200):
     return [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
 
 
+@needs_compiler
 @pytest.mark.parametrize(
     ("scheme", "transposed", "dtype"),
     [(Scheme(4, 64), False, torch.float32), (Scheme(3, 32, False), True, torch.bfloat16)],
@@ -32,14 +34,14 @@ def both_ways(scheme, transposed, device, dtype=torch.float32, rows=200):
 )
 def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, device):
     fused, plain = both_ways(scheme, transposed, device, dtype)
-    if device.type not in compiling.FUSING_DEVICES:
-        pytest.skip("needs a compiler")
+    assert device.type in compiling.FUSING_DEVICES
     assert_same(fused[0], plain[0])
     torch.testing.assert_close(fused[1:], plain[1:], atol=1e-4, rtol=1e-5)
     with torch.compiler.set_stance("fail_on_recompile"):
         both_ways(scheme, transposed, device, dtype, rows=300)
 
 
+@needs_compiler
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_compiled_layer_matches_the_reference(transposed, device):
     torch.manual_seed(0)
@@ -57,6 +59,25 @@ def test_the_compiled_layer_matches_the_reference(transposed, device):
     fused, plain = [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
     assert not fused[3][0].any()
+    assert device.type in compiling.FUSING_DEVICES
+
+
+def test_a_kernel_may_have_more_variants_than_torch_allows(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def kernel(values, name):
+        return values + len(name)
+
+    monkeypatch.setattr(compiling, "FUSING_DEVICES", {"cpu"})
+    monkeypatch.setattr(torch, "compile", lambda kernel, **options: compile(kernel, backend=backend))
+    limit = torch.compiler.config.recompile_limit
+    for length in range(limit + 2):
+        assert compiling.run_fused(kernel, torch.zeros(()), "x" * length) == length
+    assert (len(graphs), torch.compiler.config.recompile_limit) == (limit + 2, limit)
 
 
 @pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
@@ -83,3 +104,4 @@ def test_without_a_compiler_it_falls_back_and_says_so_once(monkeypatch, caplog):
         for _ in range(2):
             torch.testing.assert_close(*both_ways(Scheme(8, -1, False), False, "cpu", torch.float16))
     assert caplog.text.count("cannot be compiled") == 1
+    assert "C++ compiler" in caplog.text
