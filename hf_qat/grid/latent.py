@@ -59,5 +59,6 @@ def _update(lora_a: Tensor, lora_b: Tensor) -> Tensor:
 
 def _coarse(factor: Tensor, largest: Tensor) -> Tensor:
     """Whole multiples, up to 256, of a power of two. LARGEST_RANK products of those sum exactly in fp32."""
-    unit = torch.ldexp(torch.ones_like(largest), torch.frexp(largest.clamp_min(2.0**-40)).exponent - 8)
+    # The power of two below each, from its exponent's bits: MPS has no frexp, and CUDA's pow is not exact.
+    unit = (largest.float().clamp_min(2.0**-40).view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0**-7
     return (factor.detach() / unit).round() * unit + (factor - factor.detach())
