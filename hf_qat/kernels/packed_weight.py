@@ -12,8 +12,10 @@ from hf_qat.grid.quantize import QuantizedWeight, dequantize, from_codes
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.integer import integer_product
-from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, choose_layout
+from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_layout
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
+
+_EXACT_LOGITS = 128
 
 
 class Stored(Protocol):
@@ -44,11 +46,18 @@ class PackedWeight(nn.Module):
         super().__init__()
         self.scheme, self.rows, self.width = weight.scheme, len(weight.scale), weight.width
         self.looked_up, self.may_widen = looked_up, may_widen
+        self.decodes_in_bf16 = self.is_head = False
         self._store(weight, dtype)
 
     @property
     def dtype(self) -> torch.dtype:
         return self.scales_and_offsets.dtype
+
+    def decode_in_bf16(self, is_head: bool) -> None:
+        """Lets inputs in fp32 or fp16 be rounded to bf16, the only dtype that the kernels are fast in."""
+        self.decodes_in_bf16, self.is_head = True, is_head
+        if self._layout_for(self.codes.device, self.dtype) != self.layout:
+            self._store(self.quantized(), self.dtype)
 
     def quantized(self) -> QuantizedWeight:
         codes = self.layout.rows(self.codes, 0, self.scales_and_offsets.shape[1])[: self.rows]
@@ -77,17 +86,31 @@ class PackedWeight(nn.Module):
             return self._multiply_integers(tokens).view(*inputs.shape[:-1], self.rows)
         if self.scheme.activations:
             tokens = fake_quantize_inputs(tokens, self.input_scale)
-        if has_no_backward and self.layout.kernel_suits(tokens):
-            table = self.scales_and_offsets.to(tokens.dtype)
-            outputs = self.layout.matmul(tokens.contiguous(), self.codes, table)
+        operand = tokens.bfloat16() if self._may_round(inputs) else tokens
+        if has_no_backward and self.layout.kernel_suits(operand):
+            table = self.scales_and_offsets.to(operand.dtype)
+            outputs = self.layout.matmul(operand.contiguous(), self.codes, table).to(tokens.dtype)
             if self.rows % ROW_TILE:
                 outputs = outputs[:, : self.rows].contiguous()
+            if self.is_head and operand is not tokens:
+                self._redo_largest(outputs, tokens)
         else:
             outputs = self._expand_and_multiply(tokens)
         return outputs.view(*inputs.shape[:-1], self.rows)
 
     def extra_repr(self) -> str:
         return f"{self.scheme}, {type(self.layout).__name__}"
+
+    def _may_round(self, inputs: Tensor) -> bool:
+        """On a CPU, only in a step of decoding: a prompt would gain little, so it stays exact."""
+        is_one_position = inputs.ndim == 1 or inputs.shape[-2] == 1
+        return self.decodes_in_bf16 and (is_one_position or not inputs.is_cpu)
+
+    def _redo_largest(self, logits: Tensor, tokens: Tensor) -> None:
+        """GPT-2's logits lie near -100, where bf16 has steps of 0.5. The likely tokens get exact ones."""
+        rows = logits.topk(min(_EXACT_LOGITS, self.rows), sorted=False).indices
+        exact = (self.lookup(rows).float() * tokens.unsqueeze(1)).sum(-1)
+        logits.scatter_(1, rows, exact.to(logits.dtype))
 
     def _multiply_integers(self, tokens: Tensor) -> Tensor:
         scale = token_scale(tokens) if self.input_scale is None else self.input_scale
@@ -116,9 +139,13 @@ class PackedWeight(nn.Module):
         scale = self.scales_and_offsets[:: self._scale_repeats, rows, 0].T.float()
         return scale, None if self.zero is None else self.zero[rows]
 
+    def _layout_for(self, device: torch.device, dtype: torch.dtype) -> PlainLayout:
+        operand = torch.bfloat16 if self.decodes_in_bf16 else dtype
+        is_looked_up = self.looked_up or (self.is_head and operand != dtype)
+        return choose_layout(self.scheme, self.width, device, operand, is_looked_up, self.may_widen)
+
     def _store(self, weight: Stored, dtype: torch.dtype) -> None:
-        device = weight.scale.device
-        self.layout = choose_layout(self.scheme, self.width, device, dtype, self.looked_up, self.may_widen)
+        self.layout = self._layout_for(weight.scale.device, dtype)
         self._scale_repeats = self.width // weight.scale.shape[-1] // self.layout.kernel_group_size
         # The kernels compute code * scale + offset, from a table shaped [groups, out, 2].
         offset = torch.zeros_like(weight.scale) if weight.zero is None else -weight.zero * weight.scale

@@ -1,11 +1,12 @@
 """Inference layers whose weights stay packed."""
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.kernels.packed_weight import PackedWeight
-from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become
+from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become, find_layers
 
 
 class PackedLayer(QuantizedLayer):
@@ -54,3 +55,10 @@ def make_packed(module: nn.Module, packed: PackedWeight) -> PackedLayer:
     layer = become(module, (PackedLinear, PackedConv1D, PackedConv1d, PackedConv2d, PackedEmbedding))
     layer.scheme, layer.packed = packed.scheme, packed
     return layer
+
+
+def decode_in_bf16(model: PreTrainedModel) -> None:
+    """Makes a model in fp32 or fp16 decode on the fast kernels. All between them keeps its dtype."""
+    head = getattr(model.get_output_embeddings(), "packed", None)
+    for layer in find_layers(model, _PackedProjection).values():
+        layer.packed.decode_in_bf16(is_head=layer.packed is head)
