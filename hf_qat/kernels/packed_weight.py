@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from hf_qat.grid.activations import fake_quantize_inputs, input_codes, token_scale
+from hf_qat.grid.activations import fake_quantize_inputs, round_inputs
 from hf_qat.grid.quantize import QuantizedWeight, dequantize, from_codes
 from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import fastest_dtype
@@ -85,7 +85,7 @@ class PackedWeight(nn.Module):
         if has_no_backward and self.scheme.is_w8a8 and isinstance(self.layout, Int8Layout):
             return self._multiply_integers(tokens).view(*inputs.shape[:-1], self.rows)
         if self.scheme.activations:
-            tokens = fake_quantize_inputs(tokens, self.input_scale)
+            tokens = fake_quantize_inputs(tokens, self.input_scale, self.scheme.activations)
         operand = tokens.bfloat16() if self._may_round(inputs) else tokens
         if has_no_backward and self.layout.kernel_suits(operand):
             table = self.scales_and_offsets.to(operand.dtype)
@@ -113,8 +113,8 @@ class PackedWeight(nn.Module):
         logits.scatter_(1, rows, exact.to(logits.dtype))
 
     def _multiply_integers(self, tokens: Tensor) -> Tensor:
-        scale = token_scale(tokens) if self.input_scale is None else self.input_scale
-        sums = integer_product(input_codes(tokens, scale), self.codes)[:, : self.rows]
+        codes, scale = round_inputs(tokens, self.input_scale, self.scheme.activations)
+        sums = integer_product(codes, self.codes)[:, : self.rows]
         return (sums * scale).mul_(self.scales_and_offsets[0, : self.rows, 0]).to(tokens.dtype)
 
     def _expand_and_multiply(self, tokens: Tensor) -> Tensor:
