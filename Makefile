@@ -12,7 +12,7 @@ TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
 LOWEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 LOWEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: install run phases test test-kills test-versions sweep bench quality style build
+.PHONY: install run phases test test-kills test-versions sweep vllm-check bench quality style build
 
 install: $(INSTALLED)
 
@@ -58,6 +58,15 @@ test-versions:
 
 sweep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
+
+# vLLM pins its own torch, so it gets an environment of its own: 9 GB, and no GPU is needed.
+.venv-vllm/installed: benchmarks/serving/reader/pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet --editable benchmarks/serving/reader
+	touch $@
+
+vllm-check: $(INSTALLED) .venv-vllm/installed
+	$(BIN)/python -m benchmarks.serving --python .venv-vllm/bin/python $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
