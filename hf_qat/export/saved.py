@@ -18,7 +18,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import require_manifest
 from hf_qat.formats.headers import Headers
+from hf_qat.formats.inventory import stored_tensors, take_inventory
 from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.names import KeyMap, file_names
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.packing import packed_width
 from hf_qat.grid.quantize import QuantizedWeight
@@ -43,6 +45,12 @@ class Entry:
     scheme: Scheme | None
     is_conv1d: bool
     is_table: bool
+    stored: str
+    """Its name in the source, and so in an export that is a Hugging Face folder."""
+
+    @property
+    def stored_module(self) -> str:
+        return self.stored.rpartition(".")[0]
 
     @property
     def module(self) -> str:
@@ -62,14 +70,25 @@ class SavedModel:
         self.folder, self.manifest = folder, manifest
         self.skeleton = _skeleton(folder)
         require_exportable(self.skeleton, manifest.schemes)
-        headers = Headers(_weight_files(folder))
-        self._files, self._shapes = headers.files, headers.shapes
+        files = _weight_files(folder)
+        headers = Headers(files)
+        headers.rename(KeyMap(self.skeleton, manifest.schemes), set(manifest.carried))
+        self._files, self._shapes, self._stored = headers.files, headers.shapes, headers.stored
+        inventory = take_inventory(self.skeleton, list(map(Path, files)), manifest, with_values=False)
+        self._names = file_names(self.skeleton, inventory.names, manifest.schemes)
         ties = self.skeleton.all_tied_weights_keys
         for name in list(ties):  # loading unties a pair whose values differ
             if name in self._files or f"{name}_scale" in self._files:
                 del ties[name]
         state = self.skeleton.state_dict(keep_vars=True)
-        self.entries = [self._entry(name, tensor) for name, tensor in state.items() if name not in ties]
+        absent = {*ties, *(key for keys in headers.converted.values() for key in keys)}
+        self.entries = [self._entry(name, tensor) for name, tensor in state.items() if name not in absent]
+        self.verbatim = [
+            Entry(key, tuple(each.shape), tuple(each.shape), each.dtype, None, False, False, key)
+            for key, each in stored_tensors(list(map(Path, files))).items()
+            if key in headers.aside
+        ]
+        """The stored tensors that are not the skeleton's own, such as a block for speculative decoding."""
         for entry in self.entries:
             self._require_stored(entry)
 
@@ -106,7 +125,7 @@ class SavedModel:
         return unpack_layer(tensors, entry.scheme, layout)
 
     def _read(self, key: str, rows: slice | None) -> Tensor:
-        return read_rows(self._files[key], key, rows)
+        return read_rows(self._files[key], self._stored[key], rows)
 
     def _entry(self, name: str, tensor: Tensor) -> Entry:
         module_name, _, leaf = name.rpartition(".")
@@ -125,6 +144,7 @@ class SavedModel:
             scheme,
             is_conv1d,
             is_head or isinstance(module, nn.Embedding),
+            self._names[name],
         )
 
     def _leaves(self, entry: Entry) -> dict[str, tuple[int, ...]]:
@@ -135,8 +155,8 @@ class SavedModel:
         tensors = placeholders(rows, width, entry.scheme, self.manifest.layout)
         shapes = {leaf: tuple(tensor.shape) for leaf, tensor in tensors.items()}
         if self.manifest.layout == "checkpoint":
-            is_frozen = self._shapes.get(entry.name) == (*entry.stock_shape, 1)
-            shapes["weight"] = (*entry.stock_shape, 1) if is_frozen else entry.stock_shape
+            is_wrapped = self._shapes.get(entry.name) == (*entry.stock_shape, 1)
+            shapes["weight"] = (*entry.stock_shape, 1) if is_wrapped else entry.stock_shape
             if self.manifest.settings.get("train_mode") == "lora":
                 rank = self.manifest.settings["lora_rank"]
                 shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}

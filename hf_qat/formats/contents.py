@@ -11,6 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
+from hf_qat.errors import QATError
+from hf_qat.formats.arrangement import Arrangement
+from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.stock import stock_config, stock_obstacle
 from hf_qat.formats.tensors import pack_layer
@@ -27,15 +30,21 @@ def write_model(
     model: PreTrainedModel, folder: Path, manifest: Manifest, as_checkpoint: bool, options: dict[str, Any]
 ) -> Manifest:
     """Into an empty folder, with the `options` of `save_pretrained`. Returns the manifest as written."""
+    if options.get("distributed_checkpoint"):
+        raise QATError("distributed_checkpoint=True cannot hold a quantized model: save without it.")
     quantizer, manifest = model.hf_quantizer, replace(manifest, layout=_layout(model, as_checkpoint))
-    options.setdefault("save_original_format", False)  # the manifest and Trainer's resume use live names
-    quantizer.tensors_to_save = dict(_tensors(model, manifest))
+    is_checkpoint, inventory = manifest.layout == "checkpoint", quantizer.inventory
+    # Trainer resumes by `load_state_dict`, which knows only the names in memory.
+    as_source = options.get("save_original_format", True) and not is_checkpoint
+    stored = Arrangement(model, manifest, dict(_tensors(model, manifest)), as_source)
+    quantizer.to_save = stored.tensors, inventory.metadata() if is_checkpoint else {}
     try:
-        type(model).save_pretrained(model, folder, **options)
+        type(model).save_pretrained(model, folder, **{**options, "save_original_format": False})
     finally:
-        quantizer.tensors_to_save = None
-    _describe_in_config(folder / CONFIG_NAME, model, manifest)
-    return manifest
+        quantizer.to_save = None
+    stored.require_written(Headers([str(file) for file in folder.glob("*.safetensors")]).files)
+    _describe_in_config(folder / CONFIG_NAME, model, stored)
+    return stored.manifest
 
 
 def _layout(model: PreTrainedModel, as_checkpoint: bool) -> Layout:
@@ -66,9 +75,8 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         elif manifest.layout == "checkpoint":
             # Tied layers keep their bits, by which resuming tells a checkpoint from other weights.
             if module not in manifest.tied_to or leaf == "grid_bits":
-                # Without our package a frozen base must not load, and an extra dimension sees to that.
-                is_frozen = leaf == "weight" and layers[module].has_frozen_base
-                yield key, tensor.unsqueeze(-1) if is_frozen else tensor
+                # Without our package a latent weight must not load, and an extra dimension sees to that.
+                yield key, tensor.unsqueeze(-1) if leaf == "weight" else tensor
         elif module not in manifest.tied_to and module not in written:
             written.add(module)
             for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
@@ -92,21 +100,24 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
             release_freed_memory()
 
 
-def _describe_in_config(file: Path, model: PreTrainedModel, manifest: Manifest) -> None:
+def _describe_in_config(file: Path, model: PreTrainedModel, stored: Arrangement) -> None:
+    manifest = stored.manifest
     if manifest.layout == "checkpoint":
         method = model.hf_quantizer.quantization_config.to_dict()
     elif manifest.layout == "packed":
         method = {"quant_method": PACKED_METHOD}
     else:
-        method = stock_config(model, manifest)
+        method = stock_config(model, stored)
     config = json.loads(file.read_text(encoding="utf-8"))
-    config["quantization_config"] = {**method, MANIFEST_KEY: manifest.to_dict()}
-    config["dtype"] = manifest.dtype
-    for part in model.config.sub_configs:
-        if isinstance(config.get(part), dict):
-            config[part]["dtype"] = manifest.dtype
     if manifest.tied_to and model.hf_quantizer.source_ties_embeddings:
         config["tie_word_embeddings"] = True  # PEFT's merging takes two computed weights for untied ones
     if model.hf_quantizer.source_uses_cache:
         config["use_cache"] = True  # Trainer switches it off on the live model
+    if stored.composite:
+        config = stored.composite.config_with(config)
+    config["quantization_config"] = {**method, MANIFEST_KEY: manifest.to_dict()}
+    config["dtype"] = manifest.dtype
+    for part in stored.architecture.config.sub_configs:
+        if isinstance(config.get(part), dict):
+            config[part]["dtype"] = manifest.dtype
     file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -4,9 +4,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from hf_qat.errors import QATError
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grid.activations import DYNAMIC_V1
+from hf_qat.grid.scheme import DYNAMIC, Scheme
 
 FORMAT_VERSION = 1
+NEWEST_VERSION = 2
 MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
@@ -26,6 +28,10 @@ class Manifest:
     base_model: str | None
     """The float model that this one descends from."""
     settings: dict[str, Any] = field(default_factory=dict)
+    version: int = 1
+    """The lowest that can hold the model, so that earlier releases read what they can."""
+    carried: list[str] = field(default_factory=list)
+    """The stored tensors that the architecture does not model. Version 1 has none."""
 
     @property
     def is_stock(self) -> bool:
@@ -34,7 +40,12 @@ class Manifest:
 
     def to_dict(self) -> dict[str, Any]:
         groups = [{**asdict(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
-        return {"format_version": FORMAT_VERSION, **asdict(self), "schemes": groups}
+        fields = {**asdict(self), "schemes": groups}
+        if self.version == 1:
+            del fields["carried"]
+            for group in groups:
+                group["activations"] = DYNAMIC if group["activations"] == DYNAMIC_V1 else group["activations"]
+        return {"format_version": fields.pop("version"), **fields}
 
     def layers_by_scheme(self) -> dict[Scheme, list[str]]:
         groups: dict[Scheme, list[str]] = {}
@@ -58,18 +69,24 @@ class Manifest:
         try:
             fields = dict(quantization[MANIFEST_KEY])
             version = fields.pop("format_version")
-            if version != FORMAT_VERSION:
+            if version not in range(1, NEWEST_VERSION + 1):
                 raise QATError(
                     f"The config.json of {source} has format version {version}, and this hf_qat reads "
-                    f"{FORMAT_VERSION}: upgrade it."
+                    f"up to {NEWEST_VERSION}: upgrade it."
                 )
             schemes = {
-                name: Scheme(group["bits"], group["group_size"], group["symmetric"], group.get("activations"))
-                for group in fields.pop("schemes")
-                for name in group["layers"]
+                name: _scheme(group, version) for group in fields.pop("schemes") for name in group["layers"]
             }
-            return cls(schemes=schemes, **fields)
+            return cls(schemes=schemes, version=version, **fields)
         except (KeyError, TypeError) as error:
             raise QATError(
                 f"The config.json of {source} is damaged ({error!r}): restore the file."
             ) from error
+
+
+def _scheme(group: dict[str, Any], version: int) -> Scheme:
+    activations = group.get("activations")
+    is_earlier = version == 1 and activations == DYNAMIC
+    return Scheme(
+        group["bits"], group["group_size"], group["symmetric"], DYNAMIC_V1 if is_earlier else activations
+    )

@@ -1,6 +1,7 @@
 """The compressed-tensors config, for the models that stock transformers reads exactly."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,11 +9,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hf_qat.formats.arrangement import Arrangement
 from hf_qat.formats.manifest import Manifest
-from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
+from hf_qat.grid.scheme import PER_CHANNEL, STATIC, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.sharding import empty_like
+
+# They all have one scheme. Transformers gives them the group whose pattern has the word "experts".
+_ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 def stock_obstacle(model: PreTrainedModel) -> str | None:
@@ -42,24 +47,28 @@ def stock_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
-def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
-    groups = manifest.layers_by_scheme()
-    has_tables = _has_quantized_embedding(model)
+def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
+    """Servers go by the names in the files and transformers by those in memory, so it lists both."""
+    manifest, architecture = stored.manifest, stored.architecture
+    groups, has_tables = manifest.layers_by_scheme(), _has_quantized_embedding(model)
     expand_on_load = has_tables or _initialises_packed_weights(model)
-    mixtures = tuple(f"{name}." for name in find_experts(model))
-    # The stock loader gives the experts the first group whose targets mention any, shared ones included.
-    groups = dict(sorted(groups.items(), key=lambda group: not any(n.startswith(mixtures) for n in group[1])))
-    kinds = (nn.Linear, nn.Embedding) if has_tables else (nn.Linear,)
+    mixtures = tuple(f"{name}." for name in find_experts(architecture))
+    prefixes = _other_prefixes(architecture)
+
+    def spellings(names: Iterable[str]) -> list[str]:
+        names = list(names)
+        others = (
+            new + name.removeprefix(old) for name in names for old, new in prefixes if name.startswith(old)
+        )
+        return list(dict.fromkeys([*map(stored.module_name, names), *names, *others]))
 
     def targets(names: list[str]) -> list[str]:
         if len(groups) == 1:
-            return [kind.__name__ for kind in kinds]
-        # Without its prefix, a name also matches when the base model is loaded on its own.
-        bare_names = (name.removeprefix(f"{model.base_model_prefix}.") for name in names)
-        return [rf"re:(.*\.)?{re.escape(name)}$" for name in bare_names]
+            return ["Linear", "Embedding"] if has_tables else ["Linear"]
+        dense = [name for name in names if not name.startswith(mixtures)]
+        return spellings(dense) + ([_ROUTED_EXPERTS] if len(dense) < len(names) else [])
 
-    in_float = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in manifest.schemes]
-    prefix = f"{model.base_model_prefix}."
+    ignore = spellings(_float_modules(architecture, manifest, has_tables)) + _unmodelled(stored)
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized" if manifest.layout == "int-quantized" else "pack-quantized",
@@ -72,9 +81,42 @@ def stock_config(model: PreTrainedModel, manifest: Manifest) -> dict[str, Any]:
             }
             for index, (scheme, names) in enumerate(groups.items())
         },
-        "ignore": list(dict.fromkeys(in_float + [name.removeprefix(prefix) for name in in_float])),
+        "ignore": list(dict.fromkeys(ignore)),
         **({"dequantize": True} if expand_on_load else {}),
     }
+
+
+def _float_modules(model: PreTrainedModel, manifest: Manifest, with_tables: bool) -> Iterator[str]:
+    """Those that a server may take for linear layers. A router, for one, is often a bare matrix here."""
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        is_matrix = isinstance(module, nn.Linear) or (weight is not None and weight.ndim == 2)
+        if (
+            is_matrix
+            and name not in manifest.schemes
+            and (with_tables or not isinstance(module, nn.Embedding))
+        ):
+            yield name
+
+
+def _unmodelled(stored: Arrangement) -> list[str]:
+    """The modules of matrices that the files hold under no name in memory."""
+    names = [key.rpartition(".")[0] for key in stored.unmodelled_matrices]
+    parents = {name.rpartition(".")[0] for name in map(stored.module_name, stored.manifest.schemes)}
+    # Servers look experts up under names of their own.
+    mixtures = (match[0] for name in names if (match := re.match(r".*\.experts(?=\.|$)", name)))
+    return [name for name in names if name not in parents] + [rf"re:{re.escape(m)}\..*" for m in mixtures]
+
+
+def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:
+    """How names begin in this class, and how in another Auto class that loads the same files."""
+    base = f"{model.base_model_prefix}."
+    pairs = [(base, "")] if model.base_model is not model else [("", base)]
+    text = type(getattr(model.config, "text_config", None))
+    for name, part in model.named_modules():
+        if isinstance(part, PreTrainedModel) and type(part.config) is text and part.base_model is part:
+            pairs += [(f"{name}.", f"{part.base_model_prefix}."), (f"{name}.", "")]
+    return pairs
 
 
 def _obstacle_in_experts(model: nn.Module) -> str | None:
@@ -120,7 +162,7 @@ def _weights_entry(scheme: Scheme) -> dict[str, Any]:
 
 
 def _inputs_entry(scheme: Scheme) -> dict[str, Any]:
-    is_dynamic = scheme.activations == DYNAMIC
+    is_dynamic = scheme.activations != STATIC
     entry = {"strategy": "token" if is_dynamic else "tensor", "dynamic": is_dynamic}
     grid = {"num_bits": 8, "type": "int", "symmetric": True}
     return {"input_activations": {**grid, **entry}} if scheme.activations else {}

@@ -94,6 +94,24 @@ def expert_parts(model: nn.Module) -> set[nn.Module]:
     return {part for each in find_experts(model).values() for one in each.experts for part in one.modules()}
 
 
+def fused_parts(model: nn.Module) -> dict[str, list[str]]:
+    """The keys that have taken the place of each fused parameter."""
+    return {
+        f"{name}.{whole}": [
+            f"{name}.{at}.{layer}.{leaf}" for at in range(len(each.experts)) for layer in fused.layers
+        ]
+        for name, each in find_experts(model).items()
+        for fused in each.fused
+        for leaf, whole in _leaves(each, fused).items()
+    }
+
+
+def merges_experts(conversion: Any) -> bool:
+    return isinstance(conversion, WeightConverter) and any(
+        "experts" in source and "*" in source for source in conversion.source_patterns
+    )
+
+
 def fused_experts(model: nn.Module) -> list[Any]:
     """The modules whose layout is declared through `use_experts_implementation`, or is like Llama 4's."""
     return [

@@ -1,9 +1,10 @@
 """The configs that select our quantizers in `from_pretrained`."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers.quantizers import register_quantization_config
+from transformers.quantizers import AutoHfQuantizer, register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
@@ -103,6 +104,26 @@ class QATConfig(_Config):
         self.activations = activations
         self.observer = observer
         self.target = list(dict.fromkeys(map(str, targets)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Given a quantized model, transformers asks only this of us, then fails or ignores our settings."""
+        caller = sys._getframe(1)
+        if caller.f_code is AutoHfQuantizer.merge_quantization_configs.__code__:
+            self._refuse_merging(caller.f_locals["quantization_config"])
+        return type(self)
+
+    def _refuse_merging(self, stored: Any) -> None:
+        stored = stored if isinstance(stored, dict) else stored.to_dict()
+        method = stored.get("quant_method")
+        if method == TRAINABLE_METHOD and QATConfig.from_dict(stored).to_dict() == self.to_dict():
+            return
+        if method != TRAINABLE_METHOD and MANIFEST_KEY not in stored:
+            raise QATError(f"The model is already quantized by another tool ({method}): use its float model.")
+        raise QATError(
+            "quantization_config= cannot replace that of a model that hf_qat saved: pass config=config "
+            "after `config = AutoConfig.from_pretrained(name); config.quantization_config = QATConfig(...)`."
+        )
 
     def replace(self, **changes: Any) -> "QATConfig":
         return QATConfig.from_dict({**self.to_dict(), **changes})

@@ -1,10 +1,8 @@
 """Loading a mixture of experts, whose float files hold the experts either apart or fused."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
-from transformers.core_model_loading import WeightConverter
 
 from hf_qat.formats.headers import Headers
 from hf_qat.layers.experts import find_experts
@@ -33,9 +31,3 @@ def fused_weights(model: nn.Module, split: nn.Module, plan: Plan) -> list[nn.Par
             for layer in fused.layers
         )
     ]
-
-
-def merges_experts(conversion: Any) -> bool:
-    return isinstance(conversion, WeightConverter) and any(
-        "experts" in source and "*" in source for source in conversion.source_patterns
-    )

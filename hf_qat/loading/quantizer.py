@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
+from hf_qat.formats.inventory import Inventory, main_dtype, take_inventory
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
@@ -21,7 +23,7 @@ from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
-from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, split_experts
+from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, merges_experts, split_experts
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.packed import make_packed
@@ -31,7 +33,8 @@ from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.loading.adapters import watch_for_adapters
-from hf_qat.loading.experts import are_stored_apart, fused_weights, merges_experts
+from hf_qat.loading.checks import refuse_offloading, require_finite, require_vllm_layout
+from hf_qat.loading.experts import are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
 from hf_qat.loading.stored import StoredLayers, manifest_beside
@@ -47,11 +50,13 @@ class _Quantizer(HfQuantizer):
     source: Source
     source_uses_cache = source_ties_embeddings = False
     _are_split = False
-    tensors_to_save: dict[str, Tensor] | None = None
+    inventory: Inventory
+    to_save: tuple[dict[str, Tensor], dict[str, str]] | None = None
+    """The tensors and the metadata for the files, while the writer is at work."""
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict):
-            _refuse_offloading(device_map)
+            refuse_offloading(device_map)
 
     def is_serializable(self) -> bool:
         return True
@@ -61,13 +66,29 @@ class _Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
-        if self.tensors_to_save is None:
+        if self.to_save is None:
             raise QATError("The class's save_pretrained cannot pack: call model.save_pretrained(folder).")
-        return self.tensors_to_save, {}
+        return self.to_save
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """Experts that are split already must not be merged."""
+        self._conversions = copy.deepcopy(weight_conversions)
         return [each for each in weight_conversions if not (self._are_split and merges_experts(each))]
+
+    def take_inventory(self, model: PreTrainedModel) -> None:
+        files = self.source.weight_files() if self.source.name != "None" else []
+        saved = manifest_beside([str(file) for file in files])
+        self.inventory = take_inventory(model, files, saved, self._conversions, with_values=ranks.is_first())
+        if carried := list(self.inventory.carried):
+            logger.info(
+                "%d tensors that the class does not model, such as %s, are carried over.",
+                len(carried),
+                carried[0],
+            )
+            model.register_load_state_dict_pre_hook(_skip_carried)
+        for reason in dict.fromkeys(self.inventory.dropped.values()):
+            keys = [key for key, each in self.inventory.dropped.items() if each == reason]
+            logger.info("%d tensors, such as %s, will not be saved: each is %s.", len(keys), keys[0], reason)
 
     def _note_ties(self, model: PreTrainedModel) -> None:
         """Transformers can only expand its patterns while the stock parameters exist."""
@@ -115,9 +136,15 @@ class TrainableQuantizer(_Quantizer):
         saved = manifest_beside(checkpoint_files)
         # Experts that are fused in their files are loaded that way, and split afterwards.
         planned = copy.deepcopy(model) if fused_experts(model) else model
-        self.plan = make_plan(planned, self.quantization_config)
-        for target in self.quantization_config.target:
-            check_target(target, model, self.plan.schemes)
+        self.plan = make_plan(planned, self.quantization_config, saved.schemes if saved else None)
+        # A run that is under way was approved by the rules of its day.
+        is_resumed = saved and saved.layout == "checkpoint" and saved.schemes == self.plan.schemes
+        approved = saved.settings.get("target", []) if saved and is_resumed else []
+        self._targets = [target for target in self.quantization_config.target if target not in approved]
+        for target in self._targets:
+            check_target(target, planned, self.plan.schemes)
+        if self.saved_dtype == torch.float32:  # TRL asks for it by default, and it would double the files
+            self.saved_dtype = _source_dtype(saved, checkpoint_files)
         if planned is not model and (saved is not None or are_stored_apart(planned, checkpoint_files)):
             split_experts(model)
             self._are_split = True
@@ -147,7 +174,7 @@ class TrainableQuantizer(_Quantizer):
         return torch.float32 if self.quantization_config.train_mode == "full" else FROZEN_FLOAT
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        _refuse_offloading(getattr(model, "hf_device_map", {}))
+        refuse_offloading(getattr(model, "hf_device_map", {}))
         self._others.put_back()
         if fused_experts(model) and is_sharded(model):
             raise QATError(
@@ -157,6 +184,8 @@ class TrainableQuantizer(_Quantizer):
         self.starts_from_float = self.stored is None
         grids = self._reopen(self.stored) if self.stored else {}
         del self.stored, self._others
+        self.take_inventory(model)
+        require_finite(model, self.inventory, self.source.name)
         tied_to = add_grids(model, self.plan, self.quantization_config, grids)
         use_all_as_saved(model, self.saved_dtype)
 
@@ -173,7 +202,9 @@ class TrainableQuantizer(_Quantizer):
             settings,
         )
         self._take_over_saving(model)
-        if obstacle := stock_obstacle(model):
+        if "vllm" in self._targets:
+            require_vllm_layout(model, self.inventory, self.plan)
+        elif obstacle := stock_obstacle(model):
             logger.info("Loading the saved model will need `import hf_qat`, because %s.", obstacle)
         return model
 
@@ -231,7 +262,7 @@ class PackedQuantizer(_Quantizer):
         self.manifest = replace(saved, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        _refuse_offloading(getattr(model, "hf_device_map", {}))
+        refuse_offloading(getattr(model, "hf_device_map", {}))
         stored, dtype = self.stored, model.config.dtype
         del self.stored
         # A float layer would not round its inputs.
@@ -255,8 +286,20 @@ class PackedQuantizer(_Quantizer):
         for user, owner in stored.tied_to.items():
             stored.take(user)
             make_packed(model.get_submodule(user), model.get_submodule(owner).packed)
+        self.take_inventory(model)
         self._take_over_saving(model)
         return model
+
+
+def _source_dtype(saved: Manifest | None, files: list[str] | None) -> torch.dtype:
+    dtype = getattr(torch, saved.dtype) if saved else main_dtype(list(map(Path, files or ())))
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _skip_carried(model: PreTrainedModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A checkpoint holds them too, and Trainer would warn of them on resuming."""
+    for key in model.hf_quantizer.inventory.carried:
+        state.pop(prefix + key, None)
 
 
 def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
@@ -267,11 +310,3 @@ def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
     return sum(count * max(bits, 4) for count, bits in sizes) <= 1.08 * sum(
         count * bits for count, bits in sizes
     )
-
-
-def _refuse_offloading(device_map: dict[str, Any]) -> None:
-    devices = {str(device) for device in device_map.values()}
-    if "disk" in devices or ("cpu" in devices and len(devices) > 1):
-        raise QATError(
-            "Quantized layers cannot be offloaded: use a device_map without 'disk' or 'cpu' parts."
-        )

@@ -14,6 +14,7 @@ from transformers.utils import CONFIG_NAME
 from hf_qat.formats.folder import read_manifest
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.names import KeyMap
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.layers.base import as_stock, oriented
@@ -37,13 +38,13 @@ class StoredLayers:
         is_skipped: Callable[[str], bool] | None = None,
     ) -> None:
         self.model, self.layout = model, manifest.layout
-        names = _live_names(model, manifest).items()
-        live = {stored: name for stored, name in names if not (is_skipped and is_skipped(name))}
+        names = _live_names(model, manifest)
+        live = {stored: name for stored, name in names.items() if not (is_skipped and is_skipped(name))}
         self.schemes = {live[name]: scheme for name, scheme in manifest.schemes.items() if name in live}
         self.tied_to = {live[user]: live[owner] for user, owner in manifest.tied_to.items() if user in live}
         self._leaves: dict[str, list[str]] = {}
-        self._stored_names = {name: stored for stored, name in live.items()}
         self._headers, self._shapes = Headers(files), dict[str, tuple[int, int]]()
+        self._headers.rename(KeyMap(model, names.values()), set(manifest.carried))
         self._files, self._has_update = self._headers.files, manifest.settings.get("train_mode") == "lora"
         saved_as = (model.config.architectures or [None])[0]
         if saved_as == type(model).__name__:  # under another head, tensors may rightly be missing or extra
@@ -77,12 +78,14 @@ class StoredLayers:
         for leaf in tensors:
             delattr(module, leaf)
         # On a CPU they are views of the mapped file, whose pages would stay resident once they are read.
-        tensors |= {leaf: self._read(name, leaf) for leaf in self._leaves[name] if tensors[leaf].is_cpu}
-        self._headers.check_values(self._stored_names[name], tensors, self._shapes[name])
+        tensors |= {
+            leaf: self._headers.read(f"{name}.{leaf}") for leaf in self._leaves[name] if tensors[leaf].is_cpu
+        }
+        self._headers.check_values(name, tensors, self._shapes[name])
         if self.layout == "checkpoint":
-            is_frozen = "weight" in self._leaves[name]
+            is_wrapped = "weight" in self._leaves[name]
             tensors["weight"] = oriented(
-                module, tensors["weight"].squeeze(-1) if is_frozen else tensors["weight"]
+                module, tensors["weight"].squeeze(-1) if is_wrapped else tensors["weight"]
             )
         return tensors
 
@@ -109,7 +112,7 @@ class StoredLayers:
         if self.layout == "checkpoint" and name not in self.tied_to:
             update = dict.fromkeys(["lora_a", "lora_b"] if self._has_update else [], weight)
             expected = {"weight": weight, **update, **tensors}
-        prefix = f"{self._stored_names[name]}."
+        prefix = f"{name}."
         self._headers.require({prefix + leaf: tensor for leaf, tensor in expected.items()})
         known = {*expected, "bias"}
         self._headers.refuse(
@@ -136,30 +139,19 @@ class StoredLayers:
         self._headers.refuse([key for key in self._files if is_float(key) and key not in state])
 
     def _placeholders_of_mode(self, name: str) -> dict[str, Tensor]:
-        """For a frozen base and its update, if the checkpoint has them."""
+        """For a weight with the extra dimension, and for a low-rank update, if the checkpoint has them."""
         tensors = {}
         for leaf in ("weight", "lora_a", "lora_b"):
-            if (key := f"{self._stored_names[name]}.{leaf}") in self._files:
+            if (key := f"{name}.{leaf}") in self._files:
                 with safe_open(self._files[key], framework="pt") as file:
-                    part = file.get_slice(key)
+                    part = file.get_slice(self._headers.stored[key])
                     if leaf != "weight" or len(part.get_shape()) > self.model.get_submodule(name).weight.ndim:
                         tensors[leaf] = torch.empty(part.get_shape(), dtype=part[:1].dtype, device="meta")
         return tensors
 
-    def _read(self, name: str, leaf: str) -> Tensor:
-        key = f"{self._stored_names[name]}.{leaf}"
-        with safe_open(self._files[key], framework="pt", backend="pread") as file:
-            return file.get_tensor(key)
-
 
 def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
-    """A model saved with one head may be loaded with another, or with none."""
-    modules = dict(model.named_modules())
-    prefix = f"{model.base_model_prefix}."
-    live = {}
-    for name in manifest.schemes:
-        for candidate in (name, name.removeprefix(prefix), prefix + name):
-            if candidate in modules:
-                live[name] = candidate
-                break
-    return live
+    """A model saved with one head may be loaded with another, with none, or without its towers."""
+    modules, keys = dict(model.named_modules()), KeyMap(model)
+    live = {name: name if name in modules else keys.module(name) for name in manifest.schemes}
+    return {name: found for name, found in live.items() if found}

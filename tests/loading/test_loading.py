@@ -74,7 +74,7 @@ def test_a_newer_format_and_a_float_model_are_refused(prepare, source, tmp_path)
         load_packed(source())
     prepare().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["hf_qat"]["format_version"] += 1
+    config["quantization_config"]["hf_qat"]["format_version"] = 3
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(QATError, match="upgrade"):
         load_packed(tmp_path)

@@ -1,0 +1,99 @@
+"""Arranges a model's tensors for its files as the source had them, and accounts for each of the source's."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.formats.composite import skeleton_of
+from hf_qat.formats.inventory import Inventory
+from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
+from hf_qat.grid.scheme import DYNAMIC
+from hf_qat.layers.roles import OTHER_MODALITY
+
+
+class Arrangement:
+    tensors: dict[str, Tensor]
+    """By their names in the files."""
+    architecture: PreTrainedModel
+    """The model that the saved config describes. The manifest has the names of its modules."""
+
+    def __init__(
+        self, model: PreTrainedModel, manifest: Manifest, tensors: dict[str, Tensor], as_source: bool
+    ) -> None:
+        """`tensors` have the names in memory, and keep them unless `as_source`."""
+        inventory: Inventory = model.hf_quantizer.inventory
+        live = live_keys(model)
+        self._model, self._inventory = model, inventory
+        self._names = (
+            file_names(model, inventory.names, manifest.schemes) if as_source else {k: k for k in live}
+        )
+        self.tensors, self._holders = dict(inventory.carried), dict[str, list[str]]()
+        floats = {key: each for key, each in tensors.items() if layer_of(key, manifest.schemes) is None}
+        for place, parts in unconverted(model, floats, inventory.places if as_source else {}):
+            self.tensors |= parts
+            self._holders |= {key: list(parts) for key in place.keys}
+        for key in [key for key in tensors if key not in self._holders]:
+            layer, name = layer_of(key, manifest.schemes), renamed(key, self._names)
+            self.tensors[name] = tensors[key]
+            self._holders.setdefault(f"{layer}.weight" if layer else key, []).append(name)
+        self._ties = {**model.all_tied_weights_keys}
+        self._ties |= {f"{user}.weight": f"{owner}.weight" for user, owner in manifest.tied_to.items()}
+
+        self.composite, self.architecture = inventory.composite if as_source else None, model
+        if self.composite:
+            self.architecture = (
+                skeleton_of(self.composite.config_with(model.config.to_dict()), model) or model
+            )
+            manifest = self._for_architecture(manifest)
+        places = KeyMap(self.architecture, manifest.schemes).places(self.tensors)
+        carried = [key for key in inventory.carried if key not in places or not self.composite]
+        unmodelled = {*carried, *(key for key, place in places.items() if place.is_converted)}
+        self.unmodelled_matrices = [k for k, t in self.tensors.items() if k in unmodelled and t.ndim > 1]
+        is_plain = not carried and all(places.get(key) == Place((key,)) for key in self.tensors)
+        is_plain &= all(scheme.activations != DYNAMIC for scheme in manifest.schemes.values())
+        dropped = {"dropped": inventory.dropped} if inventory.dropped else {}
+        self.manifest = replace(
+            manifest,
+            version=1 if is_plain and manifest.layout != "checkpoint" else 2,
+            carried=carried,
+            settings=manifest.settings | dropped,
+        )
+
+    def module_name(self, name: str) -> str:
+        """What the files call a module of the architecture."""
+        return self._names.get(f"{name}.weight", f"{name}.weight").rpartition(".")[0]
+
+    def require_written(self, written: Collection[str]) -> None:
+        """Raises unless each tensor of the source is in the files, or is listed as dropped."""
+        saved = {key for key, names in self._holders.items() if all(name in written for name in names)}
+        saved |= {user for user, owner in self._ties.items() if owner in saved}
+        self._inventory.require_saved(self._model, {*saved, *(self._model._keys_to_ignore_on_save or ())})
+        if lost := [key for key in self._inventory.carried if key not in written]:
+            raise QATError(
+                f"{lost[0]} of the source was not written: take it out of _keys_to_ignore_on_save."
+            )
+
+    def _for_architecture(self, manifest: Manifest) -> Manifest:
+        """Puts the whole model's names in the place of the language model's, here and in the manifest."""
+        keys = KeyMap(self.architecture)
+        whole = {key: place.keys[0] for key, name in self._names.items() if (place := keys.place(name))}
+        towers = {name: place.keys for name, place in keys.places(self._inventory.carried).items()}
+        self._names = {whole.get(key, key): name for key, name in self._names.items()}
+        self._names |= {own[0]: name for name, own in towers.items()}
+        matrices = [key for name, own in towers.items() for key in own if self.tensors[name].ndim > 1]
+        return replace(
+            manifest,
+            schemes={_moved(name, whole): scheme for name, scheme in manifest.schemes.items()},
+            tied_to={_moved(user, whole): _moved(owner, whole) for user, owner in manifest.tied_to.items()},
+            left_in_float={_moved(name, whole): reason for name, reason in manifest.left_in_float.items()}
+            | {key.removesuffix(".weight"): OTHER_MODALITY for key in matrices},
+        )
+
+
+def _moved(name: str, keys: Mapping[str, str]) -> str:
+    """The new name of a parameter or a module."""
+    return keys.get(name) or keys.get(f"{name}.weight", name).removesuffix(".weight")

@@ -1,0 +1,50 @@
+"""A multimodal source of which only the language model was loaded. It is saved whole again."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from hf_qat.layers.experts import split_experts
+
+
+@dataclass(frozen=True)
+class Composite:
+    config: dict[str, Any]
+    part: str
+    """The key of the language model's config."""
+
+    @classmethod
+    def around(cls, model: PreTrainedModel, source: PreTrainedModel) -> "Composite | None":
+        """None unless `model` is the language model of `source`."""
+        for part in source.config.sub_configs:
+            if type(getattr(source.config, part, None)) is type(model.config):
+                return cls(source.config.to_diff_dict(), part)
+        return None
+
+    def config_with(self, language: dict[str, Any]) -> dict[str, Any]:
+        outer = ("architectures", "quantization_config", "transformers_version")
+        config = {**self.config, self.part: {k: v for k, v in language.items() if k not in outer}}
+        if "tie_word_embeddings" in language:
+            config["tie_word_embeddings"] = language["tie_word_embeddings"]
+        return copy.deepcopy(config)
+
+
+def skeleton_of(config: dict[str, Any], model: PreTrainedModel) -> PreTrainedModel | None:
+    """The model that a config.json describes, on the meta device, with its experts split.
+
+    None if its class is neither that of `model` nor one that transformers has.
+    """
+    name = (config.get("architectures") or [""])[0]
+    kinds = (kind for kind in type(model).__mro__ if kind.__name__ == name)
+    kind: Any = next(kinds, None) or getattr(transformers, name, None)
+    if kind is None or kind.config_class is None:
+        return None
+    fields = {key: value for key, value in config.items() if key != "quantization_config"}
+    with torch.device("meta"):
+        skeleton = kind._from_config(kind.config_class.from_dict(copy.deepcopy(fields)), dtype=torch.float32)
+    split_experts(skeleton)
+    return skeleton

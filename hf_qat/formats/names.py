@@ -1,0 +1,167 @@
+"""Tensor names in files and in memory. Transformers renames tensors as it loads them, and servers do not."""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from hf_qat.layers.base import QuantizedLayer, find_layers
+from hf_qat.layers.experts import fused_parts, merges_experts
+
+
+@dataclass(frozen=True)
+class Place:
+    """The tensors in memory that a file's tensor is loaded into."""
+
+    keys: tuple[str, ...]
+    is_converted: bool = False
+    """Whether it is cut, joined or transposed on the way."""
+
+
+class _Keys:
+    """A model's keys, where a quantized layer may have any leaf."""
+
+    def __init__(self, keys: Iterable[str], layers: Iterable[str]) -> None:
+        self._keys, self._layers = set(keys), set(layers)
+
+    def get(self, key: str) -> bool | None:
+        return key in self._keys or key.rpartition(".")[0] in self._layers or None
+
+
+class KeyMap:
+    """Says where `from_pretrained` puts each tensor of a file, without loading any."""
+
+    def __init__(
+        self, model: PreTrainedModel, layers: Iterable[str] = (), conversions: Sequence[Any] | None = None
+    ) -> None:
+        """`layers` are those that the file holds quantized. `conversions` replace the architecture's own."""
+        conversions = copy.deepcopy(conversions) if conversions else get_model_conversion_mapping(model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self._unmerging = [each for each in self._converters if not merges_experts(each)]
+        self._prefix, self._fused = model.base_model_prefix, fused_parts(model)
+        self._known: Any = _Keys([*live_keys(model), *self._fused], layers)
+
+    def place(self, key: str, may_change_prefix: bool = True) -> Place | None:
+        """None for a tensor that the model has no use for."""
+        prefix = self._prefix if may_change_prefix else None
+        for steps in (self._renamings, self._unmerging), (self._renamings, self._converters), ([], []):
+            name, pattern = rename_source_key(key, *steps, prefix, self._known)
+            if not self._known.get(name):
+                continue
+            if pattern is None and name not in self._fused:
+                return Place((name,))
+            targets = next((c.target_patterns for c in steps[1] if pattern in c.source_patterns), [name])
+            names = [name.replace(targets[0], target) for target in targets]
+            return Place(tuple(part for each in names for part in self._fused.get(each, [each])), True)
+        return None
+
+    def places(self, keys: Iterable[str], may_change_prefix: bool = True) -> dict[str, Place]:
+        """In the order of loading, on which some renamings depend."""
+        found = {key: self.place(key, may_change_prefix) for key in sorted(keys, key=dot_natural_key)}
+        return {key: place for key, place in found.items() if place}
+
+    def module(self, name: str) -> str | None:
+        place = self.place(f"{name}.weight")
+        return place.keys[0].removesuffix(".weight") if place and not place.is_converted else None
+
+    def usual_name(self, key: str) -> str:
+        """What transformers would call a tensor on saving a model that it had built, and not loaded."""
+        for renaming in reversed(self._renamings):
+            if not isinstance(renaming, PrefixChange) and "LayerNorm" not in renaming.source_patterns[0]:
+                key, _ = renaming.reverse_transform().rename_source_key(key)
+        return key
+
+
+def live_keys(model: nn.Module) -> list[str]:
+    """The keys of the float model: a quantized layer has only a weight and a bias."""
+    layers = find_layers(model, QuantizedLayer)
+    keys = [key for key in model.state_dict() if layer_of(key, layers) is None]
+    return keys + [f"{name}.weight" for name in layers]
+
+
+def layer_of(key: str, layers: Collection[str]) -> str | None:
+    """The quantized layer whose weight this tensor helps to describe."""
+    module, _, leaf = key.rpartition(".")
+    module = module.removesuffix(".packed")
+    return module if module in layers and leaf != "bias" else None
+
+
+def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collection[str]) -> dict[str, str]:
+    """The name in a file for each of the `live_keys`: the `given` one, or one that fits in beside those.
+
+    A name is taken only if transformers would load the tensor from it.
+    """
+    keys, prefixes = KeyMap(model, layers), _prefixes(given)
+
+    def candidates(key: str) -> Iterator[str]:
+        if key in given:
+            yield given[key]
+        parts = key.split(".")
+        for cut in reversed(range(len(parts))):
+            if (prefix := prefixes.get(tuple(parts[:cut]))) is not None:
+                yield ".".join([*prefix, *parts[cut:]])
+        yield keys.usual_name(key)
+
+    def is_loaded(name: str, key: str) -> bool:
+        if layer_of(key, layers) is None:
+            return keys.place(name) == Place((key,))
+        pairs = (
+            (name.removesuffix("weight"), key.removesuffix("weight"), x) for x in ("weight", "weight_packed")
+        )
+        return name.endswith(".weight") and all(keys.place(a + x) == Place((b + x,)) for a, b, x in pairs)
+
+    return {
+        key: next((name for name in candidates(key) if name == key or is_loaded(name, key)), key)
+        for key in sorted(live_keys(model), key=dot_natural_key)
+    }
+
+
+def renamed(key: str, names: Mapping[str, str]) -> str:
+    """A key by `names`, where all the tensors of a quantized layer follow its weight."""
+    module, _, leaf = key.rpartition(".")
+    return names.get(key) or names.get(f"{module}.weight", f"{module}.weight").removesuffix("weight") + leaf
+
+
+def unconverted(
+    model: PreTrainedModel, tensors: Mapping[str, Tensor], places: Mapping[str, Place]
+) -> Iterator[tuple[Place, dict[str, Tensor]]]:
+    """Undoes the cutting and joining of float `tensors`. Gives the source's tensors for each place."""
+    groups: dict[Place, list[str]] = {}
+    for key, place in places.items():
+        if place.is_converted and all(each in tensors for each in place.keys):
+            groups.setdefault(place, []).append(key)
+    view = copy.copy(model)
+    view._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) if groups else []
+    for place, keys in groups.items():
+        parts = revert_weight_conversion(view, {key: tensors[key] for key in place.keys})
+        # The library's names may differ from the source's in what all of the parts share.
+        ours, theirs = sorted(parts, key=dot_natural_key), sorted(keys, key=dot_natural_key)
+        if len(ours) == len(theirs):
+            yield (
+                place,
+                {key: parts[name].contiguous().clone() for key, name in zip(theirs, ours, strict=True)},
+            )
+
+
+def _prefixes(names: Mapping[str, str]) -> dict[tuple[str, ...], tuple[str, ...]]:
+    """What becomes of each leading part of a key, wherever the rest stays as it is."""
+    prefixes: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for key, name in names.items():
+        ours, theirs = tuple(key.split(".")), tuple(name.split("."))
+        while ours and theirs and ours[-1] == theirs[-1]:
+            ours, theirs = ours[:-1], theirs[:-1]
+            prefixes.setdefault(ours, theirs)
+    return prefixes

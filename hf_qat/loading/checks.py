@@ -1,0 +1,53 @@
+"""What loading for training refuses."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.formats.inventory import Inventory
+from hf_qat.formats.stock import stock_obstacle
+from hf_qat.layers.experts import fused_parts
+from hf_qat.layers.paging import is_hollow
+from hf_qat.layers.plan import Plan
+
+
+def refuse_offloading(device_map: dict[str, Any]) -> None:
+    devices = {str(device) for device in device_map.values()}
+    if "disk" in devices or ("cpu" in devices and len(devices) > 1):
+        raise QATError(
+            "Quantized layers cannot be offloaded: use a device_map without 'disk' or 'cpu' parts."
+        )
+
+
+def require_finite(model: PreTrainedModel, inventory: Inventory, source: str) -> None:
+    """A vector may hold infinity on purpose, as a bias that masks a class does."""
+    names = {key: name for name, place in inventory.places.items() for key in place.keys}
+    for key, parameter in model.named_parameters():
+        values = parameter.detach()
+        values = values.to_local() if hasattr(values, "to_local") else values
+        if not values.is_floating_point() or not values.numel() or values.is_meta or is_hollow(values):
+            continue
+        if any(x.isnan() or (x.isinf() and values.ndim > 1) for x in values.aminmax()):
+            raise QATError(
+                f"{names.get(key, key)} of {source or 'the state_dict'} holds NaN or infinity: "
+                "download the model again, or use an earlier checkpoint of it."
+            )
+
+
+def require_vllm_layout(model: PreTrainedModel, inventory: Inventory, plan: Plan) -> None:
+    """vLLM reads only compressed-tensors files, and only under the source's names."""
+    if obstacle := stock_obstacle(model):
+        raise QATError(
+            f"vLLM reads only the compressed-tensors layout, which cannot hold this model because "
+            f"{obstacle}: drop target 'vllm', or change those settings."
+        )
+    experts = {key for keys in fused_parts(model).values() for key in keys}
+    for name, place in inventory.places.items():
+        layers = [key.removesuffix(".weight") for key in place.keys if key not in experts]
+        if place.is_converted and any(layer in plan.schemes for layer in layers):
+            leaves = [layer.rpartition(".")[2] for layer in layers]
+            raise QATError(
+                f"vLLM expects {name}, which transformers rearranges on loading and so cannot read once "
+                f"it is quantized: drop target 'vllm', or set modules_to_not_convert={leaves}."
+            )
