@@ -1,5 +1,6 @@
 """The layout of GPTQ checkpoints: `qweight`, `qzeros`, `scales` and `g_idx` for each layer of the blocks."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,40 +26,52 @@ from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.base import CONVOLUTIONS
+from hf_qat.layers.roles import OTHER_MODALITY, float_roles
+from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
+
+FLOAT_EXPORT = "'float' (an export only: train for it with no target)"
 
 
 def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    """Readers take one scheme from the config, and expect it of every linear layer in the blocks."""
+    if obstacle := gptq_obstacle(model, schemes):
+        raise QATError(obstacle)
     layers = _block_layers(model)
-    has_others = any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name))
-    if not layers or has_others or any(isinstance(model.get_submodule(n), CONVOLUTIONS) for n in schemes):
-        raise QATError(
-            f"GPTQ holds only linear layers, and a {type(model).__name__} has others: use target 'float'."
+    if expanded := [name for name in schemes if name not in layers]:
+        logger.warning(
+            "GPTQ packs only the language model's blocks, so it holds %s as exact fp32 values, which saves "
+            "no room.",
+            fold_names(expanded),
         )
+
+
+def gptq_obstacle(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> str | None:
+    """Readers take one scheme from the config, and expect it of every linear layer in the blocks."""
+    layers, roles = _block_layers(model), float_roles(model)
+    has_others = any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name, roles))
+    instead = f"use target {FLOAT_EXPORT}"
+    if not layers or has_others or any(isinstance(model.get_submodule(n), CONVOLUTIONS) for n in schemes):
+        return f"GPTQ holds only linear layers, and a {type(model).__name__} has others: {instead}."
     first = next(iter(layers))
     for name, layer in layers.items():
         if name not in schemes:
-            raise QATError(
+            return (
                 f"GPTQ readers expect every layer of the blocks to be quantized, and {name} is in float: "
-                "train without it in modules_to_not_convert."
+                f"{instead if name in roles else 'train without it in modules_to_not_convert'}."
             )
         if schemes[name] != schemes[first]:
-            raise QATError(
+            return (
                 f"GPTQ has one scheme for all layers, and {name} ({schemes[name]}) differs from {first} "
-                f"({schemes[first]}): train without overrides or --max_size."
+                f"({schemes[first]}): train without overrides or --max_size, or with group_size=-1 if the "
+                "widths differ."
             )
         bits, shape = schemes[name].bits, list(layer.get_parameter("weight").shape)
         if any(size * bits % 32 for size in shape):
-            raise QATError(
-                f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not "
-                f"fill at {bits} bits: use target 'float'."
+            return (
+                f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not fill at {bits} bits: "
+                f"{instead}."
             )
-    if expanded := [name for name in schemes if name not in layers]:
-        logger.warning(
-            "GPTQ packs only the blocks, so it holds %s as exact fp32 values, which saves no room.",
-            ", ".join(expanded),
-        )
+    return None
 
 
 def export_gptq(model: SavedModel, output: Path) -> None:
@@ -66,6 +79,9 @@ def export_gptq(model: SavedModel, output: Path) -> None:
     layers = _block_layers(model.skeleton)
     scheme = model.manifest.schemes[next(iter(layers))]
     packed = {entry for entry in model.entries if entry.scheme and entry.module in layers}
+    settings = _settings(scheme)
+    if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
+        settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
 
     specs: dict[str, Spec] = {}
     for entry in model.entries:
@@ -82,8 +98,8 @@ def export_gptq(model: SavedModel, output: Path) -> None:
                 yield from ((f"{entry.module}.{leaf}", tensor) for leaf, tensor in _encode(weight).items())
 
     with model_folder(model, "gptq", output, specs, pieces()) as draft:
-        write_config(model, draft, model.manifest.dtype, quantization_config=_settings(scheme))
-        write_json(draft / "quantize_config.json", _settings(scheme))
+        write_config(model, draft, model.manifest.dtype, quantization_config=settings)
+        write_json(draft / "quantize_config.json", settings)
         for entry in progress(model.entries, "Checking", "tensor"):
             if entry in packed:
                 found = _decode(draft / SAFE_WEIGHTS_NAME, entry, scheme)
@@ -92,13 +108,19 @@ def export_gptq(model: SavedModel, output: Path) -> None:
                 check_float(model, entry, draft)
 
 
-def _is_in_block(name: str) -> bool:
-    return any(part.isdecimal() for part in name.split("."))
+def _is_in_block(name: str, roles: Mapping[str, str]) -> bool:
+    """Readers leave a vision or audio tower as it is."""
+    is_in_tower = roles.get(name.rpartition(".")[0]) == OTHER_MODALITY
+    return not is_in_tower and any(part.isdecimal() for part in name.split("."))
 
 
-def _block_layers(model: nn.Module) -> dict[str, nn.Module]:
-    modules = model.named_modules()
-    return {name: m for name, m in modules if isinstance(m, nn.Linear | Conv1D) and _is_in_block(name)}
+def _block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    roles = float_roles(model)
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and _is_in_block(f"{name}.weight", roles)
+    }
 
 
 def _zero_offset(scheme: Scheme) -> int:

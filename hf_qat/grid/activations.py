@@ -11,14 +11,6 @@ DYNAMIC_V1 = "int8-v1"
 """What "int8" means in files of format version 1: a token's peak is 127.5 steps, where vLLM takes 127."""
 
 
-def token_scale(inputs: Tensor) -> Tensor:
-    return round_inputs(inputs, None, DYNAMIC)[1]
-
-
-def input_codes(inputs: Tensor, scale: Tensor) -> Tensor:
-    return round_inputs(inputs, scale, DYNAMIC)[0]
-
-
 def round_inputs(inputs: Tensor, scale: Tensor | None, activations: str | None) -> tuple[Tensor, Tensor]:
     """The codes, in fp32, and their scale. Without a static `scale`, each token gets its own."""
     values = inputs.detach().float()

@@ -55,14 +55,14 @@ def gibibytes(size: int) -> str:
 
 
 def _names_by_label(labels: Mapping[str, str]) -> dict[str, str]:
-    """Folds `layers.0.up`, `layers.1.up` into `layers.*.up (2)`."""
     names = defaultdict(list)
     for name, label in labels.items():
         names[label].append(name)
-    return {label: _fold(members) for label, members in names.items()}
+    return {label: fold_names(members) for label, members in names.items()}
 
 
-def _fold(names: list[str]) -> str:
+def fold_names(names: list[str]) -> str:
+    """Folds `layers.0.up`, `layers.1.up` into `layers.*.up (2)`."""
     patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names]
     counts = Counter(patterns)
     shown = (f"{p} ({counts[p]})" if counts[p] > 1 else name for name, p in zip(names, patterns, strict=True))

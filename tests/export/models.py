@@ -41,7 +41,7 @@ def build(architecture, **changes):
 
 def tokenizer(kind):
     """Its merges are learned across word boundaries, so that a wrong way of splitting changes the ids."""
-    if kind in ("llama2", "gemma"):
+    if kind in ("llama2", "gemma", "gemma-tab"):
         return _sentencepiece(kind)
     raw_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     vocabulary, merges = _learn(raw_bytes, MIXED_TEXT, ["<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet())
@@ -68,13 +68,15 @@ def _sentencepiece(kind):
         ["<unk>", "<s>", "</s>"] if kind == "llama2" else ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
     )
     specials += [f"<0x{byte:02X}>" for byte in range(256)]
+    if kind == "gemma-tab":  # as in Gemma 1 and 2
+        specials[specials.index("<0x09>")] = "\t"
     known = "".join(letter for letter in MIXED_TEXT if ord(letter) < 0x3000)  # the rest falls back to bytes
     vocabulary, _ = _learn(pre_tokenizers.Metaspace(split=False), known, specials, [])
     cuts = (
         (token[:cut], token[cut:]) for token in sorted(vocabulary, key=vocabulary.get) for cut in range(99)
     )
     merges = [pair for pair in cuts if all(part in vocabulary for part in pair)]
-    if kind == "gemma":
+    if kind != "llama2":
         return GemmaTokenizer(vocab=vocabulary, merges=merges)
     return LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
 

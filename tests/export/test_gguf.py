@@ -1,5 +1,7 @@
 """The exported files, read by the gguf package."""
 
+import json
+
 import gguf
 import pytest
 import torch
@@ -44,8 +46,9 @@ def assert_same_weights(model, reader):
         kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
         block = "".join(f"blk.{part}." for part in name.split(".") if part.isdecimal())
         tensor = tensors[block + kind]
-        assert tensor.tensor_type.name == ("Q8_0" if model.get_submodule(name).scheme.bits == 8 else "Q4_0")
-        found = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+        blocks = "Q8_0" if model.get_submodule(name).scheme.bits == 8 else "Q4_0"
+        assert tensor.tensor_type.name == ("F32" if name.endswith("wte") else blocks)  # GPT-2's head
+        found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         if model.config.model_type in ("llama", "mistral") and kind in ("attn_q", "attn_k"):
             heads = found.split(model.config.head_dim)
             found = torch.cat([rows for head in heads for rows in (head[0::2], head[1::2])])
@@ -83,10 +86,32 @@ def test_float_matrices_keep_their_dtype(prepare, source, tmp_path, dtype, kind)
     tiny.assert_same(torch.tensor(gguf.dequantize(table.data, table.tensor_type)), expected.float())
 
 
-def test_every_end_token_stops_a_reply(save):
-    _, folder = save(changes={"eos_token_id": [0, 7]})
+def test_gpt2_trains_for_gguf_with_a_float_head(prepare):
+    assert "lm_head" not in prepare("gpt2", target="gguf").hf_quantizer.manifest.schemes
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {}),
+        ({"do_sample": False}, {"temp": 0}),
+        ({"do_sample": True, "min_p": 0.25}, {"temp": 1, "min_p": 0.25}),
+        (
+            {"do_sample": True, "temperature": 0.5, "top_k": 20, "top_p": 0.75, "repetition_penalty": 2},
+            {"temp": 0.5, "top_k": 20, "top_p": 0.75, "penalty_repeat": 2, "penalty_last_n": 64},
+        ),
+    ],
+)
+def test_sampling_defaults_are_written(save, stated, expected):
+    _, folder = save()
+    (folder / "generation_config.json").write_text(json.dumps(stated))
     fields = read(folder).fields
-    assert [fields[f"tokenizer.ggml.{kind}_token_id"].contents() for kind in ("eos", "eot")] == [0, 7]
+    assert {key.split(".")[2]: fields[key].contents() for key in fields if ".sampling." in key} == expected
+
+
+def test_more_stop_tokens_than_gguf_has_keys_for_are_refused(save):
+    with pytest.raises(QATError, match="shorten eos_token_id"):
+        read(save(changes={"eos_token_id": list(range(7))})[1])
 
 
 def test_the_context_ends_at_a_window_that_llama_cpp_lacks(save, caplog):

@@ -1,9 +1,13 @@
 """The exported files, run by llama.cpp itself."""
 
+import re
+
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
+from hf_qat import QATConfig
 from hf_qat.export.run import export
 from tests import tiny
 from tests.export import models
@@ -47,7 +51,9 @@ def test_predictions_are_ours(save, tmp_path, architecture, changes):
     assert llama.kl(ours, found) < 3e-4  # rounding the activations costs up to 1e-4
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma"])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
+)
 def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
     tokenizer = models.tokenizer(kind)
     tokenizer.add_tokens(["<tool>"])
@@ -57,6 +63,31 @@ def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
     if kind != "llama2":  # there llama.cpp adds a space after an added token, and the export warns of it
         text += f"and<tool> {llama.MIXED_TEXT}"
     assert llama.token_ids(file, text) == AutoTokenizer.from_pretrained(folder).encode(text)
+
+
+@pytest.mark.parametrize("settings", [{}, {"embedding_bits": 8}])
+def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
+    original = tiny.build("gpt2")
+    with torch.no_grad():  # as in OpenAI's model, where they shift all logits alike
+        original.transformer.ln_f.bias[[3, 40]] = 200
+        original.transformer.wte.weight[:, [3, 40]] = 0
+    for part in (original, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "original")
+    config = QATConfig(target="gguf", **settings)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "original", quantization_config=config)
+    model.save_pretrained(tmp_path / "saved")
+    export(tmp_path / "saved", "gguf", file := tmp_path / "model.gguf")
+    (text := tmp_path / "text").write_text(" ".join(tiny.sentences(20)))
+    ids, found = llama.predictions(file, text, length=64, chunks=2)
+    assert llama.kl(llama.own_predictions(model, ids), found) < 3e-4
+
+
+def test_every_stop_token_ends_a_reply(save, tmp_path):
+    stops = [0, 7, 9, 11, 13, 15]
+    _, folder = save(changes={"eos_token_id": stops})
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    log = llama.run("tokenize", "-m", file, "-p", "a")
+    assert sorted(map(int, re.findall(r"EOG token += (\d+)", log))) == stops
 
 
 def test_a_chat_goes_through_the_template(save, tmp_path):

@@ -43,6 +43,8 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gguf", {"group_size": 16}, "group_size=32"),
         ("gguf", {"changes": {"intermediate_size": 80}}, "down_proj: name it in modules_to_not_convert"),
         ("gguf", {"architecture": "opt"}, "not a OPTForCausalLM: use target 'gptq'"),
+        ("gguf", {"architecture": "gemma3_vision"}, "use target 'gptq'"),
+        ("gguf", {"architecture": "qwen3_5_vision"}, "use target 'float'"),
         ("gguf", {"changes": {"hidden_act": "relu"}}, "hidden_act='silu'"),
         ("gguf", {"changes": {"rope_parameters": {**_LONG_ROPE, "rope_theta": 1e4}}}, "longrope"),
         ("gguf", {"architecture": "gemma2"}, "query_pre_attn_scalar=16"),
@@ -73,7 +75,6 @@ def test_a_refusal_names_what_works(check, target, case, fix):
         ("vllm", {"group_size": 16}, "use group_size='auto'."),
         ("vllm", {"group_size": 32}, "o_proj over 4 GPUs"),
         ("gguf", {"bits": 2}, "bits=4 is as small"),
-        ("gguf", {"architecture": "gpt2", "embedding_bits": 8}, "modules_to_not_convert=['lm_head']"),
         ("gptq", {"embedding_bits": 8}, "saves no room"),
     ],
 )

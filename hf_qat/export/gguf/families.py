@@ -6,8 +6,8 @@ from typing import Any
 from gguf import MODEL_ARCH, Keys
 from transformers import PreTrainedModel
 
-from hf_qat.errors import QATError
 from hf_qat.export.gguf.rope import rope_settings
+from hf_qat.export.gguf.unsupported import Unsupported
 
 # llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
@@ -55,23 +55,21 @@ _FAMILIES = {
 def family_of(model: PreTrainedModel) -> Family:
     name, config = type(model).__name__, model.config
     if name not in _FAMILIES:
-        raise QATError(
-            f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, "
-            f"not a {name}: use target 'gptq' or 'float'."
+        raise Unsupported(
+            f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, not a {name}"
         )
     family = _FAMILIES[name]
     for key, values in {**family.fixed, **_gemma_assumptions(model, family)}.items():
         if getattr(config, key, values[0]) not in values:
-            raise QATError(
-                f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has "
-                f"{getattr(config, key)!r}: use target 'gptq' or 'float'."
+            raise Unsupported(
+                f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has {getattr(config, key)!r}"
             )
     if family.is_gemma and not model.all_tied_weights_keys:
-        raise QATError(f"llama.cpp runs a {name} only with a tied head: use target 'gptq' or 'float'.")
+        raise Unsupported(f"llama.cpp runs a {name} only with a tied head")
     if family.architecture == MODEL_ARCH.GEMMA2 and not all(_caps(config).values()):
-        raise QATError(f"llama.cpp always caps the logits of a {name}: use target 'gptq' or 'float'.")
+        raise Unsupported(f"llama.cpp always caps the logits of a {name}")
     if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _even_share(config):
-        raise QATError(f"llama.cpp has no head_dim for a {name}: use target 'gptq' or 'float'.")
+        raise Unsupported(f"llama.cpp has no head_dim for a {name}")
     return family
 
 

@@ -27,14 +27,17 @@ from hf_qat.errors import QATError
 from hf_qat.export.destination import draft_of, misread, require_same
 from hf_qat.export.gguf.blocks import encode, require_blocks, tensor_type
 from hf_qat.export.gguf.families import Family, context_length, family_of, head_size, model_settings
+from hf_qat.export.gguf.generation import sampling_settings
 from hf_qat.export.gguf.header import MAGIC, TensorInfo, padding, read_header, write_header
 from hf_qat.export.gguf.rope import frequency_divisors, interleave_halves
+from hf_qat.export.gguf.unsupported import Unsupported, naming_other_targets
 from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
 from hf_qat.formats.folder import load_tokenizer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
+from hf_qat.grid.targets import rounds_head_badly
 from hf_qat.layers.base import oriented
 from hf_qat.log import logger, progress
 
@@ -46,26 +49,19 @@ class _Source:
 
 
 def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    _settings(model, schemes)
-    if model.name_or_path not in ("", "None"):  # transformers' name for a model loaded from a state dict
-        tokenizer_settings(model, model.name_or_path)
-
-
-def tokenizer_settings(model: PreTrainedModel, name: str) -> dict[str, Any]:
-    """Refuses a tokenizer that llama.cpp lacks. `name` is its folder or Hub id."""
-    try:
-        tokenizer = load_tokenizer(name)
-    except QATError as error:
-        raise QATError(f"GGUF holds the tokenizer, and {error}") from error
-    return vocabulary_settings(tokenizer, model.config.vocab_size, _stop_ids(model, name))
+    with naming_other_targets(model, schemes):
+        _settings(model, schemes)
+        if model.name_or_path not in ("", "None"):  # transformers' name for a model loaded from a state dict
+            _text_settings(model, model.name_or_path)
 
 
 def export_gguf(model: SavedModel, output: Path) -> None:
     if output.exists() and not _is_gguf(output):
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
-    settings = _settings(model.skeleton, model.manifest.schemes)
-    settings |= tokenizer_settings(model.skeleton, str(model.folder))
-    sources = _sources(model)
+    with naming_other_targets(model.skeleton, model.manifest.schemes):
+        settings = _settings(model.skeleton, model.manifest.schemes)
+        settings |= _text_settings(model.skeleton, str(model.folder))
+        sources = _sources(model)
     settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
     settings[Keys.General.FILE_TYPE] = _file_type(sources)
     with draft_of(output) as draft:
@@ -93,11 +89,6 @@ def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str
     }
     if any(scheme.bits < 4 for scheme in schemes.values()):
         logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
-    if family.architecture == MODEL_ARCH.GPT2 and "lm_head" in schemes:
-        logger.warning(
-            "llama.cpp rounds the input of a quantized head, whose outliers cost OpenAI's GPT-2 3% in "
-            "perplexity: modules_to_not_convert=['lm_head'] avoids that, in a larger file."
-        )
     if (length := context_length(config, family)) < config.max_position_embeddings:
         logger.warning(
             "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
@@ -105,24 +96,37 @@ def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str
     return settings
 
 
-def _stop_ids(model: PreTrainedModel, folder: str) -> list[int]:
-    has_own = Path(folder, GENERATION_CONFIG_NAME).is_file()
-    ids = (GenerationConfig.from_pretrained(folder) if has_own else model.config).eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or [])
+def _text_settings(model: PreTrainedModel, name: str) -> dict[str, Any]:
+    """Those of the tokenizer and the generation config. `name` is their folder or Hub id."""
+    try:
+        tokenizer = load_tokenizer(name)
+    except QATError as error:
+        raise QATError(f"GGUF holds the tokenizer, and {error}") from error
+    has_own = Path(name, GENERATION_CONFIG_NAME).is_file()
+    config = model.config
+    generation = (
+        GenerationConfig.from_pretrained(name) if has_own else GenerationConfig.from_model_config(config)
+    )
+    sampling = sampling_settings(generation, context_length(config, family_of(model)))
+    return vocabulary_settings(tokenizer, config.vocab_size, generation) | sampling
 
 
 def _sources(model: SavedModel) -> dict[str, _Source]:
     config, family = model.skeleton.config, family_of(model.skeleton)
     names = TensorNameMap(family.architecture, config.num_hidden_layers)
-    sources = {}
+    sources, head = {}, model.manifest.tied_to.get("lm_head", "lm_head")
     if (divisors := frequency_divisors(config)) is not None:
         info = TensorInfo(GGMLQuantizationType.F32, tuple(divisors.shape))
         sources["rope_freqs.weight"] = _Source(info, lambda: iter([divisors]))
     for entry in model.entries:
         if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
-            raise QATError(f"GGUF has no place for {entry.name}: use target 'gptq' or 'float'.")
-        info = TensorInfo(tensor_type(entry), entry.shape)
-        sources[name] = _Source(info, partial(_pieces, model, entry, family))
+            raise Unsupported(f"GGUF has no place for {entry.name}")
+        pieces = partial(_pieces, model, entry, family)
+        if entry.scheme and entry.module == head and rounds_head_badly(config.model_type):
+            logger.info("The head is written as exact fp32 values, or llama.cpp would round its inputs.")
+            sources[name] = _Source(TensorInfo(GGMLQuantizationType.F32, entry.shape), _expanded(pieces))
+        else:
+            sources[name] = _Source(TensorInfo(tensor_type(entry), entry.shape), pieces)
     return sources
 
 
@@ -139,6 +143,10 @@ def _pieces(model: SavedModel, entry: Entry, family: Family) -> Iterator[Piece]:
             yield float_values(piece).float() + 1
         else:
             yield piece
+
+
+def _expanded(pieces: Callable[[], Iterator[Piece]]) -> Callable[[], Iterator[Piece]]:
+    return lambda: map(float_values, pieces())
 
 
 def _file_type(sources: Mapping[str, _Source]) -> int:

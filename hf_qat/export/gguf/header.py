@@ -20,6 +20,7 @@ MAGIC = b"GGUF"
 _VALUE_TYPES = {
     bool: GGUFValueType.BOOL,
     int: GGUFValueType.UINT32,
+    np.int32: GGUFValueType.INT32,
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
     list: GGUFValueType.ARRAY,

@@ -7,7 +7,7 @@ from gguf import MODEL_ARCH, Keys
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hf_qat.errors import QATError
+from hf_qat.export.gguf.unsupported import Unsupported
 
 # What llama.cpp assumes. None is transformers' own default, which is the same.
 _FIXED = {
@@ -63,7 +63,4 @@ def interleave_halves(rows: Tensor, head_size: int) -> Tensor:
 def _require_known(rope: dict[str, Any], kinds: list[str]) -> None:
     unknown = [key for key, value in _FIXED.items() if rope.get(key) not in (None, value)]
     for key in unknown if rope["rope_type"] in kinds else ["rope_type"]:
-        raise QATError(
-            f"The GGUF export cannot hold RoPE with {key}={rope[key]!r} for this architecture: "
-            "use target 'gptq' or 'float'."
-        )
+        raise Unsupported(f"The GGUF export cannot hold RoPE with {key}={rope[key]!r} for this architecture")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from hf_qat.errors import QATError
+from hf_qat.export.gguf.unsupported import Unsupported
 from hf_qat.log import logger
 
 SPACE = "▁"
@@ -70,7 +70,9 @@ def adds_space(description: dict[str, Any]) -> bool:
 def merge_scores(model: dict[str, Any], added: set[str]) -> dict[str, float]:
     """llama.cpp joins any two neighbours that make a token, best score first, so each must be a merge."""
     vocabulary, merges = model["vocab"], model["merges"]
-    if not vocabulary.keys() >= BYTE_TOKENS or model.get("ignore_merges"):
+    # An ASCII character serves as its own byte: Gemma 1 and 2 have a tab in the place of <0x09>.
+    characters = {f"<0x{byte:02X}>" for byte in range(128) if chr(byte) in vocabulary}
+    if BYTE_TOKENS - vocabulary.keys() - characters or model.get("ignore_merges"):
         refuse("it falls back to bytes, but did not come from SentencePiece")
     pairs = set(map(tuple, merges))
     for token in vocabulary.keys() - added - BYTE_TOKENS:
@@ -82,7 +84,7 @@ def merge_scores(model: dict[str, Any], added: set[str]) -> dict[str, float]:
 
 
 def refuse(reason: str) -> NoReturn:
-    raise QATError(f"llama.cpp cannot run this tokenizer, because {reason}: use target 'gptq' or 'float'.")
+    raise Unsupported(f"llama.cpp cannot run this tokenizer, because {reason}")
 
 
 def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

@@ -1,13 +1,13 @@
 """A tokenizer and its chat templates as GGUF settings."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from gguf import Keys, TokenType
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hf_qat.errors import QATError
+from hf_qat.export.gguf.generation import stop_settings
 from hf_qat.export.gguf.tokenizer import (
     BYTE_TOKENS,
     SPACE,
@@ -19,9 +19,9 @@ from hf_qat.export.gguf.tokenizer import (
 
 
 def vocabulary_settings(
-    tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: Sequence[int] = ()
+    tokenizer: PreTrainedTokenizerBase, size: int, generation: GenerationConfig
 ) -> dict[str, Any]:
-    """`size` is the number of the model's embeddings. `stop_ids` also end a reply."""
+    """`size` is the number of the model's embeddings."""
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         refuse("it has no tokenizer.json")
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -45,7 +45,8 @@ def vocabulary_settings(
             # llama.cpp needs the list, and the writer cannot write an empty one. No text holds this pair.
             Keys.Tokenizer.MERGES: [" ".join(pair) for pair in model["merges"]] or [f"{SPACE} {SPACE}"],
         }
-    return {**settings, **_special_tokens(tokenizer, stop_ids), **_chat_templates(tokenizer)}
+    stops = stop_settings(tokenizer.eos_token_id, generation, size)
+    return {**settings, **_special_tokens(tokenizer, stops), **_chat_templates(tokenizer)}
 
 
 def _tokens(description: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
@@ -72,7 +73,7 @@ def _tokens(description: dict[str, Any], size: int) -> tuple[list[str], list[Tok
     return tokens, types
 
 
-def _special_tokens(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> dict[str, Any]:
+def _special_tokens(tokenizer: PreTrainedTokenizerBase, stops: dict[str, int]) -> dict[str, Any]:
     bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     framings = {(False, False): bare, (True, False): [bos, *bare], (False, True): [*bare, eos]}
@@ -80,16 +81,11 @@ def _special_tokens(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int])
     framing = next((key for key, ids in framings.items() if ids == whole), None)
     if framing is None:
         refuse("it puts more than a start and an end token around a text")
-    ends = [index for index in dict.fromkeys([eos, *stop_ids]) if index is not None]
-    if not ends:  # llama.cpp would take an ordinary token for it
-        raise QATError("llama.cpp needs an end token: set the tokenizer's eos_token, and save it again.")
     ids = {
-        Keys.Tokenizer.BOS_ID: ends[0] if bos is None else bos,
+        Keys.Tokenizer.BOS_ID: stops[Keys.Tokenizer.EOS_ID] if bos is None else bos,
         Keys.Tokenizer.UNK_ID: tokenizer.unk_token_id,
         Keys.Tokenizer.PAD_ID: tokenizer.pad_token_id,
-        **dict(
-            zip((Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID), ends, strict=False)
-        ),
+        **stops,
     }
     adds = {Keys.Tokenizer.ADD_BOS: framing[0], Keys.Tokenizer.ADD_EOS: framing[1]}
     return {**{key: index for key, index in ids.items() if index is not None}, **adds}

@@ -1,0 +1,48 @@
+"""A generation config as GGUF settings: what ends a reply, and how one is sampled."""
+
+from typing import Any
+
+import numpy as np
+from gguf import Keys
+from transformers import GenerationConfig
+
+from hf_qat.errors import QATError
+
+# GGUF has no list of stop tokens. llama.cpp also stops at three of those for filling in the middle.
+_STOPS = (
+    *(Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID),
+    *(Keys.Tokenizer.FIM_PAD_ID, Keys.Tokenizer.FIM_SEP_ID, Keys.Tokenizer.FIM_REP_ID),
+)
+_SAMPLING = {
+    "temperature": (Keys.General.SAMPLING_TEMP, float),
+    "top_k": (Keys.General.SAMPLING_TOP_K, np.int32),
+    "top_p": (Keys.General.SAMPLING_TOP_P, float),
+    "min_p": (Keys.General.SAMPLING_MIN_P, float),
+    "repetition_penalty": (Keys.General.SAMPLING_PENALTY_REPEAT, float),
+}
+
+
+def stop_settings(tokenizers_own: int | None, generation: GenerationConfig, size: int) -> dict[str, int]:
+    """`size` is the number of the model's tokens: it never writes an id beyond them."""
+    given = generation.eos_token_id
+    ids = dict.fromkeys([tokenizers_own, *(given if isinstance(given, list) else [given])])
+    stops = [index for index in ids if index is not None and index < size]
+    if not stops:  # llama.cpp would take an ordinary token for it
+        raise QATError("llama.cpp needs an end token: set the tokenizer's eos_token, and save it again.")
+    if len(stops) > len(_STOPS):
+        raise QATError(
+            f"GGUF holds {len(_STOPS)} stop tokens, and this model has {len(stops)}: shorten eos_token_id in "
+            "its generation_config.json."
+        )
+    return dict(zip(_STOPS, stops, strict=False))
+
+
+def sampling_settings(generation: GenerationConfig, context: int) -> dict[str, Any]:
+    """Only what the config states, so that the runtime's defaults hold for the rest."""
+    stated = {name: value for name in _SAMPLING if (value := getattr(generation, name)) is not None}
+    if generation.do_sample is not None:
+        stated = {"temperature": 1, **stated} if generation.do_sample else {**stated, "temperature": 0}
+    settings = {key: kind(stated[name]) for name, (key, kind) in _SAMPLING.items() if name in stated}
+    if "repetition_penalty" in stated:  # transformers penalizes all earlier tokens, and llama.cpp the last 64
+        settings[Keys.General.SAMPLING_PENALTY_LAST_N] = np.int32(context)
+    return settings
