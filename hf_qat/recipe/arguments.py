@@ -77,7 +77,8 @@ def training_arguments(
             raise QATError(f"--{name} has no effect without --push_to_hub: add that, or drop it.")
     if given.get("save_only_model"):
         raise QATError("--save_only_model would leave checkpoints that cannot resume exactly: drop it.")
-    ours = {"push_to_hub": False, "save_total_limit": None}  # the recipe does these itself
+    # The recipe uploads and removes checkpoints itself. A token would be saved in training_args.bin.
+    ours = {"push_to_hub": False, "hub_token": None, "save_total_limit": None}
     with blaming(given, ""):
         arguments = TrainingArguments(**{**_defaults(settings, row_length, layout), **given, **ours})
     rehearse(arguments, settings.training)
