@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,8 +25,9 @@ from hf_qat.calibration.stacks import Stack, Trace, find_stacks
 from hf_qat.calibration.survey import survey_block
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory
-from hf_qat.layers.adapters import inner_model, without_adapters
+from hf_qat.layers.adapters import inner_model
 from hf_qat.layers.base import find_blocks, find_layers
+from hf_qat.layers.float_adapters import adapters_in_weights
 from hf_qat.layers.inputs import float_inputs
 from hf_qat.layers.paging import holding, is_hollow
 from hf_qat.layers.sharding import Twin, is_sharded
@@ -92,7 +93,7 @@ def calibrate_keeping(
     passes: int = DEFAULT_PASSES,
 ) -> None:
     layers = list(trainable_layers(model).values())
-    with undisturbing(model), torch.no_grad(), float_inputs(layers), without_adapters(layers):
+    with undisturbing(model), torch.no_grad(), float_inputs(layers), ExitStack() as adapters:
         data = collect(model, batches, max_tokens)
         stacks = find_stacks(model, data[0])
         blocks = [block for stack in stacks for block in stack.blocks]
@@ -111,6 +112,7 @@ def calibrate_keeping(
                 "use plain data parallelism."
             )
         _warn_if_scarce(pending, data)
+        adapters.enter_context(adapters_in_weights(model, pending))
         for layer in pending:
             layer.calibrated = False
         for layer in loose:
@@ -124,9 +126,12 @@ def calibrate_keeping(
             round_loose(model, loose, data)
         ranks.copy_from(0, (parameter for layer in loose for parameter in layer.parameters()))
         names = {block: name for name, block in find_blocks(model).items()}
+        # A tensor that is carried over as it is may depend on the scale of its block's channels.
+        unscaled = set(filter(model.hf_quantizer.inventory.carries_inside, names.values()))
+        settle = partial(_settle, keeper, names, unscaled, passes)
         for stack in stacks:
             traces = originals.pop(0), stack.trace(model, widened)
-            _calibrate_stack(stack, *traces, widened, metrics, partial(_settle, keeper, names, passes))
+            _calibrate_stack(stack, *traces, widened, metrics, settle)
         for layer in layers:
             layer.calibrated = True
         report_starved(model)
@@ -160,24 +165,28 @@ def _calibrate_stack(
                     exact_inputs, inputs = targets, side.outputs()
 
 
-def _settle(keeper: Keeper | None, names: Mapping[nn.Module, str], passes: int, block: Block) -> None:
+def _settle(
+    keeper: Keeper | None, names: Mapping[nn.Module, str], unscaled: set[str], passes: int, block: Block
+) -> None:
     name = names[block.module]
     if keeper is not None and keeper.restore(name, block.module):
         return
     # With a seed of its own, a block comes out the same in a run that was resumed.
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + ranks.index())
     with editable(block.layers):
-        _calibrate_block(block, passes, generator)
+        _calibrate_block(block, name not in unscaled, passes, generator)
     ranks.copy_from(0, block.module.parameters())  # unlike devices may round differently
     if keeper is not None:
         keeper.keep(name, block.module)
 
 
-def _calibrate_block(block: Block, passes: int, generator: torch.Generator) -> None:
+def _calibrate_block(block: Block, may_scale: bool, passes: int, generator: torch.Generator) -> None:
     release_freed_memory()
     survey = survey_block(block, generator)
     release_freed_memory()
-    fold_block(block, survey)
+    if may_scale:
+        fold_block(block, survey)
+    survey.input_products.clear()
     round_block(block, survey)
     release_freed_memory()
     if passes:

@@ -16,6 +16,8 @@ from hf_qat.calibration.signs import gains_from_negating, is_lopsided
 from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.adapters import InsideLora, peft_wrappers
+from hf_qat.layers.float_adapters import note_scaling
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -81,7 +83,6 @@ def fold_block(block: Block, survey: Survey) -> None:
                 _fold(source, group, _wanted_signs(source, group, survey, input_costs), survey, input_costs)
                 survey.negated.update(group)
             expected = block.original.run(0)
-    survey.input_products.clear()
 
 
 def _input_costs(survey: Survey) -> dict[TrainableLayer, Tensor]:
@@ -103,6 +104,10 @@ def _fold(
 ) -> None:
     """Keeps the statistics true to the weights."""
     source.fold(group, factors)
+    for layer in group:
+        note_scaling(layer, columns=factors[source.channels])
+    if isinstance(source.module, TrainableLayer):
+        note_scaling(source.module, rows=1 / factors)
     input_costs |= dict.fromkeys(group, input_costs[group[0]] / factors[source.channels].square())
     if isinstance(source.module, TrainableLayer) and source.module in survey.fishers:
         survey.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
@@ -149,7 +154,10 @@ def _smoothing_factors(group: list[TrainableLayer], survey: Survey) -> Tensor:
 def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
     inputs = torch.arange(group[0].matrix.shape[1], device=group[0].matrix.device)
     head_widths = {vars(module).get("head_dim") or 0 for module in block.dense_modules} - {0}
-    for module in block.dense_modules:
+    # PEFT keeps a copy of such a module for each adapter, and only the one in use would be scaled.
+    wrappers = [each for each in peft_wrappers(block.module).values() if not isinstance(each, InsideLora)]
+    copied = {part for wrapper in wrappers for part in wrapper.modules()}
+    for module in (module for module in block.dense_modules if module not in copied):
         if isinstance(module, TrainableLayer) and module not in group:
             outputs = torch.arange(len(module.matrix), device=inputs.device)
             if len(outputs) >= len(inputs):  # a fused layer has its values, or its up projection, last

@@ -2,22 +2,36 @@
 
 import json
 import os
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import give_usual_permissions, writing_to
 from hf_qat.formats.writer import is_checkpoint
-from hf_qat.layers.adapters import inner_model
+from hf_qat.layers.adapters import MERGE_FIRST, inner_model
+from hf_qat.layers.float_adapters import (
+    ADAPTED,
+    fit_in,
+    forget_scaling,
+    is_adapted,
+    knows_scaling,
+    note_adapted,
+    replaces_scaled_parts,
+)
+from hf_qat.layers.trainable import trainable_layers
 
 _MARK = "hf_qat_adapter_checkpoint"
-_OF_ADAPTERS = (".lora_", ".modules_to_save.", ".trainable_tokens_")
+_OF_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
+_HUB_OPTIONS = {"subfolder", "revision", "token", "cache_dir", "local_files_only"}
 
 
 def save_pretrained(
@@ -32,6 +46,12 @@ def save_pretrained(
     if not (is_main_process and ranks.is_first()):
         return
     if not is_checkpoint(folder):
+        if (selected := options.pop("selected_adapters", None)) and set(selected) != {
+            *wrapper.active_adapters
+        }:
+            raise QATError(
+                "The saved model has the active adapters merged in, not selected_adapters: call set_adapter."
+            )
         inner_model(wrapper).save_pretrained(folder, **options)
         for name in (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME):  # loading would put a stale one on top
             (folder / name).unlink(missing_ok=True)
@@ -42,28 +62,82 @@ def save_pretrained(
             config = {**json.loads(file.read_text(encoding="utf-8")), "base_model_name_or_path": None}
             file.write_text(json.dumps(config, indent=2), encoding="utf-8")
         draft = folder / f"{SAFE_WEIGHTS_NAME}.partial"
-        save_file(_unshared(wrapper.state_dict()), draft, {"format": "pt", _MARK: "1"})
+        marks = [_MARK, ADAPTED] if is_adapted(inner_model(wrapper)) else [_MARK]
+        save_file(_unshared(wrapper.state_dict()), draft, {"format": "pt", **dict.fromkeys(marks, "1")})
         draft.replace(folder / SAFE_WEIGHTS_NAME)
         for file in list(folder.rglob("*.safetensors")):
             give_usual_permissions(file)
 
 
-def load_adapter(wrapper: Any, model_id: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
-    """From one of our checkpoints, the calibrated base comes with it."""
-    folder = Path(model_id)
-    if (folder / SAFE_WEIGHTS_NAME).is_file():
-        with safe_open(folder / SAFE_WEIGHTS_NAME, framework="pt") as file:
-            if _MARK in (file.metadata() or {}):
-                keys = [key for key in file.keys() if not any(part in key for part in _OF_ADAPTERS)]  # noqa: SIM118
-                wrapper.load_state_dict({key: file.get_tensor(key) for key in keys}, strict=False)
-    elif is_checkpoint(folder) and _lacks_a_base(folder):
-        raise QATError(f"{folder} lacks {SAFE_WEIGHTS_NAME}, the base of its adapter: restore the file.")
-    return type(wrapper).load_adapter(wrapper, model_id, *args, **options)
+def load_adapter(
+    wrapper: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **options: Any
+) -> Any:
+    """From one of our checkpoints, the calibrated base comes with it. Any other is the float model's."""
+    model, hub_options = inner_model(wrapper), {key: options[key] for key in options.keys() & _HUB_OPTIONS}
+    load = partial(type(wrapper).load_adapter, wrapper, model_id, adapter_name, *args, **options)
+    config = type(next(iter(wrapper.peft_config.values()))).from_pretrained(model_id, **hub_options)
+    if not config.base_model_name_or_path and (base := _base_file(os.fspath(model_id), hub_options)):
+        _restore_base(wrapper, base, adapter_name)
+        return load()
+    if not knows_scaling(model):
+        raise QATError(
+            f"{model_id} does not fit a model whose channels an earlier calibration has scaled: load it onto "
+            f"the float model opened with a QATConfig, or {MERGE_FIRST}"
+        )
+    is_calibrated = any(layer.calibrated for layer in trainable_layers(model).values())
+    if is_calibrated and replaces_scaled_parts(model, config):
+        raise QATError(
+            f"{model_id} replaces biases or norms that calibration has scaled: load it before that."
+        )
+    result = load()
+    fit_in(model, adapter_name)
+    note_adapted(model)
+    if result.unexpected_keys:
+        raise QATError(f"The model has no place for {result.unexpected_keys[0]} of {model_id}: {MERGE_FIRST}")
+    return result
 
 
-def _lacks_a_base(folder: Path) -> bool:
-    file = folder / ADAPTER_CONFIG_NAME
-    return file.is_file() and not json.loads(file.read_text(encoding="utf-8")).get("base_model_name_or_path")
+def _base_file(name: str, hub_options: dict[str, Any]) -> str | None:
+    """The whole state of the checkpoint that holds an adapter. PEFT puts named adapters in subfolders."""
+    subfolder = Path(hub_options.get("subfolder") or "")
+    places = [(name, subfolder), (name, subfolder.parent)]
+    if Path(name).is_dir():
+        folder = Path(name).resolve() / subfolder
+        places = [(str(folder), Path()), (str(folder.parent), Path())]
+    for place, within in places:
+        looking = {**hub_options, "subfolder": "/".join(within.parts)}
+        file = cached_file(place, SAFE_WEIGHTS_NAME, **looking, _raise_exceptions_for_missing_entries=False)
+        if file is not None:
+            with safe_open(file, framework="pt") as tensors:
+                if _MARK in (tensors.metadata() or {}):
+                    return file
+    if any(is_checkpoint(Path(place, within)) for place, within in places):
+        raise QATError(f"{name} lacks {SAFE_WEIGHTS_NAME}, the base of its adapter: restore the file.")
+    return None
+
+
+def _restore_base(wrapper: Any, file: str, adapter_name: str) -> None:
+    """The model may have wrappers around other layers than the checkpoint's had."""
+    model, live = inner_model(wrapper), wrapper.state_dict()
+    keys = {_unwrapped(key): key for key in live if not _OF_ADAPTERS.search(key)}
+    with safe_open(file, framework="pt") as tensors:
+        stored = [key for key in tensors.keys() if _unwrapped(key) in keys]  # noqa: SIM118
+        state = {keys[_unwrapped(key)]: tensors.get_tensor(key) for key in stored}
+        was_adapted = ADAPTED in tensors.metadata()
+    if not all(torch.equal(t, live[key].cpu()) for key, t in state.items() if key.endswith(".base_scale")):
+        if others := wrapper.peft_config.keys() - {adapter_name}:
+            raise QATError(
+                f"{Path(file).parent} brings another calibration than the adapter {min(others)!r} rests on: "
+                "open it on a model of its own, with PeftModel.from_pretrained."
+            )
+        forget_scaling(model)
+    wrapper.load_state_dict(state, strict=False)
+    if was_adapted:
+        note_adapted(model)
+
+
+def _unwrapped(key: str) -> str:
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", key)
 
 
 def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:

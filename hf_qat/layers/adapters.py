@@ -15,12 +15,16 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.grid.latent import LARGEST_RANK
+from hf_qat.grid.quantize import quantize
 from hf_qat.layers.base import PROJECTIONS, QuantizedLayer, as_stock
-from hf_qat.layers.trainable import TrainableLayer
-from hf_qat.log import logger
+from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer
 
-WAY_ROUND = 'use a plain LoraConfig, or QATConfig(train_mode="lora") without PEFT.'
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal")
+MERGE_FIRST = "merge the adapter into the float model with merge_and_unload, save that, and quantize it."
+WAY_ROUND = f'use a plain LoraConfig or QATConfig(train_mode="lora"), or {MERGE_FIRST}'
+PACKED_REFUSAL = (
+    f"PEFT cannot adapt packed layers: open the model with a QATConfig for a new adapter, or {MERGE_FIRST}"
+)
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 class InsideLora(nn.Module):
@@ -45,11 +49,21 @@ class InsideLora(nn.Module):
     def forward(self: Any, x: Tensor, adapter_names: list[str] | None = None) -> Tensor:
         if adapter_names is not None:
             raise QATError("A batch cannot mix adapters inside the quantizer: choose one with set_adapter.")
-        return self.base_layer(x)
+        outputs = self.base_layer(x)
+        for name in [] if self.disable_adapters or self.merged_adapters else self.active_adapters:
+            dropout = self.lora_dropout[name] if name in self.lora_A else None
+            if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
+                # The weight has applied the update to all of x. This is what dropout changes about that.
+                inputs = x.to(self.lora_A[name].weight.dtype)
+                change = self.lora_B[name](self.lora_A[name](dropout(inputs) - inputs)) * self.scaling[name]
+                outputs = outputs + change.to(outputs.dtype)
+        return outputs
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """The update is part of the weight already. The base stays as it is, so unmerging is exact."""
         names = self.active_adapters if adapter_names is None else adapter_names
+        if safe_merge and not all(f.isfinite().all() for f in _factors(self, names) if f is not None):
+            raise QATError(f"The adapter {', '.join(names)} holds NaN or infinity: merge a sound one.")
         self.merged_adapters[:] = dict.fromkeys([*self.merged_adapters, *names])
 
     def unmerge(self: Any) -> None:
@@ -63,10 +77,9 @@ class InsideLora(nn.Module):
             self.merge(safe_merge, adapter_names)
         if self.merged_adapters:
             self._disable_adapters = False
-            layer.latent.data = as_stock(layer, layer.float_weight()).contiguous()
+            set_latent(layer, layer.float_weight())
         del vars(layer)["adapter"]
-        if self.merged_adapters and layer.has_frozen_base:
-            layer.calibrated = True  # only the one-byte base is sure to keep the codes
+        if self.merged_adapters and layer.has_frozen_base and layer.calibrated:
             layer.narrow_base()
         return layer
 
@@ -75,7 +88,7 @@ def adopt(wrapper: nn.Module, layer: QuantizedLayer) -> None:
     """For a PEFT wrapper that is being built around one of our layers."""
     kind = type(wrapper)
     if not isinstance(layer, TrainableLayer):
-        raise QATError("PEFT cannot adapt packed layers: open the model with a QATConfig, or as a float one.")
+        raise QATError(PACKED_REFUSAL)
     if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
         method = f"{kind.__module__.split('.')[2]}.{kind.__name__}"
         raise QATError(f"PEFT's {method} cannot be trained inside the quantizer: {WAY_ROUND}")
@@ -93,9 +106,24 @@ def inner_model(model: nn.Module) -> PreTrainedModel:
     return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), model)
 
 
-def warn_of_dropout(configs: Iterable[Any]) -> None:
-    if any(getattr(config, "lora_dropout", 0) for config in configs):
-        logger.warning("lora_dropout has no effect on quantized layers, whose update is part of the weight.")
+def peft_wrappers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """PEFT's outermost modules inside a transformers model, under the names of those that they stand for."""
+    wrappers = {}
+    for name, child in model.named_children():
+        wrappers |= (
+            {prefix + name: child} if is_from_peft(child) else peft_wrappers(child, f"{prefix}{name}.")
+        )
+    return wrappers
+
+
+@torch.no_grad()
+def set_latent(layer: TrainableLayer, weight: Tensor) -> None:
+    """From an `[out, in]` fp32 weight. A frozen base takes it in 16 bits, and has the same codes."""
+    if layer.has_frozen_base:
+        narrow, grid = weight.to(FROZEN_FLOAT), (layer.base_scale, layer.zero_point, layer.scheme)
+        other_side = narrow.nextafter(torch.where(weight > narrow, torch.inf, -torch.inf).to(narrow))
+        weight = narrow.where(quantize(narrow.float(), *grid) == quantize(weight, *grid), other_side)
+    layer.latent.data = as_stock(layer, weight).contiguous()
 
 
 @contextmanager
@@ -110,21 +138,29 @@ def without_adapters(layers: Iterable[TrainableLayer]) -> Iterator[None]:
 
 
 @contextmanager
-def merged(model: nn.Module) -> Iterator[None]:
+def merged(model: PreTrainedModel) -> Iterator[None]:
     """Inside, the model has its own modules again, and their weights include the adapters in force."""
     with ExitStack() as undo:
-        parents = [model]
-        for parent in parents:
-            for name, child in list(parent.named_children()):
-                if is_from_peft(child):
-                    undo.callback(parent._modules.__setitem__, name, child)
-                    parent._modules[name] = _merged_module(child)
-                else:
-                    parents.append(child)
+        wrappers = peft_wrappers(model)
+        for name, wrapper in wrappers.items():
+            undo.callback(model.set_submodule, name, wrapper)
+            model.set_submodule(name, merged_module(wrapper))
+        if wrappers and _is_untied_by_adapter(model):
+            undo.callback(setattr, model.config, "tie_word_embeddings", True)
+            model.config.tie_word_embeddings = False
         yield
 
 
-def _merged_module(wrapper: Any) -> nn.Module:
+def _is_untied_by_adapter(model: PreTrainedModel) -> bool:
+    """A reader that goes by the config would use the embeddings in the place of the adapted head."""
+    head = model.get_output_embeddings() if getattr(model.config, "tie_word_embeddings", False) else None
+    if head is None or isinstance(head, QuantizedLayer):
+        return False
+    return not torch.equal(head.weight, model.get_input_embeddings().weight)
+
+
+def merged_module(wrapper: Any) -> nn.Module:
+    """The plain module that does what PEFT's does. That one is left as it is."""
     if isinstance(wrapper, InsideLora):
         return wrapper.get_submodule("base_layer")
     wrapper = copy.deepcopy(wrapper)  # around a float layer, which merging overwrites
@@ -137,7 +173,8 @@ def _merged_module(wrapper: Any) -> nn.Module:
 
 
 def _factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    if not (names := [name for name in names if name in wrapper.lora_A]):
+    # With low_cpu_mem_usage, PEFT reads the layer's weight before the adapter has values.
+    if not (names := [n for n in names if n in wrapper.lora_A and not wrapper.lora_A[n].weight.is_meta]):
         return None, None
     lora_a = torch.cat([wrapper.lora_A[name].weight.float() for name in names])
     if len(lora_a) > LARGEST_RANK:

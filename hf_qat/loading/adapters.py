@@ -1,28 +1,44 @@
 """Notices PEFT as it wraps a model of ours, so that there is no step for the user to forget."""
 
-from functools import cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats import adapters as files
+from hf_qat.formats.folder import read_manifest
 from hf_qat.formats.writer import push_to_hub
-from hf_qat.layers.adapters import WAY_ROUND, adopt, inner_model, is_from_peft, warn_of_dropout
+from hf_qat.layers.adapters import MERGE_FIRST, PACKED_REFUSAL, WAY_ROUND, adopt, inner_model, is_from_peft
 from hf_qat.layers.base import QuantizedLayer, find_layers
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer
 
 
-@cache
-def watch_for_adapters() -> None:
-    register_module_module_registration_hook(_on_registration)
+def watch_for_adapters(model: PreTrainedModel | None = None) -> None:
+    """Transformers' own adapter calls leave no `PeftModel`, and save the adapter without its base."""
+    if model is not None:
+        model.load_adapter, model.add_adapter = _refuse_loading, _refuse_adding
+
+
+def _refuse_loading(*args: Any, **options: Any) -> NoReturn:
+    raise QATError(
+        "Transformers cannot load an adapter onto a quantized model: load its base model with the QATConfig "
+        f"and call peft.PeftModel.from_pretrained(model, adapter), or {MERGE_FIRST}"
+    )
+
+
+def _refuse_adding(*args: Any, **options: Any) -> NoReturn:
+    raise QATError("An adapter from model.add_adapter cannot be saved merged: use peft.get_peft_model.")
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if (
-        name not in ("base_layer", "original_module", "base_model")
+        name not in ("base_layer", "original_module", "model", "base_model")
         or child is None
         or not is_from_peft(parent)
     ):
@@ -34,20 +50,52 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
             "modules_to_save and trainable_token_indices cannot cover quantized layers: add those to "
             "modules_to_not_convert, or drop embedding_bits."
         )
-    elif name == "base_model" and find_layers(child, TrainableLayer):
-        _take_over(parent, child)
+    elif name == "model" and isinstance(child, PreTrainedModel):
+        is_packed = any(key.endswith(".weight_packed") for key, _ in child.named_parameters())
+        if is_packed and _is_saved_by_us(child.name_or_path):
+            raise QATError(PACKED_REFUSAL)
+    elif name == "base_model":
+        configs = list(vars(child).get("peft_config", {}).values())
+        if find_layers(child, TrainableLayer):
+            _take_over(parent, inner_model(child), configs)
+        else:
+            _refuse_other_models_adapter(getattr(inner_model(child), "name_or_path", ""), configs)
 
 
-def _take_over(wrapper: Any, tuner: Any) -> None:
-    model = inner_model(tuner)
-    configs = list(vars(tuner).get("peft_config", {}).values())
+def _refuse_other_models_adapter(name: str, configs: list[Any]) -> None:
+    """For a saved model that stock code has loaded. An adapter trained on that very model is fine."""
+    bases = {str(config.base_model_name_or_path or name) for config in configs}
+    others = [base for base in bases if Path(base).resolve() != Path(name).resolve()]
+    if others and _is_saved_by_us(name):
+        raise QATError(
+            f"The adapter was trained on {others[0]}, and calibration has scaled the channels of {name}: "
+            f"{MERGE_FIRST} If both are one model, correct the adapter's base_model_name_or_path."
+        )
+
+
+def _is_saved_by_us(name: str) -> bool:
+    with suppress(QATError):  # every model that PEFT wraps in this process comes here
+        return bool(name) and read_manifest(name, local_files_only=True) is not None
+    return False
+
+
+def _take_over(wrapper: Any, model: PreTrainedModel, configs: list[Any]) -> None:
     if not configs or any(config.peft_type != "LORA" for config in configs):
         raise QATError(f"Of PEFT's methods, only LoRA can be merged into the packed model: {WAY_ROUND}")
     _require_mergeable(model, configs)
-    warn_of_dropout(configs)
     wrapper.save_pretrained = partial(files.save_pretrained, wrapper)
     wrapper.load_adapter = partial(files.load_adapter, wrapper)
+    wrapper.add_adapter = partial(_add_adapter, wrapper)
     wrapper.push_to_hub = partial(push_to_hub, model)
+
+
+def _add_adapter(wrapper: Any, adapter_name: str, peft_config: Any, *args: Any, **options: Any) -> None:
+    type(wrapper).add_adapter(wrapper, adapter_name, peft_config, *args, **options)
+    try:
+        _require_mergeable(inner_model(wrapper), [peft_config])
+    except QATError:
+        wrapper.delete_adapter(adapter_name)
+        raise
 
 
 def _require_mergeable(model: Any, configs: list[Any]) -> None:
@@ -57,10 +105,8 @@ def _require_mergeable(model: Any, configs: list[Any]) -> None:
         )
     tied_to = model.hf_quantizer.manifest.tied_to
     for name, layer in find_layers(model, TrainableLayer).items():
-        if layer.adapter is not None and (own := name.removesuffix(".base_layer")) in {
-            *tied_to,
-            *tied_to.values(),
-        }:
+        own = name.removesuffix(".base_layer")
+        if getattr(layer.adapter, "lora_A", None) and own in {*tied_to, *tied_to.values()}:
             raise QATError(f"{own} shares its grid with another layer: take it out of target_modules.")
     parameters = [name.replace(".base_layer", "") for name, _ in model.named_parameters()]
     for config in configs:
@@ -70,5 +116,8 @@ def _require_mergeable(model: Any, configs: list[Any]) -> None:
             if not any(name.endswith(target) for name in parameters):
                 raise QATError(
                     f"target_parameters has {target!r}, but under QAT each expert has Linear layers: name "
-                    'those in target_modules, or use "all-linear".'
+                    f'those in target_modules, or use "all-linear". For a trained adapter, {MERGE_FIRST}'
                 )
+
+
+register_module_module_registration_hook(_on_registration)

@@ -124,6 +124,43 @@ def test_other_conflicts_are_named(architecture, settings, options, message, pre
         adapted(prepare(architecture, **settings), **options)
 
 
-def test_dropout_is_said_to_have_no_effect(prepare, caplog):
-    adapted(prepare(), lora_dropout=0.1)
-    assert "lora_dropout has no effect" in caplog.text
+def test_dropout_is_the_one_that_peft_applies(prepare):
+    results = []
+    for model in (tiny.build("llama"), prepare(bits=8)):
+        model = adapted(model, lora_dropout=0.5, init_lora_weights=False, lora_alpha=2)
+        calm = tiny.logits(model)
+        torch.manual_seed(0)
+        outputs = model.train()(input_ids=tiny.tokens(), labels=tiny.tokens())
+        outputs.loss.backward()
+        gradients = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+        results.append((outputs.logits.detach() - calm, gradients))
+    for expected, actual in zip(*results, strict=True):
+        assert (actual - expected).norm() < 0.15 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
+        {"trainable_token_indices": [3, 5]},
+    ],
+)
+def test_tables_that_an_adapter_changes_are_saved_for_any_reader(options, prepare, tmp_path):
+    model = tiny.disturb(adapted(prepare(), **options))
+    model.save_pretrained(tmp_path)
+    loaded = load_packed(tmp_path)
+    torch.testing.assert_close(tiny.logits(loaded), tiny.logits(model), atol=1e-4, rtol=0)
+    are_tied = torch.equal(loaded.lm_head.weight, loaded.model.embed_tokens.weight)
+    assert loaded.config.tie_word_embeddings == are_tied and model.config.tie_word_embeddings
+
+
+def test_a_checkpoint_of_a_named_adapter_brings_its_base(prepare, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(prepare(), config, adapter_name="mine")
+    trainer(model, tmp_path, save_strategy="epoch").train()
+    folder = tmp_path / "checkpoint-3" / "mine"
+    tiny.assert_same(codes(peft.PeftModel.from_pretrained(prepare(), folder)), codes(model))
+    with pytest.raises(QATError, match="another calibration"):
+        adapted(prepare()).load_adapter(folder, "second")
