@@ -14,7 +14,10 @@ with _silenced("torchao", "torch.utils._pytree"):
     from hf_qat.calibration.calibrate import calibrate
     from hf_qat.loading.config import QATConfig
     from hf_qat.loading.load import load_packed
+    from hf_qat.training.handover import watch_for_trainers as _watch_for_trainers
     from hf_qat.training.plugin import QuantizerPlugin
     from hf_qat.training.trainer import QATTrainer
+
+_watch_for_trainers()
 
 __all__ = ["QATConfig", "QATTrainer", "QuantizerPlugin", "calibrate", "load_packed"]

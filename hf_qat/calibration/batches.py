@@ -95,10 +95,14 @@ def _is_flattened(inputs: dict[str, Any], main: Tensor) -> bool:
     return is_one_row and positions is not None and positions.shape == main.shape
 
 
+def holds_inputs(model: PreTrainedModel, batch: Any) -> bool:
+    main = batch.get(model.main_input_name) if isinstance(batch, Mapping) else None
+    return isinstance(main, Tensor) and main.ndim >= 2
+
+
 def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> dict[str, Any]:
     inputs: Any = {model.main_input_name: batch} if isinstance(batch, Tensor) else batch
-    main = inputs.get(model.main_input_name) if isinstance(inputs, Mapping) else None
-    if not isinstance(main, Tensor) or main.ndim < 2:
+    if not holds_inputs(model, inputs):
         raise QATError(f"A batch must hold {model.main_input_name} as a tensor of rows: use a data collator.")
     # Collators add keys for their trainer's loss. A decoder's inputs are made from the labels.
     parameters = inspect.signature(type(model).forward).parameters
@@ -110,9 +114,13 @@ def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> 
         for name, value in inputs.items()
         if name in used
     }
-    if "use_cache" in parameters or getattr(model.config, "use_cache", False):
-        inputs["use_cache"] = False
-    return inputs
+    return inputs | without_cache(model)
+
+
+def without_cache(model: PreTrainedModel) -> dict[str, bool]:
+    """The argument that turns the model's cache off, if it has one."""
+    has_cache = "use_cache" in inspect.signature(type(model).forward).parameters
+    return {"use_cache": False} if has_cache or getattr(model.config, "use_cache", False) else {}
 
 
 def _split(inputs: dict[str, Any], main_name: str, limit: int) -> list[dict[str, Any]]:

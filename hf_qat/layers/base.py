@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -39,7 +39,8 @@ class FixedVocabulary:
 
     @num_embeddings.setter
     def num_embeddings(self, value: int) -> None:
-        raise QATError("A quantized embedding cannot be resized: resize and save the float model first.")
+        if value != self.num_embeddings:
+            raise QATError("A quantized embedding cannot be resized: resize and save the float model first.")
 
 
 Layer = TypeVar("Layer", bound=QuantizedLayer)
@@ -87,4 +88,15 @@ def become(module: nn.Module, replacements: tuple[type[Layer], ...]) -> Layer:
 @cache
 def _beneath(custom: type, ours: type) -> type:
     """Gemma's and OPT's embeddings wrap `super().forward`. They keep their code and get ours below it."""
-    return type(f"Quantized{custom.__name__}", (custom, ours), {})
+
+    def reduce(layer: nn.Module, protocol: int) -> Any:  # pickle finds a class by name, and this one has none
+        if type(layer) is not kind:
+            return object.__reduce_ex__(layer, protocol)
+        return _blank, (custom, ours), layer.__getstate__()
+
+    kind = type(f"Quantized{custom.__name__}", (custom, ours), {"__reduce_ex__": reduce})
+    return kind
+
+
+def _blank(custom: type, ours: type) -> object:
+    return object.__new__(_beneath(custom, ours))

@@ -81,12 +81,17 @@ class HeadSplit:
 
     def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         """The features and the live head. `forward` is the model or a wrapper around it."""
+        return self.run_whole(forward, inputs)[:2]
+
+    def run_whole(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head, Any]:
+        """`run`, and the model's outputs too, whose logits may be empty."""
         if self._verified is None:
-            return forward(**inputs)["logits"], Head()
+            outputs = forward(**inputs)
+            return outputs["logits"], Head(), outputs
         with self._watching(skip_head=True) as seen:
-            forward(**inputs)
+            outputs = forward(**inputs)
         features, weight, bias = seen[0]
-        return features, replace(self._verified, weight=weight, bias=bias)
+        return features, replace(self._verified, weight=weight, bias=bias), outputs
 
     def read(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         """`run` for a frozen model. It stops short of the head, which autocast would copy on every call."""

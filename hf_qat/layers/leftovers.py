@@ -53,11 +53,12 @@ def _round_looked_up(dtype: torch.dtype, module: nn.Module, args: Any, rows: Ten
 
 def use_all_as_saved(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for name, module in model.named_modules():
-        _use_as_saved(module, name, dtype, model._keep_in_fp32_modules_strict or ())
+        use_as_saved(model, name, module, dtype)
 
 
-def _use_as_saved(module: nn.Module, module_name: str, dtype: torch.dtype, stay_fp32: Iterable[str]) -> None:
+def use_as_saved(model: PreTrainedModel, module_name: str, module: nn.Module, dtype: torch.dtype) -> None:
     """Makes the module's forward pass see its own float parameters rounded to `dtype`."""
+    stay_fp32 = model._keep_in_fp32_modules_strict or ()
     on_grid = STATE if isinstance(module, TrainableLayer) else ()
     names = tuple(
         name

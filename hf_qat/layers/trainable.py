@@ -19,9 +19,11 @@ from hf_qat.grid.scheme import Scheme
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
-from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become, find_layers, oriented
+from hf_qat.layers import arrival
+from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
 from hf_qat.layers.paging import hollow, is_hollow
+from hf_qat.layers.weights import ComputedWeight, FixedParameter, computed, fix, weight_edit_error
 
 STATE = ("weight", "scale_log_gain", "base_scale", "zero_point", "lora_b", "lora_a")
 """The parameters that give a layer's weight. All but the last have a row for each output."""
@@ -59,6 +61,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
     held: dict[torch.dtype, Tensor] | None
     """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
+    _is_loading = False
 
     @property
     def latent(self) -> nn.Parameter:
@@ -85,7 +88,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     def weight(self) -> Tensor:
         if (substitute := self._substitute) is not None:
             return as_stock(self, substitute).to(self._compute_dtype)
-        return as_stock(self, self._weight_from(self.output_like.dtype, *self._state()))
+        weight = as_stock(self, self._weight_from(self.output_like.dtype, *self._state()))
+        return computed(weight, [each for each in map(self._parameters.get, STATE) if each is not None])
 
     @torch.no_grad()
     def float_weight(self) -> Tensor:
@@ -133,6 +137,13 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
             base = self.matrix.to(FROZEN_FLOAT)
         self.latent.data = as_stock(self, base).contiguous()
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Another weight would be clipped to the grid of this one. FSDP's shards are no other weight."""
+        is_another = name == "weight" and param is not self.latent and not hasattr(param, "full_tensor")
+        if isinstance(param, ComputedWeight) or (is_another and not self._is_loading):
+            raise weight_edit_error()
+        super().register_parameter(name, param)
+
     def extra_repr(self) -> str:
         return f"{tuple(self.matrix.shape)}, {self.scheme}"
 
@@ -147,7 +158,11 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
     def _state(self) -> list[Any]:
-        return [*(self._parameters[name] for name in STATE[:-2]), *self._update()]
+        own = (self._parameters[name] for name in STATE[:-2])
+        return [
+            *(each.detach() if isinstance(each, FixedParameter) else each for each in own),
+            *self._update(),
+        ]
 
     def _update(self) -> tuple[Tensor | None, Tensor | None]:
         if self.adapter is not None:
@@ -180,6 +195,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
+        arrival.announce()
         state = [*map(self._parameters.get, STATE), *map(self._buffers.get, OBSERVED)]
         exact = {id(tensor) for kept in state if kept is not None for tensor in (kept, kept.grad)}
 
@@ -209,8 +225,28 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
                 )
             if "weight" in stored:
                 state_dict[prefix + "weight"] = self._accept_base(state_dict[prefix + "weight"], stored)
-            self.calibrated = True
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._is_loading = True
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        finally:
+            del self._is_loading
+        self._fix_constants()
+        if stored:
+            self.calibrated = not self._is_round_to_nearest()
+
+    @torch.no_grad()
+    def _is_round_to_nearest(self) -> bool:
+        """A state dict does not say whether it is from before calibration, but the grid shows it."""
+        is_at_hand = not (
+            hasattr(self.latent, "full_tensor") or self.latent.is_meta or is_hollow(self.latent)
+        )
+        if not (is_at_hand and self.latent.is_floating_point()) or self.scale_log_gain.any():
+            return False
+        return torch.equal(min_max_grid(self.matrix, self.scheme)[0], self.base_scale)
+
+    def _fix_constants(self) -> None:
+        for parameter in self.base_scale, self.zero_point, self.latent if self.has_frozen_base else None:
+            fix(parameter)
 
     def _accept_base(self, base: Tensor, stored: set[str]) -> Tensor:
         is_frozen = base.dtype in (torch.int8, FROZEN_FLOAT)
@@ -258,7 +294,7 @@ class TrainableConv2d(TrainableLayer, nn.Conv2d):  # type: ignore[override]
     pass
 
 
-class TrainableEmbedding(FixedVocabulary, TrainableLayer, nn.Embedding):  # type: ignore[override]
+class TrainableEmbedding(TrainableLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Quantizes only the rows that are looked up."""
 
@@ -284,6 +320,7 @@ def make_trainable(
     layer.calibrated, layer.stand_in, layer.held = False, None, None
     for name in STATE:
         layer._parameters[name] = state.get(name)
+    layer._fix_constants()
     device = layer.latent.device
     layer.register_buffer("grid_bits", torch.tensor(scheme.bits, device=device))
     layer.register_buffer("output_like", torch.empty(0, device=device), persistent=False)

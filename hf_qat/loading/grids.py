@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.layers.base import oriented
+from hf_qat.layers.edits import allow_edits
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.roles import TASK_HEAD
 from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
@@ -71,6 +72,7 @@ def add_grids(
         make_shardable(model)
     if is_frozen:
         _freeze_float_matrices(model, plan)
+    allow_edits(model)
     return tied_to
 
 

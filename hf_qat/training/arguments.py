@@ -25,6 +25,9 @@ def check_arguments(args: TrainingArguments) -> None:
             "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."
         )
     refuse_deepspeed(args.deepspeed)
+
+
+def check_optimizer(args: TrainingArguments) -> None:
     if any(kind in args.optim for kind in ("schedule_free", "lomo", "layerwise")):
         raise QATError(f"optim={args.optim} cannot give the scales their own rate: use AdamW or Adafactor.")
 

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat.grid.latent import latent_weight
 from hf_qat.grid.quantize import grouped, quantize, to_steps
 from hf_qat.grid.scheme import Scheme
-from hf_qat.layers.base import find_layers, oriented
+from hf_qat.layers.base import find_layers
 from hf_qat.layers.paging import is_hollow
-from hf_qat.layers.sharding import whole
+from hf_qat.layers.sharding import sampled_rows
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 from hf_qat.training.running import running_trainer
@@ -209,26 +208,10 @@ def _own_layers(model: nn.Module) -> dict[str, TrainableLayer]:
     return dict(owners.values())
 
 
-def _whole(parameter: Any) -> Any:
-    return None if parameter is None else whole(parameter)
-
-
-def _rows(layer: TrainableLayer, weights: int) -> list[Any]:
-    """The weight, step, gain and zero of evenly spaced rows."""
-    base = oriented(layer, _whole(layer.latent))
-    count = min(len(base), max(4, weights // base.shape[1]))
-    stride = len(base) // count
-    chosen = slice(stride // 2, stride * count, stride)
-    others = map(_whole, (layer.base_scale, layer.scale_log_gain, layer.zero_point, layer.lora_b))
-    rows: list[Any] = [None if tensor is None else tensor[chosen].clone() for tensor in (base, *others)]
-    base, step, log_gain, zero, lora_b = rows
-    return [latent_weight(base, step, zero, layer.scheme, _whole(layer.lora_a), lora_b), step, log_gain, zero]
-
-
 def _samples(layers: dict[str, TrainableLayer], weights: int) -> Iterator[_Sample]:
     alike: dict[tuple[Any, ...], dict[str, list[Any]]] = defaultdict(dict)
     for name, layer in layers.items():
-        rows = _rows(layer, weights)
+        rows = sampled_rows(layer, weights)
         alike[layer.scheme, rows[0].shape, rows[0].device][name] = rows
     for (scheme, *_), members in alike.items():
         columns = zip(*members.values(), strict=True)

@@ -1,5 +1,7 @@
 """The loss of a batch as one module, so that FSDP and a pipeline stage can wrap all of it."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -13,8 +15,18 @@ def predicting(labels: Tensor) -> Tensor:
     return nn.functional.pad(labels[..., 1:] != IGNORED_LABEL, (0, 1))
 
 
+def distillation_loss(
+    student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, outputs: Any, config: Any
+) -> Tensor:
+    """Summed over `[tokens, width]` features: the KL, and the balancing loss of a mixture of experts."""
+    loss = summed_kl(student, head, teacher, teacher_head)
+    if isinstance(balance := outputs.get("aux_loss"), Tensor):
+        loss = loss + getattr(config.get_text_config(), "router_aux_loss_coef", 0) * balance * len(student)
+    return loss
+
+
 class Objective(nn.Module):
-    """Summed over the tokens: the KL from the teacher or, without one, the model's own loss."""
+    """Summed over the tokens: the distillation loss or, without a teacher, the model's own loss."""
 
     def __init__(self, model: PreTrainedModel, teacher_head: Head | None) -> None:
         super().__init__()
@@ -26,5 +38,9 @@ class Objective(nn.Module):
         if self._teacher_head is None or teacher_features is None:
             mean = self.model(input_ids=input_ids, labels=labels, use_cache=False).loss
             return mean.where(counted.any(), 0) * counted.sum()
-        features, head = self._split.run(self.model, {"input_ids": input_ids, "use_cache": False})
-        return summed_kl(features[counted], head, teacher_features[counted], self._teacher_head)
+        features, head, outputs = self._split.run_whole(
+            self.model, {"input_ids": input_ids, "use_cache": False}
+        )
+        return distillation_loss(
+            features[counted], head, teacher_features[counted], self._teacher_head, outputs, self.model.config
+        )

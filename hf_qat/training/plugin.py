@@ -1,26 +1,24 @@
 """The callback that gives a stock `Trainer` what QAT needs."""
 
 import math
-from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
-from accelerate.data_loader import DataLoaderDispatcher
-from torch import Tensor, nn
+from torch import nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from hf_qat import ranks
-from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
-from hf_qat.calibration.ranges import lacks_ranges
+from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS
 from hf_qat.errors import QATError
-from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.kernels.device import working_memory
 from hf_qat.layers.inputs import start_observing, update_ranges
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
-from hf_qat.training.arguments import check_arguments, compute_dtype
-from hf_qat.training.companions import check_adapters, settle_reference
+from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
+from hf_qat.training.companions import check_adapters
 from hf_qat.training.monitor import MonitorCallback
+from hf_qat.training.running import running_trainer
 from hf_qat.training.scale_rate import ScaleRate
+from hf_qat.training.start import prepare_start, prepared_models
 
 
 class QuantizerPlugin(MonitorCallback):
@@ -30,8 +28,8 @@ class QuantizerPlugin(MonitorCallback):
         calibration_tokens: How much of the training data to calibrate on; 0 starts from round-to-nearest.
             A model that is already calibrated, as after resuming, is left as it is.
         scale_learning_rate: The peak rate of the scales' logarithms. It follows the Trainer's schedule.
-            By default it is 5e-4 at 4 bits, and doubles with each bit less. A fine-tune of under 500 steps
-            raises that up to 16 times, in step with its learning rate.
+            Distillation takes 5e-4 at 4 bits, and twice that for each bit less. A fine-tune takes a rate in
+            step with its learning rate, so that the model moves about as far as a float one would.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
@@ -47,13 +45,14 @@ class QuantizerPlugin(MonitorCallback):
         observer_freeze: float = 0.5,
     ) -> None:
         super().__init__()
-        for name, value in (
-            ("calibration_tokens", calibration_tokens),
-            ("scale_learning_rate", scale_learning_rate),
-            ("reconstruction_passes", reconstruction_passes),
-            ("fake_quant_start", fake_quant_start),
-            ("observer_freeze", observer_freeze),
-        ):
+        self._options = {
+            "calibration_tokens": calibration_tokens,
+            "scale_learning_rate": scale_learning_rate,
+            "reconstruction_passes": reconstruction_passes,
+            "fake_quant_start": fake_quant_start,
+            "observer_freeze": observer_freeze,
+        }
+        for name, value in self._options.items():
             if value is not None and not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
         self.calibration_tokens = calibration_tokens
@@ -68,14 +67,21 @@ class QuantizerPlugin(MonitorCallback):
     ) -> None:
         trainable_layers(context["model"])
         check_arguments(args)
+        check_optimizer(args)
         check_adapters(context["model"], args)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
-        check_arguments(args)
-        model = context["model"]
-        check_adapters(model, args)
+        model, trainer = context["model"], running_trainer()
+        check_optimizer(args)
+        if (
+            trainer
+            and sum(isinstance(each, QuantizerPlugin) for each in trainer.callback_handler.callbacks) > 1
+        ):
+            raise QATError(
+                "The trainer has two QuantizerPlugins, and each would act on the scales: keep one."
+            )
         if args.fsdp and not is_sharded(model):
             raise QATError(
                 "fsdp= has not sharded the model, because it needs GPUs and FSDP version 2: load it with "
@@ -83,24 +89,19 @@ class QuantizerPlugin(MonitorCallback):
             )
         super().on_train_begin(args, state, control, **context)
         self._layers = list(trainable_layers(model).values())
-        self._observer = model.hf_quantizer.quantization_config.observer
+        self._observer = prepared_models(model)[0].hf_quantizer.quantization_config.observer
         self._end_step()  # a step that ran out of memory is being tried again
         self._holding = _worth_holding(model, args)
-        self._scale_rate = ScaleRate(model, context["optimizer"], self.scale_learning_rate)
-        is_calibrated = state.global_step > 0 or all(layer.calibrated for layer in self._layers)
-        settle_reference(
-            args,
-            will_calibrate=bool(self.calibration_tokens)
-            and not all(layer.calibrated for layer in self._layers),
-        )
-        batches = _undisturbed(context["train_dataloader"])
-        with computing_in(compute_dtype(args), args.device):
-            if self.calibration_tokens and not is_calibrated:
-                calibrate(model, batches, self.calibration_tokens, self.reconstruction_passes)
-            elif lacks_ranges(model):
-                observe(model, batches)
-        if self.scale_learning_rate is None and not self.only_distils:
-            self._scale_rate.suit_fine_tuning(state.max_steps)
+        self._scale_rate = ScaleRate(model, context["optimizer"])
+        only_distils = self.only_distils or getattr(trainer, "distill_weight", 0) == 1
+        if self.scale_learning_rate is not None:
+            self._scale_rate.set(self.scale_learning_rate)
+        elif only_distils:
+            self._scale_rate.suit_distillation()
+        loader = context["train_dataloader"]
+        prepare_start(model, args, state, loader, self.calibration_tokens, self.reconstruction_passes)
+        if self.scale_learning_rate is None and not only_distils:
+            self._scale_rate.suit_fine_tuning(state.max_steps, self._scales_share(state))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
@@ -125,6 +126,13 @@ class QuantizerPlugin(MonitorCallback):
         super().on_train_end(*args, **context)
         self._end_step()
 
+    def _scales_share(self, state: TrainerState) -> float:
+        """It depends on the calibrated start, so checkpoints keep it, in Trainer's form for a callback."""
+        kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": self._options})
+        if "scales_share" not in kept:  # pipeline stages each find their own, and the first one's is saved
+            kept["scales_share"] = ranks.gathered(self._scale_rate.measure_share(state.max_steps))[0]
+        return kept["scales_share"]
+
     def _end_step(self) -> None:
         for layer in self._layers:
             layer.held, layer.seen, layer.rounds_inputs = None, None, True
@@ -138,7 +146,7 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     """Micro-batches share one quantized copy of the weights, if there is room and none is being spared."""
     if args.gradient_accumulation_steps == 1 or args.torch_compile:
         return []
-    if model.is_activation_checkpointing or is_sharded(model):
+    if is_sharded(model) or any(part.is_activation_checkpointing for part in prepared_models(model)):
         return []
     layers = trainable_layers(model).values()
     # An adapter may be switched off within a step, as for DPO's reference.
@@ -149,10 +157,3 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     ]
     size = compute_dtype(args).itemsize * sum(layer.latent.numel() for layer in projections)
     return projections if size <= working_memory(args.device) else []
-
-
-def _undisturbed(loader: Any) -> Iterable[dict[str, Tensor]]:
-    """Accelerate's wrapper would stay registered as active if we left it midway."""
-    batches = getattr(loader, "base_dataloader", loader)
-    is_unsharded = isinstance(loader, DataLoaderDispatcher)  # as for streamed data
-    return islice(batches, ranks.index(), None, ranks.count()) if is_unsharded else batches

@@ -1,10 +1,13 @@
 """Default learning rates. They are set in steps of the grid, so they suit any bit width and model."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
+from hf_qat.grid.quantize import to_steps
 from hf_qat.grid.scheme import Scheme
-from hf_qat.layers.sharding import whole
+from hf_qat.layers.sharding import sampled_rows, whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
 CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
@@ -15,6 +18,10 @@ Three bits leave more for training to mend than four. At two, a few wrong codes 
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
+_LEAST_SHARE = 1 / 64
+_LARGEST_SHARE = 1 / 3
+"""For the same fall in the loss, scales change what a model does on other text far more than weights do."""
+_WEIGHTS_PER_LAYER = 65_536
 
 
 def distillation_rate(model: nn.Module) -> float:
@@ -27,12 +34,28 @@ def default_scale_rate(scheme: Scheme) -> float:
     return _OUTERMOST_LEVEL_RATE / -scheme.min_code
 
 
-def fine_tuning_scale_rate(layer: TrainableLayer, weight_rate: float, steps: int) -> float:
-    """A short fine-tune moves few weights far enough to change a code, so the scales must learn for them.
+def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: int) -> float:
+    """How much of a fine-tune's learning falls to the scales.
 
-    Under Adam, one scale at `matching` lowers the loss as fast as its group's weights at `weight_rate`.
+    Where latent weights lie evenly between the codes, the codes follow them on average, and learn what float
+    weights would. Calibration may have left few within reach of an edge: the scales make up for those.
     """
-    least, scales = default_scale_rate(layer.scheme), whole(layer.base_scale)
+    crossing = expected = 0.0
+    for layer, rate in weight_rates:
+        weight, step, *_ = sampled_rows(layer, _WEIGHTS_PER_LAYER)
+        positions = to_steps(weight, step)
+        to_edge = 0.5 - (positions - positions.round()).abs()
+        reach = (rate * steps / 2 / step.unsqueeze(-1)).clamp(1e-6, 0.5).expand_as(to_edge)
+        expected += float(reach.sum())
+        if layer.latent.requires_grad or (layer.lora_b is not None and layer.lora_b.requires_grad):
+            crossing += float((1 - to_edge / reach).relu().sum())
+    return max(_LEAST_SHARE, _LARGEST_SHARE * (1 - crossing / expected)) if expected else _LEAST_SHARE
+
+
+def fine_tuning_scale_rate(layer: TrainableLayer, weight_rate: float, steps: int, share: float) -> float:
+    """Under Adam, one scale at `matching` lowers the loss as fast as its group's weights at `weight_rate`."""
+    scales = whole(layer.base_scale)
     typical_weight = float(scales.median()) * -layer.scheme.min_code / 3
     matching = weight_rate * (layer.latent.numel() / scales.numel()) ** 0.5 / typical_weight
-    return max(least, min(matching, least * min(_LARGEST_BOOST, _STEPS_THAT_MOVE_CODES / max(1, steps))))
+    boost = min(_LARGEST_BOOST, max(1, _STEPS_THAT_MOVE_CODES / max(1, steps)))
+    return min(share * matching, boost * default_scale_rate(layer.scheme))

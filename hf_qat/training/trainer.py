@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
+from hf_qat.calibration.batches import without_cache
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
@@ -18,9 +19,13 @@ from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training.arguments import compute_dtype
-from hf_qat.training.kl import summed_kl
+from hf_qat.training.objective import distillation_loss, predicting
 from hf_qat.training.plugin import QuantizerPlugin
 from hf_qat.training.teacher import CachedTeacher, LiveTeacher, make_teacher
+
+
+class _DefaultPlugin(QuantizerPlugin):
+    """Gives way to one that the user adds."""
 
 
 class QATTrainer(Trainer):
@@ -44,12 +49,8 @@ class QATTrainer(Trainer):
             raise QATError(f"distill_weight={distill_weight} cannot work: use a number from 0 to 1.")
         super().__init__(*args, **kwargs)
         trainable_layers(self.model)
-        plugins = [each for each in self.callback_handler.callbacks if isinstance(each, QuantizerPlugin)]
-        if not plugins:
-            plugins = [QuantizerPlugin()]
-            self.add_callback(plugins[0])
-        for plugin in plugins:
-            plugin.only_distils = distill_weight == 1
+        if not any(isinstance(each, QuantizerPlugin) for each in self.callback_handler.callbacks):
+            self.add_callback(_DefaultPlugin())
         self.distill_weight = distill_weight
         if distill_weight == 0:
             return
@@ -59,19 +60,48 @@ class QATTrainer(Trainer):
             )
         # The loss is divided by the tokens of the whole accumulated batch, so Trainer must not divide again.
         self.loss_is_scaled_for_ga = True
-        self._is_causal = self.model.can_generate() and not self.model.config.is_encoder_decoder
-        # FSDP frees the head's weight once the forward pass is over.
-        is_whole = not (is_sharded(self.model) or self.is_fsdp_enabled)
-        self._split = HeadSplit(inner_model(self.model), enabled=self._is_causal and is_whole)
-        self._teacher: CachedTeacher | LiveTeacher = (
-            teacher
-            if isinstance(teacher, CachedTeacher)
-            else make_teacher(inner_model(self.model), teacher, self._is_causal)
-        )
+        self._given_teacher, self._student = teacher, None
+        self._during_training = ExitStack()
+        self._follow_model()
+
+    def add_callback(self, callback: Any) -> None:
+        if issubclass(callback if isinstance(callback, type) else type(callback), QuantizerPlugin):
+            self.remove_callback(_DefaultPlugin)
+        super().add_callback(callback)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with without_dropout(self.model) if self.distill_weight == 1 else nullcontext():
+        if self.distill_weight == 0:
             return super().train(*args, **kwargs)
+        with self._during_training:
+            if self.model_init is None:
+                self._begin_training()
+            return super().train(*args, **kwargs)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        self.model = super().call_model_init(*args, **kwargs)
+        if getattr(self, "is_in_train", False) and self.distill_weight:
+            self._begin_training()
+        return self.model
+
+    def _begin_training(self) -> None:
+        self._follow_model()
+        if self.distill_weight == 1:
+            self._during_training.enter_context(without_dropout(self.model))
+
+    def _follow_model(self) -> None:
+        """The model may be another by now, as with `model_init`, or have another head."""
+        student, teacher = inner_model(self.model), self._given_teacher
+        self._is_causal = student.can_generate() and not student.config.is_encoder_decoder
+        # FSDP frees the head's weight once the forward pass is over.
+        is_whole = not (is_sharded(student) or self.is_fsdp_enabled)
+        if self._student is not student or self._head is not student.get_output_embeddings():
+            self._student, self._head = student, student.get_output_embeddings()
+            self._split = HeadSplit(student, enabled=self._is_causal and is_whole)
+            self._teacher: CachedTeacher | LiveTeacher = (
+                teacher
+                if isinstance(teacher, CachedTeacher)
+                else make_teacher(student, teacher, self._is_causal)
+            )
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Saving has written a card that says how to load the model. Only given details replace it."""
@@ -107,22 +137,18 @@ class QATTrainer(Trainer):
         return_outputs: bool,
         num_items_in_batch: Tensor | int | None,
     ) -> tuple[Tensor, Any]:
-        unlabelled = dict(inputs)
-        if self._is_causal:
-            unlabelled.pop("labels", None)
+        # With a cache, a model attends across the documents of a packed row. Trainer turns off the student's.
+        inputs = {**inputs, **without_cache(self._student)}
+        unlabelled = {
+            key: value for key, value in inputs.items() if not (self._is_causal and key == "labels")
+        }
         teacher, teacher_head = self._teacher(unlabelled)
-        unlabelled.pop(TEACHER_FEATURES, None)
-
-        outputs: Any = None
-
-        def forward(**given: Any) -> Any:
-            nonlocal outputs
-            return (outputs := model(**given))
-
+        for each in inputs, unlabelled:
+            each.pop(TEACHER_FEATURES, None)
         if self.distill_weight == 1 and not return_outputs:
-            student, head = self._split.run(forward, unlabelled)
+            student, head, outputs = self._split.run_whole(model, unlabelled)
         else:
-            forward(**{key: value for key, value in inputs.items() if key != TEACHER_FEATURES})
+            outputs = model(**inputs)
             student, head = outputs["logits"], Head()
         if _has_independent_classes(self.model.config, inputs.get("labels"), student):
             student, teacher = (nn.functional.pad(each.unsqueeze(-1), (1, 0)) for each in (student, teacher))
@@ -136,15 +162,8 @@ class QATTrainer(Trainer):
         )
         if head.weight is None and student.shape[-1] == 1:
             raise QATError("A model with one output has no distribution to distil: use distill_weight=0.")
-        loss = (
-            self.distill_weight
-            * summed_kl(student, head, teacher, teacher_head)
-            * count
-            / max(1, len(student))
-        )
-        if isinstance(balance := outputs.get("aux_loss"), Tensor):  # the model's own loss has the rest of it
-            share = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0)
-            loss = loss + self.distill_weight * share * balance * count
+        loss = distillation_loss(student, head, teacher, teacher_head, outputs, self._student.config)
+        loss = self.distill_weight * loss * count / max(1, len(student))
         if self.distill_weight < 1:
             if outputs.get("loss") is None:
                 raise QATError("distill_weight below 1 needs the model's own loss: add labels to the data.")
@@ -159,8 +178,7 @@ class QATTrainer(Trainer):
             if batch.get("attention_mask") is not None:
                 return batch["attention_mask"].bool()
             return torch.ones_like(batch[self.model.main_input_name], dtype=torch.bool)
-        counted = labels != IGNORED_LABEL
-        return nn.functional.pad(counted[..., 1:], (0, 1)) if self._is_causal else counted
+        return predicting(labels) if self._is_causal else labels != IGNORED_LABEL
 
 
 def _has_independent_classes(config: Any, labels: Tensor | None, logits: Tensor) -> bool:

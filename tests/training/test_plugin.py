@@ -1,10 +1,11 @@
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_qat import QATTrainer, QuantizerPlugin, load_packed
 from hf_qat.errors import QATError
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.training.rates import scales_share
 from tests import tiny
 from tests.tiny import assert_same
 
@@ -20,26 +21,47 @@ def trainer_for(model, folder, kind="plugin", plugin=None, **changes):
     )
 
 
-def test_training_starts_from_a_calibrated_model(prepare, tmp_path):
+@pytest.mark.parametrize("callbacks", [[QuantizerPlugin], []], ids=["plugin", "bare"])
+def test_training_starts_from_a_calibrated_model(callbacks, prepare, tmp_path):
     model = prepare()
     rounded = tiny.kl(tiny.build("llama"), model)
     arguments = tiny.arguments(tmp_path, max_steps=1, learning_rate=1e-9)
-    plugin = QuantizerPlugin(scale_learning_rate=0)
-    Trainer(model, arguments, train_dataset=tiny.dataset(64, 32), callbacks=[plugin]).train()
+    Trainer(model, arguments, train_dataset=tiny.dataset(64, 32), callbacks=callbacks).train()
     assert tiny.kl(tiny.build("llama"), model) < 0.8 * rounded
+
+
+def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepare, tmp_path):
+    def rows(count, seed):
+        texts = [f"{text} {text}" for text in tiny.sentences(count, seed)]
+        return torch.tensor([ids[:32] for ids in tiny.tokenizer()(texts).input_ids])
+
+    ours, twin, data = prepare(), tiny.build("llama"), [{"input_ids": r, "labels": r} for r in rows(64, 0)]
+    for model, callbacks in (ours, [QuantizerPlugin()]), (twin, []):
+        arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, save_strategy="no")
+        Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
+    moved, in_float = (tiny.kl(tiny.build("llama"), model, rows(16, 1)) for model in (ours, twin))
+    assert 0.6 * in_float < moved <= in_float
+
+
+def test_scales_learn_in_the_place_of_codes_that_cannot_move(prepare):
+    layers = list(trainable_layers(prepare()).values())
+    rates = [(layer, 5e-5) for layer in layers]
+    assert scales_share(rates, 24) < 0.05
+    for layer in layers:  # as far from the edges as can be
+        layer.matrix.copy_(layer.quantized_matrix())
+    assert scales_share(rates, 24) == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize(
     ("kind", "steps", "learning_rate", "expected"),
     [
-        ("plugin", 10, 1e-7, 5e-4),
         ("plugin", 10, 1e-2, 8e-3),
         ("plugin", 250, 1e-2, 1e-3),
         ("plugin", 1000, 1e-2, 5e-4),
-        ("distilling", 10, 1e-2, 5e-4),
+        ("distilling", 10, 1e-7, 5e-4),
     ],
 )
-def test_only_a_short_fine_tune_raises_the_scales_rate(
+def test_the_scales_rate_is_limited_by_the_length_of_the_run(
     kind, steps, learning_rate, expected, prepare, tmp_path
 ):
     class StopAtOnce(TrainerCallback):
@@ -61,9 +83,9 @@ def test_the_scales_learn_as_in_a_parameter_group_of_their_own(prepare, tmp_path
     gains = [layer.scale_log_gain for layer in trainable_layers(reference).values()]
     rest = [p for p in reference.parameters() if p.requires_grad and all(p is not gain for gain in gains)]
     optimizer = torch.optim.AdamW([{"params": rest}, {"params": gains, "lr": 0.01}], 1e-3, weight_decay=0)
-    Trainer(
-        reference, tiny.arguments(tmp_path), train_dataset=tiny.dataset(), optimizers=(optimizer, None)
-    ).train()
+    # By default, the plugin leaves such a group as it is.
+    given = {"optimizers": (optimizer, None), "callbacks": [QuantizerPlugin(0)]}
+    Trainer(reference, tiny.arguments(tmp_path), train_dataset=tiny.dataset(), **given).train()
     torch.testing.assert_close(ours.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
 
 
@@ -107,6 +129,15 @@ def test_resuming_from_the_wrong_weights_raises(prepare, tmp_path):
     trainer.state.save_to_json(tmp_path / "out/trainer_state.json")
     with pytest.raises(QATError, match="not a QAT checkpoint"):
         trainer_for(prepare("gpt2"), tmp_path).train(str(tmp_path / "out"))
+
+
+def test_two_plugins_do_not_both_act(prepare, tmp_path):
+    trainer, own = QATTrainer(prepare(), tiny.arguments(tmp_path), None, tiny.dataset()), QuantizerPlugin(0)
+    trainer.add_callback(own)
+    assert [each for each in trainer.callback_handler.callbacks if isinstance(each, QuantizerPlugin)] == [own]
+    trainer.add_callback(QuantizerPlugin)
+    with pytest.raises(QATError, match="two QuantizerPlugins"):
+        trainer.train()
 
 
 def test_a_float_model_is_refused(tmp_path):

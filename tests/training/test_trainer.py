@@ -1,11 +1,13 @@
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin
 from hf_qat.errors import QATError
 from hf_qat.layers.head import Head
 from hf_qat.training.kl import summed_kl
+from hf_qat.training.objective import Objective
+from hf_qat.training.teacher import LiveTeacher
 from tests import tiny
 
 
@@ -116,3 +118,30 @@ def test_kl_in_bf16_survives_a_large_offset_in_the_logits():
     with torch.autocast("cpu", torch.bfloat16):
         rough = summed_kl(student, head, features, head)
     assert rough.item() == pytest.approx(summed_kl(student, head, features, head).item(), rel=0.1)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_teacher_sees_packed_documents_as_the_student_does(is_named, prepare, source, tmp_path):
+    model, rows = prepare(bits=8), tiny.tokens(4)
+    trainer = QATTrainer(model, tiny.arguments(tmp_path), teacher=source() if is_named else None)
+    packed = DataCollatorWithFlattening()([{"input_ids": row} for row in rows.tolist()])
+    apart = trainer.compute_loss(model, {"input_ids": rows, "labels": rows})
+    torch.testing.assert_close(trainer.compute_loss(model, packed), apart, rtol=0.01, atol=0)
+
+
+def test_split_training_has_the_same_loss_for_a_mixture_of_experts(prepare, tmp_path):
+    model, batch = prepare("mixtral"), {"input_ids": tiny.tokens(), "labels": tiny.tokens()}
+    model.config.update({"output_router_logits": True, "router_aux_loss_coef": 1.0})
+    teacher = tiny.build("mixtral")
+    expected = QATTrainer(model, tiny.arguments(tmp_path), teacher=teacher).compute_loss(model, batch)
+    features, head = LiveTeacher(teacher, is_causal=True)({"input_ids": batch["input_ids"]})
+    summed = Objective(model, head)(**batch, teacher_features=features)
+    assert expected > 1
+    torch.testing.assert_close(summed / batch["labels"][:, 1:].numel(), expected)
+
+
+def test_model_init_distils_each_new_model_without_dropout(prepare, tmp_path):
+    options = {"args": tiny.arguments(tmp_path), "train_dataset": tiny.dataset()}
+    direct = QATTrainer(prepare("gpt2"), callbacks=[QuantizerPlugin(0)], **options)
+    made = QATTrainer(model_init=lambda: prepare("gpt2"), callbacks=[QuantizerPlugin(0)], **options)
+    assert made.train().training_loss == direct.train().training_loss == made.train().training_loss

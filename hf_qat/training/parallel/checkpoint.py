@@ -15,10 +15,10 @@ from transformers.trainer import TRAINER_STATE_NAME
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import give_usual_permissions, writing_to
-from hf_qat.formats.manifest import FORMAT_VERSION
 from hf_qat.training.parallel.placement import Placement, local
 
 LAYOUT_NAME = "layout.json"
+_VERSION = 1
 
 
 class Shards:
@@ -26,7 +26,7 @@ class Shards:
         self._placement, self._optimizer, self._scheduler = placement, optimizer, scheduler
         self._tensors: dict[str, Tensor] = {**placement.parameters, **dict(model.named_buffers())}
         kind = {"kind": type(placement).__name__, "processes": ranks.count(), "replicas": placement.replicas}
-        self._layout = {"format_version": FORMAT_VERSION, **kind}
+        self._layout = {"format_version": _VERSION, **kind}
 
     def write(self, folder: Path, state: TrainerState) -> None:
         """The Trainer's state comes last, and marks the checkpoint as whole."""

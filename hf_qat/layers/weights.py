@@ -1,0 +1,99 @@
+"""What a quantized layer shows as its weight, and the parameters that must never train."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hf_qat.errors import QATError
+
+EDIT_IN_FLOAT = "change the float model, save it, and load that with your QATConfig."
+_WRITING_OPERATORS = {
+    "__set__",
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__ipow__",
+}
+
+
+class FixedParameter(nn.Parameter):
+    """A grid or a frozen base. It stays frozen when a script unfreezes every parameter."""
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        pass
+
+    def requires_grad_(self, mode: bool = True) -> "FixedParameter":
+        return self
+
+
+def fix(parameter: Tensor | None) -> None:
+    if type(parameter) is nn.Parameter:  # a sharded one has a class of its own
+        parameter.requires_grad_(False).__class__ = FixedParameter
+
+
+class ComputedWeight(Tensor):
+    """A weight worked out from codes, or a view of one. Writing to it would change nothing, so it raises."""
+
+    plain: Tensor
+    sources: Sequence[Tensor]
+    """The parameters that it is learned through. Freezing the weight freezes those."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        is_writing = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
+        if isinstance(kwargs.get("out"), cls) or (is_writing and isinstance(first, cls)):
+            raise weight_edit_error()
+        args, kwargs = tree_map_only(cls, lambda each: each.plain, (args, kwargs))
+        result = func(*args, **kwargs)
+        if isinstance(first, cls) and isinstance(result, Tensor | tuple):
+            return tree_map_only(Tensor, first._guarded_if_view, result)
+        return result
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(each.requires_grad for each in (self.plain, *self.sources))
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, mode: bool = True) -> "ComputedWeight":
+        for each in self.sources or [self.plain]:
+            each.requires_grad_(mode)
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        """That of the latent weight, if it trains."""
+        return (self.sources[0] if self.sources else self.plain).grad
+
+    def _guarded_if_view(self, tensor: Tensor) -> Tensor:
+        is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
+        is_view = is_dense and tensor.untyped_storage().data_ptr() == self.plain.untyped_storage().data_ptr()
+        return computed(tensor) if is_view else tensor
+
+
+def computed(weight: Tensor, sources: Sequence[Tensor] = ()) -> Tensor:
+    if torch.compiler.is_compiling() or type(weight) is not Tensor or weight.is_meta:
+        return weight
+    guarded = weight.as_subclass(ComputedWeight)
+    guarded.plain, guarded.sources = weight, sources
+    return guarded
+
+
+def weight_edit_error() -> QATError:
+    return QATError(f"The weight of a quantized layer cannot be resized, replaced or edited: {EDIT_IN_FLOAT}")

@@ -1,0 +1,157 @@
+"""Makes calibration batches from whatever a trainer's loader gives: model inputs, prompts, or neither."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, Trainer
+
+from hf_qat import ranks
+from hf_qat.calibration.batches import holds_inputs, measured
+from hf_qat.calibration.calibrate import undisturbing
+from hf_qat.errors import QATError
+from hf_qat.layers.inputs import float_inputs
+from hf_qat.layers.sharding import is_sharded
+from hf_qat.layers.states import unquantized
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.log import progress
+from hf_qat.training.read_ahead import read_ahead
+
+_LONGEST_COMPLETION = 256
+_COMPLETIONS_OF_A_PROMPT = 8
+_ROWS_AT_ONCE = 16
+
+
+def calibration_batches(model: PreTrainedModel, trainer: Trainer, loader: Any, tokens: int) -> list[Any]:
+    """This rank's share. Trainer still gets every batch of the loader."""
+    reader = _Reader(model, trainer, tokens / ranks.count())
+    read_ahead(trainer, loader, reader.take)
+    return reader.inputs or reader.written()
+
+
+class _Reader:
+    def __init__(self, model: PreTrainedModel, trainer: Trainer, tokens: float) -> None:
+        self._model, self._trainer, self._wanted, self._read = model, trainer, tokens, 0
+        self.inputs: list[Mapping[str, Any]] = []
+        self._prompts: dict[tuple[int, ...], None] = {}
+        longest = getattr(trainer.args, "max_completion_length", None) or _LONGEST_COMPLETION
+        self._completion = min(longest, _LONGEST_COMPLETION)
+
+    def take(self, batch: Any) -> bool:
+        """Returns whether there is enough."""
+        parts = list(_model_inputs(self._model, batch))
+        self.inputs += parts
+        self._read += sum(measured(dict(part), part[self._model.main_input_name]).tokens for part in parts)
+        if not parts:
+            new = dict.fromkeys(
+                ids for ids in map(self._tokenized, _prompts(batch)) if ids not in self._prompts
+            )
+            self._prompts |= new
+            self._read += max(1, len(new)) * self._completion + sum(map(len, new))
+        return self._read >= self._wanted
+
+    def written(self) -> list[dict[str, Tensor]]:
+        """The float model completes the prompts, as in training, or else writes from random tokens."""
+        model, prompts = self._model, [ids for ids in self._prompts if ids]
+        can_write = model.can_generate() and not (model.config.is_encoder_decoder or is_sharded(model))
+        if not can_write and prompts:
+            return [_padded(list(map(torch.tensor, rows)), "right") for rows in _grouped(prompts)]
+        if not can_write:
+            raise QATError(
+                f"The training batches hold no {model.main_input_name} to calibrate on: call "
+                "hf_qat.calibrate(model, batches) with the model's own inputs before train()."
+            )
+        if prompts:
+            prompts *= _COMPLETIONS_OF_A_PROMPT
+        else:
+            generator = torch.Generator().manual_seed(ranks.index())
+            size = (1 + int(min(self._wanted, self._read)) // 16, 1)
+            prompts = torch.randint(
+                model.config.get_text_config().vocab_size, size, generator=generator
+            ).tolist()
+        layers, batches, tokens = trainable_layers(model).values(), [], 0
+        with undisturbing(model), unquantized(layers), float_inputs(layers):
+            for rows in progress(list(_grouped(prompts)), "Writing calibration text", "batch"):
+                batches.append(self._completed(rows))
+                if (tokens := tokens + int(batches[-1]["attention_mask"].sum())) >= self._wanted:
+                    break
+        return batches
+
+    def _completed(self, prompts: list[tuple[int, ...]]) -> dict[str, Tensor]:
+        model, rows = self._model, list(map(torch.tensor, prompts))
+        width = max(map(len, rows))
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if (length := min(self._completion, context - width if context else self._completion)) > 0:
+            inputs = {name: each.to(model.device) for name, each in _padded(rows, "left").items()}
+            plainly = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1}
+            written = (
+                model.generate(
+                    **inputs,
+                    **plainly,
+                    max_new_tokens=length,
+                    pad_token_id=0,
+                    use_cache=True,
+                    return_dict_in_generate=True,
+                )
+                .sequences[:, width:]
+                .cpu()
+            )
+            stops = model.generation_config.eos_token_id
+            is_stop = torch.isin(written, torch.tensor([] if stops is None else stops)).long()
+            is_kept = is_stop.cumsum(-1) - is_stop == 0
+            rows = [
+                torch.cat([row, new[kept]]) for row, new, kept in zip(rows, written, is_kept, strict=True)
+            ]
+        return _padded(rows, "right")
+
+    def _tokenized(self, prompt: Any) -> tuple[int, ...]:
+        processor = self._trainer.processing_class
+        if processor is None:
+            return ()
+        tokenizer = getattr(processor, "tokenizer", processor)
+        if isinstance(prompt, str):
+            return tuple(tokenizer(prompt)["input_ids"])
+        text = processor.apply_chat_template(
+            prompt,
+            chat_template=getattr(self._trainer, "chat_template", None),
+            add_generation_prompt=True,
+            tokenize=False,
+            **getattr(self._trainer.args, "chat_template_kwargs", None) or {},
+        )
+        return tuple(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def _model_inputs(model: PreTrainedModel, batch: Any) -> Iterator[Mapping[str, Any]]:
+    """A batch of pairs has several, under names such as `chosen_input_ids`."""
+    if holds_inputs(model, batch):
+        yield batch
+    elif isinstance(batch, Mapping):
+        main = model.main_input_name
+        for prefix in [key.removesuffix(main) for key in batch if key.endswith(f"_{main}")]:
+            part = {key.removeprefix(prefix): value for key, value in batch.items() if key.startswith(prefix)}
+            if holds_inputs(model, part):
+                yield part
+
+
+def _prompts(batch: Any) -> list[Any]:
+    """Trainers that generate, such as GRPO's, get their rows as they are or as columns."""
+    if isinstance(batch, Mapping):
+        prompts = batch.get("prompt", ())
+    else:
+        prompts = (
+            [row.get("prompt") for row in batch if isinstance(row, Mapping)]
+            if isinstance(batch, list)
+            else ()
+        )
+    return [prompt for prompt in prompts if isinstance(prompt, str | list)]
+
+
+def _grouped(rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+
+
+def _padded(rows: list[Tensor], side: str) -> dict[str, Tensor]:
+    columns = {"input_ids": rows, "attention_mask": list(map(torch.ones_like, rows))}
+    return {name: pad_sequence(each, batch_first=True, padding_side=side) for name, each in columns.items()}

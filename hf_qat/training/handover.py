@@ -1,0 +1,53 @@
+"""Notices a `Trainer` as it takes a model of ours, so that leaving out the plugin does not skip calibration.
+
+A Trainer asks the model's quantizer whether it can train, and moves the layers to its device. Both say so.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from hf_qat.layers import arrival
+from hf_qat.layers.base import find_layers
+from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.training.plugin import QuantizerPlugin
+from hf_qat.training.read_ahead import stop_handing_back
+from hf_qat.training.running import running_trainer
+from hf_qat.training.start import prepare_start
+
+_noticed: WeakSet[Trainer] = WeakSet()
+
+
+class _CalibrationCallback(TrainerCallback):
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: Any, **context: Any
+    ) -> None:
+        prepare_start(context["model"], args, state, context["train_dataloader"])
+
+
+def watch_for_trainers() -> None:
+    arrival.listeners.append(_notice)
+
+
+def _notice() -> None:
+    trainer = running_trainer()
+    if trainer is None or trainer in _noticed:
+        return
+    model = getattr(trainer, "model", None)
+    if getattr(trainer, "model_init", None) or (model is not None and find_layers(model, TrainableLayer)):
+        _noticed.add(trainer)
+        # It has no callbacks yet, and the plugin may be added at any time before training.
+        trainer.train = partial(_train, trainer, trainer.train)
+
+
+def _train(trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(each, QuantizerPlugin) for each in trainer.callback_handler.callbacks):
+        trainer.add_callback(_CalibrationCallback)
+    try:
+        return train(*args, **kwargs)
+    finally:
+        trainer.remove_callback(_CalibrationCallback)
+        stop_handing_back(trainer)
