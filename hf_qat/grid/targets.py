@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from hf_qat.grid.scheme import BIT_WIDTHS
+
 TARGETS = ("vllm", "gguf", "gptq")
 GGUF_BLOCK = 32
 
@@ -10,6 +12,13 @@ def group_sizes(targets: Collection[str], bits: int) -> tuple[int, ...] | None:
     """The candidates for group_size="auto", best first. None leaves the usual ones."""
     # GGUF stores a scale for every block at any number of bits, so a wider group would save nothing.
     return (GGUF_BLOCK,) if "gguf" in targets else None
+
+
+def bit_widths(targets: Collection[str], symmetric: bool) -> tuple[int, ...]:
+    """Those that all the targets have kernels for."""
+    if "vllm" not in targets:
+        return BIT_WIDTHS
+    return (4, 8) if symmetric else (4,)
 
 
 def rounds_head_badly(model_type: str) -> bool:
