@@ -40,7 +40,7 @@ def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepa
         arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, save_strategy="no")
         Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
     moved, in_float = (tiny.kl(tiny.build("llama"), model, rows(16, 1)) for model in (ours, twin))
-    assert 0.6 * in_float < moved <= in_float
+    assert moved == pytest.approx(in_float, rel=0.1)
 
 
 def test_scales_learn_in_the_place_of_codes_that_cannot_move(prepare):
