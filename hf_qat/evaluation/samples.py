@@ -26,7 +26,9 @@ def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
     prompts = _prompts(tokenizer, room=context - new_tokens)
     if not prompts:
         return []
-    padding = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+    # A tokenizer's class may add a pad token that the model has no row for.
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    padding = next(each for each in candidates if each is not None and each < config.vocab_size)
     length = max(map(len, prompts.values()))
     rows = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts.values()])
     mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts.values()])

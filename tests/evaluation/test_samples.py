@@ -34,3 +34,10 @@ def test_what_a_model_is_set_to_return_changes_nothing():
     )
     plain = tiny.build("mixtral")
     assert generate_samples(model, tiny.tokenizer()) == generate_samples(plain, tiny.tokenizer())
+
+
+def test_a_pad_token_beyond_the_embedding_is_not_used():
+    model, tokenizer = tiny.build("llama"), tiny.tokenizer()
+    expected = generate_samples(model, tokenizer)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    assert generate_samples(model, tokenizer) == expected
