@@ -17,7 +17,7 @@ from hf_qat.calibration.statistics import cholesky
 from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.adapters import InsideLora, peft_wrappers
-from hf_qat.layers.float_adapters import note_scaling
+from hf_qat.layers.channel_scales import note_scaling
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
 

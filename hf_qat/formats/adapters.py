@@ -11,21 +11,26 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    SAFE_WEIGHTS_NAME,
+    cached_file,
+    find_adapter_config_file,
+)
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import give_usual_permissions, writing_to
 from hf_qat.formats.writer import is_checkpoint
 from hf_qat.layers.adapters import MERGE_FIRST, inner_model
+from hf_qat.layers.channel_scales import knows_scaling
 from hf_qat.layers.float_adapters import (
     ADAPTED,
-    fit_in,
-    forget_scaling,
     is_adapted,
-    knows_scaling,
     note_adapted,
     replaces_scaled_parts,
+    widen_first_grids,
 )
 from hf_qat.layers.trainable import trainable_layers
 
@@ -75,10 +80,13 @@ def load_adapter(
     """From one of our checkpoints, the calibrated base comes with it. Any other is the float model's."""
     model, hub_options = inner_model(wrapper), {key: options[key] for key in options.keys() & _HUB_OPTIONS}
     load = partial(type(wrapper).load_adapter, wrapper, model_id, adapter_name, *args, **options)
-    config = type(next(iter(wrapper.peft_config.values()))).from_pretrained(model_id, **hub_options)
+    config = wrapper.peft_config.get(adapter_name)  # one that the caller gave need not be in the folder
+    if config is None or find_adapter_config_file(os.fspath(model_id), **hub_options):
+        config = type(next(iter(wrapper.peft_config.values()))).from_pretrained(model_id, **hub_options)
     if not config.base_model_name_or_path and (base := _base_file(os.fspath(model_id), hub_options)):
+        result = load()
         _restore_base(wrapper, base, adapter_name)
-        return load()
+        return result
     if not knows_scaling(model):
         raise QATError(
             f"{model_id} does not fit a model whose channels an earlier calibration has scaled: load it onto "
@@ -90,7 +98,7 @@ def load_adapter(
             f"{model_id} replaces biases or norms that calibration has scaled: load it before that."
         )
     result = load()
-    fit_in(model, adapter_name)
+    widen_first_grids(model)
     note_adapted(model)
     if result.unexpected_keys:
         raise QATError(f"The model has no place for {result.unexpected_keys[0]} of {model_id}: {MERGE_FIRST}")
@@ -124,13 +132,14 @@ def _restore_base(wrapper: Any, file: str, adapter_name: str) -> None:
         stored = [key for key in tensors.keys() if _unwrapped(key) in keys]  # noqa: SIM118
         state = {keys[_unwrapped(key)]: tensors.get_tensor(key) for key in stored}
         was_adapted = ADAPTED in tensors.metadata()
-    if not all(torch.equal(t, live[key].cpu()) for key, t in state.items() if key.endswith(".base_scale")):
-        if others := wrapper.peft_config.keys() - {adapter_name}:
-            raise QATError(
-                f"{Path(file).parent} brings another calibration than the adapter {min(others)!r} rests on: "
-                "open it on a model of its own, with PeftModel.from_pretrained."
-            )
-        forget_scaling(model)
+    grids = [key for key in state if key.endswith(".base_scale")]
+    others = wrapper.peft_config.keys() - {adapter_name}
+    if others and not all(torch.equal(state[key], live[key].cpu()) for key in grids):
+        wrapper.delete_adapter(adapter_name)
+        raise QATError(
+            f"{Path(file).parent} brings another calibration than the adapter {min(others)!r} rests on: "
+            "open it on a model of its own, with PeftModel.from_pretrained."
+        )
     wrapper.load_state_dict(state, strict=False)
     if was_adapted:
         note_adapted(model)

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.grid.latent import LARGEST_RANK
 from hf_qat.grid.quantize import quantize
 from hf_qat.layers.base import PROJECTIONS, QuantizedLayer, as_stock
+from hf_qat.layers.channel_scales import channel_scales, restore_scaling
 from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer
 
 MERGE_FIRST = "merge the adapter into the float model with merge_and_unload, save that, and quantize it."
@@ -42,20 +44,27 @@ class InsideLora(nn.Module):
         super().update_layer(adapter_name, r, *args, config=config, **kwargs)  # type: ignore[misc]
         vars(self.base_layer)["adapter"] = self
 
-    def factors(self: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        names = self.merged_adapters or self.active_adapters
-        return _factors(self, [] if self.disable_adapters else names)
+    def updates(self: Any) -> list[Tensor]:
+        """Of the adapters in force, in the float model's channels and laid out as its weight."""
+        return [self.get_delta_weight(name) for name in self.in_force()]
+
+    def in_force(self: Any) -> list[str]:
+        names = [] if self.disable_adapters else self.merged_adapters or self.active_adapters
+        return [name for name in names if name in self.lora_A]
+
+    def factors(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        return _factors(self, self.in_force())
 
     def forward(self: Any, x: Tensor, adapter_names: list[str] | None = None) -> Tensor:
         if adapter_names is not None:
             raise QATError("A batch cannot mix adapters inside the quantizer: choose one with set_adapter.")
         outputs = self.base_layer(x)
-        for name in [] if self.disable_adapters or self.merged_adapters else self.active_adapters:
-            dropout = self.lora_dropout[name] if name in self.lora_A else None
+        for name in [] if self.merged_adapters else self.in_force():
+            dropout = self.lora_dropout[name]
             if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
                 # The weight has applied the update to all of x. This is what dropout changes about that.
-                inputs = x.to(self.lora_A[name].weight.dtype)
-                change = self.lora_B[name](self.lora_A[name](dropout(inputs) - inputs)) * self.scaling[name]
+                lora_b, lora_a = _scaled_factors(self, [name])
+                change = linear(linear((dropout(x) - x).to(lora_a.dtype), lora_a), lora_b)
                 outputs = outputs + change.to(outputs.dtype)
         return outputs
 
@@ -78,10 +87,25 @@ class InsideLora(nn.Module):
         if self.merged_adapters:
             self._disable_adapters = False
             set_latent(layer, layer.float_weight())
+            vars(layer)["has_merged"] = True
         del vars(layer)["adapter"]
         if self.merged_adapters and layer.has_frozen_base and layer.calibrated:
             layer.narrow_base()
         return layer
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickle cannot look up a class that was made at run time."""
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+    def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "channel_scales"] = torch.cat(channel_scales(self.base_layer)[:2])
+
+    def _load_from_state_dict(self: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        stored = state_dict.pop(prefix + "channel_scales", None)
+        if prefix + "base_layer.base_scale" in state_dict:  # not for an adapter alone
+            restore_scaling(self.base_layer, stored)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def adopt(wrapper: nn.Module, layer: QuantizedLayer) -> None:
@@ -108,7 +132,7 @@ def inner_model(model: nn.Module) -> PreTrainedModel:
 
 def peft_wrappers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """PEFT's outermost modules inside a transformers model, under the names of those that they stand for."""
-    wrappers = {}
+    wrappers: dict[str, nn.Module] = {}
     for name, child in model.named_children():
         wrappers |= (
             {prefix + name: child} if is_from_peft(child) else peft_wrappers(child, f"{prefix}{name}.")
@@ -176,12 +200,23 @@ def _factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor] | tuple[No
     # With low_cpu_mem_usage, PEFT reads the layer's weight before the adapter has values.
     if not (names := [n for n in names if n in wrapper.lora_A and not wrapper.lora_A[n].weight.is_meta]):
         return None, None
+    return _scaled_factors(wrapper, names)
+
+
+def _scaled_factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor]:
+    """An adapter's parameters stay in the float model's channels, whatever calibration does to its layer."""
     lora_a = torch.cat([wrapper.lora_A[name].weight.float() for name in names])
     if len(lora_a) > LARGEST_RANK:
         raise QATError(f"The active adapters' ranks add up to more than {LARGEST_RANK}: activate fewer.")
-    return torch.cat([wrapper.lora_B[n].weight.float() * wrapper.scaling[n] for n in names], 1), lora_a
+    lora_b = torch.cat([wrapper.lora_B[name].weight.float() * wrapper.scaling[name] for name in names], 1)
+    rows, columns, _ = channel_scales(wrapper.base_layer)
+    return lora_b * rows.unsqueeze(-1), lora_a * columns
 
 
 @cache
 def _inside(stock: type) -> type:
     return type("QuantizedLora", (InsideLora, stock), {})
+
+
+def _blank(stock: type) -> object:
+    return object.__new__(_inside(stock))

@@ -1,9 +1,9 @@
-"""Keeps what an adapter learnt on the float model, whose channels calibration scales."""
+"""Keeps what an adapter learnt on the float model, in calibration and in the default teacher."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,40 +14,12 @@ from hf_qat.grid.scales import min_max_grid
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.adapters import InsideLora, merged_module, peft_wrappers, set_latent, without_adapters
 from hf_qat.layers.base import find_blocks, oriented
+from hf_qat.layers.channel_scales import knows_scaling, note_scaling
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
 ADAPTED = "adapted"
 """In a manifest's settings: the model holds an adapter that its float ancestor lacks."""
-
-
-class ChannelScales(NamedTuple):
-    """A layer's weight is the float model's times `rows[:, None] * columns`. Both stay on the CPU."""
-
-    rows: Tensor
-    columns: Tensor
-
-
-def note_scaling(layer: TrainableLayer, rows: Tensor | None = None, columns: Tensor | None = None) -> None:
-    """Calibration has multiplied the layer's rows or columns by these."""
-    known = _scales(layer)
-    vars(layer)["channel_scales"] = ChannelScales(
-        known.rows if rows is None else known.rows * rows.cpu(),
-        known.columns if columns is None else known.columns * columns.cpu(),
-    )
-
-
-def forget_scaling(model: nn.Module) -> None:
-    """For a model that is given the weights of another calibration."""
-    for layer in trainable_layers(model).values():
-        vars(layer).pop("channel_scales", None)
-
-
-def knows_scaling(model: PreTrainedModel) -> bool:
-    """Whether the way from the float model's channels to this one's is known. No file records it."""
-    layers = trainable_layers(model).values()
-    is_recorded = all("channel_scales" in vars(layer) for layer in layers if layer.calibrated)
-    return model.hf_quantizer.starts_from_float and is_recorded
 
 
 def note_adapted(model: PreTrainedModel) -> None:
@@ -63,24 +35,19 @@ def is_adapted(model: PreTrainedModel) -> bool:
 def adapters_in_weights(model: PreTrainedModel, layers: list[TrainableLayer]) -> Iterator[None]:
     """Inside, calibration sees plain layers whose weights include the adapters in force.
 
-    Afterwards every adapter is scaled as its layer was, and base and update add up to the calibrated weight.
+    Afterwards base and update add up to the calibrated weight.
     """
     for layer in layers:
         note_scaling(layer)
-    before = {layer: _scales(layer) for layer in layers if layer.adapter is not None}
-    adapted = [layer for layer in before if _has_effect(layer.lora_b, layer.lora_a)]
+    adapted = _adapted(layers)
     if adapted:
         note_adapted(model)
-    _add_updates(adapted)
+    for layer in adapted:
+        set_latent(layer, layer.float_weight())
     try:
         with without_adapters(layers):
             yield
     finally:
-        for layer, earlier in before.items():
-            now = _scales(layer)
-            _rescale(
-                layer.adapter, None, ChannelScales(now.rows / earlier.rows, now.columns / earlier.columns)
-            )
         for layer in adapted:
             with without_adapters([layer]):
                 calibrated = layer.float_weight()
@@ -88,13 +55,10 @@ def adapters_in_weights(model: PreTrainedModel, layers: list[TrainableLayer]) ->
 
 
 @torch.no_grad()
-def fit_in(model: nn.Module, name: str) -> None:
-    """Scales an adapter that has just been loaded as calibration has, or widens the first grid for it."""
+def widen_first_grids(model: nn.Module) -> None:
+    """Round-to-nearest spans the base's weights, and would clip what a loaded adapter adds to them."""
     for layer in trainable_layers(model).values():
-        if layer.adapter is None:
-            continue
-        _rescale(layer.adapter, name, _scales(layer))
-        if not (layer.calibrated or layer.scale_log_gain.any()):
+        if layer.adapter is not None and not (layer.calibrated or layer.scale_log_gain.any()):
             layer.set_grid(*min_max_grid(_widest(layer), layer.scheme))
 
 
@@ -118,8 +82,8 @@ def replaces_scaled_parts(model: nn.Module, config: Any) -> bool:
 
 def absorb_adapters(model: nn.Module) -> None:
     """Puts the adapters in force into the latent weights of a copy that is about to become the teacher."""
-    layers = trainable_layers(model).values()
-    _add_updates(layer for layer in layers if layer.adapter and _has_effect(layer.lora_b, layer.lora_a))
+    for layer in _adapted(trainable_layers(model).values()):
+        set_latent(layer, layer.float_weight())
 
 
 @torch.no_grad()
@@ -128,42 +92,24 @@ def adapt_like(student: PreTrainedModel, ancestor: PreTrainedModel) -> None:
     if not is_adapted(student):
         return
     wrappers, configs = peft_wrappers(student), getattr(student, "peft_config", {}).values()
-    if not (wrappers and knows_scaling(student)) or any(replaces_scaled_parts(student, c) for c in configs):
+    has_lost_one = not wrappers or any("has_merged" in vars(module) for module in student.modules())
+    if has_lost_one or not knows_scaling(student) or any(replaces_scaled_parts(student, c) for c in configs):
         raise QATError(
             "The model holds an adapter that its float ancestor lacks, so distilling would undo it: "
             "merge the adapter into the float model, and pass that as teacher=."
         )
     split_experts(ancestor)
     for name, wrapper in wrappers.items():
-        if not isinstance(wrapper, InsideLora):
-            ancestor.set_submodule(name, merged_module(wrapper).to(ancestor.device, ancestor.dtype))
-            continue
-        lora_b, lora_a = wrapper.factors()
-        if lora_a is not None and lora_b is not None:
-            rows, columns = _scales(wrapper.base_layer)
+        if isinstance(wrapper, InsideLora):
             module = ancestor.get_submodule(name)
-            module.weight = nn.Parameter(module.weight.clone())  # it may be a view of the model's file
-            update = (lora_b.cpu() / rows.unsqueeze(-1)) @ (lora_a.cpu() / columns)
-            oriented(module, module.weight).add_(update.to(module.weight))
+            update = sum(each.to(module.weight) for each in wrapper.updates())
+            module.weight = nn.Parameter(module.weight + update)
+        else:
+            ancestor.set_submodule(name, merged_module(wrapper).to(ancestor.device, ancestor.dtype))
 
 
-def _scales(layer: Any) -> ChannelScales:
-    return vars(layer).get("channel_scales") or ChannelScales(*(torch.ones(n) for n in layer.matrix.shape))
-
-
-def _add_updates(layers: Iterable[TrainableLayer]) -> None:
-    for layer in layers:
-        set_latent(layer, layer.float_weight())
-
-
-@torch.no_grad()
-def _rescale(wrapper: Any, only: str | None, scales: ChannelScales) -> None:
-    """A fresh adapter keeps its start, whose size sets how fast it learns."""
-    for name in wrapper.lora_A:
-        lora_b, lora_a = wrapper.lora_B[name].weight, wrapper.lora_A[name].weight
-        if only in (None, name) and _has_effect(lora_b, lora_a):
-            lora_b.mul_(scales.rows.to(lora_b).unsqueeze(-1))
-            lora_a.mul_(scales.columns.to(lora_a))
+def _adapted(layers: Iterable[TrainableLayer]) -> list[TrainableLayer]:
+    return [layer for layer in layers if layer.adapter is not None and _has_effect(*layer.adapter.factors())]
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ def test_mps_has_every_other_kernel_that_calibration_uses(prepare):
             used.add(function.overloadpacket.__name__.rstrip("_"))
             return result
 
-    model = prepare("qwen3_moe", bits=3, embedding_bits=4, train_mode="scales")
+    model = prepare("qwen3_moe", bits=3, embedding_bits=4, train_mode="lora")
     with Watching():
         calibrate(model, tiny.batches(1))
     lacking = {name for name in used if "CUDA" in backends[name] and "MPS" not in backends[name]}

@@ -1,10 +1,12 @@
 """A user's LoraConfig, against PEFT on the float model and against the saved files."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
 
-from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
 from tests import tiny
 
@@ -83,6 +85,19 @@ def test_checkpoints_bring_their_base(prepare, tmp_path):
     (tmp_path / "checkpoint-1" / "model.safetensors").unlink()
     with pytest.raises(QATError, match="base of its adapter"):
         trainer(adapted(prepare()), tmp_path / "again").train(str(tmp_path / "checkpoint-1"))
+
+
+def test_a_checkpoint_of_the_first_version_has_adapters_that_need_no_scaling(prepare):
+    model = prepare(bits=3)
+    calibrate(model, tiny.batches(2), reconstruction_passes=0)
+    older = copy.deepcopy(model)
+    for module in older.modules():
+        vars(module).pop("channel_scales", None)
+    older, model = tiny.disturb(adapted(older)), adapted(model)
+    model.load_state_dict(
+        {key: each for key, each in older.state_dict().items() if "channel_scales" not in key}
+    )
+    tiny.assert_same(codes(model), codes(older))
 
 
 def test_a_head_that_peft_trains_in_full_is_saved(source, tmp_path):
