@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+from hf_qat.errors import printable
+
 Item = TypeVar("Item")
 
 
@@ -21,7 +23,13 @@ class _FallbackHandler(logging.Handler):
             tqdm.write(f"[hf_qat] {label}{record.getMessage()}", file=sys.stderr)
 
 
+def _as_text(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 logger = logging.getLogger("hf_qat")
+logger.addFilter(_as_text)
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -38,6 +46,13 @@ def silenced(*names: str) -> Iterator[None]:
     finally:
         for each, disabled in before.items():
             each.disabled = disabled
+
+
+def say(*lines: str) -> None:
+    """Prints a command's results. They may quote names and text from anyone's files."""
+    encoding = sys.stdout.encoding or "utf-8"  # on Windows, a pipe's lacks most characters
+    for line in lines:
+        print(printable(line, keep="\n\t").encode(encoding, "backslashreplace").decode(encoding))
 
 
 def progress(items: Iterable[Item], label: str, unit: str, show: bool = True) -> Iterable[Item]:

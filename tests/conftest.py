@@ -9,11 +9,15 @@ os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMET
 for _name in ("HF_QAT_CACHE", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN"):
     os.environ.pop(_name, None)
 
+import huggingface_hub.hf_api  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
+import transformers  # noqa: E402
+from huggingface_hub import constants  # noqa: E402
 
 from hf_qat import QATConfig  # noqa: E402
 from tests import tiny  # noqa: E402
+from tests.hub import TOKEN, stand_in_hub  # noqa: E402
 
 gc.freeze()  # each collection would otherwise go through all that the libraries hold
 torch.set_num_threads(1)  # tiny tensors gain nothing from more, and a busy machine makes threads crawl
@@ -44,6 +48,34 @@ def prepare(source):
         )
 
     return load
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """A Hub on loopback, which this process and its children use in the place of the real one."""
+    with stand_in_hub() as server:
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub")),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        for api in transformers.utils.hub.hf_api(), huggingface_hub.hf_api.api:
+            monkeypatch.setattr(api, "endpoint", server.url)
+        variables = {
+            "HF_ENDPOINT": server.url,
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+        }
+        for name in "HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_UPDATE_CHECK", "DISABLE_SAFETENSORS_CONVERSION":
+            variables[name] = "1"
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -9,18 +9,17 @@ from dataclasses import asdict
 import torch
 from transformers import PreTrainedModel
 
-from hf_qat.commands import Parser
+from hf_qat.commands import Parser, open_sources
 from hf_qat.data.documents import read_file
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.rows import scoring_text, scoring_windows
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOWS, Reference
-from hf_qat.evaluation.windows import strided_windows
-from hf_qat.formats.folder import weight_bytes
+from hf_qat.evaluation.windows import require_room, strided_windows
 from hf_qat.kernels.device import default_device
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.loading.load import load_float, load_packed
-from hf_qat.recipe.source import Source, open_source
+from hf_qat.recipe.source import LanguageModel
 from hf_qat.reporting.table import Result, results_table
 
 
@@ -48,6 +47,7 @@ def main(argv: Sequence[str]) -> None:
 def scoring_parser(command: str, required: bool) -> Parser:
     parser = Parser(prog=f"hf-qat {command}")
     parser.add_argument("model", help="a folder or Hub id")
+    parser.add_source_flags()
     parser.add_argument("--reference", required=required, help="the float model")
     parser.add_argument("--text", required=required, help="a file to score on")
     parser.add_argument("--text_column", help="the column that holds the text")
@@ -68,10 +68,14 @@ class Scoring:
             )
         if stride is not None and arguments.windows is not None:
             raise QATError("--stride scores the whole text, and --windows a sample of it: keep one.")
-        self._source, self._original = open_source(arguments.model), open_source(arguments.reference)
-        self._source.require_same_vocabulary(self._original)
-        lengths = (each.row_length(arguments.max_length) for each in (self._source, self._original))
+        self._model, self._original = map(
+            LanguageModel.open, filter(None, open_sources(arguments, arguments.reference))
+        )
+        self._model.require_same_vocabulary(self._original)
+        lengths = (each.row_length(arguments.max_length) for each in (self._model, self._original))
         length, tokenizer = min(lengths), self._original.tokenizer
+        if stride is None:
+            require_room(windows, length, self._original.skeleton)
         documents = read_file(
             arguments.text, Reading(text_column=arguments.text_column, encoding=arguments.encoding)
         )
@@ -80,24 +84,25 @@ class Scoring:
             self.rows = scoring_windows(documents, tokenizer, length, windows)
         else:
             self.rows, self.mask = strided_windows(scoring_text(documents, tokenizer), length, stride)
+        self._original.require_rows_for(self.rows)
 
     def load_reference(self) -> PreTrainedModel:
-        return load_float(self._original.name).to(default_device())
+        return load_float(self._original.source).to(default_device())
 
     def load_model(self) -> PreTrainedModel:
-        if self._source.manifest is None:
-            return load_float(self._source.name).to(default_device())
-        return load_packed(self._source.name, dtype=torch.float32, device_map=default_device())
+        if self._model.source.manifest is None:
+            return load_float(self._model.source).to(default_device())
+        return load_packed(self._model.source, dtype=torch.float32, device_map=default_device())
 
     def results(self, reference: Reference, model: PreTrainedModel) -> tuple[Result, Result]:
         return (
             Result("reference", _size(self._original), reference.own_scores()),
-            Result("model", _size(self._source), reference.score(model)),
+            Result("model", _size(self._model), reference.score(model)),
         )
 
 
-def _size(source: Source) -> int:
-    """A float model may be in `.bin` files, or hold a tied weight twice."""
-    if source.manifest is None:
-        return expected_bytes(source.skeleton, None, source.dtype)
-    return weight_bytes(source.name)
+def _size(model: LanguageModel) -> int:
+    """A float model's files may hold a tied weight twice."""
+    if model.source.manifest is None:
+        return expected_bytes(model.skeleton, None, model.dtype)
+    return model.source.weight_bytes()

@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Iterator, Sequence
 
 from hf_qat.calibration.harm import measure_harm
+from hf_qat.commands import open_sources
 from hf_qat.commands.eval import Scoring, scoring_parser
-from hf_qat.errors import QATError
+from hf_qat.errors import QATError, printable
 from hf_qat.evaluation.scoring import Reference
-from hf_qat.formats.folder import read_manifest, require_manifest
 from hf_qat.formats.manifest import Manifest
 from hf_qat.layers.base import oriented
+from hf_qat.log import say
 from hf_qat.reporting.inspection import describe_model
 from hf_qat.reporting.ranking import describe_harm
 from hf_qat.reporting.table import results_table
@@ -23,15 +24,14 @@ def main(argv: Sequence[str]) -> None:
         raise QATError("--reference and --text go together: give both or neither.")
     if arguments.top < 1:
         raise QATError(f"--top {arguments.top} cannot work: use at least 1.")
-    manifest = read_manifest(arguments.model) if arguments.reference else require_manifest(arguments.model)
+    source, _ = open_sources(arguments, arguments.reference)
+    is_float = arguments.reference and source.manifest is None
     lines = (
-        list(describe_model(arguments.model, manifest))
-        if manifest
-        else ["Format: float, with no layer to rank"]
+        ["Format: float, with no layer to rank"] if is_float else list(map(printable, describe_model(source)))
     )
     if arguments.reference:
-        lines += _against_reference(arguments, manifest)
-    print("\n".join(lines))
+        lines += _against_reference(arguments, source.manifest)
+    say(*lines)
 
 
 def _against_reference(arguments: argparse.Namespace, manifest: Manifest | None) -> Iterator[str]:

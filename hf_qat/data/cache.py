@@ -16,8 +16,9 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedModel
 
 from hf_qat.data.examples import IGNORED_LABEL
-from hf_qat.data.scratch import cache_root, writing
+from hf_qat.data.scratch import writing
 from hf_qat.errors import QATError, first_line
+from hf_qat.formats.cache_folder import cache_root, keep_private
 from hf_qat.log import logger, progress
 
 __all__ = ["TEACHER_FEATURES", "BatchMaker", "Rows", "cache_root", "cached_rows", "weights_digest"]
@@ -82,6 +83,7 @@ def cached_rows(
     """Makes this process's share of the missing batches. `wait` returns when all processes have called it."""
     rank, world = share
     folder = cache_root() / f"teacher-{_digest((_CACHE_VERSION, key, rows, world))}"
+    keep_private(folder)  # the first release left its entries open
     # Free memory sets the size of a batch, and that its rounding, so the first run decides for later ones.
     plan = folder / "batches.txt"
     if rank == 0 and not plan.is_file():

@@ -22,6 +22,7 @@ from hf_qat.data.readers.reading import Reading
 from hf_qat.data.shuffling import random_order, spool
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError
+from hf_qat.formats.cache_folder import cache_root, private_folder
 
 _PASSAGE_CHARACTERS = 1 << 16
 _STREAM_BUFFER_ROWS = 10_000
@@ -162,7 +163,8 @@ def read_dataset(
         if split in files and _is_plain_folder(name) and not streaming:
             return _Files(name, reading, passage_characters, files[split])
         if files and Path(name).is_dir():  # otherwise `datasets` misses changes to the files a card names
-            builder = datasets.load_dataset_builder(name, config, data_files=files)
+            copies = str(private_folder(cache_root() / "datasets"))  # its own cache is readable by all
+            builder = datasets.load_dataset_builder(name, config, data_files=files, cache_dir=copies)
         if streaming:  # the builder's folder is named for the files' revisions
             return _Table(name, reading, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}")
         builder.download_and_prepare()

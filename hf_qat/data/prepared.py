@@ -15,10 +15,11 @@ from transformers import PreTrainedTokenizerBase
 from hf_qat.data.documents import Documents
 from hf_qat.data.packing import Row
 from hf_qat.data.rows import Pool, RowPlan
-from hf_qat.data.scratch import cache_root, writing
+from hf_qat.data.scratch import writing
 from hf_qat.data.shuffling import spool
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError
+from hf_qat.formats.cache_folder import cache_root, keep_private
 
 _CACHE_VERSION = 1
 
@@ -51,6 +52,7 @@ class Prepared:
 
 def prepare_rows(documents: Documents, tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> Prepared:
     folder = cache_root() / f"data-{_key(documents, tokenizer, plan)}"
+    keep_private(folder)  # the first release left its entries open
     if not folder.is_dir():
         with writing(folder) as scratch:
             scratch.mkdir()

@@ -121,5 +121,6 @@ def scoring_windows(
     tokens = scoring_text(documents, tokenizer)
     length = min(length, len(tokens))
     last = len(tokens) - length
+    count = min(count, last + 1)
     starts = sorted({last * index // max(1, count - 1) for index in range(count)})
     return torch.stack([tokens[start : start + length] for start in starts])

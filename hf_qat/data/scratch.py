@@ -1,4 +1,4 @@
-"""Where the caches are, and how an entry gets there whole or not at all."""
+"""How an entry gets into the cache: whole or not at all, and for its owner alone."""
 
 import os
 import shutil
@@ -8,15 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub.constants import HF_HOME
 
 from hf_qat.errors import QATError, first_line
+from hf_qat.formats.cache_folder import cache_root, keep_private, private_folder
 
 _PREFIX = ".writing-"
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("HF_QAT_CACHE") or Path(HF_HOME, "hf_qat"))
 
 
 @contextmanager
@@ -27,12 +23,15 @@ def writing(target: Path) -> Iterator[Path]:
         root.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(root)
         with _owning(root / f"{_PREFIX}{uuid.uuid4().hex}") as scratch:
-            scratch.mkdir()
+            private_folder(scratch)
             yield (made := scratch / target.name)
             for path in made.iterdir() if made.is_dir() else [made]:
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-            target.parent.mkdir(exist_ok=True)
+                keep_private(path)
+            keep_private(made)
+            if target.parent != root:
+                private_folder(target.parent)
             try:
                 made.replace(target)
             except OSError:

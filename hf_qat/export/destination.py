@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.folder import move_model
+from hf_qat.formats.replacing import move_files
 
 
 @contextmanager
@@ -23,8 +23,9 @@ def draft_of(output: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".exporting-", dir=place) as scratch:
             draft = Path(scratch, "draft")
             yield draft
-            if output.is_dir():
-                move_model(draft, output)
+            if draft.is_dir():
+                output.mkdir(parents=True, exist_ok=True)
+                move_files(draft, output)
             else:
                 output.parent.mkdir(parents=True, exist_ok=True)
                 draft.replace(output)

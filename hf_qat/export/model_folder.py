@@ -1,6 +1,5 @@
 """What the exports that are Hugging Face folders have in common."""
 
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +14,8 @@ from hf_qat.errors import QATError
 from hf_qat.export.destination import draft_of, require_same
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec, write_tensors
-from hf_qat.formats.folder import read_config
-from hf_qat.formats.writer import copy_tokenizer
+from hf_qat.formats.folder import json_bytes, read_config
+from hf_qat.formats.side_files import read_side_files, write_files
 
 # In the weight file and not the config, which a model trained further from the export would inherit.
 _MARK = "hf_qat_export"
@@ -30,13 +29,13 @@ def model_folder(
     specs: Mapping[str, Spec],
     pieces: Iterable[tuple[str, Tensor]],
 ) -> Iterator[Path]:
-    """Writes the weights and the tokenizer. The block gets the draft, to add a config and to check it."""
+    """Writes the weights and the side files. The block gets the draft, to add a config and to check it."""
     if output.exists() and not (output.is_dir() and _is_replaceable(output, target)):
         raise QATError(f"{output} holds something other than a {target} export: give a new or empty folder.")
     with draft_of(output) as draft:
         draft.mkdir()
         write_tensors(draft / SAFE_WEIGHTS_NAME, specs, pieces, {_MARK: target})
-        copy_tokenizer(str(model.folder), draft)
+        write_files(draft, read_side_files(model.folder, model.folder))
         if (model.folder / GENERATION_CONFIG_NAME).is_file():
             shutil.copyfile(model.folder / GENERATION_CONFIG_NAME, draft / GENERATION_CONFIG_NAME)
         yield draft
@@ -52,7 +51,7 @@ def write_config(model: SavedModel, draft: Path, dtype: str, **additions: Any) -
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))
 
 
 def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
@@ -63,7 +62,7 @@ def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
 
 def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:
     for rows, expected in zip(entry.spans(), stock_pieces(model, entry), strict=True):
-        require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.name, rows), expected)
+        require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.stored, rows), expected)
 
 
 def _is_replaceable(folder: Path, target: str) -> bool:

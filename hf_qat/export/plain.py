@@ -10,16 +10,17 @@ from hf_qat.log import progress
 
 
 def export_float(model: SavedModel, output: Path) -> None:
+    entries = model.entries + model.verbatim
     specs = {
-        entry.name: (torch.float32 if entry.dtype.is_floating_point else entry.dtype, entry.stock_shape)
-        for entry in model.entries
+        entry.stored: (torch.float32 if entry.dtype.is_floating_point else entry.dtype, entry.stock_shape)
+        for entry in entries
     }
     pieces = (
-        (entry.name, piece.to(specs[entry.name][0]))
-        for entry in model.entries
+        (entry.stored, piece.to(specs[entry.stored][0]))
+        for entry in entries
         for piece in stock_pieces(model, entry)
     )
     with model_folder(model, "float", output, specs, pieces) as draft:
         write_config(model, draft, "float32")
-        for entry in progress(model.entries, "Checking", "tensor"):
+        for entry in progress(entries, "Checking", "tensor"):
             check_float(model, entry, draft)

@@ -12,6 +12,7 @@ from hf_qat.export.gptq import check_gptq, export_gptq
 from hf_qat.export.plain import export_float
 from hf_qat.export.saved import SavedModel, require_exportable
 from hf_qat.export.vllm import check_vllm
+from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import Scheme
 
 EXPORTS = {"gguf": export_gguf, "gptq": export_gptq, "float": export_float}
@@ -27,10 +28,22 @@ def check_target(target: str, model: PreTrainedModel, schemes: Mapping[str, Sche
     _CHECKS[target](model, schemes)
 
 
-def export(name: str | os.PathLike[str], target: str, output: str | os.PathLike[str]) -> None:
+def export(name: str | os.PathLike[str] | Source, target: str, output: str | os.PathLike[str]) -> None:
     """Writes a saved model or checkpoint, from a folder or the Hub, as one GGUF file or as a folder."""
+    source = Source.open(name)
+    if target == "vllm" and not source.require_manifest().is_stock:
+        raise QATError(
+            f"vLLM cannot read the layout of {source.name}: train with --target vllm, which names the "
+            "settings to change."
+        )
     if target == "vllm":
-        raise QATError(f"vLLM reads a saved model as it is: run `vllm serve {name}`.")
+        raise QATError(f"vLLM reads a saved model as it is: run `vllm serve {source.name}`.")
     if target not in EXPORTS:
         raise QATError(f"The target {target!r} is unknown: use 'gguf', 'gptq' or 'float'.")
-    EXPORTS[target](SavedModel.open(os.fspath(name)), Path(output))
+    EXPORTS[target](_open(source), Path(output))
+
+
+def _open(source: Source) -> SavedModel:
+    manifest = source.require_manifest()
+    source.weight_files(), source.side_files
+    return SavedModel(source.folder, manifest)

@@ -1,31 +1,31 @@
-"""The model card that every saved model gets, and the rules for what may be said in public."""
+"""The model card that every saved model gets."""
 
-import hashlib
-import json
 import math
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from huggingface_hub import EvalResult, ModelCardData, get_token
+import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.models.auto import modeling_auto
-from transformers.utils import CONFIG_NAME
 
-from hf_qat.formats.hub import CARD_NAME, Origin, find_origin
+from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor
+from hf_qat.formats.folder import own_auto_class, read_config, read_metadata
 from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.public import Public
+from hf_qat.layers.float_adapters import ADAPTED
 
-_SEAL = "<!-- Written by hf_qat, which replaces this card only while it is unedited: {} -->\n"
+_NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED)
 _TASKS = (
+    ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),  # some are causal LMs too
     ("CAUSAL_LM", "AutoModelForCausalLM", "text-generation"),
     ("SEQ_TO_SEQ_CAUSAL_LM", "AutoModelForSeq2SeqLM", "text-generation"),
     ("SPEECH_SEQ_2_SEQ", "AutoModelForSpeechSeq2Seq", "automatic-speech-recognition"),
     ("CTC", "AutoModelForCTC", "automatic-speech-recognition"),
-    ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),
     ("MASKED_LM", "AutoModelForMaskedLM", "fill-mask"),
     ("SEQUENCE_CLASSIFICATION", "AutoModelForSequenceClassification", "text-classification"),
     ("TOKEN_CLASSIFICATION", "AutoModelForTokenClassification", "token-classification"),
@@ -33,19 +33,12 @@ _TASKS = (
     ("IMAGE_CLASSIFICATION", "AutoModelForImageClassification", "image-classification"),
     ("AUDIO_CLASSIFICATION", "AutoModelForAudioClassification", "audio-classification"),
 )
-_SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorization)$", re.IGNORECASE)
-_SECRET = re.compile(
-    r"\b(hf|api_org)_[A-Za-z0-9]{20,}|(?<=://)[^\s/@]+(?=@)|(?<=token=)[^\s&,]+|(?<=Bearer )\S+"
-)
-_ROOT = r"(?:file:///?|(?<!:)//|~[\\/]|[A-Za-z]:[\\/]|\\\\|/)"
-_PATH_IN_TEXT = re.compile(rf"(?<![\w./\\*<\]}})-]){_ROOT}(?:[^\s/\\\"'<>,;]+[/\\]+)+")
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What a run of the recipe adds to a card."""
 
-    source: str
     objective: str
     scored_on: str
     window_length: int
@@ -58,106 +51,77 @@ class Outcome:
     exports: Sequence[str]
 
 
-def write_card(folder: Path, manifest: Manifest | None, run: Outcome | None = None) -> None:
-    """For the model in `folder`, whose config names its task. No manifest means a float fine-tune."""
-    public = Public(run.settings if run else {})
-    source = (manifest.base_model if manifest else None) or (run.source if run else None)
-    origin = find_origin(source) if source else Origin(None, {})
+def model_card(
+    folder: Path,
+    manifest: Manifest | None,
+    ancestor: Ancestor | None,
+    run: Outcome | None = None,
+    trainer_card: str | None = None,
+) -> str:
+    """For the model in `folder`, whose config names its task. No manifest means a float fine-tune.
+
+    A `trainer_card` comes first, and what we say of the grid follows it.
+    """
+    public, ancestor = Public(run.settings if run else {}), ancestor or Ancestor("a float model")
     bits = sorted({scheme.bits for scheme in manifest.schemes.values()}) if manifest else []
-    name = public.name(origin.hub_id or source or "A model")
+    name = public.name(ancestor.hub_id or ancestor.name)
     title = f"{name} in {' and '.join(f'INT{width}' for width in bits)}" if bits else f"{name}, fine-tuned"
-    model_class, task = _task(folder)
-    licence: dict[str, Any] = {key: public.name(value) for key, value in origin.licence.items()}
+    model_class, task = _task(read_config(folder), ancestor.has_own_code)
+    licence: dict[str, Any] = {key: public.name(value) for key, value in ancestor.licence.items()}
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag=task,
         tags=["hf_qat", *(["quantization-aware-training"] if bits else []), *(f"int{b}" for b in bits)],
-        base_model=origin.hub_id,
-        base_model_relation=origin.hub_id and ("quantized" if manifest else "finetune"),
+        base_model=ancestor.hub_id,
+        base_model_relation=ancestor.hub_id and ("quantized" if manifest else "finetune"),
         model_name=title,
         eval_results=(run and _eval_results(run, public)) or None,
         **licence,
-    )
+    ).to_dict()
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(text=_as_text, name=public.name, fenced=_fenced)
     template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8"))
     body = template.render(
         title=title,
-        source=public.name(source) if source and not origin.is_source else name,
-        ancestor=None if origin.is_source else origin.hub_id,
+        ancestor=ancestor,
         manifest=manifest,
         model_class=model_class,
         run=run,
+        is_adapted=manifest and ADAPTED in manifest.settings,
+        was_trained=trainer_card is not None,
         made_with=manifest and _config_call(manifest),
         command=run and public.command(run.script),
     )
-    card = f"---\n{metadata.to_yaml()}\n---\n\n{body.strip()}\n\n"
-    (folder / CARD_NAME).write_text(card + _seal(card), encoding="utf-8")
+    opening, tags = "", []
+    if trainer_card is not None:
+        theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
+        opening, tags = f"{theirs.text.strip()}\n\n", theirs.data.tags or []
+        given = {key: value for key, value in theirs.data.to_dict().items() if key != "licence"}
+        metadata = {**metadata, **given, "tags": metadata["tags"], "library_name": "transformers"}
+    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    return tagged(f"---\n{header}---\n\n{opening}{body.strip()}\n", tags)
 
 
-def is_ours(card_path: Path) -> bool:
-    """Whether a new card may take this path: nothing is there, or a card of ours that nobody has edited."""
-    if not card_path.exists():
-        return True
-    card, start, rest = card_path.read_text("utf-8", "replace").rpartition(_SEAL[:4])
-    return start + rest == _seal(card)
+def tagged(card: str, tags: Iterable[str]) -> str:
+    """The card with these tags too, as the Hub's client writes it: a push of a tokenizer writes it again."""
+    parsed = ModelCard(card, ignore_metadata_errors=True)
+    parsed.data.tags = list(dict.fromkeys([*(parsed.data.tags or []), *tags]))
+    return str(parsed)
 
 
-class Public:
-    """Takes tokens and absolute paths out of a run's settings, and out of any text that goes with them."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._secrets = [
-            secret for secret in (get_token(), *_secrets_in(settings)) if secret and len(secret) > 3
-        ]
-        self.settings: dict[str, Any] = self._value(settings)
-
-    def text(self, words: str) -> str:
-        for secret in self._secrets:
-            words = words.replace(secret, "[hidden]")
-        words = _PATH_IN_TEXT.sub("", _SECRET.sub("[hidden]", words))
-        return words.encode("utf-8", "replace").decode()  # a file's name may not be valid Unicode
-
-    def name(self, name: str) -> str:
-        """On one line. A name that is a path as a whole may have spaces in it."""
-        if re.match(_ROOT, name):
-            name = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
-        return " ".join(self.text(name).split())
-
-    def command(self, script: str) -> str:
-        """The command line that gives these settings."""
-        script = self.name(script)
-        lines = [f"accelerate launch {shlex.quote(script)}" if script.endswith(".py") else script]
-        for flag, value in {**self.settings, "output_dir": "out"}.items():
-            values = value if isinstance(value, list) else [value]
-            if value is not None and values:
-                words = (each if isinstance(each, str) else json.dumps(each) for each in values)
-                lines.append(shlex.join([f"--{flag}", *words]))
-        return " \\\n  ".join(lines)
-
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            kept = {str(key): each for key, each in value.items() if not _SECRET_NAME.search(str(key))}
-            return {self.name(key): self._value(each) for key, each in kept.items()}
-        if isinstance(value, list | tuple):
-            return [self._value(each) for each in value]
-        return value if value is None or isinstance(value, int | float) else self.name(str(value))
-
-
-def _secrets_in(settings: Mapping[str, Any]) -> list[str]:
-    own = [
-        value for key, value in settings.items() if isinstance(value, str) and _SECRET_NAME.search(str(key))
-    ]
-    return own + [
-        each for value in settings.values() if isinstance(value, Mapping) for each in _secrets_in(value)
+def added_tags(card: Path) -> list[str]:
+    """The tags of a card that do not describe the grid, and so hold for the next model too."""
+    tags = read_metadata(card).get("tags")
+    return [
+        tag for tag in map(str, tags if isinstance(tags, list) else []) if not re.fullmatch(r"int\d", tag)
     ]
 
 
-def _task(folder: Path) -> tuple[str, str | None]:
+def _task(config: Mapping[str, Any], has_own_code: bool) -> tuple[str, str | None]:
     """The class to load the model with, and its task on the Hub."""
-    file = folder / CONFIG_NAME
-    config = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
     architecture = (config.get("architectures") or ["AutoModel"])[0]
+    if has_own_code and (auto_class := own_auto_class(config)):
+        return auto_class, next((task for _, name, task in _TASKS if name == auto_class), None)
     for kind, auto_class, task in _TASKS:
         if architecture in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").values():
             return auto_class, task
@@ -167,9 +131,7 @@ def _task(folder: Path) -> tuple[str, str | None]:
 
 def _config_call(manifest: Manifest) -> str | None:
     settings = Public(manifest.settings).settings
-    given = [
-        f"    {key}={value!r}," for key, value in settings.items() if key not in ("quant_method", "recipe")
-    ]
+    given = [f"    {key}={value!r}," for key, value in settings.items() if key not in _NOT_CONFIG]
     return "\n".join(["QATConfig(", *given, ")"]) if given else None
 
 
@@ -199,7 +161,3 @@ def _as_text(words: object) -> str:
 def _fenced(code: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code}\n{fence}"
-
-
-def _seal(card: str) -> str:
-    return _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:12])

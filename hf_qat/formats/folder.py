@@ -1,47 +1,113 @@
-"""Reading a model's folder, and replacing its files without leaving half of one."""
+"""Reading the files of a model's folder."""
 
+import hashlib
 import json
-import re
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+import yaml
+from huggingface_hub.repocard import metadata_load
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_NAME,
+    cached_file,
+)
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.manifest import Manifest
 
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(merges|vocab)\.txt|tokenizer\.model|chat_template\.jinja"
+CARD_NAME = "README.md"
+MERGE_ADAPTER = (
+    "merge it first, with peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload(), "
+    "and save that model and its tokenizer to a new folder."
 )
+_DEEPEST = 64
 
 
-def read_config(name_or_path: str | Path, **hub_options: Any) -> dict[str, Any]:
-    """The config.json of a folder or a Hub model, as it is written."""
+def read_json(file: Path) -> dict[str, Any]:
+    """A config. Libraries copy configs by recursion, so their depth has a limit."""
+    refuse_lfs_pointer(file)
+    too_deep = QATError(f"{file} is nested more than {_DEEPEST} deep: restore the file.")
+    try:
+        content = json.loads(file.read_text(encoding="utf-8"))
+    except RecursionError:
+        raise too_deep from None
+    except (OSError, ValueError) as error:
+        raise QATError(f"{file} is not JSON ({first_line(error)}): restore the file.") from error
+    if not isinstance(content, dict):
+        raise QATError(f"{file} holds no JSON object: restore the file.")
+    level: list[Any] = [content]
+    for _ in range(_DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return content
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
+
+
+def read_metadata(card: Path) -> dict[str, Any]:
+    """The YAML header of a card. One that is missing or broken says nothing."""
+    try:
+        return metadata_load(card) or {}
+    except RecursionError:
+        raise QATError(f"The header of {card} is nested too deep to read: mend or remove the file.") from None
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    with suppress(OSError), file.open("rb") as stream:
+        if stream.read(64).startswith(b"version https://git-lfs"):
+            raise QATError(f"{file} is a Git LFS pointer, not the file itself: run `git lfs pull` there.")
+
+
+def config_file(name_or_path: str | Path, **hub_options: Any) -> Path:
+    """The config.json of a folder, or of a Hub model in the cache."""
     name, path = str(name_or_path), Path(name_or_path)
     if path.is_file():
         raise QATError(f"{name} is a file: give the model's folder or its Hub id.")
     if not path.exists() and (path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1):
         raise QATError(f"The model folder {name} does not exist: check the path, or give a Hub id.")
-    if path.is_dir() and not (path / hub_options.get("subfolder", "") / CONFIG_NAME).is_file():
-        raise QATError(f"{name} holds no {CONFIG_NAME}: give a folder written by save_pretrained.")
+    if path.is_dir():
+        path /= hub_options.get("subfolder") or ""
+        if (path / CONFIG_NAME).is_file():
+            return path / CONFIG_NAME
+        is_adapter = (path / ADAPTER_CONFIG_NAME).is_file()
+        complaint = f"{path} holds no {CONFIG_NAME}: give a folder written by save_pretrained."
+    else:
+        try:
+            return Path(cached_file(name, CONFIG_NAME, **hub_options))
+        except (OSError, ValueError) as error:
+            is_adapter = _is_on_hub(name, ADAPTER_CONFIG_NAME, hub_options)
+            complaint = (
+                f"The model {name} is neither a folder nor reachable on the Hub ({first_line(error)}): "
+                "check the name, the revision and the connection, or run `hf auth login` if it is private."
+            )
+    raise QATError(f"{name} is a PEFT adapter, not a model: {MERGE_ADAPTER}" if is_adapter else complaint)
+
+
+def _is_on_hub(name: str, file: str, hub_options: Mapping[str, Any]) -> bool:
     try:
-        return json.loads(Path(cached_file(name, CONFIG_NAME, **hub_options)).read_text(encoding="utf-8"))
-    except json.JSONDecodeError as error:
-        raise QATError(f"The {CONFIG_NAME} of {name} is not JSON ({error}): restore the file.") from error
-    except (OSError, ValueError, TypeError) as error:
-        raise QATError(
-            f"The model {name} is neither a folder nor reachable on the Hub ({first_line(error)}): "
-            "check the name and the connection, or run `hf auth login` if it is private."
-        ) from error
+        return bool(cached_file(name, file, **hub_options))
+    except (OSError, ValueError):
+        return False
+
+
+def read_config(name_or_path: str | Path, **hub_options: Any) -> dict[str, Any]:
+    """The config.json of a folder or a Hub model, as it is written."""
+    return read_json(config_file(name_or_path, **hub_options))
 
 
 def read_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest | None:
@@ -56,10 +122,17 @@ def require_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest:
     return manifest
 
 
-def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+def own_auto_class(config: Mapping[str, Any]) -> str | None:
+    """The Auto class under which a config names the model's own code for its architecture."""
+    saved_as = f".{(config.get('architectures') or [''])[0]}"
+    named = [name for name, code in config.get("auto_map", {}).items() if str(code).endswith(saved_as)]
+    return max(named, key=len, default=None)  # AutoModel may name the same class
+
+
+def load_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (ValueError, OSError, ImportError) as error:
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **options})
+    except Exception as error:  # the tokenizers library raises plain ones
         raise QATError(
             f"{name} has no usable tokenizer ({first_line(error)}): save one beside it."
         ) from error
@@ -69,16 +142,58 @@ def load_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_options: Any) -> list[Path]:
+    """The files that transformers would read, downloaded if need be: the index decides among shards."""
+
+    def fetched(file: str) -> Path | None:
+        found = cached_file(name_or_path, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+        return Path(found) if found else None
+
+    stems = [name.rpartition(".") for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME)]
+    singles = [f"{stem}.{variant}.{kind}" if variant else f"{stem}.{kind}" for stem, _, kind in stems]
+    indexes = [f"{stem}.{kind}.index{f'.{variant}' if variant else ''}.json" for stem, _, kind in stems]
+    named = read_config(name_or_path, **hub_options).get("transformers_weights")
+    for name in [named] if named else [singles[0], indexes[0], singles[1], indexes[1]]:
+        if (file := fetched(name)) is None:
+            continue
+        if file.suffix != ".json":
+            return [file]
+        shards = {
+            shard: fetched(shard) for shard in sorted(set(read_json(file).get("weight_map", {}).values()))
+        }
+        if missing := [shard for shard, found in shards.items() if found is None]:
+            raise QATError(f"{name_or_path} lacks {missing[0]}: copy or download the model again.")
+        return [found for found in shards.values() if found]
+    return []
+
+
 def safetensors_files(name_or_path: str | Path) -> list[Path]:
-    """The model's weight files, downloaded if need be. A model in `.bin` files has none."""
-    folder = Path(name_or_path)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(str(name_or_path), allow_patterns="model*.safetensors"))
-    return sorted(file for file in folder.glob("*.safetensors") if _WEIGHT_FILE.fullmatch(file.name))
+    """The model's weight files. A model in `.bin` files has none."""
+    return [file for file in weight_files(name_or_path) if file.suffix == ".safetensors"]
 
 
 def weight_bytes(name_or_path: str | Path) -> int:
-    return sum(file.stat().st_size for file in safetensors_files(name_or_path))
+    return sum(file.stat().st_size for file in weight_files(name_or_path))
+
+
+def digest_of(files: Iterable[Path]) -> str:
+    """The SHA-256 of the files' contents, one after the other."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 24):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def remembered_digest(files: Iterable[Path]) -> str:
+    """`digest_of`, for large files that one process asks about again and again."""
+    return _digest_when(tuple((file, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ino) for file in files))
+
+
+@cache
+def _digest_when(states: tuple[tuple[Path, int, int, int], ...]) -> str:
+    return digest_of(file for file, *_ in states)
 
 
 @contextmanager
@@ -87,18 +202,9 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise QATError(
-            f"{folder} cannot be written ({first_line(error)}): make room, or choose another folder. "
-            "What was saved before is intact."
+            f"{folder} cannot be written ({first_line(error)}): make room, close what has its files open, "
+            "or choose another folder. What was saved before is intact."
         ) from error
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` once all of them are written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        yield Path(scratch)
-        move_model(Path(scratch), folder)
 
 
 def give_usual_permissions(file: Path) -> None:
@@ -108,21 +214,3 @@ def give_usual_permissions(file: Path) -> None:
         probe.touch()
         shutil.copymode(probe, file)
     probe.unlink(missing_ok=True)
-
-
-def move_model(source: Path, folder: Path) -> None:
-    """The config moves last. An earlier save's weights and tokenizer go, lest they shadow the new ones."""
-    names = sorted((file.name for file in source.iterdir()), key=lambda name: name == CONFIG_NAME)
-    if CONFIG_NAME in names:  # so that a folder caught in between does not pass for a model
-        (folder / CONFIG_NAME).unlink(missing_ok=True)
-    for name in names:
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
-        if name.endswith(".safetensors"):
-            give_usual_permissions(source / name)
-        (source / name).replace(folder / name)
-    for kind in (_WEIGHT_FILE, _TOKENIZER_FILE):
-        if any(kind.fullmatch(name) for name in names):
-            for file in folder.iterdir():
-                if kind.fullmatch(file.name) and file.name not in names:
-                    file.unlink()

@@ -1,128 +1,221 @@
-"""Where on the Hub a model comes from, and the upload of a saved one."""
+"""Uploads a saved model in one commit, so that the Hub shows a whole model or none."""
 
 import glob
-import re
+import hashlib
 import shlex
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-import yaml
-from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.repocard import metadata_load
-from transformers.utils import CONFIG_NAME
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
-
-CARD_NAME = "README.md"
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_IN_CACHE = re.compile(r"models--([^/]+)/snapshots/[^/]+$")
-_TOKENIZER_FILES = ("tokenizer*", "chat_template.*", "additional_chat_templates/*", "vocab.*", "merges.txt")
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+from hf_qat.formats.card import added_tags, tagged
+from hf_qat.formats.folder import CARD_NAME, digest_of
+from hf_qat.formats.record import RECORD_NAME, Changes, plan_changes, read_record, refuse_shadows
+from hf_qat.formats.replacing import LocalFolder
+from hf_qat.formats.side_files import kinds_defined_by, names_of_kind
+from hf_qat.log import logger
 
 
 @dataclass(frozen=True)
-class Origin:
-    hub_id: str | None
-    """The source itself, or its nearest ancestor on the Hub."""
-    licence: dict[str, str]
-    is_source: bool = False
+class Commit:
+    """The options of a push, under transformers' names."""
 
-
-def find_origin(source: str) -> Origin:
-    """From the source's own card. What cannot be found out is left out: it must not stop a save."""
-    folder = Path(source)
-    if folder.is_dir():
-        metadata = _metadata(folder / CARD_NAME)
-        if cached := _IN_CACHE.search(folder.as_posix()):
-            return Origin(cached[1].replace("--", "/"), _licence(metadata), is_source=True)
-        base = metadata.get("base_model")
-        base = base[0] if isinstance(base, list) and len(base) == 1 else base
-        if not (isinstance(base, str) and _HUB_ID.fullmatch(base)):
-            return Origin(None, _licence(metadata))
-        return Origin(base, _licence(metadata) or _licence(_metadata(_hub_card(base))))
-    if _HUB_ID.fullmatch(source):
-        # A relative path from another machine looks like a Hub id too.
-        card = _hub_card(source)
-        if card or _cached(source, CONFIG_NAME):
-            return Origin(source, _licence(_metadata(card)), is_source=True)
-    return Origin(None, {})
+    commit_message: str | None = None
+    commit_description: str | None = None
+    create_pr: bool | None = None
+    tags: Sequence[str] = ()
 
 
 class HubRepository:
-    """Making one creates the repository, which shows early whether the user may write to it."""
+    """Making one checks that a push can work. The repository is created only when there is a model for it."""
 
-    def __init__(self, name: str, token: str | bool | None = None, private: bool | None = None) -> None:
-        self._api = HfApi(token=token)
+    def __init__(
+        self,
+        name: str,
+        token: str | bool | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self.name, self._api, self._private, self._revision = name, HfApi(token=token), private, revision
         try:
-            self.name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
-            self._api.auth_check(self.name, write=True)
+            if "/" not in name:
+                self.name = f"{self._api.whoami()['name']}/{name}"
+            if self._check_visibility():
+                with self._branch() as branch:
+                    refuse_shadows(branch, [ADAPTER_CONFIG_NAME])
+            else:
+                self._check_creation()
+        except QATError:
+            raise
         except Exception as error:  # the client's HTTP library has kinds of its own
-            raise QATError(
-                f"Cannot push to {name} ({first_line(error)}): run `hf auth login`, or use another name."
-            ) from error
+            raise self._refusal(first_line(error)) from error
+
+    def check_write_access(self) -> None:
+        """A pull request does without it."""
+        try:
+            if self._check_visibility():
+                self._api.auth_check(self.name, write=True)
+        except OSError as error:
+            raise self._refusal(first_line(error)) from error
 
     def upload(
-        self,
-        folder: Path,
-        names: Iterable[str],
-        message: str | None = None,
-        revision: str | None = None,
-        create_pr: bool | None = None,
-    ) -> None:
-        """Uploads the named files and the tokenizer's, and removes the weights of an earlier upload.
+        self, folder: Path, commit: Commit, card: str | None = None, others: Iterable[str] = ()
+    ) -> CommitInfo:
+        """Uploads the files in the folder's record, and removes those of ours that they outdate.
 
-        If it fails or is interrupted, the error gives the command that does the same again.
+        `card` is ours, for a folder that holds the user's. `others` are further files of the folder, which
+        replace whatever has their names. If it fails, the error says how to finish it.
         """
-        found = (file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
-        wanted = sorted({*names, *(file.relative_to(folder).as_posix() for file in found)})
-        patterns = [glob.escape(name) + ("/*" if (folder / name).is_dir() else "") for name in wanted]
+        retry, is_new = "push it again.", False
         try:
-            if revision is not None and not revision.startswith("refs/pr"):
-                self._api.create_branch(self.name, branch=revision, exist_ok=True)
-            self._api.upload_folder(
-                repo_id=self.name,
-                folder_path=folder,
-                allow_patterns=patterns,
-                delete_patterns=list(_WEIGHT_FILES),
-                commit_message=message or "Upload model",
-                revision=revision,
-                create_pr=create_pr,
+            is_new = not self._check_visibility()
+            with self._branch() as branch:
+                contents, changes = _plan_upload(LocalFolder(folder), branch, commit.tags, card, others)
+            retry = f"run {self._command(folder, contents, changes.delete, commit)}"
+            self._api.create_repo(self.name, private=self._private, exist_ok=True)
+            self._check_visibility()
+            if self._revision and not (self._revision.startswith("refs/pr") or commit.create_pr):
+                self._api.create_branch(self.name, branch=self._revision, exist_ok=True)
+            additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
+            result = self._api.create_commit(
+                self.name,
+                [*map(CommitOperationDelete, changes.delete), *additions],
+                commit_message=commit.commit_message or "Upload model",
+                commit_description=commit.commit_description,
+                revision=self._revision,
+                create_pr=commit.create_pr,
             )
+        except QATError:
+            raise
         except (Exception, KeyboardInterrupt) as error:
-            retry = ["hf", "upload", self.name, str(folder), "."]
-            retry += [f"--include={pattern}" for pattern in patterns]
-            retry += [f"--delete={pattern}" for pattern in _WEIGHT_FILES]
-            retry += [f"--revision={revision}"] * bool(revision) + ["--create-pr"] * bool(create_pr)
+            if is_new:
+                self._remove_if_empty()
             cause = (
                 "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed ({first_line(error)})"
             )
-            raise QATError(f"The model is saved, but its upload {cause}: run {shlex.join(retry)}") from error
+            raise QATError(f"The model is saved, but its upload {cause}: {retry}") from error
+        if theirs := [name for name in changes.kept if name not in contents and branch.has(name)]:
+            logger.info("Kept your %s in %s.", ", ".join(theirs), self.name)
+        return result
+
+    def upload_checkpoint(self, folder: Path, place: str, message: str, ignored: list[str]) -> CommitInfo:
+        """Into a folder of the repository, since the root is for packed models."""
+        return self._api.upload_folder(
+            repo_id=self.name,
+            folder_path=folder,
+            path_in_repo=place,
+            ignore_patterns=ignored,
+            commit_message=message,
+            revision=self._revision,
+        )
+
+    def _check_visibility(self) -> bool:
+        """Returns whether the repository exists. The Hub ignores `private` for one that does."""
+        try:
+            is_private = self._api.model_info(self.name).private
+        except RepositoryNotFoundError:
+            return False
+        if self._private and is_private is False:
+            raise QATError(
+                f"{self.name} is public, and a private repository was asked for: make it private in its "
+                "settings on the Hub, or use another name."
+            )
+        return True
+
+    def _check_creation(self) -> None:
+        user = self._api.whoami()
+        owners = [each["name"].lower() for each in (user, *user.get("orgs", []))]
+        if (owner := self.name.partition("/")[0]).lower() not in owners:
+            raise self._refusal(f"you are logged in as {user['name']}, who is no member of {owner}")
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise self._refusal("the token can only read")
+
+    def _refusal(self, cause: str) -> QATError:
+        return QATError(f"Cannot push to {self.name} ({cause}): run `hf auth login`, or use another name.")
+
+    @contextmanager
+    def _branch(self) -> Iterator["_Branch"]:
+        with tempfile.TemporaryDirectory(prefix="hf_qat-") as downloads:
+            try:
+                branch = _Branch(self._api, self.name, self._revision, downloads)
+            except RevisionNotFoundError:  # it will start from the main one
+                branch = _Branch(self._api, self.name, None, downloads)
+            yield branch
+
+    def _remove_if_empty(self) -> None:
+        with suppress(Exception):
+            if set(self._api.list_repo_files(self.name, revision=self._revision)) <= {".gitattributes"}:
+                self._api.delete_repo(self.name)
+
+    def _command(
+        self, folder: Path, contents: Mapping[str, Path | bytes], stale: list[str], commit: Commit
+    ) -> str:
+        on_disk = [name for name, content in contents.items() if isinstance(content, Path)]
+        words = ["hf", "upload", self.name, str(folder), "."]
+        words += [f"--include={glob.escape(name)}" for name in (*on_disk, RECORD_NAME)]
+        words += [f"--delete={glob.escape(name)}" for name in stale]
+        words += [f"--revision={self._revision}"] * bool(self._revision)
+        return shlex.join(
+            words + ["--create-pr"] * bool(commit.create_pr) + ["--private"] * bool(self._private)
+        )
 
 
-def _cached(hub_id: str, name: str) -> Path | None:
-    file = try_to_load_from_cache(hub_id, name)
-    return Path(file) if isinstance(file, str) else None
+class _Branch:
+    """The files of a repository at one revision."""
+
+    def __init__(self, api: HfApi, name: str, revision: str | None, downloads: str) -> None:
+        self._api, self._name, self._revision, self._downloads = api, name, revision, downloads
+        self._files: dict[str, RepoFile] = {}
+        with suppress(RepositoryNotFoundError, RemoteEntryNotFoundError):
+            tree = api.list_repo_tree(name, revision=revision, recursive=True)
+            self._files = {each.path: each for each in tree if isinstance(each, RepoFile)}
+
+    def __str__(self) -> str:
+        return self._name
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def path(self, name: str) -> Path:
+        options = {"revision": self._revision, "cache_dir": self._downloads}
+        return Path(self._api.hf_hub_download(self._name, name, **options))  # type: ignore[call-overload]
+
+    def digest(self, name: str) -> str:
+        """The Hub knows that of a large file, so only small ones are downloaded."""
+        stored = self._files[name].lfs
+        return stored.sha256 if stored else digest_of([self.path(name)])
 
 
-@cache
-def _hub_card(hub_id: str) -> Path | None:
-    try:
-        return _cached(hub_id, CARD_NAME) or Path(hf_hub_download(hub_id, CARD_NAME, etag_timeout=5))
-    except Exception:  # offline, private or without a card
-        return None
+def _plan_upload(
+    folder: LocalFolder, branch: _Branch, tags: Sequence[str], card: str | None, others: Iterable[str]
+) -> tuple[dict[str, Path | bytes], Changes]:
+    """The contents of the commit by name, and what they change."""
+    ours = {name: digest for name, digest in read_record(folder).items() if folder.has(name)}
+    contents: dict[str, Path | bytes] = {name: folder.path(name) for name in ours}
+    if ours.get(CARD_NAME) and folder.digest(CARD_NAME) == ours[CARD_NAME]:
+        card = folder.path(CARD_NAME).read_text(encoding="utf-8")
+    elif CARD_NAME in ours:  # as its user has edited it
+        card = None
+    if card is not None:
+        earlier_tags = added_tags(branch.path(CARD_NAME)) if branch.has(CARD_NAME) else []
+        written = tagged(card, [*earlier_tags, *tags]).encode()
+        if (digest := hashlib.sha256(written).hexdigest()) != ours.get(CARD_NAME):
+            contents[CARD_NAME], ours[CARD_NAME] = written, digest
 
-
-def _metadata(card: Path | None) -> dict[str, Any]:
-    try:
-        return (card and metadata_load(card)) or {}
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
-
-
-def _licence(metadata: dict[str, Any]) -> dict[str, str]:
-    values = {key: metadata.get(key) for key in ("license", "license_name", "license_link")}
-    firsts = {key: value[0] if isinstance(value, list) and value else value for key, value in values.items()}
-    return {key: value for key, value in firsts.items() if isinstance(value, str)}
+    changes = plan_changes(branch, ours)
+    contents = {name: contents[name] for name in changes.write}
+    if CARD_NAME in changes.kept and set(tags) - set(added_tags(branch.path(CARD_NAME))):
+        contents[CARD_NAME] = tagged(branch.path(CARD_NAME).read_text(encoding="utf-8"), tags).encode()
+    # A tokenizer or processor that the user saved beside the model is the one that goes with it.
+    their_kinds = kinds_defined_by(lambda name: folder.has(name) and folder.digest(name) != ours.get(name))
+    theirs = [name for kind in their_kinds for name in names_of_kind(folder.folder, kind)]
+    contents |= {name: folder.path(name) for name in (*theirs, *others)}
+    changes.delete[:] = [name for name in changes.delete if name not in contents]
+    return {**contents, RECORD_NAME: changes.record_bytes()}, changes

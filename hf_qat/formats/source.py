@@ -1,23 +1,299 @@
-"""Where a model came from."""
+"""Where a model came from, so that all which is opened later belongs to the same one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import inspect
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from transformers import PreTrainedModel
+from huggingface_hub import is_offline_mode, snapshot_download
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, cached_file
 
-from hf_qat.formats.folder import safetensors_files
+from hf_qat.errors import QATError, first_line
+from hf_qat.formats import folder as folders
+from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor, remember_place, remembered_places
+from hf_qat.formats.folder import CARD_NAME, config_file, read_json, read_metadata, remembered_digest
+from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.public import Public, unsaved
+from hf_qat.formats.side_files import PATTERNS, TOKENIZER, kind_of, read_side_files, side_file_names
+from hf_qat.log import logger
+
+HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_IN_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?$")
+_OPENING: ContextVar["Source | None"] = ContextVar("opening", default=None)
 
 
 @dataclass(frozen=True)
 class Source:
+    """A folder, or one commit of a Hub model, with the options that it is opened with."""
+
     name: str
+    """As the user gave it."""
+    folder: Path | None
+    """The absolute place of its config.json, in the cache for a Hub model. None if it came from no files."""
+    is_on_hub: bool = False
+    subfolder: str = ""
+    variant: str | None = None
+    trust_remote_code: bool = False
+    attn_implementation: str | None = None
+    hub_options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     files: tuple[Path, ...] = ()
+    """The weight files, once transformers has chosen them."""
+
+    @classmethod
+    def open(
+        cls,
+        name: "str | os.PathLike[str] | Source",
+        revision: str | None = None,
+        subfolder: str | None = None,
+        variant: str | None = None,
+        trust_remote_code: bool | None = None,
+        attn_implementation: str | None = None,
+        **hub_options: Any,
+    ) -> "Source":
+        """Pins a branch or tag to its commit. It reads no weights."""
+        if isinstance(name, Source):
+            return name
+        subfolder, hub_options = (subfolder or "").strip("/"), _kept(hub_options)
+        file = config_file(os.fspath(name), revision=revision, subfolder=subfolder, **hub_options)
+        how = (subfolder, variant, bool(trust_remote_code), attn_implementation, hub_options)
+        source = cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
+        source.manifest  # noqa: B018 (for its errors)
+        return source
 
     @classmethod
     def of_loading(cls, model: PreTrainedModel, checkpoint_files: Sequence[str] | None) -> "Source":
         """The source of a model that `from_pretrained` is loading."""
-        return cls(model.name_or_path, tuple(map(Path, checkpoint_files or ())))
+        is_own_code = not type(model).__module__.startswith("transformers.")
+        files = tuple(Path(file).absolute() for file in checkpoint_files or ())
+        if (source := _OPENING.get()) is None:
+            given, name, folder = _arguments_of_from_pretrained(), model.name_or_path if files else "", None
+            download = given.get("download_kwargs", {})
+            place = {"revision": download.get("revision"), "subfolder": download.get("subfolder") or ""}
+            with suppress(QATError):  # the caller has given a config
+                folder = config_file(name, **place, **_kept(download)).parent.absolute() if name else None
+            source = cls(
+                name,
+                folder,
+                is_on_hub=not Path(name).exists(),
+                subfolder=place["subfolder"].strip("/"),
+                variant=given.get("variant"),
+                trust_remote_code=is_own_code and model.is_remote_code(),
+                attn_implementation=model.config._attn_implementation,
+                hub_options=_kept(download),
+            )
+        if not is_own_code:
+            source.require_trust()
+        return replace(source, files=files) if files else source
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """A model that is loaded inside has this source, even if its weights are given as a state dict."""
+        token = _OPENING.set(self)
+        try:
+            yield
+        finally:
+            _OPENING.reset(token)
+
+    @property
+    def location(self) -> str:
+        """What `from_pretrained` takes with `options()`, whatever the working directory is by then."""
+        return self.name if self.is_on_hub or self.folder is None else str(self._root)
+
+    @property
+    def revision(self) -> str | None:
+        return self._root.name if self.is_on_hub and self.folder else None
+
+    def options(self) -> dict[str, Any]:
+        """For any `from_pretrained`: a config's, a model's, a tokenizer's or a processor's."""
+        return {**self.download_options(), "trust_remote_code": self.trust_remote_code}
+
+    def download_options(self) -> dict[str, Any]:
+        return {**self.hub_options, "revision": self.revision, "subfolder": self.subfolder}
+
+    def config(self) -> dict[str, Any]:
+        """Its config.json, as it is written."""
+        return read_json(self.folder / CONFIG_NAME) if self.folder else {}
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """None for a float model."""
+        return Manifest.from_config(self.config(), self.name)
+
+    def require_manifest(self) -> Manifest:
+        if self.manifest is None:
+            raise QATError(f"{self.name} is a float model: give a model that hf_qat saved.")
+        return self.manifest
+
+    def require_trust(self) -> None:
+        """Transformers would run its own class of the same name, which may be another model."""
+        recorded = self.manifest.settings.get(SOURCE_KEY, {}) if self.manifest else {}
+        if recorded.get("has_own_code") and not self.trust_remote_code:
+            raise QATError(
+                f"{self.name} was quantized with its own code: read that, and pass --trust_remote_code, or "
+                "trust_remote_code=True in Python."
+            )
 
     def weight_files(self) -> list[Path]:
-        return list(self.files) or (safetensors_files(self.name) if self.name else [])
+        if self.files or self.folder is None:
+            return list(self.files)
+        try:
+            return folders.weight_files(self.location, self.variant, **self.download_options())
+        except OSError as error:
+            raise QATError(
+                f"The weights of {self.name} cannot be fetched ({first_line(error)}): check the connection."
+            ) from error
+
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files())
+
+    @cached_property
+    def identity(self) -> str:
+        """It changes whenever the model does."""
+        if self.is_on_hub or self.folder is None:
+            return f"{self.name} {self.revision} {self.subfolder} {self.variant or ''}".strip()
+        return remembered_digest([self.folder / CONFIG_NAME, *self.weight_files()])
+
+    @cached_property
+    def side_files(self) -> dict[str, bytes]:
+        """Read once and held, since the folder may be gone or overwritten when the model is saved."""
+        if self.folder is None or not self.folder.is_dir():
+            return {}
+        if self.is_on_hub:
+            self._download_side_files()
+        return read_side_files(self.folder, self._root)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        self.side_files  # noqa: B018 (for the download, and the errors that name a file)
+        is_beside = self.folder is not None and TOKENIZER in map(kind_of, side_file_names(self.folder))
+        options = self.options() if is_beside else {**self.options(), "subfolder": ""}
+        return folders.load_tokenizer(self.location, **options)
+
+    def card_metadata(self) -> dict[str, Any]:
+        self.side_files  # noqa: B018 (the card is downloaded with them)
+        return read_metadata(self._root / self.subfolder / CARD_NAME) or read_metadata(self._root / CARD_NAME)
+
+    @cached_property
+    def ancestor(self) -> Ancestor | None:
+        """The float model that a model from this source descends from: itself, unless hf_qat saved it."""
+        if self.folder is None:
+            return None
+        if self.manifest is None:
+            return self._as_ancestor(self.folder)
+        if SOURCE_KEY in self.manifest.settings:
+            return Ancestor.from_dict(self.manifest.settings[SOURCE_KEY])
+        if not (name := self.manifest.base_model):  # a path or a Hub id, in the files of the first release
+            return None
+        with suppress(QATError):
+            if (found := self.beside(name)).manifest is None:
+                return found.ancestor
+        return Ancestor(Public({"_file": name}).settings["_file"])
+
+    def float_source(self) -> "Source":
+        """The `ancestor`, at the same commit or with the same contents."""
+        if (ancestor := self.ancestor) is not None:
+            for place in self._places(ancestor):
+                with suppress(QATError, OSError):
+                    how = {"subfolder": ancestor.subfolder, "variant": ancestor.variant}
+                    found = self.beside(place, revision=ancestor.revision, **how)
+                    if ancestor.digest in (None, found.identity):
+                        return found
+        known_as = f", {ancestor.name}," if ancestor else ""
+        raise QATError(
+            f"The float model behind {self.name or 'this one'}{known_as} cannot be found, or has changed: "
+            "name it with --teacher, or teacher= in Python."
+        )
+
+    def beside(self, name: str | Path, **options: Any) -> "Source":
+        """Another model, opened in the same way. The ancestor's Hub id stands for the ancestor's commit."""
+        if self.manifest is None:
+            ancestor = Ancestor(self.name, self.revision, self.subfolder)
+        else:
+            ancestor = Ancestor.from_dict(self.manifest.settings.get(SOURCE_KEY, {"name": ""}))
+        if str(name) == ancestor.name and not (options.get("revision") or options.get("subfolder")):
+            options |= {"revision": ancestor.revision, "subfolder": ancestor.subfolder}
+        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
+        return Source.open(name, **how, **self.hub_options, **options)
+
+    @property
+    def _root(self) -> Path:
+        assert self.folder is not None
+        return [self.folder, *self.folder.parents][len(PurePosixPath(self.subfolder).parts)]
+
+    def _places(self, ancestor: Ancestor) -> list[str | Path]:
+        own: list[str | Path] = [self.location] if self.manifest is None else []
+        if ancestor.digest is None:
+            return own or ([ancestor.name] if ancestor.revision else [])
+        near = (folder / ancestor.name for folder in (self._root.parent, Path.cwd()))
+        return [*own, *remembered_places(ancestor.digest), *near]
+
+    def _as_ancestor(self, folder: Path) -> Ancestor:
+        metadata = self.card_metadata()
+        ancestor = Ancestor(
+            self.name,
+            self.revision,
+            self.subfolder,
+            self.variant,
+            has_own_code=self.trust_remote_code and bool(folders.own_auto_class(self.config())),
+            licence=_licence(metadata),
+        )
+        if self.is_on_hub:
+            return ancestor
+        if cached := _IN_CACHE.search(folder.as_posix()):
+            name, commit, subfolder = cached.groups("")
+            return replace(ancestor, name=name.replace("--", "/"), revision=commit, subfolder=subfolder)
+        remember_place(self.identity, self._root)
+        ancestor = replace(ancestor, name=self._root.resolve().name, digest=self.identity)
+        base = _only(metadata.get("base_model"))
+        if not (isinstance(base, str) and _HUB_ID.fullmatch(base)) or Path(base).exists():
+            return ancestor
+        return replace(ancestor, descends_from=base, licence=ancestor.licence or _hub_licence(base))
+
+    def _download_side_files(self) -> None:
+        if is_offline_mode() or self.hub_options.get("local_files_only"):
+            return
+        places = {"", f"{self.subfolder}/".lstrip("/")}
+        patterns = [place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME)]
+        try:
+            snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, **self.hub_options)
+        except OSError as error:  # the weights were in the cache, and a float model would load too
+            logger.warning(
+                "Only the cached side files of %s can be saved (%s).", self.name, first_line(error)
+            )
+
+
+def _arguments_of_from_pretrained() -> Mapping[str, Any]:
+    """A quantizer is not told of the token, the cache folder or the subfolder."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "from_pretrained" and "download_kwargs" in frame.f_locals):
+        frame = frame.f_back
+    return frame.f_locals if frame else {}
+
+
+def _kept(options: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+    return {**kept, "token": unsaved(kept.get("token"))}
+
+
+def _only(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _licence(metadata: Mapping[str, Any]) -> dict[str, str]:
+    values = {key: metadata.get(key) for key in ("license", "license_name", "license_link")}
+    firsts = {key: value[0] if isinstance(value, list) and value else value for key, value in values.items()}
+    return {key: value for key, value in firsts.items() if isinstance(value, str)}
+
+
+def _hub_licence(hub_id: str) -> dict[str, str]:
+    try:
+        return _licence(read_metadata(Path(cached_file(hub_id, CARD_NAME))))
+    except OSError:  # offline, private or without a card
+        return {}

@@ -4,31 +4,48 @@ import os
 import re
 import shutil
 import tempfile
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME
 
 from hf_qat import ranks
-from hf_qat.errors import QATError, first_line
-from hf_qat.formats.card import is_ours, write_card
+from hf_qat.errors import QATError
+from hf_qat.formats.ancestor import SOURCE_KEY
+from hf_qat.formats.card import model_card, tagged
 from hf_qat.formats.contents import write_model
-from hf_qat.formats.folder import read_manifest, staged, writing_to
-from hf_qat.formats.hub import CARD_NAME, HubRepository
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, writing_to
+from hf_qat.formats.hub import Commit, HubRepository
 from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.public import Public, without_paths
+from hf_qat.formats.replacing import staged
+from hf_qat.formats.side_files import write_files
+from hf_qat.formats.source import Source
 from hf_qat.layers.adapters import merged
-from hf_qat.layers.base import find_blocks
+from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
+from hf_qat.layers.edits import follow_edits
 from hf_qat.layers.paging import holding
 from hf_qat.layers.sharding import Twin, is_sharded
-from hf_qat.log import logger
 
 _CHECKPOINT_FOLDER = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-\d+")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+
+
+def take_over_saving(model: PreTrainedModel) -> None:
+    model.save_pretrained = partial(save_pretrained, model)
+    model.push_to_hub = partial(push_to_hub, model)
+    for name, part in model.named_modules():
+        if name and isinstance(part, PreTrainedModel) and find_layers(part, QuantizedLayer):
+            part.save_pretrained = part.push_to_hub = partial(_refuse_part, name)
+    if model.hf_quantizer.is_trainable:  # the source may be gone by the time that training ends
+        source = model.hf_quantizer.source
+        source.side_files, source.ancestor  # noqa: B018
 
 
 def save_pretrained(
@@ -40,58 +57,98 @@ def save_pretrained(
     **options: Any,
 ) -> None:
     """Writes the packed model, or a resumable checkpoint into a folder named like Trainer's."""
-    folder = Path(save_directory)
-    if folder.is_file():
-        raise QATError(f"{folder} is a file: give a folder to save the model in.")
-    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
-        twin = Twin(model).model
-        if is_main_process and ranks.is_first():
-            _write(twin, folder, push_to_hub, options)
-        else:
-            for block in find_blocks(twin).values():
-                with holding(block):
-                    pass
-        ranks.wait()
-    elif is_main_process and ranks.is_first():
-        if is_sharded(model):
-            model = Twin(model, state_dict).model
-        elif state_dict is not None:
-            _require_own_state(model, state_dict)
-        with merged(model):
-            _write(model, folder, push_to_hub, options)
+    _save(model, Path(save_directory), is_main_process, state_dict, push_to_hub, options)
 
 
-def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> None:
-    """The stock method would put an empty card in the place of ours."""
-    folder = tempfile.mkdtemp(
-        prefix="hf_qat-"
-    )  # it stays if the upload fails, for the command that retries it
-    save_pretrained(model, folder, push_to_hub=True, repo_id=repo_id, **options)
+def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> CommitInfo | None:
+    """Transformers' own would put an empty card in the place of ours, and leave an earlier model's files."""
+    # It stays if the upload fails, for the command that retries it.
+    folder = Path(tempfile.mkdtemp(prefix="hf_qat-"))
+    try:
+        result = _save(model, folder, True, None, True, {**options, "repo_id": repo_id})
+    except QATError as error:
+        if str(folder) not in str(error):
+            shutil.rmtree(folder)
+        raise
     shutil.rmtree(folder)
-
-
-def take_over_saving(model: PreTrainedModel) -> None:
-    model.save_pretrained = partial(save_pretrained, model)
-    model.push_to_hub = partial(push_to_hub, model)
+    return result
 
 
 def is_checkpoint(folder: Path) -> bool:
     return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name))
 
 
-def _write(model: PreTrainedModel, folder: Path, push_to_hub: bool, options: dict[str, Any]) -> None:
-    with writing_to(folder), staged(folder) as scratch:
-        manifest = write_model(model, scratch, model.hf_quantizer.manifest, is_checkpoint(folder), options)
-        if not _has_own_tokenizer(folder, manifest):
-            copy_tokenizer(model.name_or_path, scratch)
-        if manifest.layout != "checkpoint" and is_ours(folder / CARD_NAME):
-            write_card(scratch, manifest)
-        written = [file.name for file in scratch.iterdir()]
-    if push_to_hub:
-        name = options.get("repo_id", folder.name)
-        repository = HubRepository(name, options.get("token"), options.get("private"))
-        details = map(options.get, ("commit_message", "revision", "create_pr"))
-        repository.upload(folder, {*written, CARD_NAME}, *details)
+def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
+    """For the files that `model` has in `folder`."""
+    quantizer = model.hf_quantizer
+    trainer_card = getattr(quantizer, "trainer_card", None)
+    card = model_card(folder, manifest, quantizer.source.ancestor, trainer_card=trainer_card)
+    return tagged(card, model.model_tags or ())
+
+
+def add_side_files(source: Source, folder: Path) -> None:
+    """Completes the weights and the config in `folder`, and takes local paths out of the config."""
+    write_files(folder, source.side_files)
+    (folder / CONFIG_NAME).write_bytes(json_bytes(without_paths(read_json(folder / CONFIG_NAME))))
+
+
+def _save(
+    model: PreTrainedModel,
+    folder: Path,
+    is_main_process: bool,
+    state_dict: dict[str, Tensor] | None,
+    pushes: bool,
+    options: dict[str, Any],
+) -> CommitInfo | None:
+    if folder.is_file():
+        raise QATError(f"{folder} is a file: give a folder to save the model in.")
+    if pushes and is_checkpoint(folder):
+        raise QATError(f"{folder} would get latent weights, which are not for the Hub: use another name.")
+    writes, result = is_main_process and ranks.is_first(), None
+    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
+        twin = Twin(model).model
+        if writes:
+            result = _write(twin, folder, pushes, options)
+        else:
+            for block in find_blocks(twin).values():
+                with holding(block):
+                    pass
+        ranks.wait()
+    elif writes:
+        if is_sharded(model):
+            model = Twin(model, state_dict).model
+        elif state_dict is not None:
+            _require_own_state(model, state_dict)
+        with merged(model):
+            result = _write(model, folder, pushes, options)
+    return result
+
+
+def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str, Any]) -> CommitInfo | None:
+    follow_edits(model)
+    place = [options.pop(name, None) for name in ("repo_id", "token", "private", "revision")]
+    details = {each.name: options.pop(each.name) for each in fields(Commit) if each.name in options}
+    manifest, card = _shareable(model.hf_quantizer.manifest, model.hf_quantizer.source), None
+    with writing_to(folder), staged(folder, manifest.base_model) as scratch:
+        manifest = write_model(model, scratch, manifest, is_checkpoint(folder), options)
+        add_side_files(model.hf_quantizer.source, scratch)
+        if manifest.layout != "checkpoint":
+            card = card_of(model, scratch, manifest)
+            (scratch / CARD_NAME).write_bytes(card.encode())
+    if not pushes:
+        return None
+    tags = details.pop("tags", None) or []
+    commit = Commit(**details, tags=[*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
+    return HubRepository(place[0] or folder.resolve().name, *place[1:]).upload(folder, commit, card)
+
+
+def _shareable(manifest: Manifest, source: Source) -> Manifest:
+    settings = dict(manifest.settings)
+    if "recipe" in settings:
+        settings["recipe"] = Public(settings["recipe"]).settings
+    if (ancestor := source.ancestor) is not None:
+        settings[SOURCE_KEY] = asdict(ancestor)
+    return replace(manifest, base_model=ancestor and ancestor.name, settings=settings)
 
 
 def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> None:
@@ -102,27 +159,8 @@ def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) ->
         raise QATError("state_dict differs from the model's own weights: call load_state_dict, then save.")
 
 
-def _has_own_tokenizer(folder: Path, manifest: Manifest) -> bool:
-    """One that the user saved there is kept, unless it came with another model."""
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-        return False
-    if not (folder / CONFIG_NAME).exists():
-        return True
-    try:
-        earlier = read_manifest(folder)
-    except QATError:
-        return False
-    return earlier is not None and earlier.base_model == manifest.base_model
-
-
-def copy_tokenizer(source: str, folder: Path) -> None:
-    try:
-        lookups = (
-            cached_file(source, n, _raise_exceptions_for_missing_entries=False) for n in _TOKENIZER_FILES
-        )
-        if source and any(lookups):
-            AutoTokenizer.from_pretrained(source, trust_remote_code=False).save_pretrained(folder)
-    except (OSError, ValueError, ImportError) as error:
-        logger.warning(
-            "The tokenizer was not copied (%s): save it with its save_pretrained.", first_line(error)
-        )
+def _refuse_part(name: str, *args: Any, **options: Any) -> NoReturn:
+    raise QATError(
+        f"model.{name} cannot be packed on its own: save the whole model, and open that with the class of "
+        "the part, such as AutoModel."
+    )

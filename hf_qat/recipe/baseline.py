@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.data.cache import Rows
 from hf_qat.errors import QATError
+from hf_qat.formats.writer import add_side_files
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.load import load_float
 from hf_qat.recipe.job import TRAINED, BaseJob
@@ -26,15 +27,15 @@ class BaselineJob(BaseJob):
         if settings.options.objective != "finetune":
             raise QATError("The float baseline has nothing to distil: drop --objective.")
         super().__init__(settings, script)
-        if self._prepared.source.manifest is not None:
-            raise QATError(f"{self._prepared.source.name} is quantized: give the baseline a float model.")
+        if self._prepared.model.source.manifest is not None:
+            raise QATError(f"{self._prepared.model.name} is quantized: give the baseline a float model.")
         if self._layout.is_split:
             raise QATError(
                 "The float baseline runs on one device or data parallel: drop FSDP and the stages."
             )
 
     def load_model(self) -> PreTrainedModel:
-        model = load_float(self._prepared.source.name).to(self._arguments.device)
+        model = load_float(self._prepared.model.source).to(self._arguments.device)
         self._uses_cache = getattr(model.config, "use_cache", False)
         with self._as_its_source(model):
             self._stages.record("input", model)
@@ -52,15 +53,15 @@ class BaselineJob(BaseJob):
 
     @contextmanager
     def _as_its_source(self, model: PreTrainedModel) -> Iterator[None]:
-        """For saving in the source's dtype and with its tokenizer, while training needs fp32."""
-        source, exact = self._prepared.source, {each: each.data for each in model.parameters()}
+        """For saving in the source's dtype and with its side files, while training needs fp32."""
+        opened, exact = self._prepared.model, {each: each.data for each in model.parameters()}
         model.config.use_cache = self._uses_cache  # Trainer switches it off
         for parameter in exact:
-            parameter.data = parameter.data.to(source.dtype)
+            parameter.data = parameter.data.to(opened.dtype)
         try:
             yield
         finally:
             for parameter, data in exact.items():
                 parameter.data = data
         if ranks.is_first() and (kept := self._stages.kept) is not None:
-            source.tokenizer.save_pretrained(self._stages.folder(kept))
+            add_side_files(opened.source, self._stages.folder(kept))

@@ -59,6 +59,11 @@ class Corpus:
         """It changes whenever the rows that a given teacher completes do."""
 
     @property
+    def given_tokens(self) -> Tensor:
+        """The user's rows, or the prompts that the model goes on from."""
+        return self._rows
+
+    @property
     def training_tokens(self) -> int:
         return self.training_rows * self._rows.shape[1]
 

@@ -16,7 +16,9 @@ from hf_qat.data.cache import Rows
 from hf_qat.errors import QATError
 from hf_qat.evaluation.samples import generate_samples
 from hf_qat.evaluation.scoring import Reference
+from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.blocks import BlockFiles
+from hf_qat.formats.hub import Commit
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.log import logger
@@ -24,7 +26,7 @@ from hf_qat.recipe import delivery
 from hf_qat.recipe.models import load_teacher
 from hf_qat.recipe.setting_up import Preparation
 from hf_qat.recipe.settings import Settings
-from hf_qat.recipe.stages import Stages, load_saved
+from hf_qat.recipe.stages import Stages
 from hf_qat.recipe.stopping import Signals
 from hf_qat.recipe.supervisor import Diverged, Supervisor, writing_checkpoints
 from hf_qat.reporting.run import Run, Sample
@@ -68,7 +70,7 @@ class BaseJob:
     def prepare_data(self) -> tuple[Rows, Rows]:
         """The training and held-out rows. All that is needed of the teacher is kept, and it is let go."""
         prepared, mode = self._prepared, self.settings.quantization.train_mode
-        teacher = load_teacher(prepared.teacher, mode, self._arguments.device, self._pages("teacher"))
+        teacher = load_teacher(prepared.teacher.source, mode, self._arguments.device, self._pages("teacher"))
         if self._layout.stages > 1:
             Outline(teacher, torch.ones(1, 2, dtype=torch.long, device=teacher.device))  # for its errors
         with self._computing():
@@ -83,8 +85,14 @@ class BaseJob:
             reported.head = self._reference.head  # one copy serves both
         float_bytes = expected_bytes(prepared.teacher.skeleton, None, prepared.teacher.dtype)
         self._stages = Stages(
-            self._output, self._reference, reported, float_bytes, self.settings.options.objective
+            self._output,
+            prepared.model.source,
+            self._reference,
+            reported,
+            float_bytes,
+            self.settings.options.objective,
         )
+        self._stages.report_on(prepared.scored, self._arguments.device)
         self._output.once("samples", lambda: ranks.first_does(lambda: self._samples(teacher)))
         if ranks.is_first() and (pages := self._pages("teacher")):
             shutil.rmtree(pages, ignore_errors=True)
@@ -93,7 +101,7 @@ class BaseJob:
     def finish(self) -> None:
         """Moves the best stage into the output folder, prints the table, checks the gates and uploads."""
         if self._record is None and self._stages.kept is None:
-            raise QATError(f"{self._prepared.source.name} holds NaN or infinity: use a sound model.")
+            raise QATError(f"{self._prepared.model.name} holds NaN or infinity: use a sound model.")
         # The others do not wait for the first rank: an export or an upload may outlast their patience.
         ranks.wait()
         if not ranks.is_first():
@@ -101,14 +109,15 @@ class BaseJob:
         record = self._record or self._deliver()
         run = Run.from_dict(record)
         if (gates := delivery.gates_of(self.settings.options, run.result)) != run.gates:
-            delivery.describe(self._output.path, run := replace(run, gates=gates))
+            run = replace(run, gates=gates)
+            delivery.describe(self._output.path, run, self._prepared.model.source.ancestor)
             self._output.amend({**record, **run.to_dict()})
         delivery.announce(self._output.path, run)
         repository = self._prepared.repository
         delivery.require_gates(run, repository is not None)
         if repository is not None:
             self._cleanup.close()  # so that an interrupted upload prints the command that retries it
-            repository.upload(self._output.path, record["files"], revision=self._arguments.hub_revision)
+            repository.upload(self._output.path, Commit())
             print(f"Pushed to {repository.name}")
 
     def _supervisor(self) -> Supervisor:
@@ -143,10 +152,11 @@ class BaseJob:
     def _deliver(self) -> dict[str, Any]:
         options, progress, kept = self.settings.options, self._output.progress, str(self._stages.kept)
         folder, results = self._stages.folder(kept), self._stages.results
-        ours = dict(self._samples(load_saved(folder, self._arguments.device)))
+        ours = dict(self._samples(self._stages.load(kept, self._arguments.device)))
         gc.collect()  # Windows does not move a file that is mapped
+        source = self._prepared.model.source
         run = Run(
-            source=self._prepared.source.name,
+            source=(source.ancestor or Ancestor("")).name,
             objective=options.objective,
             results=results,
             kept=kept,
@@ -159,15 +169,15 @@ class BaseJob:
             ],
             settings=self._public_settings(),
             script=self._script,
-            exports=delivery.write_exports(folder, self.settings.quantization.target),
+            exports=delivery.write_exports(source.beside(folder), self.settings.quantization.target),
             is_baseline=self._is_float,
         )
         run = replace(run, gates=delivery.gates_of(options, run.result))
-        delivery.describe(folder, run)
+        delivery.describe(folder, run, source.ancestor)
         return self._output.finish(folder, run.to_dict())
 
     def _samples(self, model: PreTrainedModel) -> list[tuple[str, str]]:
-        return generate_samples(model, self._prepared.source.tokenizer)
+        return generate_samples(model, self._prepared.model.tokenizer)
 
     def _pages(self, name: str) -> Path | None:
         return self._output.work / name if self._layout.is_split else None
@@ -176,6 +186,11 @@ class BaseJob:
         return computing_in(compute_dtype(self._arguments), self._arguments.device)
 
     def _public_settings(self) -> dict[str, Any]:
-        chosen = {"train_tokens": self._prepared.corpus.training_tokens, "seed": self._arguments.seed}
+        chosen: dict[str, Any] = {
+            "train_tokens": self._prepared.corpus.training_tokens,
+            "seed": self._arguments.seed,
+        }
+        if revision := self._prepared.model.source.revision:  # a branch moves on
+            chosen["model_revision"] = revision
         given = {name: value for name, value in self.settings.public().items() if name != "max_minutes"}
         return {**given, "objective": self.settings.options.objective, **chosen}

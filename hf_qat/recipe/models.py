@@ -1,15 +1,14 @@
 """Loads a run's models: whole, or a share of the blocks on each process, which all then page from files."""
 
 import gc
-import hashlib
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat import ranks
 from hf_qat.formats.blocks import BlockFiles
+from hf_qat.formats.source import Source
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.paging import is_hollow
@@ -18,16 +17,17 @@ from hf_qat.loading.config import QATConfig
 from hf_qat.loading.load import load_float, load_narrow, load_trainable
 from hf_qat.loading.share import only_own_blocks, own_blocks
 from hf_qat.log import silenced
-from hf_qat.recipe.source import Source
 
 
-def load_student(name: str, config: QATConfig, device: torch.device, pages: Path | None) -> PreTrainedModel:
+def load_student(
+    source: Source, config: QATConfig, device: torch.device, pages: Path | None
+) -> PreTrainedModel:
     gc.collect()  # an earlier model refers to itself
     release_freed_memory()
     if pages is None:
-        return load_trainable(name, config).to(device)
+        return load_trainable(source, config).to(device)
     with only_own_blocks():
-        model = load_trainable(name, config)
+        model = load_trainable(source, config)
     files = BlockFiles(pages)
     for name, block in own_blocks(model).items():
         files.write(name, block)
@@ -41,25 +41,12 @@ def load_teacher(
     source: Source, train_mode: str, device: torch.device, pages: Path | None
 ) -> PreTrainedModel:
     if pages is None or source.manifest is not None:
-        return (load_float if train_mode == "full" else load_narrow)(source.name).to(device)
+        return (load_float if train_mode == "full" else load_narrow)(source).to(device)
     with silenced():
         config = QATConfig(bits=8, train_mode="full" if train_mode == "full" else "scales")
-        model = load_student(source.name, config, device, pages)
+        model = load_student(source, config, device, pages)
     make_float(model)
     return model
-
-
-def identity_of(source: Source) -> str:
-    """It changes when the model does. A Hub model's folder is named for its revision."""
-    folder = Path(cached_file(source.name, CONFIG_NAME)).parent.resolve()
-    if not Path(source.name).is_dir():
-        return f"{source.name} {folder.name}"
-    digest = hashlib.sha256((folder / CONFIG_NAME).read_bytes())
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            while block := file.read(1 << 24):
-                digest.update(block)
-    return digest.hexdigest()
 
 
 def _moved(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:

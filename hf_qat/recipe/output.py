@@ -1,7 +1,6 @@
 """The output folder of a run. It holds the run's progress, and a model only once that is finished."""
 
 import json
-import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +12,9 @@ from filelock import FileLock, Timeout
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import move_model, writing_to
+from hf_qat.formats.folder import writing_to
+from hf_qat.formats.public import Public
+from hf_qat.formats.replacing import link_or_copy, move_files
 from hf_qat.log import logger
 
 Value = TypeVar("Value")
@@ -27,7 +28,7 @@ class Identity:
     """Digests of what a run depends on, by which it knows its own earlier work."""
 
     inputs: str
-    """The settings, the models and the data. A finished run with the same ones is not repeated."""
+    """The settings, the models, the data and the scored text. A finished run with these is not repeated."""
     calibration: str
     """All that bears on the stages before training."""
     training: str
@@ -76,19 +77,14 @@ class OutputFolder:
 
     def finish(self, model_folder: Path, results: dict[str, Any]) -> dict[str, Any]:
         """On the first rank alone. Until the record is in place, a run that is killed can still resume."""
-        stale = set((_read(self.path) or {}).get("exports", [])) - set(results["exports"])
-        files = sorted(file.name for file in model_folder.iterdir())
+        files = sorted(file.name for file in model_folder.iterdir() if not file.name.startswith("."))
         kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
         record = {**kept, **results, "files": files}
         with writing_to(self.path):
             outgoing = self.work / "outgoing"
             shutil.rmtree(outgoing, ignore_errors=True)
-            shutil.copytree(model_folder, outgoing, copy_function=_link_or_copy)
-            (self.path / RECORD_NAME).unlink(missing_ok=True)
-            for file in self.path.iterdir():
-                if file.name in stale:
-                    shutil.rmtree(file) if file.is_dir() else file.unlink()
-            move_model(outgoing, self.path)
+            shutil.copytree(model_folder, outgoing, copy_function=link_or_copy)
+            move_files(outgoing, self.path, results["source"], outdated=[RECORD_NAME])
             _write(self.path, record)
         shutil.rmtree(self.work, ignore_errors=True)
         return record
@@ -129,21 +125,20 @@ class OutputFolder:
                     f"Another run is writing to {self.path}: wait for it, or choose another --output_dir."
                 ) from None
             earlier, finished = _read(self.work) or {}, _read(self.path)
-            if (
-                finished
-                and finished.get("identity", {}).get("inputs") == identity.inputs
-                and self._is_whole(finished)
-            ):
+            is_done = finished is not None and finished.get("identity", {}).get("inputs") == identity.inputs
+            if finished and is_done and self._is_whole(finished):
                 if earlier.get("command") in (None, self._command):
                     shutil.rmtree(self.work, ignore_errors=True)
                 return {}, finished
-            if earlier.get("identity") == asdict(identity):
-                logger.info("Going on with the unfinished run in %s.", self.path)
-                return earlier, None
-            if finished:
-                logger.warning(
-                    "The model in %s has other inputs, and is replaced when this run ends.", self.path
+            if finished and not (is_done or self._overwrite):
+                raise QATError(
+                    f"{self.path} holds the result of a run with another model, other data or another "
+                    "--eval_file: choose another --output_dir, or pass --overwrite_output_dir. "
+                    "`hf-qat eval` scores that result on any text."
                 )
+            if {**earlier.get("identity", {}), "inputs": identity.inputs} == asdict(identity):
+                logger.info("Going on with the unfinished run in %s.", self.path)
+                return {**earlier, "identity": asdict(identity)}, None
             progress = {"command": self._command, "identity": asdict(identity), **chosen}
             progress |= self._salvage(earlier, identity)
             _write(self.work, progress)
@@ -157,7 +152,7 @@ class OutputFolder:
         if earlier.get("identity", {}).get("calibration") == identity.calibration and "trained" not in stages:
             logger.info("Only the training has changed, so the stages before it are kept.")
             return orphans | {
-                key: earlier[key] for key in ("stages", "samples", "overrides") if key in earlier
+                key: earlier[key] for key in ("stages", "samples", "overrides", "scored") if key in earlier
             }
         if (self.work / "calibrated").exists() and not self._overwrite:
             raise QATError(
@@ -188,7 +183,9 @@ def _read(folder: Path) -> dict[str, Any] | None:
         record = json.loads((folder / RECORD_NAME).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
-    return record if isinstance(record, dict) and "command" in record else None
+    if not (isinstance(record, dict) and isinstance(record.get("command"), dict)):
+        return None
+    return {**record, "command": Public(record["command"]).settings}  # the first release kept whole paths
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:
@@ -196,10 +193,3 @@ def _write(folder: Path, record: dict[str, Any]) -> None:
     with writing_to(folder):
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
         draft.replace(folder / RECORD_NAME)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

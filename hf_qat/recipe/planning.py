@@ -16,7 +16,7 @@ from hf_qat.reporting.table import markdown_table
 def describe_needs(settings: Settings, layout: Layout) -> Iterator[str]:
     """Ends with the recipe's own refusal if nothing fits."""
     options = settings.options
-    fit = Fit(settings, open_skeleton(options.model_name_or_path), layout)
+    fit = Fit(settings, open_skeleton(options.source()), layout)
     size = (
         f"at most {megabytes(parse_size(options.max_size))}"
         if options.max_size

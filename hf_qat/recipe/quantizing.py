@@ -33,7 +33,7 @@ class Job(BaseJob):
         self._plugin.only_distils = self.settings.options.objective == "distill"
         self._size_limit = None
         if options.max_size is not None:
-            self._size_limit = SizeLimit(options.max_size, self._prepared.source, self.settings.quantization)
+            self._size_limit = SizeLimit(options.max_size, self._prepared.model, self.settings.quantization)
 
     def run(self) -> None:
         """All the steps, as `recipes/int4.py` spells them out."""
@@ -85,8 +85,8 @@ class Job(BaseJob):
         self._record_trained(trained, supervisor)
 
     def _load(self, quantization: QATConfig) -> PreTrainedModel:
-        source, device = self._prepared.source, self._arguments.device
-        model = load_student(source.name, quantization, device, self._pages("rounded"))
+        source, device = self._prepared.model.source, self._arguments.device
+        model = load_student(source, quantization, device, self._pages("rounded"))
         quantizer = model.hf_quantizer
         recorded = {**quantizer.manifest.settings, "recipe": self._public_settings()}
         quantizer.manifest = replace(quantizer.manifest, settings=recorded)

@@ -11,6 +11,7 @@ from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
 from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.soundness import require_finite
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
@@ -21,10 +22,10 @@ from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.launcher import undo_launchers_thread_limit
 from hf_qat.recipe.layout import connect_cpus, take_layout
 from hf_qat.recipe.memory import Setup
-from hf_qat.recipe.models import identity_of, load_teacher
+from hf_qat.recipe.models import load_teacher
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import Settings
-from hf_qat.recipe.source import Source, open_source
+from hf_qat.recipe.source import LanguageModel
 from hf_qat.training.arguments import compute_dtype, data_seed
 
 
@@ -34,23 +35,23 @@ class Preparation:
     def __init__(self, settings: Settings, is_float: bool) -> None:
         options = settings.options
         self.layout, settings = take_layout(settings)
-        self.source = open_source(options.model_name_or_path)
-        self.teacher = open_teacher(self.source, options.teacher)
-        self.length = self.source.row_length(options.max_length)
+        self.model = LanguageModel.open(options.source())
+        self.teacher = self.model.teacher(options.teacher)
+        self.length = self.model.row_length(options.max_length)
         self.teacher.row_length(self.length)
-        plan = None if is_float else make_plan(self.source.skeleton, settings.quantization)
+        plan = None if is_float else make_plan(self.model.skeleton, settings.quantization)
         with silenced():  # loading gives the warnings
             for target in settings.quantization.target if plan else ():
-                check_target(target, self.source.skeleton, plan.schemes if plan else {})
+                check_target(target, self.model.skeleton, plan.schemes if plan else {})
         if options.max_size and "gptq" in settings.quantization.target:
             raise QATError("--max_size mixes bit widths, and GPTQ holds only one: drop one of the two.")
         check_checkpoint(settings, None if self.layout.is_split else plan)
 
         connect_cpus(settings, self.layout)
-        fit = Fit(settings, self.source.skeleton, self.layout, is_float)
-        names = [self.source.name, self.teacher.name]
+        fit = Fit(settings, self.model.skeleton, self.layout, is_float)
+        names = [self.model.name, self.teacher.name]
         folder = settings.training["output_dir"]
-        self.output = OutputFolder(folder, settings.deciding(), names, options.overwrite_output_dir)
+        self.output = OutputFolder(folder, settings.public(), names, options.overwrite_output_dir)
         self._machine = f"{self.layout} on {fit.device.type}"
         self._setup = ranks.first_does(lambda: self._choose_setup(fit))
         self.settings = fit.settings_for(self._setup)
@@ -60,31 +61,34 @@ class Preparation:
 
         self._tokens = self.output.earlier("tokens", self._machine) or ranks.first_does(self._budget)
         seed = data_seed(self.arguments)
-        self.corpus = Corpus(options, self.source.tokenizer, self.length, self._tokens, seed)
+        self.corpus = Corpus(options, self.model.tokenizer, self.length, self._tokens, seed)
         if self.corpus.training_rows < self.layout.processes:
             raise QATError(
                 f"{self.corpus.training_rows} rows cannot be shared among {self.layout.processes} processes: "
                 "raise --train_tokens, or launch fewer."
             )
-        self.eval_rows = evaluation_rows(options, self.source.tokenizer, self.length)
+        self.eval_rows = evaluation_rows(options, self.model.tokenizer, self.length)
+        for rows in self.corpus.given_tokens, self.eval_rows:
+            if rows is not None:
+                self.model.require_rows_for(rows)
         self.repository: HubRepository | None = None
         if settings.training.get("push_to_hub"):
             ranks.first_does(self._open_repository)
 
     def open_output(self) -> dict[str, Any] | None:
         """Returns the record of the same run, if that has finished already."""
-        sources = {each.name: each for each in (self.source, self.teacher)}
-        identities = ranks.first_does(lambda: {name: identity_of(each) for name, each in sources.items()})
-        self.teacher_identity = identities[self.teacher.name]
+        identities = ranks.first_does(self._identities)
+        self.teacher_identity = ranks.first_does(lambda: self.teacher.source.identity)
         scored = None if self.eval_rows is None else self.eval_rows.tolist()
-        settings, common = (
-            sorted(self.settings.deciding().items()),
-            (identities, self.corpus.fingerprint, scored),
-        )
+        settings, given = sorted(self.settings.deciding().items()), (identities, self.corpus.fingerprint)
         machine = (version("hf-qat"), self._machine, compute_dtype(self.arguments), self._setup.train_mode)
         before_training = [(name, value) for name, value in settings if name not in self.settings.training]
-        described = [(common, settings), (common, before_training, machine), (machine, self._setup)]
-        identity = Identity(*(hashlib.sha256(repr(each).encode()).hexdigest() for each in described))
+        identity = Identity(
+            inputs=_digest(((*given, scored), settings)),
+            calibration=_digest((given, before_training, machine)),
+            training=_digest((settings, machine, self._setup)),
+        )
+        self.scored = _digest(scored)
         return self.output.open(
             identity, setup=asdict(self._setup), tokens=self._tokens, machine=self._machine
         )
@@ -98,6 +102,12 @@ class Preparation:
             torch.get_num_threads(),
         )
         logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
+
+    def _identities(self) -> dict[str, str]:
+        sources = {each.name: each.source for each in (self.model, self.teacher)}
+        for source in sources.values():
+            require_finite(source.weight_files())
+        return {name: source.identity for name, source in sources.items()}
 
     def _choose_setup(self, fit: Fit) -> Setup:
         if (earlier := self.output.earlier("setup", self._machine)) and fit.allows(Setup(**earlier)):
@@ -116,24 +126,15 @@ class Preparation:
             options,
             self.arguments,
             self.length,
-            lambda: load_teacher(self.teacher, mode, self.arguments.device, None),
+            lambda: load_teacher(self.teacher.source, mode, self.arguments.device, None),
         )
 
     def _open_repository(self) -> None:
         name = self.arguments.hub_model_id or self.output.path.resolve().name
-        self.repository = HubRepository(name, self.arguments.hub_token, self.arguments.hub_private_repo)
+        token, arguments = self.settings.training.get("hub_token"), self.arguments
+        self.repository = HubRepository(name, token, arguments.hub_private_repo, arguments.hub_revision)
+        self.repository.check_write_access()
 
 
-def open_teacher(source: Source, name: str | None) -> Source:
-    if name is None and source.manifest is None:
-        return source
-    try:
-        teacher = open_source(name or str(source.manifest and source.manifest.base_model))
-    except QATError as error:
-        if name is not None:
-            raise
-        raise QATError(
-            f"The float model behind {source.name} cannot be found: name it with --teacher."
-        ) from error
-    source.require_same_vocabulary(teacher)
-    return teacher
+def _digest(described: object) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()

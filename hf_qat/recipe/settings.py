@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError
+from hf_qat.formats.public import Public
+from hf_qat.formats.source import Source
 from hf_qat.loading.config import QATConfig
 
 _NOT_DECIDING = (
@@ -20,7 +22,6 @@ _NOT_DECIDING = (
     "hub_",
     *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout", "dataloader_"),
 )
-_PATHS = ("model_name_or_path", "teacher", "train_file", "dataset_name")
 
 
 def _option(help: str, default: Any = None) -> Any:
@@ -32,6 +33,10 @@ class RecipeOptions(Reading):
     """The recipe's own flags."""
 
     model_name_or_path: str = _option("A causal language model: a folder or a Hub id.")
+    model_revision: str | None = _option("A branch, tag or commit of a model on the Hub.")
+    subfolder: str | None = _option("The folder within the model's that holds it.")
+    trust_remote_code: bool = _option("Run the code that comes with the model.", False)
+    attn_implementation: str | None = _option("Such as eager or sdpa. By default, transformers' choice.")
     train_file: str | None = _option("A file, folder or glob. Without data, the model writes its own.")
     dataset_name: str | None = _option("A data set on the Hub or on disk, in place of --train_file.")
     dataset_config_name: str | None = _option("The data set's configuration.")
@@ -50,7 +55,7 @@ class RecipeOptions(Reading):
     max_perplexity: float | None = _option("A gate: the run fails if its perplexity is higher.")
     max_kl: float | None = _option("A gate: the run fails if its KL is higher.")
     pipeline_stages: int = _option("Splits the blocks over this many processes.", 1)
-    overwrite_output_dir: bool = _option("Replace the result of a run with other settings.", False)
+    overwrite_output_dir: bool = _option("Replace the result of a run with other settings or inputs.", False)
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path:
@@ -78,6 +83,14 @@ class RecipeOptions(Reading):
             if (value := getattr(self, name)) is not None and value < least:
                 raise QATError(f"--{name} {value} cannot work: use at least {least}.")
 
+    def source(self) -> Source:
+        if self.model_revision not in (None, "main") and Path(self.model_name_or_path).is_dir():
+            raise QATError(
+                f"{self.model_name_or_path} is a folder, which has no revisions: drop --model_revision."
+            )
+        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
+        return Source.open(self.model_name_or_path, self.model_revision, self.subfolder, **how)
+
     @property
     def has_data(self) -> bool:
         return bool(self.train_file or self.dataset_name)
@@ -97,8 +110,5 @@ class Settings:
         return {name: value for name, value in self.given.items() if not name.startswith(_NOT_DECIDING)}
 
     def public(self) -> dict[str, Any]:
-        """The same for a model card: local paths are cut to their last part."""
-        return {
-            name: Path(value).name if name in _PATHS and Path(value).exists() else value
-            for name, value in self.deciding().items()
-        }
+        """The same for a file that can be shared: local paths are cut to their last part."""
+        return Public(self.deciding()).settings

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -18,13 +18,14 @@ from hf_qat.calibration.probes import input_groups
 from hf_qat.calibration.sensitivity import harm_by_bits
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.errors import QATError
-from hf_qat.grid.scheme import BIT_WIDTHS
+from hf_qat.grid.targets import bit_widths
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes, layer_bytes
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.loading.config import QATConfig
 from hf_qat.log import logger
-from hf_qat.recipe.source import Source
+from hf_qat.recipe.source import LanguageModel
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MEASURED_TOKENS = 8192
@@ -45,14 +46,17 @@ def parse_size(text: str) -> int:
 class SizeLimit:
     """Chooses the bits of every layer that neither `embedding_bits` nor `overrides` gives bits to."""
 
-    def __init__(self, text: str, source: Source, request: QATConfig) -> None:
+    def __init__(self, text: str, source: LanguageModel, request: QATConfig) -> None:
         self._limit, self._request = parse_size(text), request
         if request.bits == 8 and request.group_size == "auto":
             raise QATError("--bits 8 has no groups, which fewer bits need: add --group_size to --max_size.")
         plan = make_plan(source.skeleton, request)
-        self._free = plan.follow_bits
+        self._bits = bit_widths(request.target, request.symmetric)
+        is_served = "vllm" in request.target
+        alike = expert_parts(source.skeleton) if is_served else ()  # vLLM fuses them
+        self._free = {name for name in plan.follow_bits if source.skeleton.get_submodule(name) not in alike}
         smallest = {
-            name: replace(scheme, bits=min(BIT_WIDTHS)) if name in self._free else scheme
+            name: replace(scheme, bits=min(self._bits)) if name in self._free else scheme
             for name, scheme in plan.schemes.items()
         }
         tensors = [*source.skeleton.state_dict(), *(3 * [f"{name}.weight_zero_point" for name in smallest])]
@@ -60,7 +64,7 @@ class SizeLimit:
         self._least = expected_bytes(source.skeleton, replace(plan, schemes=smallest), source.dtype) + header
         if self._least > self._limit:
             megabytes = math.ceil(self._least / 1e4) / 100
-            hint = "" if request.embedding_bits else ", or add --embedding_bits 4"
+            hint = "" if request.embedding_bits or is_served else ", or add --embedding_bits 4"
             raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
 
     def fit(self, model: PreTrainedModel, rows: Tensor, saved_bytes: int) -> QATConfig | None:
@@ -69,9 +73,9 @@ class SizeLimit:
         batches = collect(model, rows.split(1), _MEASURED_TOKENS)
         harm = harm_by_bits(model, list(names), batches)
         groups = _fused_groups(model, list(names), batches[0])
-        options = [_choices(group, harm, self._request.bits) for group in groups]
+        options = [_choices(group, harm, self._bits, self._request.bits) for group in groups]
         chosen = allocate(
-            options, self._limit - self._least + sum(each[min(BIT_WIDTHS)].size for each in options)
+            options, self._limit - self._least + sum(each[min(self._bits)].size for each in options)
         )
         mixed = sum(each[bits].harm for each, bits in zip(options, chosen, strict=True))
         uniform = sum(each[self._request.bits].harm for each in options)
@@ -98,9 +102,12 @@ class SizeLimit:
 
 
 def _choices(
-    group: list[TrainableLayer], harm: Mapping[TrainableLayer, Mapping[int, float]], usual_bits: int
+    group: list[TrainableLayer],
+    harm: Mapping[TrainableLayer, Mapping[int, float]],
+    widths: Sequence[int],
+    usual_bits: int,
 ) -> dict[int, Choice]:
-    estimates = {bits: sum(harm[layer][bits] for layer in group) for bits in BIT_WIDTHS}
+    estimates = {bits: sum(harm[layer][bits] for layer in group) for bits in widths}
     usual, choices = estimates[usual_bits], {}
     for bits, estimate in estimates.items():
         trusted = usual + (_TRUSTED_SHARE if bits > usual_bits else 1) * (estimate - usual)

@@ -4,29 +4,46 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
-from hf_qat.formats.folder import load_tokenizer, read_manifest
-from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.classes import language_model_class, load_config
+from hf_qat.formats.folder import MERGE_ADAPTER
+from hf_qat.formats.soundness import require_readable
+from hf_qat.formats.source import Source
+from hf_qat.layers.float_adapters import ADAPTED
 
 
 @dataclass(frozen=True)
-class Source:
-    name: str
-    manifest: Manifest | None
-    """None for a float model."""
+class LanguageModel:
+    source: Source
     skeleton: PreTrainedModel
     """The architecture, on the meta device."""
     tokenizer: PreTrainedTokenizerBase
     dtype: torch.dtype
+
+    @classmethod
+    def open(cls, source: Source) -> "LanguageModel":
+        skeleton = open_skeleton(source)
+        if not source.is_on_hub:  # a download is long work, and is checked as it arrives
+            if Path(source.location, source.subfolder, ADAPTER_CONFIG_NAME).is_file():
+                raise QATError(f"{source.name} holds a PEFT adapter beside the model: {MERGE_ADAPTER}")
+            if not (files := source.weight_files()):
+                raise QATError(f"{source.name} holds no weights: give a folder written by save_pretrained.")
+            require_readable(files)
+        model = cls(source, skeleton, source.tokenizer(), skeleton.dtype)
+        # Gemma 3's image token has no row in its text models, so special tokens count only once they occur.
+        added, rows = model.tokenizer.added_tokens_decoder, model.vocabulary_size
+        beyond = [index for index in model.tokenizer.get_vocab().values() if index >= rows]
+        model.require_rows_for(torch.tensor([i for i in beyond if not (i in added and added[i].special)]))
+        source.card_metadata()  # for its errors
+        return model
+
+    @property
+    def name(self) -> str:
+        return self.source.name
 
     @property
     def vocabulary_size(self) -> int:
@@ -35,7 +52,16 @@ class Source:
     def row_length(self, wanted: int | None) -> int:
         return row_length(self.skeleton, wanted)
 
-    def require_same_vocabulary(self, other: "Source") -> None:
+    def require_rows_for(self, tokens: torch.Tensor) -> None:
+        if tokens.numel() and (largest := int(tokens.max())) >= self.vocabulary_size:
+            token = self.tokenizer.convert_ids_to_tokens(largest)
+            raise QATError(
+                f"The tokenizer of {self.name} has the token {token!r} at {largest}, and the embedding only "
+                f"{self.vocabulary_size} rows: save the model's own tokenizer there, or the model after "
+                "resize_token_embeddings."
+            )
+
+    def require_same_vocabulary(self, other: "LanguageModel") -> None:
         if (self.vocabulary_size, self.tokenizer.get_vocab()) != (
             other.vocabulary_size,
             other.tokenizer.get_vocab(),
@@ -43,6 +69,19 @@ class Source:
             raise QATError(
                 f"{other.name} has another vocabulary than {self.name}: use a model of its family."
             )
+
+    def teacher(self, name: str | None) -> "LanguageModel":
+        """By default, the float ancestor."""
+        if name is None and self.source.manifest is None:
+            return self
+        if name is None and ADAPTED in self.source.require_manifest().settings:
+            raise QATError(
+                f"{self.name} holds an adapter that its float ancestor lacks: name the merged float model "
+                "with --teacher."
+            )
+        teacher = self.open(self.source.float_source() if name is None else self.source.beside(name))
+        self.require_same_vocabulary(teacher)
+        return teacher
 
 
 def row_length(model: PreTrainedModel, wanted: int | None) -> int:
@@ -54,27 +93,21 @@ def row_length(model: PreTrainedModel, wanted: int | None) -> int:
     return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
 
 
-def open_skeleton(name: str) -> PreTrainedModel:
+def open_skeleton(name: str | Source) -> PreTrainedModel:
     """On the meta device, in the dtype of the model's files."""
-    read_manifest(name)  # for its errors
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(
-                config, dtype=config.dtype or torch.float32, trust_remote_code=False
-            )
-    except (ValueError, OSError) as error:
-        raise QATError(
-            f"{name} is not a causal language model that transformers knows ({first_line(error)}): "
-            "upgrade transformers, or use QATConfig from Python for other kinds of model."
-        ) from error
+    source = Source.open(name)
+    config = load_config(source)
+    model_class = language_model_class(source, config)
     if getattr(config, "is_decoder", True) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
-        raise QATError(f"{name} is an encoder, not a causal language model: use QATConfig from Python.")
-    return skeleton
-
-
-def open_source(name: str) -> Source:
-    skeleton, folder = open_skeleton(name), Path(name)
-    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        raise QATError(f"{name} holds no weights: give a folder written by save_pretrained.")
-    return Source(name, read_manifest(name), skeleton, load_tokenizer(name), skeleton.dtype)
+        raise QATError(
+            f"{source.name} is an encoder, not a causal language model: use QATConfig from Python."
+        )
+    options = {"dtype": config.dtype or torch.float32, "attn_implementation": source.attn_implementation}
+    try:
+        with torch.device("meta"):
+            return model_class._from_config(config, **options)
+    except (ValueError, OSError, ImportError) as error:
+        flag = " or --attn_implementation" * bool(source.attn_implementation)
+        raise QATError(
+            f"{source.name} cannot be built ({first_line(error)}): mend its config{flag}."
+        ) from error

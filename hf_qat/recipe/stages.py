@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.evaluation.scoring import Reference, Scores
-from hf_qat.formats.folder import read_manifest, weight_bytes, writing_to
+from hf_qat.formats.folder import weight_bytes, writing_to
+from hf_qat.formats.source import Source
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import holding, is_hollow
@@ -29,14 +30,33 @@ class Stages:
     """`held_out` alone decides which stage is kept. The results show `reported`."""
 
     def __init__(
-        self, output: OutputFolder, held_out: Reference, reported: Reference, float_bytes: int, objective: str
+        self,
+        output: OutputFolder,
+        source: Source,
+        held_out: Reference,
+        reported: Reference,
+        float_bytes: int,
+        objective: str,
     ) -> None:
         self._output, self._held_out, self._reported, self._objective = output, held_out, reported, objective
+        self._source = source
         self._float = Result("float", float_bytes, reported.own_scores())
+
+    def report_on(self, text: str, device: torch.device) -> None:
+        """If `text`, a digest, has changed since they were recorded, the stages are scored again.
+
+        Only the kept one still has its files. The others wait until the run comes by them.
+        """
+        records = self._records
+        if self._output.progress.get("scored", text) != text:
+            records = {stage: each and {**each, "scores": None} for stage, each in records.items()}
+            if (kept := self.kept) is not None:
+                records[kept] = self._score(kept, device, self.of_kept("layer_errors"))
+        self._output.note(stages=records, scored=text)
 
     @property
     def results(self) -> list[Result]:
-        saved = [(stage, each) for stage, each in self._records.items() if each is not None]
+        saved = [(stage, each) for stage, each in self._records.items() if each and each["scores"]]
         return [
             self._float,
             *(Result(stage, each["bytes"], Scores(**each["scores"])) for stage, each in saved),
@@ -53,12 +73,19 @@ class Stages:
     def folder(self, stage: str) -> Path:
         return self._output.work / "stages" / stage
 
+    def load(self, stage: str, device: torch.device) -> PreTrainedModel:
+        saved = self._source.beside(self.folder(stage))
+        if saved.manifest is None:
+            return load_float(saved).to(device)
+        return load_packed(saved, dtype=torch.float32, device_map=device)
+
     def is_done(self, stage: str) -> bool:
         return stage in self._records
 
     def record(self, stage: str, model: PreTrainedModel | None) -> None:
         """None, like a model that is not finite, is a stage without a result."""
-        if self.is_done(stage):
+        lacks_scores = (self._records.get(stage) or {}).get("scores", True) is None
+        if self.is_done(stage) and (model is None or not lacks_scores):
             return
         errors = None if model is None else ranks.first_does(lambda: self._save(stage, model))
         entry = None if model is None or errors is None else self._score(stage, model.device, errors)
@@ -97,7 +124,7 @@ class Stages:
         return errors
 
     def _score(self, stage: str, device: torch.device, errors: dict[str, float]) -> dict[str, Any]:
-        saved, label = load_saved(self.folder(stage), device), f"Scoring the {stage} model"
+        saved, label = self.load(stage, device), f"Scoring the {stage} model"
         scores = self._held_out.score(saved, label)
         shown = scores if self._reported is self._held_out else self._reported.score(saved, label)
         del saved
@@ -111,12 +138,6 @@ class Stages:
             "bytes": weight_bytes(self.folder(stage)),
             "layer_errors": errors,
         }
-
-
-def load_saved(folder: Path, device: torch.device) -> PreTrainedModel:
-    if read_manifest(folder) is None:
-        return load_float(str(folder)).to(device)
-    return load_packed(folder, dtype=torch.float32, device_map=device)
 
 
 def _outside_blocks(model: PreTrainedModel) -> dict[str, float]:

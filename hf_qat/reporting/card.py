@@ -4,16 +4,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hf_qat.formats import card
-from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.ancestor import Ancestor
+from hf_qat.formats.folder import read_manifest
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import results_rows
 
 
-def write_run_card(folder: Path, manifest: Manifest | None, run: Run) -> None:
-    """`manifest` is None for a float baseline."""
+def run_card(folder: Path, run: Run, ancestor: Ancestor | None) -> str:
+    """For the model in `folder`, which may be a float baseline."""
     scores = run.result.scores
     outcome = card.Outcome(
-        source=run.source,
         objective=run.objective,
         scored_on=run.scored_on,
         window_length=run.window_length,
@@ -25,4 +25,4 @@ def write_run_card(folder: Path, manifest: Manifest | None, run: Run) -> None:
         settings=run.settings,
         exports=run.exports,
     )
-    card.write_card(folder, manifest, outcome)
+    return card.model_card(folder, read_manifest(folder), ancestor, outcome)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hf_qat.errors import QATError
+from hf_qat.errors import QATError, printable
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import change, markdown_table
@@ -26,4 +26,4 @@ def comparison_table(runs: Mapping[str, Run]) -> str:
         gates = f"missed {missed}" if missed else "met" if run.gates else "-"
         size, perplexity = megabytes(run.result.weight_bytes), f"{scores.perplexity:.2f}"
         rows.append((name, size, perplexity, "-" if run is first else against, *closeness, gates))
-    return markdown_table(rows)
+    return markdown_table([[printable(cell) for cell in row] for row in rows])

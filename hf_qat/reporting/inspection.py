@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from hf_qat.formats.folder import weight_bytes
-from hf_qat.formats.manifest import FORMAT_VERSION, Manifest
+from hf_qat.formats.source import Source
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.summary import describe_plan, megabytes
 
@@ -15,11 +14,14 @@ _READERS = {
 }
 
 
-def describe_model(name: str, manifest: Manifest) -> Iterator[str]:
-    yield f"Format: {manifest.layout}, version {FORMAT_VERSION}, float tensors in {manifest.dtype}"
+def describe_model(source: Source) -> Iterator[str]:
+    manifest, ancestor = source.require_manifest(), source.ancestor
+    yield f"Format: {manifest.layout}, version {manifest.version}, float tensors in {manifest.dtype}"
     yield f"Loads in: {_READERS[manifest.layout]}"
-    yield f"Float model: {manifest.base_model or 'unknown'}"
-    yield f"Weights: {megabytes(weight_bytes(name))}"
+    yield f"Float model: {ancestor.name if ancestor else 'unknown'}"
+    if ancestor and ancestor.revision:
+        yield f"Its commit: {ancestor.revision}"
+    yield f"Weights: {megabytes(source.weight_bytes())}"
     yield from describe_plan(Plan(manifest.schemes, manifest.tied_to, manifest.left_in_float))
     for user, owner in manifest.tied_to.items():
         yield f"Tied: {user} uses the weight of {owner}"

@@ -9,13 +9,12 @@ from typing import Any
 
 import jinja2
 
-from hf_qat.formats.card import Public
+from hf_qat.formats.public import Public
+from hf_qat.formats.record import REPORT_NAME
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting import charts
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import change, results_rows
-
-REPORT_NAME = "report.html"
 
 
 def write_report(folder: Path, run: Run) -> None:

@@ -36,7 +36,7 @@ class Sample:
 @dataclass(frozen=True)
 class Run:
     source: str
-    """The folder or Hub id that the run started from. Card and report cut paths to their last part."""
+    """The float ancestor's Hub id, or the last part of its folder."""
     objective: str
     results: list[Result]
     """The float model first."""

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
+from hf_qat.layers.float_adapters import absorb_adapters, adapt_like
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.sharding import is_sharded, stock_class
 from hf_qat.layers.states import make_float
@@ -52,16 +53,30 @@ def make_teacher(
         untouched = not any(layer.calibrated for layer in trainable_layers(student).values())
         if untouched and student.hf_quantizer.starts_from_float and not is_sharded(student):
             return LiveTeacher(_float_copy(student), is_causal)
-        teacher = student.hf_quantizer.manifest.base_model
-        if teacher is None:
-            raise QATError("The float model that this one descends from is unknown: pass it as teacher=.")
-    is_name = isinstance(teacher, str | os.PathLike)
-    model: PreTrainedModel = load_float(os.fspath(teacher), stock_class(student)) if is_name else teacher
+        adapt_like(student, model := _ancestor(student))
+    elif isinstance(teacher, str | os.PathLike):
+        model = load_float(student.hf_quantizer.source.beside(os.fspath(teacher)), stock_class(student))
+    else:
+        model = teacher
     return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model, is_causal)
+
+
+def _ancestor(student: PreTrainedModel) -> PreTrainedModel:
+    """With the student's config, which `from_pretrained` may have been told to change."""
+    source, config = student.hf_quantizer.source.float_source(), copy.deepcopy(student.config)
+    vars(config).pop("quantization_config", None)
+    vars(config).pop("distributed_config", None)
+    try:
+        return load_float(source, stock_class(student), config)
+    except RuntimeError as error:  # as transformers reports other shapes
+        raise QATError(
+            f"The model no longer has the shapes of {source.name}: pass a float model like it as teacher=."
+        ) from error
 
 
 def _float_copy(student: PreTrainedModel) -> PreTrainedModel:
     """Unlike loading it again, a copy keeps a freshly initialised head and any edit made since loading."""
     model = copy.deepcopy(student)
+    absorb_adapters(model)
     make_float(model)
     return model

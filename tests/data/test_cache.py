@@ -1,11 +1,13 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 
 import pytest
 import torch
 
+from hf_qat.cli import main
 from hf_qat.data import features, sampler
 from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.data.scratch import writing
@@ -161,3 +163,14 @@ def test_a_cache_that_cannot_be_written_is_named(any_corpus, tmp_path, monkeypat
     monkeypatch.setenv("HF_QAT_CACHE", write(tmp_path / "file", "") + "/cache")
     with pytest.raises(QATError, match=r"cannot be written.*HF_QAT_CACHE"):
         any_corpus.complete(tiny.build("llama"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_the_cache_is_its_owners_alone(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(300)))
+    words = ["--model_name_or_path", source(), "--train_file", tmp_path / "text.txt", "--train_tokens", 256]
+    main(["train", "--output_dir", str(tmp_path / "out"), *map(str, words)])
+    entries = list((tmp_path / "cache").rglob("*"))
+    assert {each.name.partition("-")[0] for each in entries} >= {"data", "teacher", "sources"}
+    assert not [each for each in entries if each.stat().st_mode & 0o077]

@@ -1,14 +1,13 @@
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 from hf_qat import QATConfig
-from hf_qat.formats.card import is_ours, write_card
-from hf_qat.formats.folder import require_manifest
-from hf_qat.formats.hub import find_origin
+from hf_qat.formats.source import Source
 from tests import tiny
 
 
@@ -29,7 +28,6 @@ def test_the_cards_code_loads_the_model_and_remakes_its_config(
         source(architecture), quantization_config=config
     )
     model.save_pretrained(tmp_path)
-    write_card(tmp_path, require_manifest(tmp_path))
     card = ModelCard.load(tmp_path / "README.md")
     assert card.data.pipeline_tag == task and {"int3", "int8"} <= set(card.data.tags)
     assert source(architecture) not in card.content
@@ -41,33 +39,9 @@ def test_the_cards_code_loads_the_model_and_remakes_its_config(
     assert eval(making, {"QATConfig": QATConfig}).to_dict() == config.to_dict()
 
 
-def test_only_an_unedited_card_of_ours_may_be_replaced(tmp_path):
-    file = tmp_path / "README.md"
-    assert is_ours(file)
-    write_card(tmp_path, None)
-    ours = file.read_bytes()
-    assert is_ours(file)
-    for theirs in (b"", b"# Mine \xff", ours + b"More.", ours.replace(b"## Use", b"## Usage")):
-        file.write_bytes(theirs)
-        assert not is_ours(file)
-
-
-def test_a_hub_source_is_known_by_its_id_or_its_place_in_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    snapshot = tmp_path / "models--org--cached/snapshots" / ("c" * 40)
-    snapshot.mkdir(parents=True)
-    (snapshot / "README.md").write_text("---\nlicense: [mit]\nbase_model: org/older\n---\n")
-    (snapshot.parents[1] / "refs").mkdir()
-    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
-    (tmp_path / "README.md").write_text("---\nbase_model: org/cached\n---\n")
-    for name in ("org/cached", snapshot, tmp_path):
-        origin = find_origin(str(name))
-        assert (origin.hub_id, origin.licence) == ("org/cached", {"license": "mit"})
-    assert find_origin("outputs/moved-away").hub_id is None
-
-
 @pytest.mark.parametrize("header", ["[not: a mapping", "- a list", "base_model: /models/x\nlicense: {a: 1}"])
-def test_a_sources_broken_card_adds_nothing(header, tmp_path):
+def test_a_sources_broken_card_adds_nothing(header, source, tmp_path):
+    shutil.copytree(source(), tmp_path, dirs_exist_ok=True)
     (tmp_path / "README.md").write_text(f"---\n{header}\n---\n")
-    origin = find_origin(str(tmp_path))
-    assert (origin.hub_id, origin.licence) == (None, {})
+    ancestor = Source.open(tmp_path).ancestor
+    assert (ancestor.hub_id, ancestor.licence) == (None, {})

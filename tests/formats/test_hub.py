@@ -1,82 +1,254 @@
+import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from huggingface_hub import HfApi, constants
-
-from hf_qat.errors import QATError
-from hf_qat.formats.hub import HubRepository
-from tests.hub import stand_in_hub
-
-_EVERY_WAY_TO_PUSH = """
-import sys, pytest, torch
+import torch
+from huggingface_hub import HfApi, ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
-from hf_qat import QATConfig, QuantizerPlugin, load_packed
+
+from hf_qat import QATTrainer, QuantizerPlugin, load_packed
 from hf_qat.cli import main
+from hf_qat.errors import QATError
 from tests import tiny
+from tests.hub import TOKEN, Repository
 
-source, folder = sys.argv[1:]
-model = AutoModelForCausalLM.from_pretrained(source, quantization_config=QATConfig())
-arguments = tiny.arguments(folder + "/trainer", hub_model_id="me/trainer")
-trainer = Trainer(model, arguments, train_dataset=tiny.dataset(), callbacks=[QuantizerPlugin(64)])
-trainer.train()
-trainer.push_to_hub()
-model.push_to_hub("me/model")
-model.save_pretrained(folder + "/saved", push_to_hub=True, repo_id="me/saved")
-for name in ("me/trainer", "me/model", "me/saved"):
-    for loaded in (load_packed(name), AutoModelForCausalLM.from_pretrained(name)):
+THEIRS = {
+    "README.md": b"---\nlicense: mit\n---\n\n# Written with care\n",
+    "models/v1/model.safetensors": b"an earlier model",
+    "model-notes.safetensors": b"notes",
+    "other.gguf": b"another export",
+}
+
+
+def assert_loads_as(name, model):
+    for loaded in load_packed(name), AutoModelForCausalLM.from_pretrained(name):
         torch.testing.assert_close(tiny.logits(loaded), tiny.logits(model), atol=1e-5, rtol=0)
-    assert len(AutoTokenizer.from_pretrained(name)) == tiny.VOCABULARY
-
-flags = ["train", "--model_name_or_path", source, "--train_tokens", "256", "--push_to_hub"]
-main([*flags, "--output_dir", folder + "/recipe", "--hub_model_id", "me/recipe", "--hub_token", "hf_good"])
-tiny.assert_same(tiny.logits(load_packed("me/recipe")), tiny.logits(load_packed(folder + "/recipe")))
-with pytest.raises(SystemExit):
-    main([*flags, "--output_dir", folder + "/refused", "--hub_model_id=me/refused", "--hub_token=hf_bad"])
-"""
+    assert len(AutoTokenizer.from_pretrained(name)) >= tiny.VOCABULARY
 
 
-def test_pushed_models_load_by_their_hub_id(source, tmp_path, pytestconfig):
-    with stand_in_hub(tmp_path / "home") as (repositories, environment):
-        command = [sys.executable, "-c", _EVERY_WAY_TO_PUSH, source(), str(tmp_path)]
-        subprocess.run(command, check=True, env=environment, cwd=pytestconfig.rootpath)
-    assert not (tmp_path / "refused").exists()
-    files = repositories["me/recipe"]
-    assert {"README.md", "config.json", "model.safetensors", "tokenizer.json"} <= files.keys()
-    assert not [name for name, content in files.items() if b"hf_good" in content]
-    assert source().encode() not in files["README.md"]
-    assert not [name for name in files if name.endswith((".bin", ".pt", ".txt", "run.json")) or "/" in name]
+def assert_always_packed(repository):
+    for files in repository.commits.values():
+        if any(name.endswith((".safetensors", "config.json")) and "/" not in name for name in files):
+            assert (
+                json.loads(files["config.json"])["quantization_config"]["quant_method"]
+                == "compressed-tensors"
+            )
+            assert b"weight_packed" in files["model.safetensors"] and "adapter_config.json" not in files
+
+
+def card_of(repository):
+    return ModelCard(repository.files["README.md"].decode())
+
+
+@pytest.fixture
+def train(source, tmp_path):
+    def run(*flags, output="out"):
+        words = ["--model_name_or_path", source(), "--output_dir", tmp_path / output, "--train_tokens", 256]
+        main(["train", *map(str, [*words, "--push_to_hub", "--hub_model_id", "me/model", *flags])])
+
+    return run
+
+
+@pytest.fixture
+def trainer(prepare, tmp_path):
+    def make(kind=Trainer, model=None, processing_class=None, **changes):
+        arguments = tiny.arguments(tmp_path / "trainer", hub_model_id="me/model", **changes)
+        given = {"train_dataset": tiny.dataset(), "processing_class": processing_class}
+        return kind(model or prepare(), arguments, callbacks=[QuantizerPlugin(64)], **given)
+
+    return make
+
+
+@pytest.mark.parametrize("route", ["push_to_hub", "save_pretrained"])
+def test_a_push_touches_only_our_files(route, hub, prepare, tmp_path):
+    (repository := hub.repositories.setdefault("me/model", Repository())).add(THEIRS)
+    for name in "tokenizer_corpus.txt", "vocab.txt", "README.md":
+        (tmp_path / name).write_text("private")
+    model = prepare()
+    if route == "push_to_hub":
+        model.push_to_hub("me/model")
+    else:
+        model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    assert THEIRS.items() <= repository.files.items()
+    assert b"private" not in repository.files.values()
+    assert_loads_as("me/model", model)
+
+
+def test_a_push_returns_its_commit_and_takes_the_options_of_a_float_one(hub, prepare):
+    model = prepare()
+    model.add_model_tags("on-the-model")
+    tiny.tokenizer().push_to_hub("me/model", private=True)  # it leaves an empty form as the card
+    commit = model.push_to_hub("model", tags=["given"], commit_description="Why", max_shard_size="30kB")
+    repository = hub.repositories["me/model"]
+    assert commit.oid == repository.branches["main"] and "model.safetensors.index.json" in repository.files
+    assert {"on-the-model", "given", "int4"} <= set(card_of(repository).data.tags)
+
+    tiny.tokenizer().push_to_hub("me/model")
+    prepare(bits=3).push_to_hub("me/model", revision="three")
+    three = ModelCard(repository.at("three")["README.md"].decode())
+    assert "INT3" in three.text and "given" in three.data.tags and "int4" not in three.data.tags
+    assert [name for name in repository.at("three") if "safetensors" in name] == ["model.safetensors"]
+    assert repository.private
+    assert_loads_as("me/model", model)
+
+
+def test_tags_reach_a_written_card_and_its_text_stays(hub, prepare):
+    (repository := hub.repositories.setdefault("me/model", Repository())).add(THEIRS)
+    prepare().push_to_hub("me/model", tags="given")
+    card = card_of(repository)
+    assert (card.data.tags, card.data.license, card.text.strip()) == (["given"], "mit", "# Written with care")
+
+
+@pytest.mark.parametrize("order", ["tokenizer first", "model first", "saved beside it"])
+def test_an_edited_tokenizer_stays(order, hub, prepare, tmp_path):
+    model, edited = prepare(), tiny.tokenizer()
+    edited.chat_template, edited.pad_token = "mine", "a"
+    if order == "model first":
+        model.push_to_hub("me/model")
+    if order == "saved beside it":
+        edited.save_pretrained(tmp_path)
+        model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    else:
+        edited.push_to_hub("me/model")
+    model.push_to_hub("me/model")
+    loaded = AutoTokenizer.from_pretrained("me/model")
+    assert (loaded.chat_template, loaded.pad_token) == ("mine", "a")
+
+
+def test_what_would_be_loaded_instead_of_the_model_is_refused(hub, prepare, tmp_path):
+    (repository := hub.repositories.setdefault("me/model", Repository())).add({"adapter_config.json": b"{}"})
+    with pytest.raises(QATError, match=r"adapter_config\.json"):
+        prepare().push_to_hub("me/model")
+    with pytest.raises(QATError, match="latent weights"):
+        prepare().save_pretrained(tmp_path / "checkpoint-1", push_to_hub=True, repo_id="me/other")
+    assert list(repository.files) == ["adapter_config.json"] and list(hub.repositories) == ["me/model"]
+
+
+def test_asking_for_private_never_uploads_to_a_public_repository(
+    hub, prepare, train, trainer, tmp_path, capsys
+):
+    repository = hub.repositories["me/model"] = Repository()
+    for push in (
+        lambda: prepare().push_to_hub("me/model", private=True),
+        lambda: prepare().save_pretrained(tmp_path / "a", push_to_hub=True, repo_id="me/model", private=True),
+        lambda: trainer(push_to_hub=True, hub_private_repo=True),
+        lambda: trainer(hub_private_repo=True).push_to_hub(),
+    ):
+        with pytest.raises(QATError, match="is public"):
+            push()
+    with pytest.raises(SystemExit):
+        train("--hub_private_repo", "true")
+    assert "is public" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert not repository.files
+
+
+def test_a_run_that_uploads_nothing_leaves_nothing(hub, train, tmp_path):
+    for flags, status in (["--hub_token", "hf_bad"], 2), (["--hub_model_id", "others/model"], 2):
+        with pytest.raises(SystemExit, match=str(status)):
+            train(*flags)
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(SystemExit, match="3"):
+        train("--max_kl", 1e-9)
+    assert not hub.repositories
+    train("--hub_private_repo", "true")
+    assert hub.repositories["me/model"].private
+    assert_loads_as("me/model", load_packed(tmp_path / "out"))
+
+
+def test_no_file_of_a_run_holds_a_token_or_a_local_path(hub, train, source, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ada/texts").mkdir(parents=True)
+    (tmp_path / "ada/texts/a.txt").write_text(" ".join(tiny.sentences(300)))
+    train("--hub_token", TOKEN, "--train_file", "ada/texts/*.txt", "--save_steps", 1, "--max_steps", 1)
+    on_disk = {str(file): file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()}
+    assert any(name.endswith("training_args.bin") for name in on_disk)
+    for name, content in (on_disk | hub.repositories["me/model"].files).items():
+        paths = [] if name.endswith("training_args.bin") else ["ada/texts", str(tmp_path.parent), source()]
+        assert not [secret for secret in (TOKEN, *paths) if secret.encode() in content], name
+    assert not [name for name in hub.repositories["me/model"].files if "/" in name or name == "run.json"]
+
+
+def test_what_we_uploaded_before_goes_and_nothing_else(hub, train):
+    train("--target", "gptq", "--group_size", 32)
+    repository = hub.repositories["me/model"]
+    assert "gptq/model.safetensors" in repository.files
+    repository.add({**THEIRS, "gptq/notes.txt": b"mine"})
+    train("--bits", 3, output="second")
+    assert [name for name in repository.files if name.startswith("gptq/")] == ["gptq/notes.txt"]
+    assert THEIRS.items() <= repository.files.items()
+
+
+@pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "all_checkpoints"])
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_trainer_keeps_the_root_packed_at_every_moment(
+    strategy, with_lora, hub, prepare, trainer, monkeypatch
+):
+    monkeypatch.delenv("HF_TOKEN")
+    model = prepare()
+    if with_lora:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    saving = {"save_strategy": "steps", "save_steps": 2, "hub_strategy": strategy, "hub_always_push": True}
+    running = trainer(model=model, push_to_hub=True, hub_token=TOKEN, **saving)
+    running.train()
+    repository = hub.repositories["me/model"]
+    assert "model.safetensors" in repository.files
+    places = {
+        "every_save": [],
+        "checkpoint": ["last-checkpoint"],
+        "all_checkpoints": ["checkpoint-2", "checkpoint-4"],
+    }
+    assert sorted({name.partition("/")[0] for name in repository.files if "/" in name}) == places[strategy]
+    running.push_to_hub()
+    assert_always_packed(repository)
+    assert_loads_as("me/model", model)
+    folder = running.args.output_dir
+    on_disk = [file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()]
+    assert not [each for each in (*on_disk, *repository.files.values()) if TOKEN.encode() in each]
+    assert not [name for name, content in repository.files.items() if folder.encode() in content]
+
+
+@pytest.mark.parametrize("kind", [Trainer, QATTrainer])
+def test_a_trainers_card_keeps_what_ours_says_of_the_grid(kind, hub, trainer):
+    edited = tiny.tokenizer()
+    edited.pad_token = "<end>"
+    running = trainer(kind, processing_class=edited)
+    running.train()
+    running.save_metrics("train", {"loss": 1.0})
+    for template in "first", "second":
+        edited.chat_template = template
+        running.push_to_hub(tags=["given"], language="en", blocking=False).result()
+    repository = hub.repositories["me/model"]
+    card = card_of(repository)
+    assert "Training hyperparameters" in card.text and "| Grid | Layers |" in card.text
+    assert {"given", "int4", "generated_from_trainer"} <= set(card.data.tags) and card.data.language == ["en"]
+    assert "train_results.json" in repository.files and repository.files["chat_template.jinja"] == b"second"
 
 
 def interrupt(*args, **kwargs):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize(("name", "cause"), [("me/flaky", "failed"), ("me/model", "was interrupted")])
-def test_the_printed_command_finishes_an_upload_that_broke_off(name, cause, tmp_path, monkeypatch):
-    folder = tmp_path / "my $model [1]"
-    public = ["config.json", "model.safetensors", "export [a]/weights.gguf", "tokenizer.json"]
-    for file in (*public, "run.json", "checkpoint-4/optimizer.pt", "checkpoint-4/chat_template.jinja"):
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / file).write_text("{}")
-    with stand_in_hub(tmp_path / "home") as (repositories, environment):
-        settings = {
-            "ENDPOINT": environment["HF_ENDPOINT"],
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_XET": True,
-        }
-        for key, value in settings.items():
-            monkeypatch.setattr(constants, key, value)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        if cause != "failed":
-            monkeypatch.setattr(HfApi, "upload_folder", interrupt)
-        repository = HubRepository(name, "hf_good")
-        repositories[name]["model-00001-of-00002.safetensors"] = b"stale"
-        with pytest.raises(QATError, match=f"saved, but its upload {cause}") as raised:
-            repository.upload(folder, ["config.json", "model.safetensors", "export [a]"])
-        assert "hf_good" not in str(raised.value) and "config.json" not in repositories[name]
+@pytest.mark.parametrize("cause", ["failed", "was interrupted"])
+def test_the_printed_command_finishes_an_upload_that_broke_off(cause, hub, prepare, tmp_path, monkeypatch):
+    model, folder = prepare(), tmp_path / "my $model [1]"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("private")
+    if cause == "failed":
+        hub.failures = 1
+    else:
+        prepare(bits=3).push_to_hub("me/model", private=True, max_shard_size="30kB")
+        monkeypatch.setattr(HfApi, "create_commit", interrupt)
+    with pytest.raises(QATError, match=f"saved, but its upload {cause}") as raised:
+        model.save_pretrained(folder, push_to_hub=True, repo_id="me/model", private=True, token=TOKEN)
+    assert TOKEN not in str(raised.value) and bool(hub.repositories) == (cause != "failed")
 
-        _, *words = shlex.split(str(raised.value).partition(": run ")[2])
-        subprocess.run([sys.executable, "-m", "huggingface_hub.cli.hf", *words], check=True, env=environment)
-    assert sorted(repositories[name]) == sorted(public)
+    _, *words = shlex.split(str(raised.value).partition(": run ")[2])
+    subprocess.run([sys.executable, "-m", "huggingface_hub.cli.hf", *words], check=True)
+    repository = hub.repositories["me/model"]
+    assert repository.private and {*repository.files, "notes.txt"} == {file.name for file in folder.iterdir()}
+    assert_loads_as("me/model", model)

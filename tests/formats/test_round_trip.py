@@ -247,14 +247,3 @@ def test_a_missing_tensor_raises(lost, prepare, tmp_path):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(QATError, match=lost):
         load_packed(tmp_path)
-
-
-def test_only_another_models_tokenizer_is_replaced(prepare, tmp_path):
-    tokenizer = tiny.tokenizer()
-    tokenizer.chat_template = "mine"
-    tokenizer.save_pretrained(tmp_path)
-    for _ in range(2):
-        prepare().save_pretrained(tmp_path)
-    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "mine"
-    prepare("llama-untied").save_pretrained(tmp_path)
-    assert AutoTokenizer.from_pretrained(tmp_path).chat_template is None

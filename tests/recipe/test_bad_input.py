@@ -1,8 +1,11 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from hf_qat.cli import main
 from tests import tiny
@@ -13,6 +16,23 @@ CASES = [
     ("--model_name_or_path foreign", "already quantized by another tool (gptq)"),
     ("--model_name_or_path no-tokenizer", "tokenizer"),
     ("--model_name_or_path no-weights", "no weights"),
+    ("--model_name_or_path adapter", "merge_and_unload"),
+    ("--model_name_or_path adapted", "merge_and_unload"),
+    ("--model_name_or_path pointer", "model.safetensors is a Git LFS pointer"),
+    ("--model_name_or_path tokenizer-pointer", "tokenizer.json is a Git LFS pointer"),
+    ("--model_name_or_path cut-bin", "pytorch_model.bin cannot be read"),
+    ("--model_name_or_path cut", "model.safetensors cannot be read"),
+    ("--model_name_or_path nan", "NaN or infinity in model.norm.weight"),
+    ("--teacher nan", "NaN or infinity in model.norm.weight"),
+    ("--model_name_or_path narrower", "only 250 rows"),
+    ("--model_name_or_path deep", "config.json is nested"),
+    ("--model_name_or_path less-deep", "config.json is nested"),
+    ("--model_name_or_path deep-card", "README.md is nested"),
+    ("--model_name_or_path own-code", "--trust_remote_code"),
+    ("--model_name_or_path \x1b[2J/b/c", r"folder \x1b[2J/b/c does not exist"),
+    ("--model_revision v2", "has no revisions"),
+    ("--subfolder nowhere", "nowhere holds no config.json"),
+    ("--attn_implementation nothing", "--attn_implementation"),
     ("--teacher ./missing", "does not exist"),
     ("--teacher wider", "another vocabulary"),
     ("--train_file missing.txt", "missing.txt does not exist"),
@@ -58,8 +78,18 @@ CASES = [
 def workplace(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path / "cache"))
-    for name in ("model", "foreign"):
+    damaged = ("adapted", "pointer", "tokenizer-pointer", "cut", "nan", "deep", "less-deep", "deep-card")
+    for name in ("model", "foreign", "own-code", *damaged):
         shutil.copytree(source(), name)
+    shutil.copytree(source(vocab_size=250), "narrower")
+    shutil.copytree(source(), "cut-bin", ignore=shutil.ignore_patterns("*.safetensors"))
+    weights = load_file("model/model.safetensors")
+    torch.save(weights, "cut-bin/pytorch_model.bin")
+    for file in "cut-bin/pytorch_model.bin", "cut/model.safetensors":
+        os.truncate(file, 10_000)
+    save_file({**weights, "model.norm.weight": torch.full((64,), torch.nan)}, "nan/model.safetensors")
+    Path("adapter").mkdir()
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
     shutil.copytree(source(), "no-tokenizer", ignore=shutil.ignore_patterns("tokenizer*"))
     shutil.copytree(source(), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
     shutil.copytree(source(vocab_size=tiny.VOCABULARY + 7), "wider")
@@ -70,6 +100,16 @@ def workplace(source, tmp_path, monkeypatch):
     for name, content in {
         "foreign/config.json": json.dumps(
             {**config, "quantization_config": {"quant_method": "gptq", "bits": 4}}
+        ),
+        "adapter/adapter_config.json": "{}",
+        "adapted/adapter_config.json": "{}",
+        "pointer/model.safetensors": pointer,
+        "tokenizer-pointer/tokenizer.json": pointer,
+        "deep/config.json": json.dumps(config)[:-1] + ', "a": ' + "[" * 5000 + "]" * 5000 + "}",
+        "less-deep/config.json": json.dumps(config)[:-1] + ', "a": ' + "[" * 600 + "]" * 600 + "}",
+        "deep-card/README.md": "---\na: " + "[" * 5000 + "]" * 5000 + "\n---\n",
+        "own-code/config.json": json.dumps(
+            {**config, "model_type": "own", "auto_map": {"AutoConfig": "a.B"}}
         ),
         "occupied/thesis.txt": "years of work",
         "short.txt": "Too short.",

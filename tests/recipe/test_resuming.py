@@ -167,13 +167,41 @@ def test_two_runs_cannot_share_a_folder(source, tmp_path, capsys):
     assert "Another run" in capsys.readouterr().err
 
 
-def test_a_changed_source_is_not_resumed(source, tmp_path):
+@pytest.mark.parametrize("changed", ["model", "data"])
+def test_a_result_of_other_inputs_is_replaced_only_on_request(changed, source, tmp_path, capsys):
     shutil.copytree(source(), tmp_path / "model")
+    (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(300)))
     words = flags(lambda: tmp_path / "model", tmp_path / "out", "--max_steps", 1)
+    words += ["--train_file", str(tmp_path / "text.txt")]
     train(words)
-    tiny.build("llama", seed=1).save_pretrained(tmp_path / "model")
-    train(words)
-    assert tiny.kl(tiny.build("llama", seed=1), load_packed(tmp_path / "out")) < 0.2
+    before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    if changed == "model":
+        tiny.build("llama", seed=1).save_pretrained(tmp_path / "model")
+    else:
+        (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(300, seed=1)))
+    with pytest.raises(SystemExit):
+        train(words)
+    assert "--overwrite_output_dir" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+    train([*words, "--overwrite_output_dir"])
+    assert (tmp_path / "out/model.safetensors").read_bytes() != before[tmp_path / "out/model.safetensors"]
+    assert tiny.kl(tiny.build("llama", seed=int(changed == "model")), load_packed(tmp_path / "out")) < 0.2
+
+
+def test_a_run_that_is_given_an_eval_file_later_goes_on(source, tmp_path, during_training, monkeypatch):
+    (tmp_path / "eval.txt").write_text(" ".join(tiny.sentences(50)))
+    scoring = ("--eval_file", tmp_path / "eval.txt")
+    train(flags(source, tmp_path / "unbroken", *scoring))
+    during_training(lambda step, model: step == 2 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(flags(source, tmp_path / "out"))
+
+    steps = []
+    during_training(lambda step, model: steps.append(step))
+    monkeypatch.setattr(calibrate, "_calibrate_block", None)
+    train(flags(source, tmp_path / "out", *scoring))
+    assert steps[0] == 3 and outcome(tmp_path / "out") == outcome(tmp_path / "unbroken")
 
 
 def fill_the_disk(words):

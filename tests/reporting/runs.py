@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from hf_qat.evaluation.scoring import Scores
-from hf_qat.reporting import Gate, Result, Run, Sample
+from hf_qat.reporting.run import Gate, Run, Sample
+from hf_qat.reporting.table import Result
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} {% raw %} [a](b) **c** | ``` &amp; k: v #"
 TOKEN = "hf_" + "aB3" * 11

@@ -8,7 +8,9 @@ import subprocess
 import pytest
 
 from hf_qat.evaluation.scoring import Scores
-from hf_qat.reporting import Result, charts, write_report
+from hf_qat.reporting import charts
+from hf_qat.reporting.report import write_report
+from hf_qat.reporting.table import Result
 from tests.reporting import runs
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")

@@ -4,7 +4,9 @@ import pytest
 
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import Scores
-from hf_qat.reporting import Result, Run, comparison_table
+from hf_qat.reporting.comparison import comparison_table
+from hf_qat.reporting.run import Run
+from hf_qat.reporting.table import Result
 from tests.reporting import runs
 
 

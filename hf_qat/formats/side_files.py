@@ -1,0 +1,154 @@
+"""The files that travel with a model's weights: its tokenizer, processor, own code and licence.
+
+They are known by name. A model's folder may also hold its owner's data, which must not reach a saved model.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import get_relative_imports
+from transformers.utils import CONFIG_NAME
+
+from hf_qat.formats.folder import json_bytes, read_json, refuse_lfs_pointer
+from hf_qat.formats.public import without_paths
+
+TOKENIZER, PROCESSOR = "tokenizer", "processor"
+_TOKENIZER_CONFIG, _TOKEN_MAP = "tokenizer_config.json", "special_tokens_map.json"
+_DEFINING = {
+    TOKENIZER: ("tokenizer.json", _TOKENIZER_CONFIG),
+    PROCESSOR: ("processor_config.json", "preprocessor_config.json"),
+}
+_TOKENIZER_SETTINGS = (
+    *(*_DEFINING[TOKENIZER], _TOKEN_MAP, "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_VOCABULARIES = (
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]", "tekken.json"),
+    *("spiece.model", "spm.model", "spm_char.model", "sentencepiece*.model", "*.spm", "*.tiktoken"),
+    *("tiktoken.model", "bpe.codes", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json"),
+    *("*_vocab.json", "vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json"),
+    "prophetnet.tokenizer",
+)
+_KINDS = {
+    TOKENIZER: (*_TOKENIZER_SETTINGS, *_VOCABULARIES),
+    PROCESSOR: (
+        "*processor_config.json",
+        "audio_tokenizer_config.json",
+        "*_tokenizer/*",
+        "speaker_embeddings*",
+    ),
+    "licence": (
+        "LICEN[SC]E*",
+        "*_LICENSE*",
+        "NOTICE*",
+        "COPYING*",
+        "*USE_POLICY*",
+        "[Ll]icen[sc]e*",
+        "Notice*",
+    ),
+    "sentence-transformers": (
+        *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+        *(f"[0-9]_{module}/*" for module in ("Pooling", "Dense", "Normalize", "LayerNorm")),
+    ),
+    "generation": ("custom_generate/*.py", "custom_generate/requirements.txt"),
+}
+PATTERNS = (*(pattern for patterns in _KINDS.values() for pattern in patterns), "*.py")
+"""What to download. Of the code, only that which a config names travels."""
+
+
+def kind_of(name: str) -> str | None:
+    """For a path within a model's folder. None if it is no side file, or is code."""
+    matching = (
+        kind
+        for kind, patterns in _KINDS.items()
+        for pattern in patterns
+        if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+    )
+    return next(matching, None)
+
+
+def is_side_file(name: str) -> bool:
+    return kind_of(name) is not None
+
+
+def kinds_defined_by(is_present: Callable[[str], bool]) -> set[str]:
+    """A tokenizer's files, like a processor's, only work as a set, and these files stand for the set."""
+    return {kind for kind, names in _DEFINING.items() if any(map(is_present, names))}
+
+
+def side_file_names(folder: Path) -> list[str]:
+    found = (file for pattern in PATTERNS for file in folder.glob(pattern) if file.is_file())
+    return sorted(set(filter(is_side_file, (file.relative_to(folder).as_posix() for file in found))))
+
+
+def names_of_kind(folder: Path, kind: str) -> list[str]:
+    """The files of a saved tokenizer or processor. With a tokenizer.json, other vocabularies are not read."""
+    is_whole = (folder / "tokenizer.json").is_file()
+    return [
+        name
+        for name in side_file_names(folder)
+        if kind_of(name) == kind and not (is_whole and any(fnmatchcase(name, each) for each in _VOCABULARIES))
+    ]
+
+
+def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
+    """By name. A model in a subfolder takes from `root` the kinds that it lacks."""
+    files = {name: folder / name for name in side_file_names(folder)}
+    own_kinds = set(map(kind_of, files))
+    files |= {name: root / name for name in side_file_names(root) if kind_of(name) not in own_kinds}
+    for file in files.values():
+        refuse_lfs_pointer(file)
+    configs = {
+        name: read_json(file) for name, file in files.items() if name.endswith(("config.json", _TOKEN_MAP))
+    }
+    for config in (read_json(folder / CONFIG_NAME), *configs.values()):
+        files |= {file.name: file for file in _code_files(config, folder, root)}
+    cleaned = _with_token_map_folded({name: without_paths(config) for name, config in configs.items()})
+    return {
+        **{name: file.read_bytes() for name, file in files.items()},
+        **{name: json_bytes(config) for name, config in cleaned.items() if config != configs.get(name)},
+    }
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Files that the model has written itself, such as its code, stay."""
+    for name, content in contents.items():
+        if not (file := folder / name).exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+
+
+def _code_files(config: Mapping[str, Any], *folders: Path) -> Iterator[Path]:
+    """The modules that `auto_map` names, and those that they import."""
+    named = config.get("auto_map") or {}
+    entries = named.values() if isinstance(named, dict) else [named]
+    classes = [each for entry in entries for each in (entry if isinstance(entry, list) else [entry])]
+    modules = [each.rpartition(".")[0] for each in classes if isinstance(each, str)]
+    for module in modules:  # it grows
+        files = (folder / f"{module}.py" for folder in folders if module.isidentifier())
+        if file := next(filter(Path.is_file, files), None):
+            modules += [each for each in get_relative_imports(file) if each not in modules]
+            yield file
+
+
+def _with_token_map_folded(configs: dict[str, Any]) -> dict[str, Any]:
+    """Moves special_tokens_map.json's entries into the tokenizer's config.
+
+    Transformers no longer writes that file, but lets it override the config. A full one would undo the
+    special tokens of any tokenizer that the user saves beside the model afterwards.
+    """
+
+    def typed(token: Any) -> Any:
+        if isinstance(token, list):
+            return list(map(typed, token))
+        is_token = isinstance(token, dict) and "content" in token
+        return {**token, "special": True, "__type": "AddedToken"} if is_token else token
+
+    if not configs.get(_TOKEN_MAP):
+        return configs
+    settings = configs.get(_TOKENIZER_CONFIG, {})
+    if "added_tokens_decoder" not in settings:  # otherwise the map is not read
+        settings = {**settings, **{key: typed(token) for key, token in configs[_TOKEN_MAP].items()}}
+    return {**configs, _TOKENIZER_CONFIG: settings, _TOKEN_MAP: {}}

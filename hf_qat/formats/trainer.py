@@ -1,0 +1,183 @@
+"""Makes a `Trainer`'s cards and pushes those of a packed model.
+
+Its own would copy a checkpoint's latent weights to the root of the repository, and replace our card.
+"""
+
+import re
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitInfo
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PushInProgress
+
+from hf_qat import ranks
+from hf_qat.errors import QATError
+from hf_qat.formats.folder import CARD_NAME, read_manifest, read_metadata, writing_to
+from hf_qat.formats.hub import Commit, HubRepository
+from hf_qat.formats.public import unsaved
+from hf_qat.formats.record import RECORD_NAME, read_record, refuse_shadows
+from hf_qat.formats.replacing import LocalFolder, staged
+from hf_qat.formats.side_files import is_side_file
+from hf_qat.formats.writer import card_of
+from hf_qat.layers.adapters import inner_model, is_from_peft
+from hf_qat.log import logger
+
+# The pickled arguments hold local paths, and nothing needs them to load or resume.
+_NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", ".saving-*", TRAINING_ARGS_NAME, RECORD_NAME]
+_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[-.][^/]*(safetensors|bin)[^/]*")
+
+
+def take_over_trainer(trainer: Trainer) -> None:
+    """Changes this one object. A subclass's own methods still run, and reach ours through `super()`."""
+    if isinstance(trainer, _Pushes):
+        return
+    trainer.__class__ = _with_our_methods(type(trainer))
+    trainer.args.hub_token = unsaved(trainer.args.hub_token)
+    if trainer.args.push_to_hub:
+        ranks.first_does(trainer._check_push)
+
+
+class _Cards:
+    args: Any
+
+    def create_model_card(self: Any, *args: Any, **details: Any) -> None:
+        """The trainer's card, followed by what ours says of the grid."""
+        model = _own_model(self)
+        if model is None or not self.is_world_process_zero():
+            return super().create_model_card(*args, **details)  # type: ignore[misc]
+        folder, output_dir = Path(self.args.output_dir), self.args.output_dir
+        with tempfile.TemporaryDirectory() as elsewhere:
+            self.args.output_dir = str(Path(elsewhere, folder.resolve().name))
+            Path(self.args.output_dir).mkdir(exist_ok=True)
+            try:
+                super().create_model_card(*args, **details)  # type: ignore[misc]
+                theirs = Path(self.args.output_dir, CARD_NAME).read_text(encoding="utf-8")
+            finally:
+                self.args.output_dir = output_dir
+        model.hf_quantizer.trainer_card = theirs  # later saves keep it
+        saved = read_manifest(folder) if (folder / CONFIG_NAME).is_file() else None
+        is_recorded = CARD_NAME in read_record(LocalFolder(folder))
+        if not is_recorded and "generated_from_trainer" in (
+            read_metadata(folder / CARD_NAME).get("tags") or ()
+        ):
+            (folder / CARD_NAME).unlink()  # an earlier trainer's, which any trainer replaces
+        with writing_to(folder), staged(folder) as scratch:
+            (scratch / CARD_NAME).write_bytes((card_of(model, folder, saved) if saved else theirs).encode())
+
+
+class _Pushes(Trainer):
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **details: Any,
+    ) -> CommitInfo | Future[CommitInfo] | None:
+        self._save_for_push()
+        if not self.is_world_process_zero():
+            return None
+        repository = self._repository(token, private, revision)
+        self.hub_model_id = repository.name
+        self.create_model_card(**{"model_name": repository.name.rpartition("/")[2], **details})
+        upload = self._upload_of_output(repository, commit_message)
+        return upload() if blocking else self._in_background(upload)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Every rank calls, since packing a sharded model takes them all."""
+        strategy, pending = self.args.hub_strategy, getattr(self, "push_in_progress", None)
+        is_busy = pending is not None and not pending.is_done() and not self.args.hub_always_push
+        if strategy == HubStrategy.END or ranks.gathered(is_busy)[0]:
+            return
+        self._save_for_push()
+        if not self.is_world_process_zero():
+            return
+        message, checkpoint = f"Training in progress, step {self.state.global_step}", Path(checkpoint_folder)
+
+        def upload() -> None:
+            try:
+                repository = self._repository()
+                self._upload_of_output(repository, message)()
+                if strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS):
+                    place = "last-checkpoint" if strategy == HubStrategy.CHECKPOINT else checkpoint.name
+                    repository.upload_checkpoint(
+                        checkpoint, place, f"{message}, checkpoint", [TRAINING_ARGS_NAME]
+                    )
+            except (QATError, OSError) as error:  # training goes on, and the next push makes up for it
+                logger.warning("The push of %s failed: %s", checkpoint.name, error)
+
+        self._in_background(upload)
+
+    def _save_for_push(self) -> None:
+        self._require_own_model()
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self._finish_current_push()
+        self.save_model(_internal_call=True)
+
+    def _require_own_model(self) -> None:
+        if getattr(self, "model", None) is not None and _own_model(self) is None:
+            raise QATError(
+                f"A Trainer would push the latent weights inside this {type(self.model).__name__}: switch "
+                "push_to_hub off, and call push_to_hub on the quantized model itself."
+            )
+
+    def _check_push(self) -> None:
+        self._require_own_model()
+        refuse_shadows(LocalFolder(Path(self.args.output_dir)), [ADAPTER_CONFIG_NAME])
+        self._repository()
+
+    def _repository(
+        self, token: str | None = None, private: bool | None = None, revision: str | None = None
+    ) -> HubRepository:
+        return HubRepository(
+            getattr(self, "hub_model_id", None)
+            or self.args.hub_model_id
+            or Path(self.args.output_dir).absolute().name,
+            token or self.args.hub_token,
+            self.args.hub_private_repo if private is None else private,
+            revision or self.args.hub_revision,
+        )
+
+    def _upload_of_output(self, repository: HubRepository, message: str | None) -> Callable[[], CommitInfo]:
+        """A trainer uploads all of its output folder, such as logs and metrics."""
+        folder = Path(self.args.output_dir)
+        ours = read_record(LocalFolder(folder))
+        names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+        others = [
+            name
+            for name in filter_repo_objects(names, ignore_patterns=[*_NOT_UPLOADED, *DEFAULT_IGNORE_PATTERNS])
+            if (name not in ours and not _WEIGHTS.fullmatch(name))
+            or (self.processing_class is not None and is_side_file(name))
+        ]
+        commit = Commit(message, tags=self.model.model_tags or ())
+        return lambda: repository.upload(folder, commit, others=others)
+
+    def _in_background(self, work: Callable[[], Any]) -> Future[Any]:
+        pool = ThreadPoolExecutor(max_workers=1)
+        self.push_in_progress = PushInProgress([future := pool.submit(work)])
+        pool.shutdown(wait=False)
+        return future
+
+
+@cache
+def _with_our_methods(kind: type[Trainer]) -> type:
+    """TRL's cards do not call `super()`, so ours goes in front. Our pushes go just before `Trainer`'s."""
+    bases = (_Cards, _Pushes) if kind is Trainer else (_Cards, kind, _Pushes)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})
+
+
+def _own_model(trainer: Trainer) -> PreTrainedModel | None:
+    """None if the trainer has a module of the user's around it, which it saves as a plain state dict."""
+    outer = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    model = inner_model(outer)
+    is_ours = hasattr(getattr(model, "hf_quantizer", None), "manifest")
+    return model if is_ours and (model is outer or is_from_peft(outer)) else None
