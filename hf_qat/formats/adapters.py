@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
     SAFE_WEIGHTS_NAME,
     cached_file,
     find_adapter_config_file,
@@ -21,7 +20,7 @@ from transformers.utils import (
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import give_usual_permissions, writing_to
+from hf_qat.formats.folder import CARD_NAME, give_usual_permissions, writing_to
 from hf_qat.formats.writer import is_checkpoint
 from hf_qat.layers.adapters import MERGE_FIRST, inner_model
 from hf_qat.layers.channel_scales import knows_scaling
@@ -51,18 +50,18 @@ def save_pretrained(
     if not (is_main_process and ranks.is_first()):
         return
     if not is_checkpoint(folder):
-        if (selected := options.pop("selected_adapters", None)) and set(selected) != {
-            *wrapper.active_adapters
-        }:
+        active = set(wrapper.active_adapters)
+        if set(options.pop("selected_adapters", None) or active) != active:
             raise QATError(
                 "The saved model has the active adapters merged in, not selected_adapters: call set_adapter."
             )
         inner_model(wrapper).save_pretrained(folder, **options)
-        for name in (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME):  # loading would put a stale one on top
-            (folder / name).unlink(missing_ok=True)
         return
     with writing_to(folder):
-        type(wrapper).save_pretrained(wrapper, str(folder), **options)
+        had_card = (folder / CARD_NAME).exists()
+        type(wrapper).save_pretrained(wrapper, str(folder), **{**options, "safe_serialization": True})
+        if not had_card:  # PEFT's names the float model as the base, by its local path
+            (folder / CARD_NAME).unlink(missing_ok=True)
         for file in folder.rglob(ADAPTER_CONFIG_NAME):  # it must not load on the float model by itself
             config = {**json.loads(file.read_text(encoding="utf-8")), "base_model_name_or_path": None}
             file.write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -68,7 +68,7 @@ class _Supervised(Trainer):
 
 class FloatTrainer(_Supervised):
     def restore(self, checkpoint: str) -> None:
-        self.model.load_state_dict(load_float(checkpoint).state_dict())
+        self.model.load_state_dict(load_float(checkpoint, type(self.model)).state_dict())
 
 
 class WholeTrainer(_Supervised, QATTrainer):

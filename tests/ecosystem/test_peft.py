@@ -171,11 +171,12 @@ def test_tables_that_an_adapter_changes_are_saved_for_any_reader(options, prepar
     assert loaded.config.tie_word_embeddings == are_tied and model.config.tie_word_embeddings
 
 
-def test_a_checkpoint_of_a_named_adapter_brings_its_base(prepare, tmp_path):
+def test_a_checkpoint_of_a_named_adapter_brings_its_base(prepare, source, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"])
     model = peft.get_peft_model(prepare(), config, adapter_name="mine")
     trainer(model, tmp_path, save_strategy="epoch").train()
     folder = tmp_path / "checkpoint-3" / "mine"
+    assert not any(source().encode() in file.read_bytes() for file in folder.parent.rglob("*.*"))
     tiny.assert_same(codes(peft.PeftModel.from_pretrained(prepare(), folder)), codes(model))
     with pytest.raises(QATError, match="another calibration"):
         adapted(prepare()).load_adapter(folder, "second")

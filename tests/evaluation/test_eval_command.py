@@ -31,9 +31,14 @@ def test_a_float_model_in_bin_files_is_scored_on_the_whole_text(against, source,
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--stride 0", "use 1 to 32"), ("--stride 33", "use 1 to 32"), ("--stride 8 --windows 2", "keep one")],
+    [
+        ("--stride 0", "use 1 to 32"),
+        ("--stride 33", "use 1 to 32"),
+        ("--stride 8 --windows 2", "keep one"),
+        ("--windows 1000000000000", "--windows 1000000000000 cannot fit"),
+    ],
 )
-def test_a_stride_that_cannot_work_is_refused(flags, message, against, source, capsys):
+def test_windows_that_cannot_work_are_refused(flags, message, against, source, capsys):
     with pytest.raises(SystemExit):
         main(["eval", source("gpt2"), *against, *flags.split()])
     assert message in capsys.readouterr().err
