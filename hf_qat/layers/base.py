@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_qat.errors import QATError
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 
@@ -28,19 +27,6 @@ class QuantizedLayer(nn.Module):
     def quantized(self) -> QuantizedWeight:
         """The codes and scales that the forward pass uses now, shaped `[out, in]`."""
         raise NotImplementedError
-
-
-class FixedVocabulary:
-    """Makes `resize_token_embeddings` fail loudly: it would resize a temporary and change nothing."""
-
-    @property
-    def num_embeddings(self) -> int:
-        return self.__dict__["num_embeddings"]
-
-    @num_embeddings.setter
-    def num_embeddings(self, value: int) -> None:
-        if value != self.num_embeddings:
-            raise QATError("A quantized embedding cannot be resized: resize and save the float model first.")
 
 
 Layer = TypeVar("Layer", bound=QuantizedLayer)

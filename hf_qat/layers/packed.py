@@ -6,7 +6,8 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.kernels.packed_weight import PackedWeight
-from hf_qat.layers.base import FixedVocabulary, QuantizedLayer, as_stock, become, find_layers
+from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers
+from hf_qat.layers.weights import computed
 
 
 class PackedLayer(QuantizedLayer):
@@ -15,7 +16,7 @@ class PackedLayer(QuantizedLayer):
     @property
     def weight(self) -> Tensor:
         """An expanded copy, for a parent that bypasses `forward`."""
-        return as_stock(self, self.packed.expanded())
+        return computed(as_stock(self, self.packed.expanded()))
 
     def quantized(self) -> QuantizedWeight:
         return self.packed.quantized()
@@ -45,7 +46,7 @@ class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
     pass
 
 
-class PackedEmbedding(FixedVocabulary, PackedLayer, nn.Embedding):  # type: ignore[override]
+class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.packed.lookup(input)
 
