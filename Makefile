@@ -12,7 +12,7 @@ TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
 LOWEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 LOWEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: install run phases test test-kills test-versions sweep vllm-check bench quality style build
+.PHONY: install run phases test test-kills test-versions sweep gpu-check vllm-check bench quality style build
 
 install: $(INSTALLED)
 
@@ -58,6 +58,10 @@ test-versions:
 
 sweep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
+
+# It installs nothing, so that it runs offline: without .venv it takes $(PYTHON) as it is.
+gpu-check:
+	@$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # vLLM pins its own torch, so it gets an environment of its own: 9 GB, and no GPU is needed.
 .venv-vllm/installed: benchmarks/serving/reader/pyproject.toml

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from benchmarks.quality.cases import GPT2
+from benchmarks.shapes import CEREBRAS_1_3B
 from benchmarks.speed.measuring import in_fresh_process
 from hf_qat import QATConfig
 from hf_qat.data.cache import cache_root
@@ -39,8 +40,7 @@ def _made(write: Callable[[Path], None], name: str) -> str:
 
 def _write_float(folder: Path) -> None:
     torch.manual_seed(0)
-    shape = {"n_layer": 24, "n_embd": 2048, "n_head": 16, "n_inner": 8192, "n_positions": 2048}
-    GPT2LMHeadModel(GPT2Config(**shape, activation_function="gelu")).save_pretrained(folder)
+    GPT2LMHeadModel(GPT2Config(**CEREBRAS_1_3B)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
 
 

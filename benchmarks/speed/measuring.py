@@ -45,9 +45,9 @@ def held_bytes() -> int:
     return torch.cuda.memory_reserved() if DEVICE.type == "cuda" else psutil.Process().memory_info().rss
 
 
-def peak_bytes() -> int:
+def peak_bytes(device: torch.device = DEVICE) -> int:
     """On a CPU, the process's highest resident size, mapped files included."""
-    if DEVICE.type == "cuda":
+    if device.type == "cuda":
         return torch.cuda.max_memory_reserved()
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,1 @@
+"""Checks the CUDA code against the CPU, then measures it."""

@@ -1,0 +1,67 @@
+"""Every stage of `make gpu-check` passes on the CPU, and fails once what it checks is broken."""
+
+from pkgutil import resolve_name
+
+import pytest
+import torch
+from transformers import Trainer
+
+from benchmarks.gpu_check.bench import Bench
+from benchmarks.gpu_check.report import FAILED, MEASURED, PASSED
+from benchmarks.gpu_check.stages import STAGES, calibration
+from benchmarks.gpu_check.worker import run_check
+from hf_qat.kernels import compiling, fake_quant
+from hf_qat.kernels.packed_weight import PackedWeight
+from tests.kernels.compiler import needs_compiler
+
+
+def divide_approximately(patch):
+    exact = fake_quant.to_levels
+    patch.setattr(compiling, "_compiled", lambda kernel: kernel)
+    patch.setattr(fake_quant, "to_levels", lambda values, step, *rest: exact(values * (1 / step), 1, *rest))
+
+
+def multiply_wrongly(patch, factor=1.001):
+    right = PackedWeight.matmul
+    patch.setattr(PackedWeight, "matmul", lambda self, inputs: right(self, inputs) * factor)
+
+
+def skip(owner, name):
+    return lambda patch: patch.setattr(owner, name, lambda *args, **kwargs: None)
+
+
+# References are cached by then, so a fault reaches only the run under test.
+FAULTS = {
+    "fused-kernels": ("weight: INT4, groups of 64, symmetric, fp32", divide_approximately),
+    "packed-kernels": ("INT4, groups of 32, symmetric", multiply_wrongly),
+    "calibration": ("llama, fp32", skip(calibration, "calibrate")),
+    "train-scales": ("QATTrainer, fp32", skip(torch.optim.AdamW, "step")),
+    "resuming": ("scales, fp32", skip(Trainer, "_load_rng_state")),
+    "loading": ("llama", multiply_wrongly),
+    "recipe": ("eval", lambda patch: multiply_wrongly(patch, 1.1)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_compiler] * (name == "fused-kernels")) for name in STAGES]
+)
+def test_a_stage_passes_until_it_meets_a_fault(name, tmp_path, monkeypatch):
+    stage = STAGES[name]
+    checks = resolve_name(stage.function)(Bench.on("cpu", tmp_path), *stage.arguments)
+    rows = [row for each in checks.items() for row in run_check(*each)]
+    assert rows and not [row for row in rows if row.status not in (PASSED, MEASURED)]
+    if name in FAULTS:
+        check, cause = FAULTS[name]
+        cause(monkeypatch)
+        assert any(row.status == FAILED and row.value > row.limit for row in run_check(check, checks[check]))
+
+
+def test_a_kernel_that_does_not_compile_fails_its_check(tmp_path, monkeypatch):
+    def refuse(kernel):
+        raise torch._dynamo.exc.TorchDynamoException("no Triton")
+
+    monkeypatch.setattr(compiling, "FUSING_DEVICES", {"cpu"})
+    monkeypatch.setattr(compiling, "_compiled", refuse)
+    checks = resolve_name(STAGES["fused-kernels"].function)(Bench.on("cpu", tmp_path))
+    [failure] = [row for row in run_check("KL", checks["KL: bf16"]) if row.status == FAILED]
+    assert "no Triton" in failure.measure
