@@ -1,1 +1,1 @@
-"""Takes every causal-LM architecture in the installed transformers through QAT."""
+"""Takes every causal-LM and image-text-to-text architecture in the installed transformers through QAT."""

@@ -12,9 +12,16 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from benchmarks.architectures.trial import EXACT, FAILED, REFUSED, UNTRIED, Result, try_architecture
+from benchmarks.architectures.trial import (
+    EXACT,
+    FAILED,
+    REFUSED,
+    UNTRIED,
+    Result,
+    every_name,
+    try_architecture,
+)
 from benchmarks.pages import DOCS, write_tables
 
 _RECORD = Path(__file__).with_name("results.json")
@@ -22,14 +29,16 @@ _RECORD = Path(__file__).with_name("results.json")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", help="by default, all")
+    parser.add_argument("model_types", nargs="*", help="as the page names them; by default, all")
     parser.add_argument("--resume", action="store_true", help="skip those that are recorded as exact")
     options = parser.parse_args()
+    if unknown := sorted(set(options.model_types) - set(every_name())):
+        parser.error(f"{unknown[0]} is not one of the architectures in docs/architectures.md")
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     results = _recorded()
-    for name in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for name in options.model_types or every_name():
         if options.resume and name in results and results[name].outcome == EXACT:
             continue
         with (
@@ -62,12 +71,13 @@ def _tables(results: dict[str, Result]) -> str:
         f"float model that trains and reloads. **{len(exact)} of those ({len(exact) / max(1, tried):.1%})",
         f"round-trip exactly**, {len(having(REFUSED))} are refused and {len(having(FAILED))} fail.",
         "",
-        "| Architecture | Result | Loading needs | Also in float, or the error |",
-        "|---|---|---|---|",
+        "| Architecture | Result | Loading needs | Saved as layers | Also in float, or the error |",
+        "|---|---|---|---|---|",
     ]
     for name, result in {**exact, **having(REFUSED), **having(FAILED)}.items():
         needs = "`import hf_qat`" if result.needs_import else "compressed-tensors" if name in exact else ""
-        lines.append(f"| `{name}` | {result.outcome} | {needs} | {result.detail.replace('|', '/')} |")
+        cells = f"`{name}`", result.outcome, needs, result.regrouped, result.detail.replace("|", "/")
+        lines.append(f"| {' | '.join(cells)} |")
     untried = ", ".join(f"`{name}`" for name in having(UNTRIED))
     return "\n".join([*lines, "", f"Not tried, for lack of such a model: {untried or 'none'}.", ""])
 

@@ -21,6 +21,7 @@ _SIZES = {
     r"mamba_d_ssm": 128,
     r".*(intermediate_size.*|ffn_dim|ffn_hidden_size|d_ff|dff|dim_ff|d_inner|mlp_dim|feed_forward_size)": 64,
     r".*(hidden_size.*|embed.*_(dim|size)|d_model|n_embd|emb_dim|lru_width|hidden_dim)": 64,
+    r"(vision|projector)_(in|out)put_dim|mm_embed_dim|mm_posemb_size|num_position_embeddings": 64,
     r".*_(low)?rank": 32,
     r"num_experts_per_tok(en)?|moe_(top)?_?k|top_k(_experts)?|experts_per_token|zero_expert_num": 2,
     r"(num|n|moe_num)_(local_|routed_)?experts": 4,
@@ -63,6 +64,11 @@ def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
                 yield kind(
                     **_changes(kind(), layers, sets_patterns, sets_unset) | _EXTRAS.get(model_type, {})
                 )
+    for sections in [2, 3, 3], [2, 1, 1]:  # of a head's frequencies, for time, height and width
+        with suppress(Exception):
+            changes, rope = _changes(kind(), 2, True, False), kind().text_config.rope_parameters
+            changes["text_config"]["rope_parameters"] = {**rope, "mrope_section": sections}
+            yield kind(**changes)
 
 
 def _changes(config: PreTrainedConfig, layers: int, sets_patterns: bool, sets_unset: bool) -> dict[str, Any]:

@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from benchmarks.architectures.configs import VOCABULARY, tiny_configs
+from benchmarks.architectures.files import add_extras, lost_side_files, regrouped_tensors
 from hf_qat import QATConfig, QuantizerPlugin, load_packed
 from hf_qat.errors import QATError, first_line
 from hf_qat.layers.base import QuantizedLayer, find_layers
@@ -18,6 +29,7 @@ from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import trainable_layers
 
 EXACT, REFUSED, FAILED, UNTRIED = "exact", "refused", "failed", "no tiny float model"
+WITH_VISION = "+vision"
 _MOST_PARAMETERS = 8_000_000
 _ROWS = torch.randint(3, VOCABULARY - 16, (16, 16), generator=torch.Generator().manual_seed(0))
 _TOLERANCE = 1e-4
@@ -30,37 +42,47 @@ class Result:
     detail: str = ""
     """The error, or the kinds of matrix that stay in float because they cannot be quantized."""
     needs_import: bool = False
+    regrouped: str = ""
+    """The kinds of the source's tensors that are saved as several layers, or as part of one."""
 
 
-def try_architecture(model_type: str, scratch: Path) -> Result:
+def every_name() -> list[str]:
+    """The causal model types, and those that take images with a class of their own."""
+    causal, seeing = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return [*causal, *(name + WITH_VISION for name, kind in seeing.items() if causal.get(name) != kind)]
+
+
+def try_architecture(name: str, scratch: Path) -> Result:
+    auto = AutoModelForImageTextToText if name.endswith(WITH_VISION) else AutoModelForCausalLM
     try:
-        original = _float_model(model_type, scratch / "float")
+        original = _float_model(auto, name.removesuffix(WITH_VISION), scratch / "float")
     except Exception as error:
         return Result(UNTRIED, _describe(error))
     try:
-        return _round_trip(original, scratch)
+        return _round_trip(auto, original, scratch)
     except QATError as error:
         return Result(REFUSED, str(error))
     except Exception as error:
         return Result(FAILED, _describe(error))
 
 
-def _float_model(model_type: str, folder: Path) -> PreTrainedModel:
+def _float_model(auto: Any, model_type: str, folder: Path) -> PreTrainedModel:
     """One that loads from its own files and has a gradient."""
     errors: list[Exception] = []
     for config in tiny_configs(model_type):
         try:
             with torch.device("meta"):
-                size = AutoModelForCausalLM.from_config(config).num_parameters()
+                size = auto.from_config(config).num_parameters()
             _require(size <= _MOST_PARAMETERS, f"The smallest config has {size:,} parameters")
             torch.manual_seed(0)
-            built = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            built = auto.from_config(config, dtype=torch.float32)
             built.train()(input_ids=_ROWS[:2], labels=_ROWS[:2].clone(), use_cache=False).loss.backward()
             _require(
                 all(p.grad is None or p.grad.isfinite().all() for p in built.parameters()), "NaN gradients"
             )
             built.save_pretrained(folder)
-            model = AutoModelForCausalLM.from_pretrained(folder)
+            add_extras(folder)
+            model = auto.from_pretrained(folder)
             _require_close(model, _logits(built), "The float model does not reload as it was")
             return model
         except Exception as error:
@@ -68,8 +90,8 @@ def _float_model(model_type: str, folder: Path) -> PreTrainedModel:
     raise errors[0] if errors else ValueError("No smaller config is valid")
 
 
-def _round_trip(original: PreTrainedModel, scratch: Path) -> Result:
-    model = AutoModelForCausalLM.from_pretrained(scratch / "float", quantization_config=QATConfig())
+def _round_trip(auto: Any, original: PreTrainedModel, scratch: Path) -> Result:
+    model = auto.from_pretrained(scratch / "float", quantization_config=QATConfig())
     layers, expected = trainable_layers(model).values(), _logits(original)
     with unquantized(layers):
         _require_close(model, expected, "Preparing changes the float function")
@@ -85,10 +107,17 @@ def _round_trip(original: PreTrainedModel, scratch: Path) -> Result:
     _require(any(layer.scale_log_gain.any() for layer in layers), "No scale has learned")
 
     model.save_pretrained(scratch / "out")
-    _require_close(
-        AutoModelForCausalLM.from_pretrained(scratch / "out"), trained, "The reloaded model differs"
+    _require(
+        not (lost := lost_side_files(scratch / "float", scratch / "out")), f"Side files are lost: {lost}"
     )
-    packed = load_packed(scratch / "out")
+    regrouped = regrouped_tensors(scratch / "float", scratch / "out")
+    reloaded, packed = (
+        auto.from_pretrained(scratch / "out"),
+        load_packed(scratch / "out", dtype=torch.float32),
+    )
+    for loaded in reloaded, packed:  # text does not reach a tower
+        _require_same_floats(loaded, model)
+    _require_close(reloaded, trained, "The reloaded model differs")
     torch.testing.assert_close(_weights(packed), _weights(model), rtol=0, atol=0)
     _require_close(packed, trained, "The packed model differs")
 
@@ -102,7 +131,9 @@ def _round_trip(original: PreTrainedModel, scratch: Path) -> Result:
     bare = {
         name.removesuffix(".weight").rpartition(".")[2] for name in reasons if reasons[name] == UNSUPPORTED
     }
-    return Result(EXACT, ", ".join(sorted(bare)), saved["quant_method"] != "compressed-tensors")
+    return Result(
+        EXACT, ", ".join(sorted(bare)), saved["quant_method"] != "compressed-tensors", ", ".join(regrouped)
+    )
 
 
 @torch.no_grad()
@@ -118,6 +149,13 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
 
 def _weights(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: each.quantized().dequantize() for name, each in find_layers(model, QuantizedLayer).items()}
+
+
+def _require_same_floats(loaded: PreTrainedModel, model: PreTrainedModel) -> None:
+    state, layers = loaded.state_dict(), trainable_layers(model)
+    for key, tensor in model.state_dict().items():
+        if key in state and key.rpartition(".")[0] not in layers:
+            _require(torch.equal(state[key], tensor), f"{key} is reloaded with other values")
 
 
 def _require_close(model: PreTrainedModel, expected: Tensor, message: str) -> None:

@@ -33,7 +33,7 @@ class Arrangement:
         )
         self.tensors, self._holders = dict(inventory.carried), dict[str, list[str]]()
         floats = {key: each for key, each in tensors.items() if layer_of(key, manifest.schemes) is None}
-        for place, parts in unconverted(model, floats, inventory.places if as_source else {}):
+        for place, parts in unconverted(model, floats, _to_undo(inventory, manifest) if as_source else {}):
             self.tensors |= parts
             self._holders |= {key: list(parts) for key in place.keys}
         for key in [key for key in tensors if key not in self._holders]:
@@ -92,6 +92,17 @@ class Arrangement:
             left_in_float={_moved(name, whole): reason for name, reason in manifest.left_in_float.items()}
             | {key.removesuffix(".weight"): OTHER_MODALITY for key in matrices},
         )
+
+
+def _to_undo(inventory: Inventory, manifest: Manifest) -> dict[str, Place]:
+    """In compressed-tensors files, transformers takes any `weight` that it must cut or join for a packed one.
+
+    Such a layer has its name in memory there, unless the model is meant for vLLM, which needs the source's.
+    """
+    if not manifest.is_stock or "vllm" in manifest.settings.get("target", ()):
+        return inventory.places
+    places = inventory.places
+    return {key: place for key, place in places.items() if f"{key.rpartition('.')[0]}.weight" not in places}
 
 
 def _moved(name: str, keys: Mapping[str, str]) -> str:
