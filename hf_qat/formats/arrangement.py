@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -12,6 +13,7 @@ from hf_qat.formats.inventory import Inventory
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
 from hf_qat.grid.scheme import DYNAMIC
+from hf_qat.layers.experts import find_experts
 from hf_qat.layers.roles import OTHER_MODALITY
 
 
@@ -51,6 +53,9 @@ class Arrangement:
             manifest = self._for_architecture(manifest)
         places = KeyMap(self.architecture, manifest.schemes).places(self.tensors)
         carried = [key for key in inventory.carried if key not in places or not self.composite]
+        if stub := _stub_key(self.architecture, manifest):
+            self.tensors[stub] = torch.empty(0)
+            carried.append(stub)
         unmodelled = {*carried, *(key for key, place in places.items() if place.is_converted)}
         self.unmodelled_matrices = [k for k, t in self.tensors.items() if k in unmodelled and t.ndim > 1]
         is_plain = not carried and all(places.get(key) == Place((key,)) for key in self.tensors)
@@ -103,6 +108,17 @@ def _to_undo(inventory: Inventory, manifest: Manifest) -> dict[str, Place]:
         return inventory.places
     places = inventory.places
     return {key: place for key, place in places.items() if f"{key.rpartition('.')[0]}.weight" not in places}
+
+
+def _stub_key(model: PreTrainedModel, manifest: Manifest) -> str | None:
+    """Where an empty tensor must make loading fail without our package, since no quantized layer would.
+
+    Transformers passes over experts that it reads only fused, and leaves random ones in their place.
+    """
+    unread = {name: each for name, each in find_experts(model).items() if not each.fused[0].is_stock}
+    if all(name.startswith(tuple(f"{mixture}." for mixture in unread)) for name in manifest.schemes):
+        return next((f"{name}.{each.fused[0].name}" for name, each in unread.items()), None)
+    return None
 
 
 def _moved(name: str, keys: Mapping[str, str]) -> str:

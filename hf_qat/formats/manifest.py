@@ -7,8 +7,8 @@ from hf_qat.errors import QATError
 from hf_qat.grid.activations import DYNAMIC_V1
 from hf_qat.grid.scheme import DYNAMIC, Scheme
 
-FORMAT_VERSION = 1
-NEWEST_VERSION = 2
+FORMAT_VERSION = 2
+"""The newest."""
 MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
@@ -69,10 +69,10 @@ class Manifest:
         try:
             fields = dict(quantization[MANIFEST_KEY])
             version = fields.pop("format_version")
-            if version not in range(1, NEWEST_VERSION + 1):
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise QATError(
                     f"The config.json of {source} has format version {version}, and this hf_qat reads "
-                    f"up to {NEWEST_VERSION}: upgrade it."
+                    f"up to {FORMAT_VERSION}: upgrade it."
                 )
             schemes = {
                 name: _scheme(group, version) for group in fields.pop("schemes") for name in group["layers"]

@@ -77,13 +77,6 @@ class KeyMap:
         place = self.place(f"{name}.weight")
         return place.keys[0].removesuffix(".weight") if place and not place.is_converted else None
 
-    def usual_name(self, key: str) -> str:
-        """What transformers would call a tensor on saving a model that it had built, and not loaded."""
-        for renaming in reversed(self._renamings):
-            if not isinstance(renaming, PrefixChange) and "LayerNorm" not in renaming.source_patterns[0]:
-                key, _ = renaming.reverse_transform().rename_source_key(key)
-        return key
-
 
 def live_keys(model: nn.Module) -> list[str]:
     """The keys of the float model: a quantized layer has only a weight and a bias."""
@@ -105,6 +98,12 @@ def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collect
     A name is taken only if transformers would load the tensor from it.
     """
     keys, prefixes = KeyMap(model, layers), _prefixes(given)
+    # As transformers saves a model that it has built and not loaded.
+    usual = [
+        each.reverse_transform()
+        for each in reversed(get_model_conversion_mapping(model, add_legacy=False))
+        if isinstance(each, WeightRenaming) and not isinstance(each, PrefixChange)
+    ]
 
     def candidates(key: str) -> Iterator[str]:
         if key in given:
@@ -113,7 +112,7 @@ def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collect
         for cut in reversed(range(len(parts))):
             if (prefix := prefixes.get(tuple(parts[:cut]))) is not None:
                 yield ".".join([*prefix, *parts[cut:]])
-        yield keys.usual_name(key)
+        yield rename_source_key(key, usual, [])[0]
 
     def is_loaded(name: str, key: str) -> bool:
         if layer_of(key, layers) is None:

@@ -69,6 +69,7 @@ def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
         return spellings(dense) + ([_ROUTED_EXPERTS] if len(dense) < len(names) else [])
 
     ignore = spellings(_float_modules(architecture, manifest, has_tables)) + _unmodelled(stored)
+    ignore.append(_outside_the_blocks(spellings(manifest.schemes)))
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized" if manifest.layout == "int-quantized" else "pack-quantized",
@@ -106,6 +107,13 @@ def _unmodelled(stored: Arrangement) -> list[str]:
     # Servers look experts up under names of their own.
     mixtures = (match[0] for name in names if (match := re.match(r".*\.experts(?=\.|$)", name)))
     return [name for name in names if name not in parents] + [rf"re:{re.escape(m)}\..*" for m in mixtures]
+
+
+def _outside_the_blocks(quantized: list[str]) -> str:
+    """A pattern for the float layers there, which takes in the fresh head of any other Auto class."""
+    leaves = sorted({name.rpartition(".")[2] for name in quantized if not re.search(r"\.\d+\.", name)})
+    unless = rf"(?!(.*\.)?({'|'.join(map(re.escape, leaves))})$)" if leaves else ""
+    return rf"re:(?!.*\.\d+\.){unless}\w"
 
 
 def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:

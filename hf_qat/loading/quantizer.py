@@ -23,7 +23,9 @@ from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
+from hf_qat.layers import arrival
 from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, merges_experts, split_experts
+from hf_qat.layers.float_adapters import ADAPTED, note_adapted
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.packed import make_packed
@@ -98,7 +100,7 @@ class _Quantizer(HfQuantizer):
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         self.source_ties_embeddings = getattr(model.config, "tie_word_embeddings", False)
-        watch_for_adapters()
+        watch_for_adapters(model)
         take_over_saving(model)
 
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
@@ -121,6 +123,7 @@ class TrainableQuantizer(_Quantizer):
 
     @property
     def is_qat_trainable(self) -> bool:
+        arrival.announce()  # only a Trainer that is being built asks
         return True
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -154,6 +157,7 @@ class TrainableQuantizer(_Quantizer):
         logger.info("Saved weights will take %s, against %s in float.", *sizes)
 
         self.base_model = saved.base_model if saved else model.name_or_path or None
+        self._is_adapted = saved is not None and ADAPTED in saved.settings
         self._others = OthersBlocks(model)
         self.stored = None
         stored = set()
@@ -201,6 +205,8 @@ class TrainableQuantizer(_Quantizer):
             self.base_model,
             settings,
         )
+        if self._is_adapted:
+            note_adapted(model)
         self._take_over_saving(model)
         if "vllm" in self._targets:
             require_vllm_layout(model, self.inventory, self.plan)

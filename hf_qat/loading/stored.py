@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from hf_qat.formats.folder import read_manifest
+from hf_qat.errors import QATError
+from hf_qat.formats.composite import skeleton_of
+from hf_qat.formats.folder import read_config, read_manifest
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap
@@ -46,9 +48,16 @@ class StoredLayers:
         self._headers, self._shapes = Headers(files), dict[str, tuple[int, int]]()
         self._headers.rename(KeyMap(model, names.values()), set(manifest.carried))
         self._files, self._has_update = self._headers.files, manifest.settings.get("train_mode") == "lora"
+        self._folder, self._shapes_in_memory = Path(files[0]).parent, _shapes(model)
         saved_as = (model.config.architectures or [None])[0]
-        if saved_as == type(model).__name__:  # under another head, tensors may rightly be missing or extra
-            self._check_float_tensors(manifest)
+        try:
+            if (
+                saved_as == type(model).__name__
+            ):  # under another head, tensors may rightly be missing or extra
+                self._check_float_tensors(manifest)
+        except QATError:
+            if not self._is_reshaped():  # as by `num_labels`, where transformers has the say
+                raise
 
     def add_placeholders(self) -> None:
         for name, scheme in self.schemes.items():
@@ -113,10 +122,25 @@ class StoredLayers:
             update = dict.fromkeys(["lora_a", "lora_b"] if self._has_update else [], weight)
             expected = {"weight": weight, **update, **tensors}
         prefix = f"{name}."
-        self._headers.require({prefix + leaf: tensor for leaf, tensor in expected.items()})
+        try:
+            self._headers.require({prefix + leaf: tensor for leaf, tensor in expected.items()})
+        except QATError as error:
+            if self._is_reshaped():
+                raise QATError(
+                    f"The config that was given changes the shape of the quantized {name}: load the model as "
+                    "it was saved, or change the float model and quantize that."
+                ) from error
+            raise
         known = {*expected, "bias"}
         self._headers.refuse(
             [key for key in self._leaves_of[prefix] if key.removeprefix(prefix) not in known]
+        )
+
+    def _is_reshaped(self) -> bool:
+        """Whether the caller's config gives other tensors than the saved config does."""
+        saved = skeleton_of(read_config(self._folder), self.model)
+        return (
+            type(saved) is type(self.model) and saved is not None and _shapes(saved) != self._shapes_in_memory
         )
 
     @cached_property
@@ -148,6 +172,10 @@ class StoredLayers:
                     if leaf != "weight" or len(part.get_shape()) > self.model.get_submodule(name).weight.ndim:
                         tensors[leaf] = torch.empty(part.get_shape(), dtype=part[:1].dtype, device="meta")
         return tensors
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in model.state_dict().items()}
 
 
 def _live_names(model: PreTrainedModel, manifest: Manifest) -> dict[str, str]:
