@@ -14,8 +14,8 @@ from hf_qat.errors import QATError
 from hf_qat.export.destination import draft_of, require_same
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec, write_tensors
-from hf_qat.formats.folder import json_bytes, read_config
-from hf_qat.formats.side_files import read_side_files, write_files
+from hf_qat.formats.folder import json_bytes
+from hf_qat.formats.side_files import write_files
 
 # In the weight file and not the config, which a model trained further from the export would inherit.
 _MARK = "hf_qat_export"
@@ -35,14 +35,14 @@ def model_folder(
     with draft_of(output) as draft:
         draft.mkdir()
         write_tensors(draft / SAFE_WEIGHTS_NAME, specs, pieces, {_MARK: target})
-        write_files(draft, read_side_files(model.folder, model.folder))
+        write_files(draft, model.source.side_files)
         if (model.folder / GENERATION_CONFIG_NAME).is_file():
             shutil.copyfile(model.folder / GENERATION_CONFIG_NAME, draft / GENERATION_CONFIG_NAME)
         yield draft
 
 
 def write_config(model: SavedModel, draft: Path, dtype: str, **additions: Any) -> None:
-    config = read_config(model.folder)
+    config = model.source.config()
     for part in (config, *(config.get(name) for name in model.skeleton.config.sub_configs)):
         if isinstance(part, dict):
             part.pop("quantization_config", None)

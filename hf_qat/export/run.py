@@ -40,10 +40,4 @@ def export(name: str | os.PathLike[str] | Source, target: str, output: str | os.
         raise QATError(f"vLLM reads a saved model as it is: run `vllm serve {source.name}`.")
     if target not in EXPORTS:
         raise QATError(f"The target {target!r} is unknown: use 'gguf', 'gptq' or 'float'.")
-    EXPORTS[target](_open(source), Path(output))
-
-
-def _open(source: Source) -> SavedModel:
-    manifest = source.require_manifest()
-    source.weight_files(), source.side_files
-    return SavedModel(source.folder, manifest)
+    EXPORTS[target](SavedModel(source, source.require_manifest()), Path(output))

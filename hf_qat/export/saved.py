@@ -1,26 +1,23 @@
 """A saved model, read a piece at a time, so that an export never holds it whole."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import transformers
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_qat.errors import QATError, first_line
-from hf_qat.formats.folder import require_manifest
+from hf_qat.errors import QATError
+from hf_qat.formats.classes import load_config, saved_class
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.inventory import stored_tensors, take_inventory
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, file_names
+from hf_qat.formats.source import Source
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.packing import packed_width
 from hf_qat.grid.quantize import QuantizedWeight
@@ -66,15 +63,17 @@ class Entry:
 
 
 class SavedModel:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self.skeleton = _skeleton(folder)
+    def __init__(self, source: Source | Path, manifest: Manifest) -> None:
+        self.source, self.manifest = Source.open(source), manifest
+        assert self.source.folder is not None
+        self.folder, self.skeleton = self.source.folder, _skeleton(self.source)
         require_exportable(self.skeleton, manifest.schemes)
-        files = _weight_files(folder)
-        headers = Headers(files)
+        files = self.source.weight_files()
+        self.source.side_files  # noqa: B018 (for the download)
+        headers = Headers(list(map(str, files)))
         headers.rename(KeyMap(self.skeleton, manifest.schemes), set(manifest.carried))
         self._files, self._shapes, self._stored = headers.files, headers.shapes, headers.stored
-        inventory = take_inventory(self.skeleton, list(map(Path, files)), manifest, with_values=False)
+        inventory = take_inventory(self.skeleton, self.source, with_values=False)
         self._names = file_names(self.skeleton, inventory.names, manifest.schemes)
         ties = self.skeleton.all_tied_weights_keys
         for name in list(ties):  # loading unties a pair whose values differ
@@ -85,20 +84,12 @@ class SavedModel:
         self.entries = [self._entry(name, tensor) for name, tensor in state.items() if name not in absent]
         self.verbatim = [
             Entry(key, tuple(each.shape), tuple(each.shape), each.dtype, None, False, False, key)
-            for key, each in stored_tensors(list(map(Path, files))).items()
+            for key, each in stored_tensors(files).items()
             if key in headers.aside
         ]
         """The stored tensors that are not the skeleton's own, such as a block for speculative decoding."""
         for entry in self.entries:
             self._require_stored(entry)
-
-    @classmethod
-    def open(cls, name: str) -> "SavedModel":
-        """`name` is a folder or a Hub id."""
-        manifest = require_manifest(name)
-        if not Path(name).is_dir():
-            name = snapshot_download(name, ignore_patterns=["*.gguf", "*/*.safetensors", "checkpoint-*/*"])
-        return cls(Path(name), manifest)
 
     def pieces(self, entry: Entry) -> Iterator[Piece]:
         return (self._piece(entry, rows) for rows in entry.spans())
@@ -196,27 +187,8 @@ def float_values(piece: Piece) -> Tensor:
     return piece.dequantize() if isinstance(piece, QuantizedWeight) else piece
 
 
-def _skeleton(folder: Path) -> PreTrainedModel:
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model_class = getattr(transformers, config.architectures[0])
-    except (ValueError, OSError, AttributeError, TypeError) as error:
-        raise QATError(
-            f"{folder} is not an architecture that transformers knows ({first_line(error)}): upgrade it."
-        ) from error
+def _skeleton(source: Source) -> PreTrainedModel:
+    config = load_config(source)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        return model_class._from_config(config, dtype=torch.float32)
-
-
-def _weight_files(folder: Path) -> list[str]:
-    index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if not index.is_file():
-        return [str(folder / SAFE_WEIGHTS_NAME)]
-    try:
-        names = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
-    except (OSError, ValueError, KeyError) as error:
-        raise QATError(
-            f"{index} cannot be read ({first_line(error)}): copy or download the model again."
-        ) from error
-    return [str(folder / name) for name in sorted(names)]
+        return saved_class(source, config)._from_config(config, dtype=torch.float32)

@@ -1,7 +1,8 @@
 """Arranges a model's tensors for its files as the source had them, and accounts for each of the source's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats.composite import skeleton_of
-from hf_qat.formats.inventory import Inventory
+from hf_qat.formats.inventory import Inventory, stored_tensors
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
 from hf_qat.grid.scheme import DYNAMIC
@@ -24,10 +25,14 @@ class Arrangement:
     """The model that the saved config describes. The manifest has the names of its modules."""
 
     def __init__(
-        self, model: PreTrainedModel, manifest: Manifest, tensors: dict[str, Tensor], as_source: bool
+        self,
+        model: PreTrainedModel,
+        inventory: Inventory,
+        manifest: Manifest,
+        tensors: dict[str, Tensor],
+        as_source: bool,
     ) -> None:
         """`tensors` have the names in memory, and keep them unless `as_source`."""
-        inventory: Inventory = model.hf_quantizer.inventory
         live = live_keys(model)
         self._model, self._inventory = model, inventory
         self._names = (
@@ -72,8 +77,9 @@ class Arrangement:
         """What the files call a module of the architecture."""
         return self._names.get(f"{name}.weight", f"{name}.weight").rpartition(".")[0]
 
-    def require_written(self, written: Collection[str]) -> None:
+    def require_written(self, folder: Path) -> None:
         """Raises unless each tensor of the source is in the files, or is listed as dropped."""
+        written = stored_tensors(list(folder.glob("*.safetensors")))
         saved = {key for key, names in self._holders.items() if all(name in written for name in names)}
         saved |= {user for user, owner in self._ties.items() if owner in saved}
         self._inventory.require_saved(self._model, {*saved, *(self._model._keys_to_ignore_on_save or ())})

@@ -13,8 +13,9 @@ from transformers.utils import CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.formats.arrangement import Arrangement
-from hf_qat.formats.headers import Headers
+from hf_qat.formats.inventory import take_inventory
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
+from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_config, stock_obstacle
 from hf_qat.formats.tensors import pack_layer
 from hf_qat.kernels.device import release_freed_memory
@@ -36,15 +37,25 @@ def write_model(
     is_checkpoint, inventory = manifest.layout == "checkpoint", quantizer.inventory
     # Trainer resumes by `load_state_dict`, which knows only the names in memory.
     as_source = options.get("save_original_format", True) and not is_checkpoint
-    stored = Arrangement(model, manifest, dict(_tensors(model, manifest)), as_source)
+    stored = Arrangement(model, inventory, manifest, dict(_tensors(model, manifest)), as_source)
     quantizer.to_save = stored.tensors, inventory.metadata() if is_checkpoint else {}
     try:
         type(model).save_pretrained(model, folder, **{**options, "save_original_format": False})
     finally:
         quantizer.to_save = None
-    stored.require_written(Headers([str(file) for file in folder.glob("*.safetensors")]).files)
+    stored.require_written(folder)
     _describe_in_config(folder / CONFIG_NAME, model, stored)
     return stored.manifest
+
+
+def write_float_model(model: PreTrainedModel, source: Source, folder: Path) -> None:
+    """As its `save_pretrained` does, but with all the tensors of its source, under their names."""
+    state, ties = model.state_dict(), model.all_tied_weights_keys
+    tensors = {key: tensor for key, tensor in state.items() if key not in ties}
+    nothing_quantized = Manifest("packed", {}, {}, {}, "float32", None)
+    stored = Arrangement(model, take_inventory(model, source), nothing_quantized, tensors, as_source=True)
+    model.save_pretrained(folder, state_dict=dict(stored.tensors), save_original_format=False)
+    stored.require_written(folder)
 
 
 def _layout(model: PreTrainedModel, as_checkpoint: bool) -> Layout:

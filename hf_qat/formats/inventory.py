@@ -12,13 +12,11 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.formats.composite import Composite, skeleton_of
-from hf_qat.formats.folder import read_config
-from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, Place, layer_of
+from hf_qat.formats.source import Source
 from hf_qat.layers.sharding import empty_like
 
 MASK = "a causal mask, which the model computes"
@@ -69,12 +67,12 @@ class Inventory:
 
 def take_inventory(
     model: PreTrainedModel,
-    files: Sequence[Path],
-    saved: Manifest | None,
+    source: Source,
     conversions: Sequence[Any] | None = None,
     with_values: bool = True,
 ) -> Inventory:
-    """`saved` is the manifest of the files, if they are ours. `conversions` are those of the loading."""
+    """`conversions` are those that the loading used, if not the architecture's own."""
+    files, saved, config = source.weight_files(), source.manifest, source.config()
     if not files:
         return Inventory()
     file_of = {key: file for file in files for key in stored_tensors([file])}
@@ -86,14 +84,12 @@ def take_inventory(
     places = keys.places([*own, *earlier])
     rest = [key for key in own if key not in places]
 
-    folder = files[0].parent
-    config = read_config(folder) if (folder / CONFIG_NAME).is_file() else {}
     is_same_class = type(model).__name__ in (config.get("architectures") or [type(model).__name__])
-    source = skeleton_of(config, model) if rest else None
-    is_same_task = source is None or (not is_same_class and model.can_generate() and source.can_generate())
+    theirs = skeleton_of(config, model) if rest else None
+    is_same_task = theirs is None or (not is_same_class and model.can_generate() and theirs.can_generate())
     dropped = {key: MASK for key in rest if _is_causal_mask(file_of.get(key), key)}
-    if source is not None and not is_same_task:
-        dropped |= dict.fromkeys(KeyMap(source).places(rest), NOT_ASKED_FOR)
+    if theirs is not None and not is_same_task:
+        dropped |= dict.fromkeys(KeyMap(theirs).places(rest), NOT_ASKED_FOR)
     carried = [key for key in [*rest, *sorted(earlier - places.keys())] if key not in dropped]
     if quantized := [key for key in carried if layer_of(key, layers)]:
         raise QATError(
@@ -101,7 +97,7 @@ def take_inventory(
             f"load the model as a {config['architectures'][0]}."
         )
 
-    composite = Composite.around(model, source) if source is not None and is_same_task else None
+    composite = Composite.around(model, theirs) if theirs is not None and is_same_task else None
     named: Collection[str] = places
     if saved and saved.version == 1:  # it has the names in memory, whatever its own source had
         named = ()

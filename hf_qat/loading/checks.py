@@ -10,6 +10,7 @@ from hf_qat.formats.stock import stock_obstacle
 from hf_qat.layers.experts import fused_parts
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.plan import Plan
+from hf_qat.layers.trainable import STATE
 
 
 def refuse_offloading(device_map: dict[str, Any]) -> None:
@@ -24,6 +25,8 @@ def require_finite(model: PreTrainedModel, inventory: Inventory, source: str) ->
     """A vector may hold infinity on purpose, as a bias that masks a class does."""
     names = {key: name for name, place in inventory.places.items() for key in place.keys}
     for key, parameter in model.named_parameters():
+        if key.rpartition(".")[2] in STATE[1:]:  # grids that were announced, and have no values yet
+            continue
         values = parameter.detach()
         values = values.to_local() if hasattr(values, "to_local") else values
         if not values.is_floating_point() or not values.numel() or values.is_meta or is_hollow(values):

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
 from hf_qat.formats.inventory import Inventory, main_dtype, take_inventory
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
+from hf_qat.formats.soundness import require_readable
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
 from hf_qat.formats.tensors import PackedRows, stored_latent
@@ -39,7 +39,7 @@ from hf_qat.loading.checks import refuse_offloading, require_finite, require_vll
 from hf_qat.loading.experts import are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
-from hf_qat.loading.stored import StoredLayers, manifest_beside
+from hf_qat.loading.stored import StoredLayers
 from hf_qat.log import logger
 
 _GRID_LEAVES = ("scale_log_gain", "base_scale", "zero_point", *OBSERVED)
@@ -77,10 +77,14 @@ class _Quantizer(HfQuantizer):
         self._conversions = copy.deepcopy(weight_conversions)
         return [each for each in weight_conversions if not (self._are_split and merges_experts(each))]
 
-    def take_inventory(self, model: PreTrainedModel) -> None:
-        files = self.source.weight_files() if self.source.name != "None" else []
-        saved = manifest_beside([str(file) for file in files])
-        self.inventory = take_inventory(model, files, saved, self._conversions, with_values=ranks.is_first())
+    def _open_source(self, model: PreTrainedModel, files: list[str] | None) -> Manifest | None:
+        """The manifest comes from the folder: the caller may have put another config in its place."""
+        self.source = Source.of_loading(model, files)
+        require_readable(self.source.weight_files())
+        return self.source.manifest
+
+    def _take_inventory(self, model: PreTrainedModel) -> None:
+        self.inventory = take_inventory(model, self.source, self._conversions, with_values=ranks.is_first())
         if carried := list(self.inventory.carried):
             logger.info(
                 "%d tensors that the class does not model, such as %s, are carried over.",
@@ -135,8 +139,7 @@ class TrainableQuantizer(_Quantizer):
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         self._note_ties(model)
-        self.source = Source.of_loading(model, checkpoint_files)
-        saved = manifest_beside(checkpoint_files)
+        saved = self._open_source(model, checkpoint_files)
         # Experts that are fused in their files are loaded that way, and split afterwards.
         planned = copy.deepcopy(model) if fused_experts(model) else model
         self.plan = make_plan(planned, self.quantization_config, saved.schemes if saved else None)
@@ -147,7 +150,7 @@ class TrainableQuantizer(_Quantizer):
         for target in self._targets:
             check_target(target, planned, self.plan.schemes)
         if self.saved_dtype == torch.float32:  # TRL asks for it by default, and it would double the files
-            self.saved_dtype = _source_dtype(saved, checkpoint_files)
+            self.saved_dtype = _source_dtype(self.source)
         if planned is not model and (saved is not None or are_stored_apart(planned, checkpoint_files)):
             split_experts(model)
             self._are_split = True
@@ -156,13 +159,11 @@ class TrainableQuantizer(_Quantizer):
         sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))
         logger.info("Saved weights will take %s, against %s in float.", *sizes)
 
-        self.base_model = saved.base_model if saved else model.name_or_path or None
-        self._is_adapted = saved is not None and ADAPTED in saved.settings
         self._others = OthersBlocks(model)
         self.stored = None
         stored = set()
-        if saved is not None and checkpoint_files:
-            self.stored = StoredLayers(model, saved, checkpoint_files, self._others.hold)
+        if saved is not None:
+            self.stored = StoredLayers(model, self.source, self._others.hold)
             self.stored.add_placeholders()
             stored = set(self.stored.schemes)
         modules = dict(model.named_modules())
@@ -188,12 +189,12 @@ class TrainableQuantizer(_Quantizer):
         self.starts_from_float = self.stored is None
         grids = self._reopen(self.stored) if self.stored else {}
         del self.stored, self._others
-        self.take_inventory(model)
+        self._take_inventory(model)
         require_finite(model, self.inventory, self.source.name)
         tied_to = add_grids(model, self.plan, self.quantization_config, grids)
         use_all_as_saved(model, self.saved_dtype)
 
-        dtype = str(self.saved_dtype).removeprefix("torch.")
+        saved, dtype = self.source.manifest, str(self.saved_dtype).removeprefix("torch.")
         settings = self.quantization_config.to_dict()
         del settings["quant_method"]
         self.manifest = Manifest(
@@ -202,10 +203,10 @@ class TrainableQuantizer(_Quantizer):
             tied_to,
             self.plan.left_in_float,
             dtype,
-            self.base_model,
+            saved.base_model if saved else self.source.name or None,
             settings,
         )
-        if self._is_adapted:
+        if saved is not None and ADAPTED in saved.settings:
             note_adapted(model)
         self._take_over_saving(model)
         if "vllm" in self._targets:
@@ -255,14 +256,13 @@ class PackedQuantizer(_Quantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        self.source = Source.of_loading(model, checkpoint_files)
-        saved = manifest_beside(checkpoint_files)
-        if saved is None or not checkpoint_files:
+        saved = self._open_source(model, checkpoint_files)
+        if saved is None:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         self._note_ties(model)
         split_experts(model)
         self._are_split = bool(find_experts(model))
-        self.stored = StoredLayers(model, saved, checkpoint_files)
+        self.stored = StoredLayers(model, self.source)
         self._may_widen = _widening_is_cheap(model, self.stored)
         self.stored.add_placeholders()
         self.manifest = replace(saved, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
@@ -292,13 +292,14 @@ class PackedQuantizer(_Quantizer):
         for user, owner in stored.tied_to.items():
             stored.take(user)
             make_packed(model.get_submodule(user), model.get_submodule(owner).packed)
-        self.take_inventory(model)
+        self._take_inventory(model)
         self._take_over_saving(model)
         return model
 
 
-def _source_dtype(saved: Manifest | None, files: list[str] | None) -> torch.dtype:
-    dtype = getattr(torch, saved.dtype) if saved else main_dtype(list(map(Path, files or ())))
+def _source_dtype(source: Source) -> torch.dtype:
+    saved = source.manifest
+    dtype = getattr(torch, saved.dtype) if saved else main_dtype(source.weight_files())
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 

@@ -1,32 +1,23 @@
 """Gets our own files through `from_pretrained`: placeholders go in before it, layers come out after."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.formats.composite import skeleton_of
-from hf_qat.formats.folder import read_config, read_manifest
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap
+from hf_qat.formats.source import Source
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.layers.base import as_stock, oriented
-
-
-def manifest_beside(files: Sequence[str] | None) -> Manifest | None:
-    """Read from the folder, because the caller may have put another quantization config in its place."""
-    if files and (folder := Path(files[0]).parent).joinpath(CONFIG_NAME).is_file():
-        return read_manifest(folder)
-    return None
 
 
 class StoredLayers:
@@ -35,10 +26,10 @@ class StoredLayers:
     def __init__(
         self,
         model: PreTrainedModel,
-        manifest: Manifest,
-        files: Sequence[str],
+        source: Source,
         is_skipped: Callable[[str], bool] | None = None,
     ) -> None:
+        manifest, files = source.require_manifest(), list(map(str, source.weight_files()))
         self.model, self.layout = model, manifest.layout
         names = _live_names(model, manifest)
         live = {stored: name for stored, name in names.items() if not (is_skipped and is_skipped(name))}
@@ -48,7 +39,7 @@ class StoredLayers:
         self._headers, self._shapes = Headers(files), dict[str, tuple[int, int]]()
         self._headers.rename(KeyMap(model, names.values()), set(manifest.carried))
         self._files, self._has_update = self._headers.files, manifest.settings.get("train_mode") == "lora"
-        self._folder, self._shapes_in_memory = Path(files[0]).parent, _shapes(model)
+        self._source, self._shapes_in_memory = source, _shapes(model)
         saved_as = (model.config.architectures or [None])[0]
         try:
             if (
@@ -138,7 +129,7 @@ class StoredLayers:
 
     def _is_reshaped(self) -> bool:
         """Whether the caller's config gives other tensors than the saved config does."""
-        saved = skeleton_of(read_config(self._folder), self.model)
+        saved = skeleton_of(self._source.config(), self.model)
         return (
             type(saved) is type(self.model) and saved is not None and _shapes(saved) != self._shapes_in_memory
         )

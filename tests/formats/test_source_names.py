@@ -13,6 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 from hf_qat import QATConfig, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.export.run import export
+from hf_qat.formats.contents import write_float_model
+from hf_qat.formats.source import Source
+from hf_qat.loading.load import load_float
 from tests import tiny
 from tests.tiny import assert_same
 
@@ -232,3 +235,10 @@ def test_a_lost_carried_tensor_is_noticed(tmp_path):
     save_file(tensors, tmp_path / "out/model.safetensors", {"format": "pt"})
     with pytest.raises(QATError, match=r"mtp\.fc\.weight"):
         load_packed(tmp_path / "out")
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "gemma3_vision"])
+def test_a_float_model_is_saved_as_its_source_was(architecture, tmp_path):
+    source = Source.open(make_source(tmp_path / "float", architecture, extra=MTP))
+    write_float_model(load_float(source), source, tmp_path / "out")
+    assert_same(stored(tmp_path / "out"), stored(tmp_path / "float"))
