@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_our_models_reopen_unchanged_under_the_same_scheme(architecture, name, s
 def test_our_models_reopen_under_a_new_scheme_and_remember_their_ancestor(prepare, source, tmp_path):
     prepare(bits=8, embedding_bits=8).save_pretrained(tmp_path)
     model = reopen(tmp_path, bits=4)
-    assert model.hf_quantizer.manifest.base_model == source("llama", torch.float32)
+    assert model.hf_quantizer.manifest.base_model == Path(source("llama", torch.float32)).name
     assert tiny.kl(tiny.build("llama"), model) < 1.3 * tiny.kl(tiny.build("llama"), prepare())
 
 
