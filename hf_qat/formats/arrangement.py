@@ -1,5 +1,6 @@
 """Arranges a model's tensors for its files as the source had them, and accounts for each of the source's."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +54,8 @@ class Arrangement:
         self.composite, self.architecture = inventory.composite if as_source else None, model
         if self.composite:
             self.architecture = (
-                skeleton_of(self.composite.config_with(model.config.to_dict()), model) or model
+                skeleton_of(self.composite.config_with(json.loads(model.config.to_json_string())), model)
+                or model
             )
             manifest = self._for_architecture(manifest)
         places = KeyMap(self.architecture, manifest.schemes).places(self.tensors)

@@ -17,11 +17,12 @@ from hf_qat.errors import QATError
 from hf_qat.formats.composite import Composite, skeleton_of
 from hf_qat.formats.names import KeyMap, Place, layer_of
 from hf_qat.formats.source import Source
-from hf_qat.layers.sharding import empty_like
+from hf_qat.layers.sharding import empty_like, stock_class
 
 MASK = "a causal mask, which the model computes"
 NOT_ASKED_FOR = "part of the source's architecture, but not of the class and config that it was loaded with"
 _METADATA_KEY = "hf_qat_source"
+_CONSTANTS = ("inv_freq", "masked_bias", "_extra_state")
 _GRID_MARKS = ("weight_scale", "grid_bits")
 
 
@@ -43,7 +44,7 @@ class Inventory:
         names = (name for key, name in self.names.items() if key.startswith(f"{block}."))
         index = f".{block.rpartition('.')[2]}."
         stored = tuple({"".join(name.partition(index)[:2]) for name in names} | {f"{block}."})
-        return any(key.startswith(stored) and not key.endswith("inv_freq") for key in self.carried)
+        return any(key.startswith(stored) and not key.endswith(_CONSTANTS) for key in self.carried)
 
     def metadata(self) -> dict[str, str]:
         """For the header of a checkpoint, whose tensors have their names in memory."""
@@ -84,7 +85,8 @@ def take_inventory(
     places = keys.places([*own, *earlier])
     rest = [key for key in own if key not in places]
 
-    is_same_class = type(model).__name__ in (config.get("architectures") or [type(model).__name__])
+    own_class = stock_class(model).__name__
+    is_same_class = own_class in (config.get("architectures") or [own_class])
     theirs = skeleton_of(config, model) if rest else None
     is_same_task = theirs is None or (not is_same_class and model.can_generate() and theirs.can_generate())
     dropped = {key: MASK for key in rest if _is_causal_mask(file_of.get(key), key)}
@@ -147,7 +149,7 @@ def _read(file_of: dict[str, Path], keys: Sequence[str], with_values: bool = Tru
 
 def _is_causal_mask(file: Path | None, key: str) -> bool:
     """GPT-2 and its kin were saved with one for each layer, which add up to a tenth of the file."""
-    if file is None or not key.endswith((".attn.bias", ".attention.bias")):
+    if file is None or not key.endswith((".attn.bias", ".attention.bias", ".causal_mask")):
         return False
     mask = _read({key: file}, [key])[key]
-    return mask.ndim == 4 and torch.equal(mask, torch.ones_like(mask).tril())
+    return mask.ndim == 4 and torch.equal(mask, mask.bool().tril().to(mask.dtype))

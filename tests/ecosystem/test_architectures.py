@@ -1,9 +1,8 @@
 """A sample of the sweep: one architecture for each kind of trouble."""
 
 import pytest
-from transformers import CONFIG_MAPPING
 
-from benchmarks.architectures.trial import EXACT, REFUSED, try_architecture
+from benchmarks.architectures.trial import EXACT, REFUSED, every_name, try_architecture
 
 SAMPLE = {
     "falcon": "a Linear with its own forward pass",
@@ -13,12 +12,15 @@ SAMPLE = {
     "deepseek_v4": "grouped layers, and layers that run without gradients",
     "xlm": "lists that are no stack of blocks",
     "roc_bert": "outputs that are changed in place",
+    "olmo_hybrid": "float tensors that are joined on loading",
+    "hrm_text": "quantized layers that are cut from one tensor",
+    "qwen2_vl+vision": "a tower, and other names in the files",
 }
 
 
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_an_architecture_round_trips(model_type, tmp_path):
-    if model_type not in CONFIG_MAPPING:
+    if model_type not in every_name():
         pytest.skip("not in this version of transformers")
     result = try_architecture(model_type, tmp_path)
     assert result.outcome == EXACT, result.detail
