@@ -78,29 +78,30 @@ def export_gptq(model: SavedModel, output: Path) -> None:
     check_gptq(model.skeleton, model.manifest.schemes)
     layers = _block_layers(model.skeleton)
     scheme = model.manifest.schemes[next(iter(layers))]
-    packed = {entry for entry in model.entries if entry.scheme and entry.module in layers}
+    entries = model.entries + model.verbatim
+    packed = {entry for entry in entries if entry.scheme and entry.module in layers}
     settings = _settings(scheme)
     if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
         settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
 
     specs: dict[str, Spec] = {}
-    for entry in model.entries:
+    for entry in entries:
         if entry in packed:
-            specs |= {f"{entry.module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()}
+            specs |= {f"{entry.stored_module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()}
         else:
-            specs[entry.name] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
+            specs[entry.stored] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
 
     def pieces() -> Iterator[tuple[str, Tensor]]:
-        for entry in model.entries:
+        for entry in entries:
             if entry not in packed:
-                yield from ((entry.name, piece) for piece in stock_pieces(model, entry))
+                yield from ((entry.stored, piece) for piece in stock_pieces(model, entry))
             elif isinstance(weight := next(model.pieces(entry)), QuantizedWeight):
-                yield from ((f"{entry.module}.{leaf}", tensor) for leaf, tensor in _encode(weight).items())
+                yield from ((f"{entry.stored_module}.{leaf}", part) for leaf, part in _encode(weight).items())
 
     with model_folder(model, "gptq", output, specs, pieces()) as draft:
         write_config(model, draft, model.manifest.dtype, quantization_config=settings)
         write_json(draft / "quantize_config.json", settings)
-        for entry in progress(model.entries, "Checking", "tensor"):
+        for entry in progress(entries, "Checking", "tensor"):
             if entry in packed:
                 found = _decode(draft / SAFE_WEIGHTS_NAME, entry, scheme)
                 require_same(entry.name, found, float_values(next(model.pieces(entry))))
@@ -164,7 +165,8 @@ def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
 def _decode(file: Path, entry: Entry, scheme: Scheme) -> Tensor:
     """The `[out, in]` weight that a reader works out."""
     qweight, qzeros, scales, g_idx = (
-        read_rows(file, f"{entry.module}.{leaf}", None) for leaf in ("qweight", "qzeros", "scales", "g_idx")
+        read_rows(file, f"{entry.stored_module}.{leaf}", None)
+        for leaf in ("qweight", "qzeros", "scales", "g_idx")
     )
     rows, width = entry.shape
     zeros = unpack(qzeros, scheme.bits, rows).float() + _zero_offset(scheme)

@@ -58,6 +58,8 @@ def family_of(model: PreTrainedModel) -> Family:
         raise Unsupported(
             f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, not a {name}"
         )
+    if model.is_remote_code():
+        raise Unsupported(f"llama.cpp would run its own {name}, and this model has other code")
     family = _FAMILIES[name]
     for key, values in {**family.fixed, **_gemma_assumptions(model, family)}.items():
         if getattr(config, key, values[0]) not in values:

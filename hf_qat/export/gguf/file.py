@@ -21,7 +21,6 @@ from gguf import (
     dequantize,
 )
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.export.destination import draft_of, misread, require_same
@@ -34,25 +33,27 @@ from hf_qat.export.gguf.unsupported import Unsupported, naming_other_targets
 from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
-from hf_qat.formats.folder import load_tokenizer
+from hf_qat.formats.source import Source
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
 from hf_qat.grid.targets import rounds_head_badly
 from hf_qat.layers.base import oriented
+from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Tensor:
     info: TensorInfo
     pieces: Callable[[], Iterator[Piece]]
 
 
-def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None) -> None:
+    """With a `source` that has files, its tokenizer is checked too."""
     with naming_other_targets(model, schemes):
         _settings(model, schemes)
-        if model.name_or_path not in ("", "None"):  # transformers' name for a model loaded from a state dict
-            _text_settings(model, model.name_or_path)
+        if source is not None and source.folder is not None:
+            _text_settings(model, source)
 
 
 def export_gguf(model: SavedModel, output: Path) -> None:
@@ -60,19 +61,24 @@ def export_gguf(model: SavedModel, output: Path) -> None:
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
     with naming_other_targets(model.skeleton, model.manifest.schemes):
         settings = _settings(model.skeleton, model.manifest.schemes)
-        settings |= _text_settings(model.skeleton, str(model.folder))
-        sources = _sources(model)
+        settings |= _text_settings(model.skeleton, model.source)
+        tensors = _tensors(model)
+    if model.verbatim:
+        logger.warning(
+            "GGUF has no place for tensors that the model itself does not use, so it lacks %s.",
+            fold_names([entry.stored for entry in model.verbatim]),
+        )
     settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
-    settings[Keys.General.FILE_TYPE] = _file_type(sources)
+    settings[Keys.General.FILE_TYPE] = _file_type(tensors)
     with draft_of(output) as draft:
-        write_header(draft, settings, {name: source.info for name, source in sources.items()})
+        write_header(draft, settings, {name: tensor.info for name, tensor in tensors.items()})
         with draft.open("ab") as file:
-            for source in progress(sources.values(), "Writing", "tensor"):
+            for tensor in progress(tensors.values(), "Writing", "tensor"):
                 file.write(bytes(padding(file)))
-                for piece in source.pieces():
-                    file.write(raw_bytes(encode(piece, source.info.kind)))
+                for piece in tensor.pieces():
+                    file.write(raw_bytes(encode(piece, tensor.info.kind)))
             file.write(bytes(padding(file)))
-        _read_back(draft, settings, sources)
+        _read_back(draft, settings, tensors)
 
 
 def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
@@ -96,38 +102,38 @@ def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str
     return settings
 
 
-def _text_settings(model: PreTrainedModel, name: str) -> dict[str, Any]:
-    """Those of the tokenizer and the generation config. `name` is their folder or Hub id."""
+def _text_settings(model: PreTrainedModel, source: Source) -> dict[str, Any]:
+    """Those of the tokenizer and the generation config."""
     try:
-        tokenizer = load_tokenizer(name)
+        tokenizer = source.tokenizer()
     except QATError as error:
         raise QATError(f"GGUF holds the tokenizer, and {error}") from error
-    has_own = Path(name, GENERATION_CONFIG_NAME).is_file()
     config = model.config
-    generation = (
-        GenerationConfig.from_pretrained(name) if has_own else GenerationConfig.from_model_config(config)
-    )
+    try:
+        generation = GenerationConfig.from_pretrained(source.location, **source.download_options())
+    except OSError:  # there is none, and transformers then takes this one too
+        generation = GenerationConfig.from_model_config(config)
     sampling = sampling_settings(generation, context_length(config, family_of(model)))
     return vocabulary_settings(tokenizer, config.vocab_size, generation) | sampling
 
 
-def _sources(model: SavedModel) -> dict[str, _Source]:
+def _tensors(model: SavedModel) -> dict[str, _Tensor]:
     config, family = model.skeleton.config, family_of(model.skeleton)
     names = TensorNameMap(family.architecture, config.num_hidden_layers)
-    sources, head = {}, model.manifest.tied_to.get("lm_head", "lm_head")
+    tensors, head = {}, model.manifest.tied_to.get("lm_head", "lm_head")
     if (divisors := frequency_divisors(config)) is not None:
         info = TensorInfo(GGMLQuantizationType.F32, tuple(divisors.shape))
-        sources["rope_freqs.weight"] = _Source(info, lambda: iter([divisors]))
+        tensors["rope_freqs.weight"] = _Tensor(info, lambda: iter([divisors]))
     for entry in model.entries:
         if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
             raise Unsupported(f"GGUF has no place for {entry.name}")
         pieces = partial(_pieces, model, entry, family)
         if entry.scheme and entry.module == head and rounds_head_badly(config.model_type):
             logger.info("The head is written as exact fp32 values, or llama.cpp would round its inputs.")
-            sources[name] = _Source(TensorInfo(GGMLQuantizationType.F32, entry.shape), _expanded(pieces))
+            tensors[name] = _Tensor(TensorInfo(GGMLQuantizationType.F32, entry.shape), _expanded(pieces))
         else:
-            sources[name] = _Source(TensorInfo(tensor_type(entry), entry.shape), pieces)
-    return sources
+            tensors[name] = _Tensor(TensorInfo(tensor_type(entry), entry.shape), pieces)
+    return tensors
 
 
 def _pieces(model: SavedModel, entry: Entry, family: Family) -> Iterator[Piece]:
@@ -149,30 +155,30 @@ def _expanded(pieces: Callable[[], Iterator[Piece]]) -> Callable[[], Iterator[Pi
     return lambda: map(float_values, pieces())
 
 
-def _file_type(sources: Mapping[str, _Source]) -> int:
+def _file_type(tensors: Mapping[str, _Tensor]) -> int:
     """The label that llama.cpp and Ollama show: the commonest type among the matrices."""
-    kinds = Counter(source.info.kind.name for source in sources.values() if len(source.info.shape) == 2)
+    kinds = Counter(tensor.info.kind.name for tensor in tensors.values() if len(tensor.info.shape) == 2)
     ((kind, _),) = kinds.most_common(1)
     return int(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
 
 
-def _read_back(path: Path, settings: Mapping[str, Any], sources: Mapping[str, _Source]) -> None:
+def _read_back(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, _Tensor]) -> None:
     """The gguf package decodes the blocks, so a fault in our packing cannot hide."""
     with path.open("rb") as file:
         found, infos, starts = read_header(file)
         for key, value in settings.items():
             if found.get(key) != (float(np.float32(value)) if isinstance(value, float) else value):
                 raise misread(key)
-        for name, source in progress(sources.items(), "Checking", "tensor"):
-            if infos.get(name) != source.info:
+        for name, tensor in progress(tensors.items(), "Checking", "tensor"):
+            if infos.get(name) != tensor.info:
                 raise misread(name)
             file.seek(starts[name])
-            for expected in map(float_values, source.pieces()):
-                data = bytearray(source.info.bytes_of(prod(expected.shape)))
+            for expected in map(float_values, tensor.pieces()):
+                data = bytearray(tensor.info.bytes_of(prod(expected.shape)))
                 if file.readinto(data) != len(data):
                     raise misread(name)
                 rows = np.frombuffer(data, np.uint8).reshape(*expected.shape[:-1], -1)
-                require_same(name, torch.from_numpy(dequantize(rows, source.info.kind)), expected.float())
+                require_same(name, torch.from_numpy(dequantize(rows, tensor.info.kind)), expected.float())
 
 
 def _is_gguf(path: Path) -> bool:
