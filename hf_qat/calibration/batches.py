@@ -95,6 +95,11 @@ def _is_flattened(inputs: dict[str, Any], main: Tensor) -> bool:
     return is_one_row and positions is not None and positions.shape == main.shape
 
 
+def count_tokens(model: PreTrainedModel, batch: Mapping[str, Any]) -> int:
+    inputs = _model_inputs(model, batch)
+    return measured(inputs, inputs[model.main_input_name]).tokens
+
+
 def holds_inputs(model: PreTrainedModel, batch: Any) -> bool:
     main = batch.get(model.main_input_name) if isinstance(batch, Mapping) else None
     return isinstance(main, Tensor) and main.ndim >= 2

@@ -21,6 +21,7 @@ def allow_edits(model: PreTrainedModel) -> None:
     """For a model that has just been given its grids."""
     _note_names(model)
     model.resize_token_embeddings = partial(_resize_token_embeddings, model)
+    model.init_weights = partial(_init_weights, model)
     # Transformers refuses these for any quantized model. Our layers keep their state exact under a cast.
     model.half, model.float = partial(nn.Module.half, model), partial(nn.Module.float, model)
 
@@ -76,6 +77,12 @@ def follow_edits(model: PreTrainedModel) -> None:
 def _note_names(model: nn.Module) -> None:
     for name, module in model.named_modules():
         vars(module)[_NAME] = name
+
+
+def _init_weights(model: PreTrainedModel) -> None:
+    """The stock method would look for the parameters of quantized layers that tie themselves."""
+    model.initialize_weights()
+    model.tie_weights()
 
 
 def _resize_token_embeddings(model: PreTrainedModel, *args: Any, **kwargs: Any) -> nn.Module:

@@ -77,9 +77,19 @@ class ComputedWeight(Tensor):
         return self
 
     @property
-    def grad(self) -> Tensor | None:  # type: ignore[override]
+    def grad(self) -> Tensor | None:
         """That of the latent weight, if it trains."""
         return (self.sources[0] if self.sources else self.plain).grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        (self.sources[0] if self.sources else self.plain).grad = value
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        raise QATError(
+            "A quantized layer computes its weight anew, so a hook on it would never run: hook the layer's "
+            "parameters(), or name the layer in modules_to_not_convert."
+        )
 
     def _guarded_if_view(self, tensor: Tensor) -> Tensor:
         is_dense = type(tensor) is Tensor and tensor.layout == torch.strided

@@ -25,6 +25,10 @@ def check_arguments(args: TrainingArguments) -> None:
             "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."
         )
     refuse_deepspeed(args.deepspeed)
+    if getattr(args, "use_vllm", False):
+        raise QATError("use_vllm would generate with latent weights, not the quantized ones: switch it off.")
+    if args.optim.startswith(("galore", "apollo")):
+        raise QATError(f'optim={args.optim} cannot reach latent weights: use QATConfig(train_mode="lora").')
 
 
 def check_optimizer(args: TrainingArguments) -> None:

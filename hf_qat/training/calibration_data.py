@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, Trainer
 
 from hf_qat import ranks
-from hf_qat.calibration.batches import holds_inputs, measured
+from hf_qat.calibration.batches import count_tokens, holds_inputs
 from hf_qat.calibration.calibrate import undisturbing
 from hf_qat.errors import QATError
 from hf_qat.layers.inputs import float_inputs
@@ -35,26 +35,26 @@ class _Reader:
     def __init__(self, model: PreTrainedModel, trainer: Trainer, tokens: float) -> None:
         self._model, self._trainer, self._wanted, self._read = model, trainer, tokens, 0
         self.inputs: list[Mapping[str, Any]] = []
-        self._prompts: dict[tuple[int, ...], None] = {}
+        self._prompts: list[tuple[int, ...]] = []
         longest = getattr(trainer.args, "max_completion_length", None) or _LONGEST_COMPLETION
         self._completion = min(longest, _LONGEST_COMPLETION)
 
     def take(self, batch: Any) -> bool:
         """Returns whether there is enough."""
-        parts = list(_model_inputs(self._model, batch))
-        self.inputs += parts
-        self._read += sum(measured(dict(part), part[self._model.main_input_name]).tokens for part in parts)
-        if not parts:
-            new = dict.fromkeys(
-                ids for ids in map(self._tokenized, _prompts(batch)) if ids not in self._prompts
-            )
-            self._prompts |= new
+        if parts := list(_model_inputs(self._model, batch)):
+            self.inputs += parts
+            self._read += sum(count_tokens(self._model, part) for part in parts)
+        elif prompts := set(filter(None, map(self._tokenized, _prompts(batch)))):
+            new = sorted(prompts.difference(self._prompts))  # such loaders repeat each prompt
+            self._prompts += new
             self._read += max(1, len(new)) * self._completion + sum(map(len, new))
+        else:
+            return True
         return self._read >= self._wanted
 
     def written(self) -> list[dict[str, Tensor]]:
         """The float model completes the prompts, as in training, or else writes from random tokens."""
-        model, prompts = self._model, [ids for ids in self._prompts if ids]
+        model, prompts = self._model, self._prompts
         can_write = model.can_generate() and not (model.config.is_encoder_decoder or is_sharded(model))
         if not can_write and prompts:
             return [_padded(list(map(torch.tensor, rows)), "right") for rows in _grouped(prompts)]
@@ -63,21 +63,20 @@ class _Reader:
                 f"The training batches hold no {model.main_input_name} to calibrate on: call "
                 "hf_qat.calibrate(model, batches) with the model's own inputs before train()."
             )
-        if prompts:
-            prompts *= _COMPLETIONS_OF_A_PROMPT
-        else:
-            generator = torch.Generator().manual_seed(ranks.index())
-            size = (1 + int(min(self._wanted, self._read)) // 16, 1)
-            prompts = torch.randint(
-                model.config.get_text_config().vocab_size, size, generator=generator
-            ).tolist()
+        prompts = prompts * _COMPLETIONS_OF_A_PROMPT or self._random_openings()
         layers, batches, tokens = trainable_layers(model).values(), [], 0
         with undisturbing(model), unquantized(layers), float_inputs(layers):
-            for rows in progress(list(_grouped(prompts)), "Writing calibration text", "batch"):
+            for rows in progress(_grouped(prompts), "Writing calibration text", "batch"):
                 batches.append(self._completed(rows))
                 if (tokens := tokens + int(batches[-1]["attention_mask"].sum())) >= self._wanted:
                     break
         return batches
+
+    def _random_openings(self) -> list[tuple[int, ...]]:
+        """Enough of them even if the model ends most rows early."""
+        classes, count = self._model.config.get_text_config().vocab_size, 1 + int(self._wanted) // 16
+        tokens = torch.randint(classes, (count,), generator=torch.Generator().manual_seed(ranks.index()))
+        return [(token,) for token in tokens.tolist()]
 
     def _completed(self, prompts: list[tuple[int, ...]]) -> dict[str, Tensor]:
         model, rows = self._model, list(map(torch.tensor, prompts))
@@ -148,8 +147,8 @@ def _prompts(batch: Any) -> list[Any]:
     return [prompt for prompt in prompts if isinstance(prompt, str | list)]
 
 
-def _grouped(rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+def _grouped(rows: list[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
+    return [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
 
 
 def _padded(rows: list[Tensor], side: str) -> dict[str, Tensor]:

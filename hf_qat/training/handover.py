@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
+from hf_qat.formats.trainer import take_over_trainer
 from hf_qat.layers import arrival
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer
@@ -34,11 +35,11 @@ def watch_for_trainers() -> None:
 
 def _notice() -> None:
     trainer = running_trainer()
-    if trainer is None or trainer in _noticed:
+    if not hasattr(trainer, "accelerator") or trainer in _noticed:  # a subclass may load models before that
         return
-    model = getattr(trainer, "model", None)
-    if getattr(trainer, "model_init", None) or (model is not None and find_layers(model, TrainableLayer)):
+    if trainer.model is None or find_layers(trainer.model, TrainableLayer):  # None while `model_init` runs
         _noticed.add(trainer)
+        take_over_trainer(trainer)
         # It has no callbacks yet, and the plugin may be added at any time before training.
         trainer.train = partial(_train, trainer, trainer.train)
 

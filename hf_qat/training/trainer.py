@@ -103,11 +103,6 @@ class QATTrainer(Trainer):
                 else make_teacher(student, teacher, self._is_causal)
             )
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Saving has written a card that says how to load the model. Only given details replace it."""
-        if args or any(value for name, value in kwargs.items() if name not in ("model_name", "tags")):
-            super().create_model_card(*args, **kwargs)
-
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if self.distill_weight and batches:

@@ -143,3 +143,11 @@ def test_two_plugins_do_not_both_act(prepare, tmp_path):
 def test_a_float_model_is_refused(tmp_path):
     with pytest.raises(QATError, match="quantization_config=QATConfig"):
         trainer_for(tiny.build("llama"), tmp_path)
+
+
+@pytest.mark.parametrize(("name", "value"), [("use_vllm", True), ("optim", "galore_adamw")])
+def test_settings_that_would_bypass_the_grid_are_refused(name, value, prepare, tmp_path):
+    arguments = tiny.arguments(tmp_path)
+    setattr(arguments, name, value)
+    with pytest.raises(QATError, match=name):
+        Trainer(prepare(), arguments, callbacks=[QuantizerPlugin()])

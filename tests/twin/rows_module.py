@@ -116,6 +116,11 @@ def reading_a_gradient(side):
     return up_proj(model).weight.grad
 
 
+@row(modes=["full"], refused="would never run")
+def hooking_a_weight(side):
+    up_proj(small(side)).weight.register_hook(torch.zeros_like)
+
+
 def fill_a_row(layer):
     layer.weight.data[5] = layer.weight.data.mean(0)
 
@@ -216,6 +221,7 @@ def resizing_to_the_same_size_and_tying(side, bits):
     learned = [each.requires_grad for each in model.parameters()]
     model.resize_token_embeddings(tiny.VOCABULARY)
     model.tie_weights()
+    model.init_weights()  # leaves loaded weights alone
     is_unchanged = learned == [each.requires_grad for each in model.parameters()]
     descend(model)
     return (
@@ -234,11 +240,21 @@ def replacing_the_head(side):
     return trained(side.trainer(model)), model.lm_head.weight.equal(before), is_saved_as_it_is(side, model)
 
 
-@row(refused="up_proj was replaced after loading", cases={"training": True})
+@row(refused="up_proj was replaced after loading", cases={"training": True, "saving": False})
 def replacing_a_quantized_layer(side, trains):
     model = small(side)
     model.model.layers[0].mlp.up_proj = nn.Linear(64, 128, bias=False)
     side.trainer(model).train() if trains else model.save_pretrained(side.folder)
+
+
+@row(cases={"dropped": [1], "repeated": [0, 1, 1]})
+def changing_the_blocks(side, kept):
+    model = side.load(settings={"modules_to_not_convert": ["layers.1.mlp.down_proj"]})
+    model.model.layers = nn.ModuleList(copy.deepcopy(model.model.layers[index]) for index in kept)
+    model.config.num_hidden_layers = len(kept)
+    for index, block in enumerate(model.model.layers):
+        block.self_attn.layer_idx = index
+    return trained(side.trainer(model)), is_saved_as_it_is(side, model)
 
 
 @row()

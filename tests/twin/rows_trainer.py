@@ -1,5 +1,7 @@
 """The arguments and methods of `Trainer`."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from transformers import (
@@ -11,6 +13,7 @@ from transformers import (
     Trainer,
 )
 
+from hf_qat import QATTrainer
 from hf_qat.recipe.arguments import CHECKPOINTING
 from tests import tiny
 from tests.twin.observing import is_calibrated, is_saved_as_it_is, outcome, small, trained
@@ -156,3 +159,12 @@ def batches_that_only_the_subclass_understands(side):
     trainer = side.trainer(small(side), {"remove_unused_columns": False}, OnPairs, train_dataset=data)
     trainer.train()
     return outcome(trainer)
+
+
+@row(cases={"own_loss": 0.0, "half_distilled": 0.5})
+def qat_trainer_methods(side, weight):
+    kind = Trainer if side.mode is None else partial(QATTrainer, distill_weight=weight)
+    trainer = side.trainer(small(side), {"gradient_accumulation_steps": 2}, kind, **HELD_OUT)
+    share = 1 if side.mode is None else 1 - weight  # at 8 bits, the KL is next to nothing
+    losses = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
+    return [loss / share for loss in losses], torch.tensor(trainer.predict(tiny.dataset(2)).predictions)
