@@ -19,10 +19,9 @@ from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.trainable import TrainableLayer
 
 
-def watch_for_adapters(model: PreTrainedModel | None = None) -> None:
+def watch_for_adapters(model: PreTrainedModel) -> None:
     """Transformers' own adapter calls leave no `PeftModel`, and save the adapter without its base."""
-    if model is not None:
-        model.load_adapter, model.add_adapter = _refuse_loading, _refuse_adding
+    model.load_adapter, model.add_adapter = _refuse_loading, _refuse_adding
 
 
 def _refuse_loading(*args: Any, **options: Any) -> NoReturn:

@@ -16,7 +16,7 @@ def check_adapters(model: nn.Module, args: TrainingArguments) -> None:
     if not any(map(is_from_peft, model.modules())):
         return
     if inner_model(model) is model:
-        raise QATError("An adapter from model.add_adapter cannot be saved merged: use peft.get_peft_model.")
+        raise QATError("An injected adapter cannot be saved in checkpoints: use peft.get_peft_model.")
     if args.fsdp:
         raise QATError('PEFT with QAT does not run under FSDP: use DDP, or QATConfig(train_mode="lora").')
 
