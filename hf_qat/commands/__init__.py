@@ -18,7 +18,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--model_revision", help="a branch, tag or commit of a model on the Hub")
         self.add_argument("--subfolder", help="the folder within the model's that holds it")
         truth = {"type": string_to_bool, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
-        self.add_argument("--trust_remote_code", **truth, help="run the code that comes with the model")  # type: ignore[arg-type]
+        self.add_argument("--trust_remote_code", **truth, help="run the code that comes with the model")
         self.add_argument("--attn_implementation", help="such as eager or sdpa")
 
 

@@ -92,10 +92,10 @@ def model_card(
         made_with=manifest and _config_call(manifest),
         command=run and public.command(run.script),
     )
-    opening, tags = "", []
+    opening, tags = "", list[str]()
     if trainer_card is not None:
         theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
-        opening, tags = f"{theirs.text.strip()}\n\n", theirs.data.tags or []
+        opening, tags = f"{theirs.text.strip()}\n\n", theirs.data.get("tags") or []
         given = {key: value for key, value in theirs.data.to_dict().items() if key != "licence"}
         metadata = {**metadata, **given, "tags": metadata["tags"], "library_name": "transformers"}
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
@@ -105,7 +105,7 @@ def model_card(
 def tagged(card: str, tags: Iterable[str]) -> str:
     """The card with these tags too, as the Hub's client writes it: a push of a tokenizer writes it again."""
     parsed = ModelCard(card, ignore_metadata_errors=True)
-    parsed.data.tags = list(dict.fromkeys([*(parsed.data.tags or []), *tags]))
+    parsed.data["tags"] = list(dict.fromkeys([*(parsed.data.get("tags") or []), *tags]))
     return str(parsed)
 
 

@@ -10,7 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.hf_api import RepoFile
 from transformers.utils import ADAPTER_CONFIG_NAME
 
@@ -81,8 +86,9 @@ class HubRepository:
             retry = f"run {self._command(folder, contents, changes.delete, commit)}"
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
             self._check_visibility()
-            if self._revision and not (self._revision.startswith("refs/pr") or commit.create_pr):
-                self._api.create_branch(self.name, branch=self._revision, exist_ok=True)
+            if self._revision and not self._revision.startswith("refs/pr"):
+                with suppress(*[HfHubHTTPError] * bool(commit.create_pr)):  # that needs no write access
+                    self._api.create_branch(self.name, branch=self._revision, exist_ok=True)
             additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
             result = self._api.create_commit(
                 self.name,

@@ -27,7 +27,7 @@ class Public:
             secret for secret in (get_token(), *_secrets_in(settings)) if secret and len(secret) > 3
         ]
         self.settings: dict[str, Any] = self._value(
-            {key: _last_part(value) if _is_path(key, value) else value for key, value in settings.items()}
+            {key: last_part(value) if _is_path(key, value) else value for key, value in settings.items()}
         )
 
     def text(self, words: str) -> str:
@@ -39,7 +39,7 @@ class Public:
     def name(self, name: str) -> str:
         """On one line. A name that is a path as a whole may have spaces in it."""
         if re.match(_ROOT, name):
-            name = _last_part(name)
+            name = last_part(name)
         return " ".join(self.text(name).split())
 
     def command(self, script: str) -> str:
@@ -109,5 +109,5 @@ def _is_path(setting: str, value: Any) -> bool:
     return isinstance(value, str) and (setting.endswith("_file") or _is_folder_and_name(value))
 
 
-def _last_part(path: str) -> str:
+def last_part(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]

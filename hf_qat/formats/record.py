@@ -65,13 +65,19 @@ def plan_changes(place: Place, new: Mapping[str, str], base_model: str | None = 
     may_stay = (name for name in new if kind_of(name) or name in (CARD_NAME, REPORT_NAME))
     kept = sorted(filter(stays, may_stay))
     write = [name for name in new if name not in kept]
-    delete = []
-    if CONFIG_NAME in new:
-        delete = [name for name in earlier if name not in new and place.has(name) and not stays(name)]
-        shadows = [ADAPTER_CONFIG_NAME, *[SAFE_WEIGHTS_NAME] * (SAFE_WEIGHTS_INDEX_NAME in new)]
-        refuse_shadows(place, [name for name in shadows if name not in delete and name not in new])
-        earlier = {name: digest for name, digest in earlier.items() if name in kept}
-    return Changes(write, delete, kept, {**earlier, **{name: new[name] for name in write}})
+    written = {name: new[name] for name in write}
+    if CONFIG_NAME not in new:
+        return Changes(write, [], kept, {**earlier, **written})
+
+    stale = [name for name in earlier if name not in new and place.has(name) and not stays(name)]
+    # Under the same config, the weights of other variants still load.
+    variants, is_alike = set(map(_variant, new)), earlier.get(CONFIG_NAME) == new[CONFIG_NAME]
+    spared = [name for name in stale if is_alike and _variant(name) not in variants]
+    delete = [name for name in stale if name not in spared]
+    shadows = [ADAPTER_CONFIG_NAME, *[SAFE_WEIGHTS_NAME] * (SAFE_WEIGHTS_INDEX_NAME in new)]
+    refuse_shadows(place, [name for name in shadows if name not in delete and name not in new])
+    lasting = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)}
+    return Changes(write, delete, kept, {**lasting, **written})
 
 
 def refuse_shadows(place: Place, names: list[str]) -> None:
@@ -107,6 +113,12 @@ def _of_first_release(place: Place, base_model: str | None) -> list[str]:
     if sealed and hashlib.sha256(sealed[1].encode()).hexdigest().startswith(sealed[2]):
         names.append(CARD_NAME)
     return list(filter(_is_inside, names))
+
+
+def _variant(name: str) -> str | None:
+    """Of a weight file, and empty for the usual one. None for other files."""
+    found = re.fullmatch(r"model(?:\.(.+?))?(?:-\d+-of-\d+)?\.safetensors(?:\.index(?:\.(.+))?\.json)?", name)
+    return (found[1] or found[2] or "") if found else None
 
 
 def _is_blank_card(card: Path) -> bool:

@@ -20,7 +20,7 @@ from hf_qat.formats import folder as folders
 from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor, remember_place, remembered_places
 from hf_qat.formats.folder import CARD_NAME, config_file, read_json, read_metadata, remembered_digest
 from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.public import Public, unsaved
+from hf_qat.formats.public import last_part, unsaved
 from hf_qat.formats.side_files import PATTERNS, TOKENIZER, kind_of, read_side_files, side_file_names
 from hf_qat.log import logger
 
@@ -64,9 +64,8 @@ class Source:
         subfolder, hub_options = (subfolder or "").strip("/"), _kept(hub_options)
         file = config_file(os.fspath(name), revision=revision, subfolder=subfolder, **hub_options)
         how = (subfolder, variant, bool(trust_remote_code), attn_implementation, hub_options)
-        source = cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
-        source.manifest  # noqa: B018 (for its errors)
-        return source
+        Manifest.from_config(read_json(file), os.fspath(name))  # for its errors
+        return cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
 
     @classmethod
     def of_loading(cls, model: PreTrainedModel, checkpoint_files: Sequence[str] | None) -> "Source":
@@ -166,19 +165,22 @@ class Source:
         """Read once and held, since the folder may be gone or overwritten when the model is saved."""
         if self.folder is None or not self.folder.is_dir():
             return {}
-        if self.is_on_hub:
-            self._download_side_files()
-        return read_side_files(self.folder, self._root)
+        return read_side_files(self.folder, self._fetched_root)
+
+    def hold(self) -> None:
+        """Reads now all that a save will take from the source."""
+        _ = self.side_files, self.ancestor
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        self.side_files  # noqa: B018 (for the download, and the errors that name a file)
-        is_beside = self.folder is not None and TOKENIZER in map(kind_of, side_file_names(self.folder))
+        if TOKENIZER not in map(kind_of, self.side_files):
+            raise QATError(f"{self.name} has no tokenizer: save one beside it.")
+        is_beside = TOKENIZER in map(kind_of, side_file_names(self._root / self.subfolder))
         options = self.options() if is_beside else {**self.options(), "subfolder": ""}
         return folders.load_tokenizer(self.location, **options)
 
     def card_metadata(self) -> dict[str, Any]:
-        self.side_files  # noqa: B018 (the card is downloaded with them)
-        return read_metadata(self._root / self.subfolder / CARD_NAME) or read_metadata(self._root / CARD_NAME)
+        root = self._fetched_root
+        return read_metadata(root / self.subfolder / CARD_NAME) or read_metadata(root / CARD_NAME)
 
     @cached_property
     def ancestor(self) -> Ancestor | None:
@@ -194,7 +196,7 @@ class Source:
         with suppress(QATError):
             if (found := self.beside(name)).manifest is None:
                 return found.ancestor
-        return Ancestor(Public({"_file": name}).settings["_file"])
+        return Ancestor(last_part(name))
 
     def float_source(self) -> "Source":
         """The `ancestor`, at the same commit or with the same contents."""
@@ -219,8 +221,11 @@ class Source:
             ancestor = Ancestor.from_dict(self.manifest.settings.get(SOURCE_KEY, {"name": ""}))
         if str(name) == ancestor.name and not (options.get("revision") or options.get("subfolder")):
             options |= {"revision": ancestor.revision, "subfolder": ancestor.subfolder}
-        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
-        return Source.open(name, **how, **self.hub_options, **options)
+        options |= {
+            "trust_remote_code": self.trust_remote_code,
+            "attn_implementation": self.attn_implementation,
+        }
+        return Source.open(name, **self.hub_options, **options)
 
     @property
     def _root(self) -> Path:
@@ -256,9 +261,11 @@ class Source:
             return ancestor
         return replace(ancestor, descends_from=base, licence=ancestor.licence or _hub_licence(base))
 
-    def _download_side_files(self) -> None:
-        if is_offline_mode() or self.hub_options.get("local_files_only"):
-            return
+    @cached_property
+    def _fetched_root(self) -> Path:
+        """With the side files and the card in it."""
+        if not self.is_on_hub or is_offline_mode() or self.hub_options.get("local_files_only"):
+            return self._root
         places = {"", f"{self.subfolder}/".lstrip("/")}
         patterns = [place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME)]
         try:
@@ -267,6 +274,7 @@ class Source:
             logger.warning(
                 "Only the cached side files of %s can be saved (%s).", self.name, first_line(error)
             )
+        return self._root
 
 
 def _arguments_of_from_pretrained() -> Mapping[str, Any]:

@@ -39,7 +39,7 @@ def take_over_trainer(trainer: Trainer) -> None:
     """Changes this one object. A subclass's own methods still run, and reach ours through `super()`."""
     if isinstance(trainer, _Pushes):
         return
-    trainer.__class__ = _with_our_methods(type(trainer))
+    trainer.__class__ = _with_our_methods(trainer.__class__)
     trainer.args.hub_token = unsaved(trainer.args.hub_token)
     if trainer.args.push_to_hub:
         ranks.first_does(trainer._check_push)
@@ -169,7 +169,7 @@ class _Pushes(Trainer):
 
 
 @cache
-def _with_our_methods(kind: type[Trainer]) -> type:
+def _with_our_methods(kind: Any) -> type:
     """TRL's cards do not call `super()`, so ours goes in front. Our pushes go just before `Trainer`'s."""
     bases = (_Cards, _Pushes) if kind is Trainer else (_Cards, kind, _Pushes)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

@@ -44,8 +44,7 @@ def take_over_saving(model: PreTrainedModel) -> None:
         if name and isinstance(part, PreTrainedModel) and find_layers(part, QuantizedLayer):
             part.save_pretrained = part.push_to_hub = partial(_refuse_part, name)
     if model.hf_quantizer.is_trainable:  # the source may be gone by the time that training ends
-        source = model.hf_quantizer.source
-        source.side_files, source.ancestor  # noqa: B018
+        model.hf_quantizer.source.hold()
 
 
 def save_pretrained(
@@ -148,7 +147,7 @@ def _shareable(manifest: Manifest, source: Source) -> Manifest:
         settings["recipe"] = Public(settings["recipe"]).settings
     if (ancestor := source.ancestor) is not None:
         settings[SOURCE_KEY] = asdict(ancestor)
-    return replace(manifest, base_model=ancestor and ancestor.name, settings=settings)
+    return replace(manifest, base_model=ancestor.name if ancestor else None, settings=settings)
 
 
 def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> None:

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 
 from transformers import PreTrainedModel
 
-from hf_qat import ranks
 from hf_qat.data.cache import Rows
 from hf_qat.errors import QATError
-from hf_qat.formats.writer import add_side_files
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.load import load_float
 from hf_qat.recipe.job import TRAINED, BaseJob
@@ -53,15 +51,13 @@ class BaselineJob(BaseJob):
 
     @contextmanager
     def _as_its_source(self, model: PreTrainedModel) -> Iterator[None]:
-        """For saving in the source's dtype and with its side files, while training needs fp32."""
-        opened, exact = self._prepared.model, {each: each.data for each in model.parameters()}
+        """For saving in the source's dtype, while training needs fp32."""
+        dtype, exact = self._prepared.model.dtype, {each: each.data for each in model.parameters()}
         model.config.use_cache = self._uses_cache  # Trainer switches it off
         for parameter in exact:
-            parameter.data = parameter.data.to(opened.dtype)
+            parameter.data = parameter.data.to(dtype)
         try:
             yield
         finally:
             for parameter, data in exact.items():
                 parameter.data = data
-        if ranks.is_first() and (kept := self._stages.kept) is not None:
-            add_side_files(opened.source, self._stages.folder(kept))

@@ -99,7 +99,11 @@ class Corpus:
         if self.prepared is not None and self._options.objective == "finetune":
             return Rows(self._rows, self.prepared.mask).split_at(self.training_rows)
         device, config = teacher.device, teacher.config
-        model = (identity or weights_digest(teacher), config.to_json_string(), config._attn_implementation)
+        code = (
+            type(teacher).__module__,
+            config._attn_implementation,
+        )  # a model's own is named for its contents
+        model = (identity or weights_digest(teacher), config.to_json_string(), code)
         arithmetic = (device.type, teacher.dtype, ambient_dtype(device), torch.__version__)
         maker = (
             FeatureReader(teacher, self._rows) if self.prepared else Sampler(teacher, self._rows, self._seed)

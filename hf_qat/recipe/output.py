@@ -136,13 +136,22 @@ class OutputFolder:
                     "--eval_file: choose another --output_dir, or pass --overwrite_output_dir. "
                     "`hf-qat eval` scores that result on any text."
                 )
-            if {**earlier.get("identity", {}), "inputs": identity.inputs} == asdict(identity):
+            if self._is_same_run(earlier, identity):
                 logger.info("Going on with the unfinished run in %s.", self.path)
                 return {**earlier, "identity": asdict(identity)}, None
             progress = {"command": self._command, "identity": asdict(identity), **chosen}
             progress |= self._salvage(earlier, identity)
             _write(self.work, progress)
         return progress, None
+
+    def _is_same_run(self, earlier: dict[str, Any], identity: Identity) -> bool:
+        """The text that it reports on may differ."""
+        same = {
+            key for key, digest in asdict(identity).items() if earlier.get("identity", {}).get(key) == digest
+        }
+        return {"inputs", "training"} <= same or (
+            {"calibration", "training"} <= same and earlier["command"] == self._command
+        )
 
     def _salvage(self, earlier: dict[str, Any], identity: Identity) -> dict[str, Any]:
         """What can be kept of another unfinished run. The rest is removed."""

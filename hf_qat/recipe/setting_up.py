@@ -86,7 +86,7 @@ class Preparation:
         identity = Identity(
             inputs=_digest(((*given, scored), settings)),
             calibration=_digest((given, before_training, machine)),
-            training=_digest((settings, machine, self._setup)),
+            training=_digest((machine, self._setup)),
         )
         self.scored = _digest(scored)
         return self.output.open(
@@ -104,10 +104,12 @@ class Preparation:
         logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
 
     def _identities(self) -> dict[str, str]:
-        sources = {each.name: each.source for each in (self.model, self.teacher)}
-        for source in sources.values():
+        """By name. A model and its teacher may be two revisions under one."""
+        identities: dict[str, str] = {}
+        for source in dict.fromkeys(each.source for each in (self.model, self.teacher)):
             require_finite(source.weight_files())
-        return {name: source.identity for name, source in sources.items()}
+            identities[source.name] = identities.get(source.name, "") + source.identity
+        return identities
 
     def _choose_setup(self, fit: Fit) -> Setup:
         if (earlier := self.output.earlier("setup", self._machine)) and fit.allows(Setup(**earlier)):

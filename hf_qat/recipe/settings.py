@@ -88,8 +88,13 @@ class RecipeOptions(Reading):
             raise QATError(
                 f"{self.model_name_or_path} is a folder, which has no revisions: drop --model_revision."
             )
-        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
-        return Source.open(self.model_name_or_path, self.model_revision, self.subfolder, **how)
+        return Source.open(
+            self.model_name_or_path,
+            self.model_revision,
+            self.subfolder,
+            trust_remote_code=self.trust_remote_code,
+            attn_implementation=self.attn_implementation,
+        )
 
     @property
     def has_data(self) -> bool:

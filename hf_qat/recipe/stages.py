@@ -13,8 +13,10 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.evaluation.scoring import Reference, Scores
+from hf_qat.formats.contents import write_float_model
 from hf_qat.formats.folder import weight_bytes, writing_to
 from hf_qat.formats.source import Source
+from hf_qat.formats.writer import add_side_files
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import holding, is_hollow
@@ -120,7 +122,11 @@ class Stages:
             errors |= {f"{name}.{layer}".lstrip("."): error for layer, error in found.items()}
         shutil.rmtree(self.folder(stage), ignore_errors=True)
         with writing_to(self.folder(stage)):
-            model.save_pretrained(self.folder(stage))
+            if find_layers(model, TrainableLayer):
+                model.save_pretrained(self.folder(stage))
+            else:
+                write_float_model(model, self._source, self.folder(stage))
+                add_side_files(self._source, self.folder(stage))
         return errors
 
     def _score(self, stage: str, device: torch.device, errors: dict[str, float]) -> dict[str, Any]:

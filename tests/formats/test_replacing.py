@@ -94,6 +94,15 @@ def test_a_file_that_windows_has_locked_leaves_the_earlier_save_whole(
     assert contents(tmp_path) == before
 
 
+def test_another_variant_stays_while_it_fits_the_config(prepare, tmp_path):
+    model = prepare()
+    for variant in None, "second":
+        model.save_pretrained(tmp_path, variant=variant)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    prepare(bits=3).save_pretrained(tmp_path)
+    assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+
+
 def test_a_record_cannot_reach_outside_its_folder(prepare, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "thesis.txt").write_bytes(b"mine")

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_qat.cli import main
@@ -96,6 +97,17 @@ def test_the_baseline_keeps_the_sources_dtype_and_refuses_a_grid(recipe, source,
     assert "no effect on the float baseline" in capsys.readouterr().err
     recipe("baseline", source("llama", torch.bfloat16))
     assert AutoModelForCausalLM.from_pretrained("baseline").dtype == torch.bfloat16
+
+
+def test_the_baseline_keeps_all_that_its_source_has(recipe, source, tmp_path):
+    folder = shutil.copytree(source(), tmp_path / "model")
+    weights = {**load_file(folder / "model.safetensors"), "mtp.fc.weight": torch.randn(4, 4)}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "LICENSE").write_text("Terms")
+    recipe("baseline", folder)
+    saved = load_file("baseline/model.safetensors")
+    assert saved.keys() == weights.keys() and torch.equal(saved["mtp.fc.weight"], weights["mtp.fc.weight"])
+    assert (tmp_path / "baseline/LICENSE").read_text() == "Terms"
 
 
 def test_targets_steer_the_grid_and_are_exported(recipe, source, tmp_path, capsys):
