@@ -22,6 +22,8 @@ def _positive(most: float) -> _Bounds:
 
 
 _COUNT = 10**9
+_RATE = 1e30
+"""A ruinous rate only loses the training, but Adam's step has to fit in fp32."""
 _BETA = _Bounds(0, math.nextafter(1, 0), "a number from 0 to below 1")
 _SEED = _between(0, 2**32 - 1)
 _BOUNDS = {
@@ -36,8 +38,8 @@ _BOUNDS = {
     "per_device_eval_batch_size": _positive(10**6),
     "gradient_accumulation_steps": _positive(10**6),
     "eval_accumulation_steps": _positive(_COUNT),
-    "learning_rate": _positive(_COUNT),
-    "scale_learning_rate": _Bounds(0, _COUNT, f"zero or a positive number up to {_COUNT:,}"),
+    "learning_rate": _Bounds(math.ulp(0), _RATE, f"a positive number up to {_RATE:g}"),
+    "scale_learning_rate": _Bounds(0, _RATE, f"zero or a positive number up to {_RATE:g}"),
     "adam_beta1": _BETA,
     "adam_beta2": _BETA,
     "adam_epsilon": _between(1e-30, 1),  # less is zero in fp32, and a weight without a gradient gets 0 / 0

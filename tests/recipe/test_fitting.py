@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -65,7 +66,7 @@ def test_the_recipe_runs_what_it_chose(source, tmp_path, monkeypatch, caplog):
     train(source, tmp_path)
     assert "using --train_mode lora" in caplog.text
     manifest, record = read_manifest(tmp_path), json.loads((tmp_path / "run.json").read_text())
-    assert (manifest.settings["train_mode"], manifest.base_model) == ("lora", source())
+    assert (manifest.settings["train_mode"], manifest.base_model) == ("lora", Path(source()).name)
     assert record["kept"] != "round-to-nearest" and (tmp_path / "tokenizer.json").exists()
 
 
