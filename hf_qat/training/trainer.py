@@ -60,7 +60,9 @@ class QATTrainer(Trainer):
             )
         # The loss is divided by the tokens of the whole accumulated batch, so Trainer must not divide again.
         self.loss_is_scaled_for_ga = True
-        self._given_teacher, self._student = teacher, None
+        self._given_teacher = teacher
+        self._student: Any = None
+        self._head: nn.Module | None = None
         self._during_training = ExitStack()
         self._follow_model()
 

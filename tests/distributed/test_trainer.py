@@ -14,6 +14,7 @@ from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packe
 from hf_qat.errors import QATError
 from hf_qat.layers.sharding import whole
 from tests import processes, tiny
+from tests.twin.observing import Once, trained
 
 EVEN = {"vocab_size": tiny.VOCABULARY + 1}
 
@@ -121,3 +122,17 @@ def test_deepspeed_is_refused_with_the_setting_to_use(prepare, tmp_path, monkeyp
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     with pytest.raises(QATError, match="distributed_type: FSDP"):
         trainer.train()
+
+
+def train_on_a_generator(name, folder):
+    model = AutoModelForCausalLM.from_pretrained(name, quantization_config=QATConfig())
+    arguments = tiny.arguments(folder, max_steps=3, per_device_train_batch_size=2)
+    plugin = QuantizerPlugin(128, reconstruction_passes=0)
+    trainer = Trainer(model, arguments, train_dataset=Once(tiny.dataset(12)), callbacks=[plugin])
+    return torch.stack(trained(trainer)["tokens"]).tolist()
+
+
+def test_ranks_get_every_row_of_a_generator_that_calibration_has_read(source, tmp_path):
+    seen = processes.run(2, train_on_a_generator, source(num_hidden_layers=1), tmp_path)
+    by_step = torch.tensor(seen).transpose(0, 1)
+    tiny.assert_same(by_step.flatten(0, 2), tiny.tokens(12, seed=1))

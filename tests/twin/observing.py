@@ -1,11 +1,22 @@
-"""What the rows about training and editing observe."""
+"""What the rows about training and editing share."""
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM
 
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer
 from tests import tiny
+
+
+class Once(IterableDataset):
+    """Gives its rows once, as a generator does."""
+
+    def __init__(self, rows):
+        self.rows = iter(rows)
+
+    def __iter__(self):
+        return self.rows
 
 
 def small(side, architecture="llama", dtype=torch.float32, auto_class=AutoModelForCausalLM, **settings):

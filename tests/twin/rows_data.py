@@ -3,20 +3,12 @@
 from itertools import count
 
 from datasets import Dataset
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import DataCollatorForLanguageModeling, DataCollatorWithFlattening, Trainer
 
 from tests import tiny
-from tests.twin.observing import small, trained
+from tests.twin.observing import Once, small, trained
 from tests.twin.table import row
-
-
-class Once(IterableDataset):
-    def __init__(self, rows):
-        self.rows = iter(rows)
-
-    def __iter__(self):
-        return self.rows
 
 
 def table():
@@ -31,6 +23,7 @@ def masking():
 
 
 @row(
+    modes=["full", "lora"],
     cases={
         "short_generator": lambda: {"train_dataset": Once(tiny.dataset(20, 8))},
         "endless_generator": lambda: {"train_dataset": Once(tiny.dataset(1, seed=n)[0] for n in count())},
@@ -39,13 +32,13 @@ def masking():
         },
         "collator_with_a_state": masking,
         "flattened": lambda: {"train_dataset": table(), "data_collator": DataCollatorWithFlattening()},
-    }
+    },
 )
 def kind(side, data):
     return trained(side.trainer(small(side), {"max_steps": 5}, **data()))
 
 
-@row()
+@row(modes=["full"])
 def own_loader(side):
     class WithOwnLoader(Trainer):
         def get_train_dataloader(self):
@@ -54,6 +47,6 @@ def own_loader(side):
     return trained(side.trainer(small(side), kind=WithOwnLoader, train_dataset=Once(tiny.dataset(30))))
 
 
-@row()
+@row(modes=["full"])
 def generator_without_the_plugin(side):
     return trained(Trainer(small(side), side.arguments(), train_dataset=Once(tiny.dataset(8))))

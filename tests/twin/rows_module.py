@@ -257,7 +257,7 @@ def changing_the_blocks(side, kept):
     return trained(side.trainer(model)), is_saved_as_it_is(side, model)
 
 
-@row()
+@row(modes=["full", "lora"])
 def compiling(side):
     model = small(side, embedding_bits=8)
     loss = torch.compile(model, backend="eager", fullgraph=True)(tiny.tokens(), labels=tiny.tokens()).loss

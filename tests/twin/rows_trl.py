@@ -57,7 +57,7 @@ def on_given_text(side, case):
     return outcome(trainer), is_saved_as_it_is(side, trainer.model)
 
 
-@row(cases={"orpo": "ORPO", "cpo": "CPO"})
+@row(modes=["full"], cases={"orpo": "ORPO", "cpo": "CPO"})
 def on_pairs_under_other_names(side, name):
     package = import_module(f"trl.experimental.{name.lower()}")
     trainer = make(side, name, small(side), PAIRS, {"max_length": 64}, package)
