@@ -22,7 +22,14 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.card import added_tags, tagged
 from hf_qat.formats.folder import CARD_NAME, digest_of
-from hf_qat.formats.record import RECORD_NAME, Changes, plan_changes, read_record, refuse_shadows
+from hf_qat.formats.record import (
+    RECORD_NAME,
+    Changes,
+    holds_trainers_card,
+    plan_changes,
+    read_record,
+    refuse_shadows,
+)
 from hf_qat.formats.replacing import LocalFolder
 from hf_qat.formats.side_files import kinds_defined_by, names_of_kind
 from hf_qat.log import logger
@@ -71,7 +78,12 @@ class HubRepository:
             raise self._refusal(first_line(error)) from error
 
     def upload(
-        self, folder: Path, commit: Commit, card: str | None = None, others: Iterable[str] = ()
+        self,
+        folder: Path,
+        commit: Commit,
+        card: str | None = None,
+        others: Iterable[str] = (),
+        by_trainer: bool = False,
     ) -> CommitInfo:
         """Uploads the files in the folder's record, and removes those of ours that they outdate.
 
@@ -82,6 +94,8 @@ class HubRepository:
         try:
             is_new = not self._check_visibility()
             with self._branch() as branch:
+                if by_trainer and folder.joinpath(CARD_NAME).is_file() and holds_trainers_card(branch):
+                    branch.overlook(CARD_NAME)
                 contents, changes = _plan_upload(LocalFolder(folder), branch, commit.tags, card, others)
             retry = f"run {self._command(folder, contents, changes.delete, commit)}"
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
@@ -185,6 +199,9 @@ class _Branch:
 
     def __str__(self) -> str:
         return self._name
+
+    def overlook(self, name: str) -> None:
+        del self._files[name]
 
     def has(self, name: str) -> bool:
         return name in self._files

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_metadata
 from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.side_files import TOKENIZER, kind_of, kinds_defined_by
 
@@ -78,6 +78,14 @@ def plan_changes(place: Place, new: Mapping[str, str], base_model: str | None = 
     refuse_shadows(place, [name for name in shadows if name not in delete and name not in new])
     lasting = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)}
     return Changes(write, delete, kept, {**lasting, **written})
+
+
+def holds_trainers_card(place: Place) -> bool:
+    """One that a trainer generated for another model. As with float models, the next trainer replaces it."""
+    if not place.has(CARD_NAME) or CARD_NAME in read_record(place):
+        return False
+    tags = read_metadata(place.path(CARD_NAME)).get("tags")
+    return isinstance(tags, list) and "generated_from_trainer" in tags
 
 
 def refuse_shadows(place: Place, names: list[str]) -> None:

@@ -20,10 +20,10 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PushInProgress
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, read_manifest, read_metadata, writing_to
+from hf_qat.formats.folder import CARD_NAME, read_manifest, writing_to
 from hf_qat.formats.hub import Commit, HubRepository
 from hf_qat.formats.public import unsaved
-from hf_qat.formats.record import RECORD_NAME, read_record, refuse_shadows
+from hf_qat.formats.record import RECORD_NAME, holds_trainers_card, read_record, refuse_shadows
 from hf_qat.formats.replacing import LocalFolder, staged
 from hf_qat.formats.side_files import is_side_file
 from hf_qat.formats.writer import card_of
@@ -64,11 +64,8 @@ class _Cards:
                 self.args.output_dir = output_dir
         model.hf_quantizer.trainer_card = theirs  # later saves keep it
         saved = read_manifest(folder) if (folder / CONFIG_NAME).is_file() else None
-        is_recorded = CARD_NAME in read_record(LocalFolder(folder))
-        if not is_recorded and "generated_from_trainer" in (
-            read_metadata(folder / CARD_NAME).get("tags") or ()
-        ):
-            (folder / CARD_NAME).unlink()  # an earlier trainer's, which any trainer replaces
+        if holds_trainers_card(LocalFolder(folder)):
+            (folder / CARD_NAME).unlink()
         with writing_to(folder), staged(folder) as scratch:
             (scratch / CARD_NAME).write_bytes((card_of(model, folder, saved) if saved else theirs).encode())
 
@@ -159,7 +156,7 @@ class _Pushes(Trainer):
             or (self.processing_class is not None and is_side_file(name))
         ]
         commit = Commit(message, tags=self.model.model_tags or ())
-        return lambda: repository.upload(folder, commit, others=others)
+        return lambda: repository.upload(folder, commit, others=others, by_trainer=True)
 
     def _in_background(self, work: Callable[[], Any]) -> Future[Any]:
         pool = ThreadPoolExecutor(max_workers=1)

@@ -217,6 +217,7 @@ def test_a_trainers_card_keeps_what_ours_says_of_the_grid(kind, hub, trainer):
     edited = tiny.tokenizer()
     edited.pad_token = "<end>"
     running = trainer(kind, processing_class=edited)
+    Trainer(tiny.build("llama"), running.args).push_to_hub()  # an earlier run in float leaves its card
     running.train()
     running.save_metrics("train", {"loss": 1.0})
     for template in "first", "second":
