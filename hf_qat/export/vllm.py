@@ -1,4 +1,7 @@
-"""What vLLM asks of a saved model, which it reads without an export. The rules are those of vLLM 0.35."""
+"""What vLLM asks of a saved model, which it reads without an export.
+
+`make vllm-check` holds each rule against the model code and weight loaders of vLLM 0.36.
+"""
 
 from collections.abc import Mapping
 
@@ -6,40 +9,99 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.export.gptq import gptq_obstacle
+from hf_qat.export.vllm_architectures import ARCHITECTURES
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
+from hf_qat.grid.targets import bit_widths
+from hf_qat.layers.experts import expert_parts, find_experts
+from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.log import logger
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_EXPERTS = ".experts"
+FUSED = (
+    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wk", "weights_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+"""Layers of one parent that vLLM makes one matrix, with one scheme."""
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _MARLIN_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
+_MARLIN_EXPERT_TILE = 128
+_WITHOUT = "drop target 'vllm', and serve it with transformers"
 
 
 def check_vllm(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """`model` has its experts split, as in its plan."""
+    _require_linear(model, schemes)
+    _require_readable_experts(model, schemes)
+    if architecture_of(model) not in ARCHITECTURES:
+        raise QATError(
+            f"vLLM is not known to load a quantized {type(model).__name__} of the type "
+            f"{model.config.model_type!r}: {_WITHOUT}."
+        )
     _require_w8a8(schemes)
-    experts = {name: scheme for name, scheme in schemes.items() if _EXPERTS in name}
-    _require_alike(experts)
-    linear = {name: scheme for name, scheme in schemes.items() if name not in experts}
-    for name in linear:
+    _require_fusable(model, schemes)
+    for name, scheme in schemes.items():
+        if setting := _nearest_with_kernel(scheme):
+            raise QATError(f"vLLM's Marlin kernel cannot run {name} as {scheme}: use {setting}.")
+    _note_tensor_parallelism(model, schemes)
+
+
+def architecture_of(model: PreTrainedModel) -> str:
+    """One class may serve several model types, whose files name their tensors differently."""
+    return f"{model.config.model_type}:{type(model).__name__}"
+
+
+def _require_linear(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    roles = float_roles(model)
+    for name in schemes:
         layer = model.get_submodule(name)
+        if roles.get(name) == OTHER_MODALITY:
+            raise QATError(
+                f"vLLM needs all outside the language model in float, {name} too: narrow the overrides, "
+                "as in 'language_model.layers.0.mlp'."
+            )
         if isinstance(layer, nn.Embedding) or layer is model.get_output_embeddings():
             raise QATError(
                 f"vLLM needs the embeddings and the head in float, {name} too: drop embedding_bits."
             )
         if not isinstance(layer, nn.Linear):
+            fix = (
+                "name it in modules_to_not_convert" if gptq_obstacle(model, schemes) else "use target 'gptq'"
+            )
             raise QATError(
                 f"vLLM reads saved models whose quantized layers are Linear, and {name} is a "
-                f"{type(layer).__name__}: name it in modules_to_not_convert, or use target 'gguf' or 'gptq'."
+                f"{type(layer).__name__}: {fix}."
             )
-    _require_fusable(model, linear)
-    for scheme in dict.fromkeys(schemes.values()):
-        if setting := _nearest_with_kernel(scheme):
-            logger.warning(
-                "vLLM's Marlin kernel cannot run %s, so serving depends on version and GPU: use %s.",
-                scheme,
-                setting,
+
+
+def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """Other experts are saved in a layout that only we read."""
+    if not all(fused.is_stock for experts in find_experts(model).values() for fused in experts.fused):
+        raise QATError(
+            f"vLLM cannot read the experts of a {type(model).__name__} as we save them: {_WITHOUT}."
+        )
+    parts = expert_parts(model)
+    layers = {n: m for n, m in model.named_modules() if m in parts and isinstance(m, nn.Linear)}
+    if len({schemes.get(name) for name in layers}) > 1 or layers.keys() - schemes.keys():
+        raise QATError(
+            "vLLM fuses the experts, so all must be quantized by one scheme: treat them alike in overrides, "
+            "keep them out of modules_to_not_convert, and use a group_size that divides their widths."
+        )
+    for name, layer in list(layers.items())[:1]:
+        if schemes[name].activations:
+            raise QATError(f"vLLM cannot read {name} with quantized activations: drop activations.")
+        if not schemes[name].symmetric:
+            raise QATError(
+                f"vLLM cannot read the zero points of {name}: "
+                f"use overrides={{'experts': {{'symmetric': True}}}}."
             )
-    _note_tensor_parallelism(model, linear)
+        if schemes[name].group_size == PER_CHANNEL and layer.in_features % _MARLIN_EXPERT_TILE:
+            raise QATError(f"vLLM has no kernel for {name} per channel at this width: use group_size=32.")
 
 
 def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
@@ -53,21 +115,16 @@ def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
                 )
 
 
-def _require_alike(experts: Mapping[str, Scheme]) -> None:
-    first: dict[str, Scheme] = {}
-    for name, scheme in experts.items():
-        if first.setdefault(block := name.partition(_EXPERTS)[0], scheme) != scheme:
-            raise QATError(
-                f"vLLM fuses the experts of {block}, and their schemes differ: give them one scheme."
-            )
-
-
 def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
     """vLLM would read all the parts of a fused layer by the scheme of the first."""
     for parent, module in model.named_modules():
-        for parts in _FUSED:
-            names = [f"{parent}.{part}" for part, _ in module.named_children() if part in parts]
-            if len({schemes.get(name) for name in names}) > 1:
+        for fused in FUSED:
+            parts = [
+                name
+                for name, child in module.named_children()
+                if name in fused and isinstance(child, nn.Linear)
+            ]
+            if len({schemes.get(f"{parent}.{part}") for part in parts}) > 1:
                 raise QATError(
                     f"vLLM fuses {', '.join(parts)}, and their schemes differ in {parent}: treat them "
                     "alike in overrides and modules_to_not_convert."
@@ -75,12 +132,10 @@ def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
 
 
 def _nearest_with_kernel(scheme: Scheme) -> str:
-    """The settings to change, if any."""
+    """The settings to change, if any. For other schemes vLLM may fail to compile a kernel at its start."""
     changes = []
-    if scheme.bits < 4:
-        changes.append("bits=4")
-    if scheme.bits == 8 and not scheme.symmetric:
-        changes.append("symmetric=True")
+    if scheme.bits not in bit_widths(["vllm"], scheme.symmetric):
+        changes.append("bits=4" if scheme.bits < 4 else "symmetric=True")
     if scheme.group_size not in _MARLIN_GROUP_SIZES:
         changes.append("group_size='auto'")
     return " and ".join(changes)

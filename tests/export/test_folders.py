@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, ViTConfig, ViTModel
 
+from benchmarks.serving import saving
 from hf_qat import QATConfig, calibrate
 from hf_qat.errors import QATError
 from hf_qat.export import saved
@@ -48,6 +49,21 @@ def test_gptq_decodes_to_our_weights(save, tmp_path, architecture, settings):
             tiny.assert_same(found, expected)
         elif name != "lm_head":
             tiny.assert_same(tensors[f"{name}.weight"], expected)
+
+
+def test_no_tensor_is_lost_without_a_word(tmp_path, caplog):
+    for architecture, target in ("gemma3_vision", "gptq"), ("llama", "gguf"):
+        original, folder = tiny.build(architecture), tmp_path / target
+        saving.save_source(original, folder, lambda _: {"mtp.fc.weight": torch.ones(64, 128).bfloat16()})
+        saving.prepare(original, folder, {"target": target}).save_pretrained(folder / "saved")
+        export(folder / "saved", target, folder / "out")
+    assert "lacks mtp.fc.weight" in caplog.text
+    source, found = (load_file(tmp_path / "gptq" / name / "model.safetensors") for name in ("source", "out"))
+    for name, tensor in source.items():
+        if name.startswith("language_model.") and name.endswith("_proj.weight"):
+            assert name.replace(".weight", ".qweight") in found
+        else:
+            tiny.assert_same(found[name], tensor)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "llama-untied", "gemma2", "gpt2", "opt", "bert"])

@@ -1,11 +1,13 @@
 """What a target says of a plan, before any weight is read."""
 
 import logging
+from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
+from benchmarks.serving.cases import APPROVED, REFUSED
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
@@ -56,6 +58,22 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("vllm", {"architecture": "gpt2"}, "Conv1D.*'gptq'"),
         ("vllm", {"overrides": {"v_proj": {"bits": 8}}}, "fuses q_proj, k_proj, v_proj"),
         ("vllm", {"modules_to_not_convert": ["up_proj"]}, "fuses gate_proj, up_proj"),
+        ("vllm", {"bits": 3}, "use bits=4"),
+        ("vllm", {"bits": 8, "symmetric": False}, "use symmetric=True"),
+        ("vllm", {"group_size": 16}, "use group_size='auto'"),
+        ("vllm", {"architecture": "bert"}, "not known to load a quantized BertForMaskedLM"),
+        ("vllm", {"architecture": "gpt_oss"}, "experts of a GptOssForCausalLM.*drop target"),
+        ("vllm", {"architecture": "mixtral", "symmetric": False}, "'experts': {'symmetric': True}"),
+        ("vllm", {"architecture": "mixtral", "bits": 8, "activations": "int8"}, "drop activations"),
+        ("vllm", {"architecture": "mixtral", "overrides": {"experts.1": {"bits": 8}}}, "fuses the experts"),
+        ("vllm", {"architecture": "qwen3_5_vision", "overrides": {"in_proj_z": {"bits": 8}}}, "in_proj_qkv"),
+        (
+            "vllm",
+            {"architecture": "deepseek_v3", "overrides": {"q_a_proj": {"bits": 8}}},
+            "kv_a_proj_with_mqa",
+        ),
+        ("gguf", {"architecture": "mixtral"}, "quantized experts"),
+        ("gptq", {"architecture": "mixtral"}, "quantized experts"),
         ("vllm", {"activations": "int8"}, "bits=8, group_size=-1"),
         ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
         ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
@@ -70,9 +88,6 @@ def test_a_refusal_names_what_works(check, target, case, fix):
 @pytest.mark.parametrize(
     ("target", "settings", "advice"),
     [
-        ("vllm", {"bits": 3}, "use bits=4."),
-        ("vllm", {"bits": 8, "symmetric": False}, "use symmetric=True."),
-        ("vllm", {"group_size": 16}, "use group_size='auto'."),
         ("vllm", {"group_size": 32}, "o_proj over 4 GPUs"),
         ("gguf", {"bits": 2}, "bits=4 is as small"),
         ("gptq", {"embedding_bits": 8}, "saves no room"),
@@ -83,16 +98,13 @@ def test_a_poor_fit_gets_advice(check, caplog, target, settings, advice):
     assert advice in caplog.text
 
 
-def test_experts_go_only_to_vllm_and_with_one_scheme():
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", num_hidden_layers=1))
-    schemes = {f"model.layers.0.mlp.experts.0.{part}_proj": Scheme(4, 32) for part in ("gate", "up", "down")}
-    check_target("vllm", model, schemes)
-    with pytest.raises(QATError, match="fuses the experts"):
-        check_target("vllm", model, {**schemes, "model.layers.0.mlp.experts.1.up_proj": Scheme(8, 32)})
-    for target in ("gguf", "gptq"):
-        with pytest.raises(QATError, match="quantized experts"):
-            check_target(target, model, schemes)
+@pytest.mark.parametrize("name", [*APPROVED, *REFUSED])
+def test_vllm_approves_what_its_loaders_were_seen_to_take(check, caplog, name):
+    """`make vllm-check` runs the same cases through vLLM."""
+    case = {**APPROVED, **REFUSED}[name]
+    with pytest.raises(QATError, match="vLLM") if name in REFUSED else nullcontext():
+        check("vllm", case.architecture, case.changes, **case.settings)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])

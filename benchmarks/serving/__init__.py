@@ -1,0 +1,1 @@
+"""Checks `target="vllm"` against vLLM's own model code and weight loaders."""
