@@ -106,13 +106,15 @@ def _saved(
     for parameter in model.parameters():
         if parameter.ndim == 1:  # zeros and ones would hide a lost bias or norm
             parameter.detach().add_(0.1 * torch.randn_like(parameter))
+        parameter.detach().copy_(parameter.half())  # the frozen modes load it so, and must get the same model
     model.save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
+    _byte_tokenizer(_vocabulary(bench)).save_pretrained(folder)
     return folder
 
 
-def _byte_tokenizer() -> PreTrainedTokenizerFast:
+def _byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    symbols += [f"unused{index}" for index in range(len(symbols), size)]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")

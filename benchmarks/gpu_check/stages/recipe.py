@@ -146,7 +146,7 @@ def _scores(output: Path) -> dict[str, dict[str, float]]:
 
 
 def _error(measure: str, actual: dict[str, float], expected: dict[str, float]) -> Figure:
-    return Figure(measure, abs(actual["kl"] / expected["kl"] - 1), 0.1)
+    return Figure(measure, abs(actual["kl"] / expected["kl"] - 1), 0.03)
 
 
 def _weight_bytes(folder: Path) -> int:
