@@ -67,22 +67,24 @@ def become(module: nn.Module, replacements: tuple[type[Layer], ...]) -> Layer:
     """Changes the module's class in place, so that its hooks, bias and references to it survive."""
     stock = next(kind for kind in STOCK_TYPES if isinstance(module, kind))
     ours = next(kind for kind in replacements if issubclass(kind, stock))
-    module.__class__ = ours if type(module) is stock else _beneath(type(module), ours)  # type: ignore[arg-type]
+    # Gemma's and OPT's embeddings wrap `super().forward`. They keep their code and get ours below it.
+    own = type(module)
+    module.__class__ = ours if own is stock else combined(f"Quantized{own.__name__}", own, ours)  # type: ignore[arg-type]
     return module  # type: ignore[return-value]
 
 
 @cache
-def _beneath(custom: type, ours: type) -> type:
-    """Gemma's and OPT's embeddings wrap `super().forward`. They keep their code and get ours below it."""
+def combined(name: str, *bases: type) -> type:
+    """A class of modules with these bases. Unlike others that are made at run time, it can be pickled."""
 
-    def reduce(layer: nn.Module, protocol: int) -> Any:  # pickle finds a class by name, and this one has none
-        if type(layer) is not kind:
-            return object.__reduce_ex__(layer, protocol)
-        return _blank, (custom, ours), layer.__getstate__()
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        if type(module) is not kind:
+            return object.__reduce_ex__(module, protocol)
+        return _blank, (name, *bases), module.__getstate__()
 
-    kind = type(f"Quantized{custom.__name__}", (custom, ours), {"__reduce_ex__": reduce})
+    kind = type(name, bases, {"__reduce_ex__": reduce})
     return kind
 
 
-def _blank(custom: type, ours: type) -> object:
-    return object.__new__(_beneath(custom, ours))
+def _blank(name: str, *bases: type) -> object:
+    return object.__new__(combined(name, *bases))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.grid.latent import latent_weight
-from hf_qat.layers.base import as_stock, find_blocks, find_layers, oriented
+from hf_qat.layers.base import as_stock, combined, find_blocks, find_layers, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.paging import hollow, page_from
@@ -87,7 +87,7 @@ class _Shardable(TrainableLayer):
 def make_shardable(model: nn.Module) -> None:
     for layer in find_layers(model, TrainableLayer).values():
         if not isinstance(layer, _Shardable):
-            layer.__class__ = type(type(layer).__name__, (type(layer), _Shardable), {})
+            layer.__class__ = combined(type(layer).__name__, type(layer), _Shardable)
 
 
 class Twin:

@@ -144,6 +144,11 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
             raise weight_edit_error()
         super().register_parameter(name, param)
 
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":  # as a parametrization does
+            raise weight_edit_error()
+        super().__delattr__(name)
+
     def extra_repr(self) -> str:
         return f"{tuple(self.matrix.shape)}, {self.scheme}"
 

@@ -55,8 +55,18 @@ class ComputedWeight(Tensor):
         kwargs, name = kwargs or {}, func.__name__
         is_writing = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
-        if isinstance(kwargs.get("out"), cls) or (is_writing and isinstance(first, cls)):
-            raise weight_edit_error()
+        target = first if is_writing else kwargs.get("out")
+        if isinstance(target, cls):
+            # One that changes nothing is harmless, as when Gemma 3n clamps its weights in each forward pass.
+            trial = target.plain.detach().clone()
+            args, kwargs = tree_map_only(
+                cls, lambda each: trial if each is target else each.plain, (args, kwargs)
+            )
+            with torch.no_grad():
+                func(*args, **kwargs)
+            if not torch.equal(trial, target.plain):
+                raise weight_edit_error()
+            return target
         args, kwargs = tree_map_only(cls, lambda each: each.plain, (args, kwargs))
         result = func(*args, **kwargs)
         if isinstance(first, cls) and isinstance(result, Tensor | tuple):

@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
+from hf_qat.errors import QATError
 from hf_qat.formats.trainer import take_over_trainer
 from hf_qat.layers import arrival
 from hf_qat.layers.base import find_layers
@@ -37,6 +38,10 @@ def _notice() -> None:
     trainer = running_trainer()
     if not hasattr(trainer, "accelerator") or trainer in _noticed:  # a subclass may load models before that
         return
+    if hasattr(trainer.model, "_orig_mod") and getattr(trainer.model, "is_quantized", False):
+        raise QATError(
+            "A Trainer takes no compiled quantized model: pass the plain one, with torch_compile=True."
+        )
     if trainer.model is None or find_layers(trainer.model, TrainableLayer):  # None while `model_init` runs
         _noticed.add(trainer)
         take_over_trainer(trainer)

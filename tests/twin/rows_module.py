@@ -142,11 +142,19 @@ def add_to_a_slice(layer):
         "data": lambda layer: setattr(layer.weight, "data", torch.zeros(layer.weight.shape)),
         "parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(layer.weight.shape))),
         "reset": lambda layer: layer.reset_parameters(),
+        "parametrization": nn.utils.parametrizations.weight_norm,
         "prune": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
     },
 )
 def editing_a_quantized_weight(side, edit):
     edit(small(side, embedding_bits=8).get_input_embeddings())
+
+
+@row(modes=["full"])
+def an_edit_that_changes_nothing(side):
+    model = small(side)
+    up_proj(model).weight.data.clamp_(-100, 100)
+    return tiny.logits(model)
 
 
 @row()

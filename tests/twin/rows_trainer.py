@@ -168,3 +168,8 @@ def qat_trainer_methods(side, weight):
     share = 1 if side.mode is None else 1 - weight  # at 8 bits, the KL is next to nothing
     losses = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
     return [loss / share for loss in losses], torch.tensor(trainer.predict(tiny.dataset(2)).predictions)
+
+
+@row(modes=["full"], refused="torch_compile=True")
+def a_compiled_model(side):
+    side.trainer(torch.compile(small(side), backend="eager"))
