@@ -1,6 +1,7 @@
 """`python -m benchmarks.architectures [MODEL_TYPE ...] [--resume]`: runs the sweep, and rewrites its page."""
 
 import argparse
+import gc
 import io
 import json
 import sys
@@ -34,6 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := sorted(set(options.model_types) - set(every_name())):
         parser.error(f"{unknown[0]} is not one of the architectures in docs/architectures.md")
+    gc.freeze()  # each collection would otherwise go through all that the libraries hold
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
