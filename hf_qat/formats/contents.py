@@ -127,6 +127,8 @@ def _describe_in_config(file: Path, model: PreTrainedModel, stored: Arrangement)
     if stored.composite:
         config = stored.composite.config_with(config)
     config["quantization_config"] = {**method, MANIFEST_KEY: manifest.to_dict()}
+    if isinstance(config.get("text_config"), dict):  # a text-only class reads nothing else
+        config["text_config"]["quantization_config"] = {**method, MANIFEST_KEY: None}
     config["dtype"] = manifest.dtype
     for part in stored.architecture.config.sub_configs:
         if isinstance(config.get(part), dict):

@@ -66,6 +66,10 @@ class Manifest:
                 f"{source} is already quantized by another tool "
                 f"({quantization.get('quant_method', 'unnamed method')}): use the float model it came from."
             )
+        if (
+            quantization[MANIFEST_KEY] is None
+        ):  # the text config's copy, which expanding to float leaves behind
+            return None
         try:
             fields = dict(quantization[MANIFEST_KEY])
             version = fields.pop("format_version")

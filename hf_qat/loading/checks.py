@@ -38,6 +38,17 @@ def require_finite(model: PreTrainedModel, inventory: Inventory, source: str) ->
             )
 
 
+def require_some_loaded(model: PreTrainedModel, inventory: Inventory, plan: Plan) -> None:
+    """Transformers fills a class that the files do not fit with random numbers, and only warns."""
+    loaded = {key.removesuffix(".weight") for place in inventory.places.values() for key in place.keys}
+    unused = [*inventory.carried, *inventory.dropped]
+    if unused and loaded.isdisjoint(plan.schemes.keys() - plan.tied_to.keys()):
+        raise QATError(
+            f"A {type(model).__name__} finds none of its layers among the tensors, such as {unused[0]}: "
+            "load the model with the class that its config.json names under architectures."
+        )
+
+
 def require_vllm_layout(model: PreTrainedModel, inventory: Inventory, plan: Plan) -> None:
     """vLLM reads only compressed-tensors files, and only under the source's names."""
     if obstacle := stock_obstacle(model):

@@ -35,7 +35,7 @@ from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.loading.adapters import watch_for_adapters
-from hf_qat.loading.checks import refuse_offloading, require_finite, require_vllm_layout
+from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded, require_vllm_layout
 from hf_qat.loading.experts import are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
@@ -80,6 +80,8 @@ class _Quantizer(HfQuantizer):
     def _open_source(self, model: PreTrainedModel, files: list[str] | None) -> Manifest | None:
         """The manifest comes from the folder: the caller may have put another config in its place."""
         self.source = Source.of_loading(model, files)
+        if (text := getattr(model.config, "text_config", None)) is not None:
+            vars(text).pop("quantization_config", None)  # the copy that is saved for text-only classes
         require_readable(self.source.weight_files())
         return self.source.manifest
 
@@ -190,6 +192,7 @@ class TrainableQuantizer(_Quantizer):
         grids = self._reopen(self.stored) if self.stored else {}
         del self.stored, self._others
         self._take_inventory(model)
+        require_some_loaded(model, self.inventory, self.plan)
         require_finite(model, self.inventory, self.source.name)
         tied_to = add_grids(model, self.plan, self.quantization_config, grids)
         use_all_as_saved(model, self.saved_dtype)

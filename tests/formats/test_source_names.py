@@ -176,6 +176,23 @@ def test_a_language_model_loaded_alone_is_saved_with_its_tower(between, settings
         assert_described(tmp_path / "out")
 
 
+@pytest.mark.parametrize("settings", [{}, {"embedding_bits": 4}, {"embedding_bits": 8}])
+def test_the_text_only_class_itself_reads_a_whole_model(settings, prepare, tmp_path):
+    model = prepare("qwen3_5_vision", **settings)
+    model.save_pretrained(tmp_path / "out")
+    assert_loads(tmp_path / "out", model, transformers.Qwen3_5ForCausalLM)
+    if settings:  # these are expanded on loading, and then are float models
+        type(model).from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "expanded")
+        assert load_float(str(tmp_path / "expanded")).lm_head.weight.equal(model.lm_head.weight)
+
+
+def test_a_class_that_finds_none_of_its_layers_is_refused(source):
+    with pytest.raises(QATError, match="Gemma3ForCausalLM finds none of its layers"):
+        transformers.Gemma3ForCausalLM.from_pretrained(
+            source("gemma3_vision"), quantization_config=QATConfig()
+        )
+
+
 def test_a_quantized_tower_is_not_left_behind(tmp_path):
     source = make_source(tmp_path / "float", "qwen3_5_vision")
     whole = load(source, transformers.AutoModelForImageTextToText, overrides={"visual.*.mlp": {"bits": 8}})
