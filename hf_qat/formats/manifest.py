@@ -61,6 +61,11 @@ class Manifest:
         )
         if not quantization:
             return None
+        if MANIFEST_KEY not in quantization and quantization.get("quant_method") == TRAINABLE_METHOD:
+            raise QATError(
+                f"{source} has the settings of a QATConfig, but hf_qat did not save it: if it is a float "
+                "model built from a prepared one's config, delete quantization_config from its config.json."
+            )
         if MANIFEST_KEY not in quantization:
             raise QATError(
                 f"{source} is already quantized by another tool "

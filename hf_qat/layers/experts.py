@@ -7,7 +7,6 @@ import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
+from hf_qat.layers.base import combined
 from hf_qat.layers.paging import hollow, is_hollow
 
 _PER_EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight\$?$")
@@ -140,7 +140,7 @@ def split_experts(model: nn.Module) -> None:
             _split(module, fused)
         for index, expert in enumerate(module.experts):
             module.add_module(str(index), expert.train(module.training))
-        module.__class__ = _split_class(type(module))  # type: ignore[arg-type]
+        module.__class__ = combined(f"Split{type(module).__name__}", SplitExperts, type(module))
 
 
 def fuse_experts(model: nn.Module) -> None:
@@ -205,8 +205,3 @@ def _names_on_disk(model: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
             if all(matches) and [type(step).__name__ for step in converter.operations] in _PLAIN_MERGES:
                 target = converter.target_patterns[0].rpartition(".")[2]
                 yield target, tuple(match[1] for match in matches if match)
-
-
-@cache
-def _split_class(stock: type) -> type:
-    return type(f"Split{stock.__name__}", (SplitExperts, stock), {})

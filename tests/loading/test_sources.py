@@ -1,6 +1,7 @@
 """What loading makes of its source: its dtype, its NaNs, and a quantization that it has already."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -120,3 +121,14 @@ def test_a_config_that_reshapes_a_quantized_layer_is_refused(prepare, tmp_path):
     prepare(embedding_bits=8).save_pretrained(tmp_path)
     with pytest.raises(QATError, match=r"changes the shape of the quantized model\.embed_tokens"):
         AutoModelForCausalLM.from_pretrained(tmp_path, vocab_size=300, ignore_mismatched_sizes=True)
+
+
+def test_a_float_model_with_our_config_is_refused_with_the_way_out(prepare, tmp_path):
+    AutoModelForCausalLM.from_config(prepare().config).save_pretrained(tmp_path)
+    with pytest.raises(QATError, match="delete quantization_config"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_mixture_can_be_pickled(prepare):
+    model = prepare("mixtral")
+    tiny.assert_same(tiny.logits(pickle.loads(pickle.dumps(model))), tiny.logits(model))
