@@ -87,7 +87,7 @@ class _Shardable(TrainableLayer):
 def make_shardable(model: nn.Module) -> None:
     for layer in find_layers(model, TrainableLayer).values():
         if not isinstance(layer, _Shardable):
-            layer.__class__ = combined(type(layer).__name__, type(layer), _Shardable)
+            layer.__class__ = combined(type(layer).__name__, type(layer), _Shardable)  # type: ignore[arg-type]
 
 
 class Twin:

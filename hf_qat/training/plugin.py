@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat import ranks
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import working_memory
@@ -129,8 +128,8 @@ class QuantizerPlugin(MonitorCallback):
     def _scales_share(self, state: TrainerState) -> float:
         """It depends on the calibrated start, so checkpoints keep it, in Trainer's form for a callback."""
         kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": self._options})
-        if "scales_share" not in kept:  # pipeline stages each find their own, and the first one's is saved
-            kept["scales_share"] = ranks.gathered(self._scale_rate.measure_share(state.max_steps))[0]
+        if "scales_share" not in kept:
+            kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
         return kept["scales_share"]
 
     def _end_step(self) -> None:

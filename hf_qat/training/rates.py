@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from hf_qat import ranks
 from hf_qat.grid.quantize import to_steps
 from hf_qat.grid.scheme import Scheme
 from hf_qat.layers.sharding import sampled_rows, whole
@@ -35,7 +36,7 @@ def default_scale_rate(scheme: Scheme) -> float:
 
 
 def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: int) -> float:
-    """How much of a fine-tune's learning falls to the scales.
+    """How much of a fine-tune's learning falls to the scales. All ranks must call it.
 
     Where latent weights lie evenly between the codes, the codes follow them on average, and learn what float
     weights would. Calibration may have left few within reach of an edge: the scales make up for those.
@@ -49,6 +50,7 @@ def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: in
         expected += float(reach.sum())
         if layer.latent.requires_grad or (layer.lora_b is not None and layer.lora_b.requires_grad):
             crossing += float((1 - to_edge / reach).relu().sum())
+    crossing, expected = map(sum, zip(*ranks.gathered((crossing, expected)), strict=True))  # pipeline stages
     return max(_LEAST_SHARE, _LARGEST_SHARE * (1 - crossing / expected)) if expected else _LEAST_SHARE
 
 
