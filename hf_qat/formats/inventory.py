@@ -135,7 +135,7 @@ def _noted(file: Path) -> dict[str, Any]:
 
 def _read(file_of: dict[str, Path], keys: Sequence[str], with_values: bool = True) -> dict[str, Tensor]:
     """Copies, not views of the files, which may yet be overwritten."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in dict.fromkeys(file_of[key] for key in keys):
         wanted = [key for key in keys if file_of[key] == file]
         if with_values and file.suffix == ".safetensors":

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 )
 
 from hf_qat.layers.base import QuantizedLayer, find_layers
-from hf_qat.layers.experts import fused_parts, merges_experts
+from hf_qat.layers.experts import fused_parts, fused_tensor, merges_experts
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,9 @@ def unconverted(
     model: PreTrainedModel, tensors: Mapping[str, Tensor], places: Mapping[str, Place]
 ) -> Iterator[tuple[Place, dict[str, Tensor]]]:
     """Undoes the cutting and joining of float `tensors`. Gives the source's tensors for each place."""
+    fused = {part: whole for whole, parts in fused_parts(model).items() for part in parts}
+    if not tensors.keys() >= fused.keys():  # loading splits all experts or none
+        tensors = {key: tensor for key, tensor in tensors.items() if key not in fused}
     groups: dict[Place, list[str]] = {}
     for key, place in places.items():
         if place.is_converted and all(each in tensors for each in place.keys):
@@ -145,7 +148,11 @@ def unconverted(
     view = copy.copy(model)
     view._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) if groups else []
     for place, keys in groups.items():
-        parts = revert_weight_conversion(view, {key: tensors[key] for key in place.keys})
+        loaded = dict.fromkeys(fused.get(key, key) for key in place.keys)
+        parts = revert_weight_conversion(
+            view,
+            {key: tensors[key] if key in tensors else fused_tensor(model, key, tensors) for key in loaded},
+        )
         # The library's names may differ from the source's in what all of the parts share.
         ours, theirs = sorted(parts, key=dot_natural_key), sorted(keys, key=dot_natural_key)
         if len(ours) == len(theirs):

@@ -13,7 +13,7 @@ from hf_qat.formats.arrangement import Arrangement
 from hf_qat.formats.manifest import Manifest
 from hf_qat.grid.scheme import PER_CHANNEL, STATIC, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
-from hf_qat.layers.experts import expert_parts, find_experts
+from hf_qat.layers.experts import expert_parts, find_experts, fused_experts
 from hf_qat.layers.sharding import empty_like
 
 # They all have one scheme. Transformers gives them the group whose pattern has the word "experts".
@@ -130,7 +130,7 @@ def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:
 def _obstacle_in_experts(model: nn.Module) -> str | None:
     """The stock loader expands all experts by one scheme, without zero points or activations."""
     mixtures = find_experts(model).values()
-    if not all(fused.is_stock for experts in mixtures for fused in experts.fused):
+    if fused_experts(model) or not all(fused.is_stock for experts in mixtures for fused in experts.fused):
         return "transformers reads the experts of this architecture only as fused float tensors"
     linears = [module for module in expert_parts(model) if isinstance(module, nn.Linear)]
     schemes = {layer.scheme if isinstance(layer, QuantizedLayer) else None for layer in linears}

@@ -5,7 +5,7 @@ Planning, calibration, LoRA, paging and packing then treat those like any other 
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,9 +97,7 @@ def expert_parts(model: nn.Module) -> set[nn.Module]:
 def fused_parts(model: nn.Module) -> dict[str, list[str]]:
     """The keys that have taken the place of each fused parameter."""
     return {
-        f"{name}.{whole}": [
-            f"{name}.{at}.{layer}.{leaf}" for at in range(len(each.experts)) for layer in fused.layers
-        ]
+        f"{name}.{whole}".lstrip("."): [key for keys in _keys(name, each, fused, leaf) for key in keys]
         for name, each in find_experts(model).items()
         for fused in each.fused
         for leaf, whole in _leaves(each, fused).items()
@@ -140,23 +138,36 @@ def split_experts(model: nn.Module) -> None:
             _split(module, fused)
         for index, expert in enumerate(module.experts):
             module.add_module(str(index), expert.train(module.training))
-        module.__class__ = combined(f"Split{type(module).__name__}", SplitExperts, type(module))
+        module.__class__ = combined(f"Split{module.__class__.__name__}", SplitExperts, module.__class__)
 
 
 def fuse_experts(model: nn.Module) -> None:
     """Undoes `split_experts`, for experts that are float layers."""
     module: Any
     for module in find_experts(model).values():
-        for stage, fused in enumerate(module.fused):
-            layers = [module.layers(index, stage) for index in range(len(module.experts))]
-            for leaf, name in _leaves(module, fused).items():
-                values = torch.stack([_join(module, [getattr(x, leaf) for x in each], 0) for each in layers])
-                values = values.mT if leaf == "weight" and module.is_transposed else values
-                setattr(module, name, nn.Parameter(values.detach().contiguous()))
+        for name in fused_parts(module):
+            setattr(module, name, nn.Parameter(fused_tensor(module, name, module.state_dict())))
         for index in range(len(module.experts)):
             delattr(module, str(index))
         del module.fused, module.experts
         module.__class__ = type(module).__bases__[-1]
+
+
+def fused_tensor(model: nn.Module, key: str, tensors: Mapping[str, Tensor]) -> Tensor:
+    """One of the `fused_parts`, put together from the float `tensors` that have taken its place."""
+    name, _, whole = key.rpartition(".")
+    module: Any = model.get_submodule(name)
+    fused, leaf = next(
+        (f, leaf) for f in module.fused for leaf, x in _leaves(module, f).items() if x == whole
+    )
+    experts = [[tensors[part] for part in each] for each in _keys(name, module, fused, leaf)]
+    values = torch.stack([_join(module, parts, 0) for parts in experts])
+    return (values.mT if leaf == "weight" and module.is_transposed else values).contiguous()
+
+
+def _keys(name: str, module: SplitExperts, fused: Fused, leaf: str) -> list[list[str]]:
+    indices = range(len(module.experts))
+    return [[f"{name}.{index}.{layer}.{leaf}".lstrip(".") for layer in fused.layers] for index in indices]
 
 
 def _takes_every_token(module: Any) -> bool:

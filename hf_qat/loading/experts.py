@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_qat.formats.headers import Headers
-from hf_qat.layers.experts import find_experts
+from hf_qat.formats.inventory import stored_tensors
+from hf_qat.formats.names import KeyMap
+from hf_qat.formats.source import Source
+from hf_qat.layers.experts import find_experts, fused_parts
 from hf_qat.layers.plan import Plan
 
 
@@ -16,6 +20,17 @@ def are_stored_apart(split: nn.Module, files: Sequence[str] | None) -> bool:
         return False
     stored = {".".join(key.split(".")[-4:]) for key in Headers(files).files}
     return all(each.is_stock and f"experts.0.{each.layers[0]}.weight" in stored for each in fused)
+
+
+def are_saved_apart(split: PreTrainedModel, source: Source) -> bool:
+    """The same for a model that we saved. Only experts that are all in float may be fused there."""
+    keys, experts = KeyMap(split), {key for keys in fused_parts(split).values() for key in keys}
+    if not experts:
+        return False
+    stored = (key.removesuffix("_packed") for key in stored_tensors(source.weight_files()))
+    return any(
+        place and not place.is_converted and place.keys[0] in experts for place in map(keys.place, stored)
+    )
 
 
 def fused_weights(model: nn.Module, split: nn.Module, plan: Plan) -> list[nn.Parameter]:

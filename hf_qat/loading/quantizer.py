@@ -24,7 +24,7 @@ from hf_qat.grid.latent import compact
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
 from hf_qat.layers import arrival
-from hf_qat.layers.experts import find_experts, fuse_experts, fused_experts, merges_experts, split_experts
+from hf_qat.layers.experts import fuse_experts, fused_experts, merges_experts, split_experts
 from hf_qat.layers.float_adapters import ADAPTED, note_adapted
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.leftovers import use_all_as_saved
@@ -36,7 +36,7 @@ from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.loading.adapters import watch_for_adapters
 from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded, require_vllm_layout
-from hf_qat.loading.experts import are_stored_apart, fused_weights
+from hf_qat.loading.experts import are_saved_apart, are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
 from hf_qat.loading.stored import StoredLayers
@@ -153,7 +153,9 @@ class TrainableQuantizer(_Quantizer):
             check_target(target, planned, self.plan.schemes)
         if self.saved_dtype == torch.float32:  # TRL asks for it by default, and it would double the files
             self.saved_dtype = _source_dtype(self.source)
-        if planned is not model and (saved is not None or are_stored_apart(planned, checkpoint_files)):
+        if planned is not model and (
+            are_saved_apart(planned, self.source) if saved else are_stored_apart(planned, checkpoint_files)
+        ):
             split_experts(model)
             self._are_split = True
         for line in describe_plan(self.plan):
@@ -263,8 +265,11 @@ class PackedQuantizer(_Quantizer):
         if saved is None:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         self._note_ties(model)
-        split_experts(model)
-        self._are_split = bool(find_experts(model))
+        if fused_experts(model):
+            split_experts(split := copy.deepcopy(model))
+            self._are_split = are_saved_apart(split, self.source)
+        if self._are_split:
+            split_experts(model)
         self.stored = StoredLayers(model, self.source)
         self._may_widen = _widening_is_cheap(model, self.stored)
         self.stored.add_placeholders()

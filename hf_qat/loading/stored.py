@@ -18,6 +18,7 @@ from hf_qat.formats.source import Source
 from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.layers.base import as_stock, oriented
+from hf_qat.layers.experts import find_experts, fuse_experts
 
 
 class StoredLayers:
@@ -130,6 +131,8 @@ class StoredLayers:
     def _is_reshaped(self) -> bool:
         """Whether the caller's config gives other tensors than the saved config does."""
         saved = skeleton_of(self._source.config(), self.model)
+        if saved is not None and not find_experts(self.model):
+            fuse_experts(saved)
         return (
             type(saved) is type(self.model) and saved is not None and _shapes(saved) != self._shapes_in_memory
         )

@@ -280,3 +280,18 @@ def test_layers_that_cannot_keep_their_names_are_refused_for_vllm(tmp_path):
         tmp_path / "out"
     )
     assert float_names(tmp_path / "out") == float_names(tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "mixtral"])
+def test_experts_that_stay_in_float_are_saved_as_they_came(architecture, tmp_path):
+    source, settings = make_source(tmp_path / "float", architecture), {"modules_to_not_convert": ["experts"]}
+    model = load(source, **settings)
+    model.save_pretrained(tmp_path / "first")
+    load(tmp_path / "first", **settings).save_pretrained(tmp_path / "second")
+    load_packed(tmp_path / "second").save_pretrained(tmp_path / "third")
+    experts = {key: tensor for key, tensor in stored(source).items() if ".experts." in key}
+    for name in "first", "second", "third":
+        assert_same(
+            {key: each for key, each in stored(tmp_path / name).items() if ".experts." in key}, experts
+        )
+        assert_loads(tmp_path / name, model, AutoModelForCausalLM)
