@@ -70,9 +70,7 @@ def _require_linear(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> No
                 f"vLLM needs the embeddings and the head in float, {name} too: drop embedding_bits."
             )
         if not isinstance(layer, nn.Linear):
-            fix = (
-                "name it in modules_to_not_convert" if gptq_obstacle(model, schemes) else "use target 'gptq'"
-            )
+            fix = _WITHOUT if gptq_obstacle(model, schemes) else "use target 'gptq'"
             raise QATError(
                 f"vLLM reads saved models whose quantized layers are Linear, and {name} is a "
                 f"{type(layer).__name__}: {fix}."
