@@ -1,7 +1,8 @@
 """Checks a plan against a target before training, and exports a saved model after it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -16,16 +17,22 @@ from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import Scheme
 
 EXPORTS = {"gguf": export_gguf, "gptq": export_gptq, "float": export_float}
-_CHECKS = {"vllm": check_vllm, "gguf": check_gguf, "gptq": check_gptq}
 
 
-def check_target(target: str, model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+def check_target(
+    target: str, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None
+) -> None:
     """Refuses what the target cannot hold, and warns of what it runs badly. `model` may be on `meta`."""
-    if target not in _CHECKS:
+    checks: dict[str, Callable[..., None]] = {
+        "vllm": check_vllm,
+        "gguf": partial(check_gguf, source=source),
+        "gptq": check_gptq,
+    }
+    if target not in checks:
         raise QATError(f"target={target!r} is unknown: use 'vllm', 'gguf' or 'gptq'.")
     if target in EXPORTS:
         require_exportable(model, schemes)
-    _CHECKS[target](model, schemes)
+    checks[target](model, schemes)
 
 
 def export(name: str | os.PathLike[str] | Source, target: str, output: str | os.PathLike[str]) -> None:

@@ -108,14 +108,14 @@ class Arrangement:
 
 
 def _to_undo(inventory: Inventory, manifest: Manifest) -> dict[str, Place]:
-    """In compressed-tensors files, transformers takes any `weight` that it must cut or join for a packed one.
+    """The source's tensors that may be cut and joined as it had them.
 
-    Such a layer has its name in memory there, unless the model is meant for vLLM, which needs the source's.
+    A layer that stock transformers could not read so keeps its name in memory, unless it is meant for vLLM.
     """
     if not manifest.is_stock or "vllm" in manifest.settings.get("target", ()):
         return inventory.places
-    places = inventory.places
-    return {key: place for key, place in places.items() if f"{key.rpartition('.')[0]}.weight" not in places}
+    unread = {key.rpartition(".")[0] for key, place in inventory.places.items() if place.is_taken_for_packed}
+    return {key: place for key, place in inventory.places.items() if key.rpartition(".")[0] not in unread}
 
 
 def _stub_key(model: PreTrainedModel, manifest: Manifest) -> str | None:

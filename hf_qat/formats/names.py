@@ -28,6 +28,8 @@ class Place:
     keys: tuple[str, ...]
     is_converted: bool = False
     """Whether it is cut, joined or transposed on the way."""
+    is_taken_for_packed: bool = False
+    """Whether transformers, in compressed-tensors files, can do that only to a packed weight."""
 
 
 class _Keys:
@@ -63,9 +65,11 @@ class KeyMap:
                 continue
             if pattern is None and name not in self._fused:
                 return Place((name,))
-            targets = next((c.target_patterns for c in steps[1] if pattern in c.source_patterns), [name])
+            converter = next((each for each in steps[1] if pattern in each.source_patterns), None)
+            targets = converter.target_patterns if converter else [name]
             names = [name.replace(targets[0], target) for target in targets]
-            return Place(tuple(part for each in names for part in self._fused.get(each, [each])), True)
+            keys = tuple(part for each in names for part in self._fused.get(each, [each]))
+            return Place(keys, True, bool(pattern and pattern.endswith(".weight")))
         return None
 
     def places(self, keys: Iterable[str], may_change_prefix: bool = True) -> dict[str, Place]:

@@ -104,9 +104,15 @@ def _unmodelled(stored: Arrangement) -> list[str]:
     """The modules of matrices that the files hold under no name in memory."""
     names = [key.rpartition(".")[0] for key in stored.unmodelled_matrices]
     parents = {name.rpartition(".")[0] for name in map(stored.module_name, stored.manifest.schemes)}
-    # Servers look experts up under names of their own.
-    mixtures = (match[0] for name in names if (match := re.match(r".*\.experts(?=\.|$)", name)))
-    return [name for name in names if name not in parents] + [rf"re:{re.escape(m)}\..*" for m in mixtures]
+    # Servers look experts, and the fused layers of a block for speculation, up under names of their own.
+    found = (re.match(part, name) for name in names for part in (r".*\.experts(?=\.|$)", r".*?\.\d+(?=\.)"))
+    wholes = dict.fromkeys(match[0] for match in found if match)
+    patterns = [
+        rf"re:{re.escape(whole)}\..*"
+        for whole in wholes
+        if whole.endswith(".experts") or not any(f"{parent}.".startswith(f"{whole}.") for parent in parents)
+    ]
+    return [name for name in names if name not in parents] + patterns
 
 
 def _outside_the_blocks(quantized: list[str]) -> str:

@@ -150,7 +150,7 @@ class TrainableQuantizer(_Quantizer):
         approved = saved.settings.get("target", []) if saved and is_resumed else []
         self._targets = [target for target in self.quantization_config.target if target not in approved]
         for target in self._targets:
-            check_target(target, planned, self.plan.schemes)
+            check_target(target, planned, self.plan.schemes, self.source)
         if self.saved_dtype == torch.float32:  # TRL asks for it by default, and it would double the files
             self.saved_dtype = _source_dtype(self.source)
         if planned is not model and (
