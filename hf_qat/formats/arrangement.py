@@ -110,9 +110,9 @@ class Arrangement:
 def _to_undo(inventory: Inventory, manifest: Manifest) -> dict[str, Place]:
     """The source's tensors that may be cut and joined as it had them.
 
-    A layer that stock transformers could not read so keeps its name in memory, unless it is meant for vLLM.
+    A layer that stock transformers could not read so keeps its name in memory.
     """
-    if not manifest.is_stock or "vllm" in manifest.settings.get("target", ()):
+    if not manifest.is_stock:
         return inventory.places
     unread = {key.rpartition(".")[0] for key, place in inventory.places.items() if place.is_taken_for_packed}
     return {key: place for key, place in inventory.places.items() if key.rpartition(".")[0] not in unread}

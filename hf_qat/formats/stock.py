@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.formats.arrangement import Arrangement
@@ -36,6 +38,8 @@ def stock_obstacle(model: PreTrainedModel) -> str | None:
         return "some of its Linear layers share a weight"
     if obstacle := _obstacle_in_experts(model):
         return obstacle
+    if _cuts_float_weights(model):
+        return "transformers cannot cut its fused weights apart unless it keeps all of them packed"
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
     schemes = {layer.scheme for layer in layers}
     expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
@@ -143,6 +147,22 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
     if len(schemes) > 1 or any(s is None or s.activations or not s.symmetric for s in schemes):
         return "its experts do not all have one symmetric scheme without activations"
     return None
+
+
+def _cuts_float_weights(model: PreTrainedModel) -> bool:
+    """The stock loader fails to set up a conversion of one weight into several that are not packed."""
+    cuts = [
+        each.target_patterns[0]
+        for each in get_model_conversion_mapping(model)
+        if isinstance(each, WeightConverter)
+        and len(each.target_patterns) > 1
+        and all(name.endswith(".weight") for name in each.source_patterns)
+    ]
+    if not cuts:
+        return False
+    packed = "\n".join(f"{name}.weight" for name in find_layers(model, QuantizedLayer))
+    is_expanded = _has_quantized_embedding(model) or _initialises_packed_weights(model)
+    return is_expanded or not all(re.search(f"{target}$", packed, re.MULTILINE) for target in cuts)
 
 
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:

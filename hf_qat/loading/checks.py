@@ -6,8 +6,6 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats.inventory import Inventory
-from hf_qat.formats.stock import stock_obstacle
-from hf_qat.layers.experts import fused_parts
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.trainable import STATE
@@ -47,21 +45,3 @@ def require_some_loaded(model: PreTrainedModel, inventory: Inventory, plan: Plan
             f"A {type(model).__name__} finds none of its layers among the tensors, such as {unused[0]}: "
             "load the model with the class that its config.json names under architectures."
         )
-
-
-def require_vllm_layout(model: PreTrainedModel, inventory: Inventory, plan: Plan) -> None:
-    """vLLM reads only compressed-tensors files, and only under the source's names."""
-    if obstacle := stock_obstacle(model):
-        raise QATError(
-            f"vLLM reads only the compressed-tensors layout, which cannot hold this model because "
-            f"{obstacle}: drop target 'vllm', or change those settings."
-        )
-    experts = {key for keys in fused_parts(model).values() for key in keys}
-    for name, place in inventory.places.items():
-        layers = [key.removesuffix(".weight") for key in place.keys if key not in experts]
-        if place.is_converted and any(layer in plan.schemes for layer in layers):
-            leaves = [layer.rpartition(".")[2] for layer in layers]
-            raise QATError(
-                f"vLLM expects {name}, which transformers rearranges on loading and so cannot read once "
-                f"it is quantized: drop target 'vllm', or set modules_to_not_convert={leaves}."
-            )

@@ -35,7 +35,7 @@ from hf_qat.layers.sharding import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.loading.adapters import watch_for_adapters
-from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded, require_vllm_layout
+from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded
 from hf_qat.loading.experts import are_saved_apart, are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
@@ -214,9 +214,12 @@ class TrainableQuantizer(_Quantizer):
         if saved is not None and ADAPTED in saved.settings:
             note_adapted(model)
         self._take_over_saving(model)
-        if "vllm" in self._targets:
-            require_vllm_layout(model, self.inventory, self.plan)
-        elif obstacle := stock_obstacle(model):
+        if obstacle := stock_obstacle(model):
+            if "vllm" in self._targets:
+                raise QATError(
+                    "vLLM reads only the compressed-tensors layout, which cannot hold this model because "
+                    f"{obstacle}: drop target 'vllm', or change those settings."
+                )
             logger.info("Loading the saved model will need `import hf_qat`, because %s.", obstacle)
         return model
 

@@ -14,7 +14,7 @@ SAMPLE = {
     "roc_bert": "outputs that are changed in place",
     "olmo_hybrid": "float tensors that are joined on loading",
     "hrm_text": "quantized layers that are cut from one tensor",
-    "qwen2_vl+vision": "a tower, and other names in the files",
+    "qianfan_ocr+vision": "a tower whose float layers are cut from one tensor",
 }
 
 

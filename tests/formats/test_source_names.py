@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
-from benchmarks.architectures.configs import tiny_configs
 from hf_qat import QATConfig, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.export.run import export
@@ -260,26 +259,6 @@ def test_a_float_model_is_saved_as_its_source_was(architecture, tmp_path):
     source = Source.open(make_source(tmp_path / "float", architecture, extra=MTP))
     write_float_model(load_float(source), source, tmp_path / "out")
     assert_same(stored(tmp_path / "out"), stored(tmp_path / "float"))
-
-
-def test_joined_float_tensors_are_apart_again_for_vllm(tmp_path):
-    AutoModelForCausalLM.from_config(next(tiny_configs("olmo_hybrid"))).save_pretrained(tmp_path / "float")
-    model, rows = load(tmp_path / "float", target="vllm"), tiny.tokens() % 100
-    model.save_pretrained(tmp_path / "out")
-    assert float_names(tmp_path / "out") == float_names(tmp_path / "float")
-    torch.testing.assert_close(tiny.logits(load_packed(tmp_path / "out"), rows), tiny.logits(model, rows))
-
-
-def test_layers_that_cannot_keep_their_names_are_refused_for_vllm(tmp_path):
-    AutoModelForCausalLM.from_config(next(tiny_configs("sarvam_moe"))).save_pretrained(tmp_path)
-    with pytest.raises(
-        QATError, match=r"query_key_value.*modules_to_not_convert=\['q_proj', 'k_proj', 'v_proj'\]"
-    ):
-        load(tmp_path, target="vllm")
-    load(tmp_path, target="vllm", modules_to_not_convert=["q_proj", "k_proj", "v_proj"]).save_pretrained(
-        tmp_path / "out"
-    )
-    assert float_names(tmp_path / "out") == float_names(tmp_path)
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "mixtral"])
