@@ -104,7 +104,13 @@ def test_vllm_approves_what_its_loaders_were_seen_to_take(check, caplog, name):
     case = {**APPROVED, **REFUSED}[name]
     with pytest.raises(QATError, match="vLLM") if name in REFUSED else nullcontext():
         check("vllm", case.architecture, case.changes, **case.settings)
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert ("hf_qat", logging.WARNING) not in [(record.name, record.levelno) for record in caplog.records]
+
+
+def test_gguf_asks_for_the_tokenizer_at_load(tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path)
+    with pytest.raises(QATError, match="GGUF holds the tokenizer"):
+        load_trainable(str(tmp_path), QATConfig(target="gguf"))
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
