@@ -51,7 +51,7 @@ def block_of_8b(bench: Bench) -> Path:
     """Its vocabulary is small, so that the time is the block's."""
     one_block = {"num_hidden_layers": 1, "vocab_size": _vocabulary(bench)}
     if bench.is_tiny:
-        return small_model(bench, **one_block)
+        return small_model(bench, "llama", **one_block)
     return _saved(bench, bench.device, torch.bfloat16, "llama", {**LLAMA_8B, **one_block})
 
 

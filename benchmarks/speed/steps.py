@@ -74,7 +74,9 @@ def _make_step(kind: str) -> Callable[[], None]:
         with computing_in(fastest_dtype(DEVICE), DEVICE):
             teacher_head = Head(model.get_output_embeddings().weight).for_softmax()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
-    scale_rate = ScaleRate(model, optimizer, None) if is_ours else None
+    scale_rate = ScaleRate(model, optimizer) if is_ours else None
+    if scale_rate:
+        scale_rate.suit_distillation()
 
     def step() -> None:
         with computing_in(fastest_dtype(DEVICE), DEVICE):

@@ -21,7 +21,7 @@ def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any) -> Any:
     with computing_in(torch.float32, first.device):
         if first.device.type in FUSING_DEVICES:
             try:
-                with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):
+                with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
                     return _compiled(kernel)(first, *others)
             except torch._dynamo.exc.TorchDynamoException as error:
                 FUSING_DEVICES.discard(first.device.type)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.bench import DTYPES, Bench, Checks, Figure, as_reference
+from benchmarks.gpu_check.bench import CPU, DTYPES, Bench, Checks, Figure, as_reference
 from benchmarks.gpu_check.comparing import differing, gain_missed, kl, logits_of, relative_error
 from benchmarks.gpu_check.models import load_float, load_for_qat, random_tokens, small_model
 from hf_qat import calibrate
@@ -49,7 +49,7 @@ def _reference(bench: Bench, architecture: str) -> tuple[Tensor, float, float]:
     source, rows, settings = small_model(bench, architecture), _rows(bench), _SETTINGS[architecture]
     with as_reference():
         expected = logits_of(load_float(source), rows)
-        start = kl(expected, logits_of(load_for_qat(source, **{**settings, "activations": None}), rows))
+        start = kl(expected, logits_of(load_for_qat(source, CPU, **{**settings, "activations": None}), rows))
         calibrate(model := load_for_qat(source, **settings), rows.split(8))
         return expected, start, kl(expected, logits_of(model, rows))
 

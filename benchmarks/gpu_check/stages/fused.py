@@ -49,7 +49,7 @@ def _weight(bench: Bench, scheme: Scheme, transposed: bool, precision: str) -> I
 def _layer(bench: Bench, scheme: Scheme, transposed: bool, precision: str) -> Iterator[Figure]:
     weight, step, zero = _on_edges(scheme, transposed)
     inputs, bias, grad = (
-        torch.randn(shape).to(DTYPES[precision]) for shape in [(5, _WIDTH), _ROWS, (5, _ROWS)]
+        torch.randn(shape).to(DTYPES[precision]) for shape in [(5, _WIDTH), (_ROWS,), (5, _ROWS)]
     )
     # The scales lie on bf16 numbers, so that the last bit of exp cannot change how they are rounded.
     log_gain = ((1.1 * step).bfloat16().float() / step).log()
