@@ -42,7 +42,7 @@ class Preparation:
         plan = None if is_float else make_plan(self.model.skeleton, settings.quantization)
         with silenced():  # loading gives the warnings
             for target in settings.quantization.target if plan else ():
-                check_target(target, self.model.skeleton, plan.schemes if plan else {})
+                check_target(target, self.model.skeleton, plan.schemes if plan else {}, self.model.source)
         if options.max_size and "gptq" in settings.quantization.target:
             raise QATError("--max_size mixes bit widths, and GPTQ holds only one: drop one of the two.")
         check_checkpoint(settings, None if self.layout.is_split else plan)
