@@ -16,6 +16,12 @@ def reloaded(side, model, auto_class=AutoModelForCausalLM, saving=None, **option
     return auto_class.from_pretrained(side.folder / "out", **options)
 
 
+def hidden_states(model):
+    """The whole model runs first, since that is when compressed-tensors expands its layers."""
+    model(tiny.tokens(1))
+    return model.base_model(tiny.tokens()).last_hidden_state
+
+
 def observed(side, model):
     """Its logits, now and once it is saved."""
     return tiny.logits(model), tiny.logits(reloaded(side, model))
@@ -103,7 +109,7 @@ def other_labels(side, settings):
     auto = transformers.AutoModelForSequenceClassification
     model = side.load("bert", auto, settings, num_labels=2)
     again = reloaded(side, model, auto, num_labels=5, ignore_mismatched_sizes=True)
-    return again.classifier.weight.shape, again.bert(tiny.tokens()).last_hidden_state
+    return again.classifier.weight.shape, hidden_states(again)
 
 
 @row()
@@ -120,13 +126,10 @@ def larger_vocabulary(side):
     }
 )
 def other_classes(side, settings):
-    side.load("llama-untied", settings=settings).save_pretrained(side.folder)
-    states = []
-    for task in "", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering":
-        model = getattr(transformers, f"AutoModel{task}").from_pretrained(side.folder)
-        model(tiny.tokens(1))
-        states.append(model.base_model(tiny.tokens()).last_hidden_state)
-    return states
+    side.load("qwen3", settings=settings).save_pretrained(side.folder)
+    tasks = "", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
+    autos = (getattr(transformers, f"AutoModel{task}") for task in tasks)
+    return [hidden_states(auto.from_pretrained(side.folder)) for auto in autos]
 
 
 @row(cases={"stock": {}, "mixed": {"modules_to_not_convert": ["q_proj"]}})
@@ -139,7 +142,7 @@ def a_body_gains_a_head(side, settings):
 def other_classes_with_a_tower(side, architecture):
     side.load(architecture, settings={"modules_to_not_convert": ["q_proj"]}).save_pretrained(side.folder)
     autos = transformers.AutoModel, AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
-    return [auto.from_pretrained(side.folder).base_model(tiny.tokens()).last_hidden_state for auto in autos]
+    return [hidden_states(auto.from_pretrained(side.folder)) for auto in autos]
 
 
 @row(
