@@ -122,14 +122,20 @@ def larger_vocabulary(side):
     cases={
         "stock": {},
         "packed": {"embedding_bits": 8},
-        "mixed": {"overrides": {"o_proj": {"group_size": 32}}},
+        "mixed": {"overrides": {"1": {"group_size": 32}}},
     }
 )
 def other_classes(side, settings):
-    side.load("qwen3", settings=settings).save_pretrained(side.folder)
-    tasks = "", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
-    autos = (getattr(transformers, f"AutoModel{task}") for task in tasks)
-    return [hidden_states(auto.from_pretrained(side.folder)) for auto in autos]
+    tasks = {
+        "llama-untied": ["", "ForSequenceClassification"],
+        "bert": ["", "ForTokenClassification", "ForQuestionAnswering"],
+    }
+    states = []
+    for architecture, names in tasks.items():
+        side.load(architecture, settings=settings).save_pretrained(side.folder / architecture)
+        autos = (getattr(transformers, f"AutoModel{name}") for name in names)
+        states += [hidden_states(auto.from_pretrained(side.folder / architecture)) for auto in autos]
+    return states
 
 
 @row(cases={"stock": {}, "mixed": {"modules_to_not_convert": ["q_proj"]}})
