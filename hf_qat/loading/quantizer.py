@@ -267,6 +267,8 @@ class PackedQuantizer(_Quantizer):
         saved = self._open_source(model, checkpoint_files)
         if saved is None:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
+        if any(scheme.activations for scheme in saved.schemes.values()):
+            self.quantization_config.dequantize = False  # a float layer would not round its inputs
         self._note_ties(model)
         if fused_experts(model):
             split_experts(split := copy.deepcopy(model))
@@ -282,8 +284,7 @@ class PackedQuantizer(_Quantizer):
         refuse_offloading(getattr(model, "hf_device_map", {}))
         stored, dtype = self.stored, model.config.dtype
         del self.stored
-        # A float layer would not round its inputs.
-        if self.quantization_config.dequantize and not any(s.activations for s in stored.schemes.values()):
+        if self.quantization_config.dequantize:
             for name in stored.owners():
                 stored.set_weight(name, stored.unpack(name, stored.take(name)).dequantize(), dtype)
             stored.retie()
