@@ -109,6 +109,14 @@ def tagged(card: str, tags: Iterable[str]) -> str:
     return str(parsed)
 
 
+def without_source(card: str, path: str, name: str) -> str:
+    """A trainer's card with `name` where it has taken the `path` of a local model for a Hub id."""
+    parsed = ModelCard(card, ignore_metadata_errors=True)
+    parsed.data.pop("base_model")
+    parsed.text = re.sub(rf"\[{re.escape(path)}\]\([^)]*\)", lambda _: _as_text(name), parsed.text)
+    return str(parsed)
+
+
 def added_tags(card: Path) -> list[str]:
     """The tags of a card that do not describe the grid, and so hold for the next model too."""
     tags = read_metadata(card).get("tags")

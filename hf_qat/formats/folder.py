@@ -90,7 +90,7 @@ def config_file(name_or_path: str | Path, **hub_options: Any) -> Path:
         try:
             return Path(cached_file(name, CONFIG_NAME, **hub_options))
         except (OSError, ValueError) as error:
-            is_adapter = _is_on_hub(name, ADAPTER_CONFIG_NAME, hub_options)
+            is_adapter = has_file(name, ADAPTER_CONFIG_NAME, hub_options)
             complaint = (
                 f"The model {name} is neither a folder nor reachable on the Hub ({first_line(error)}): "
                 "check the name, the revision and the connection, or run `hf auth login` if it is private."
@@ -98,7 +98,7 @@ def config_file(name_or_path: str | Path, **hub_options: Any) -> Path:
     raise QATError(f"{name} is a PEFT adapter, not a model: {MERGE_ADAPTER}" if is_adapter else complaint)
 
 
-def _is_on_hub(name: str, file: str, hub_options: Mapping[str, Any]) -> bool:
+def has_file(name: str, file: str, hub_options: Mapping[str, Any]) -> bool:
     try:
         return bool(cached_file(name, file, **hub_options))
     except (OSError, ValueError):

@@ -1,12 +1,11 @@
 """Uploads a saved model in one commit, so that the Hub shows a whole model or none."""
 
 import glob
-import hashlib
 import shlex
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
@@ -20,29 +19,15 @@ from huggingface_hub.hf_api import RepoFile
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.card import added_tags, tagged
-from hf_qat.formats.folder import CARD_NAME, digest_of
+from hf_qat.formats.folder import digest_of, writing_to
 from hf_qat.formats.record import (
-    RECORD_NAME,
-    Changes,
-    holds_trainers_card,
-    plan_changes,
-    read_record,
     refuse_shadows,
 )
-from hf_qat.formats.replacing import LocalFolder
-from hf_qat.formats.side_files import kinds_defined_by, names_of_kind
+from hf_qat.formats.replacing import link_or_copy
+from hf_qat.formats.upload_plan import Commit, Upload, plan_commit
 from hf_qat.log import logger
 
-
-@dataclass(frozen=True)
-class Commit:
-    """The options of a push, under transformers' names."""
-
-    commit_message: str | None = None
-    commit_description: str | None = None
-    create_pr: bool | None = None
-    tags: Sequence[str] = ()
+RETRY_NAME = ".upload"
 
 
 class HubRepository:
@@ -77,41 +62,22 @@ class HubRepository:
         except OSError as error:
             raise self._refusal(first_line(error)) from error
 
-    def upload(
-        self,
-        folder: Path,
-        commit: Commit,
-        card: str | None = None,
-        others: Iterable[str] = (),
-        by_trainer: bool = False,
-    ) -> CommitInfo:
+    def upload(self, upload: Upload) -> CommitInfo:
         """Uploads the files in the folder's record, and removes those of ours that they outdate.
 
-        `card` is ours, for a folder that holds the user's. `others` are further files of the folder, which
-        replace whatever has their names. If it fails, the error says how to finish it.
+        If it fails, the error says how to finish it.
         """
-        retry, is_new = "push it again.", False
+        commit, is_new = None, False
         try:
             is_new = not self._check_visibility()
             with self._branch() as branch:
-                if by_trainer and folder.joinpath(CARD_NAME).is_file() and holds_trainers_card(branch):
-                    branch.overlook(CARD_NAME)
-                contents, changes = _plan_upload(LocalFolder(folder), branch, commit.tags, card, others)
-            retry = f"run {self._command(folder, contents, changes.delete, commit)}"
+                commit = plan_commit(upload, branch)
             self._api.create_repo(self.name, private=self._private, exist_ok=True)
             self._check_visibility()
             if self._revision and not self._revision.startswith("refs/pr"):
-                with suppress(*[HfHubHTTPError] * bool(commit.create_pr)):  # that needs no write access
+                with suppress(*[HfHubHTTPError] * bool(upload.create_pr)):  # that needs no write access
                     self._api.create_branch(self.name, branch=self._revision, exist_ok=True)
-            additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
-            result = self._api.create_commit(
-                self.name,
-                [*map(CommitOperationDelete, changes.delete), *additions],
-                commit_message=commit.commit_message or "Upload model",
-                commit_description=commit.commit_description,
-                revision=self._revision,
-                create_pr=commit.create_pr,
-            )
+            result = self.commit(commit, upload)
         except QATError:
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -120,20 +86,22 @@ class HubRepository:
             cause = (
                 "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed ({first_line(error)})"
             )
+            retry = "push it again." if commit is None else f"run {self._command(commit, upload)}"
             raise QATError(f"The model is saved, but its upload {cause}: {retry}") from error
-        if theirs := [name for name in changes.kept if name not in contents and branch.has(name)]:
-            logger.info("Kept your %s in %s.", ", ".join(theirs), self.name)
+        shutil.rmtree(upload.folder / RETRY_NAME, ignore_errors=True)
+        if commit.kept:
+            logger.info("Kept your %s in %s.", ", ".join(commit.kept), self.name)
         return result
 
-    def upload_checkpoint(self, folder: Path, place: str, message: str, ignored: list[str]) -> CommitInfo:
-        """Into a folder of the repository, since the root is for packed models."""
-        return self._api.upload_folder(
-            repo_id=self.name,
-            folder_path=folder,
-            path_in_repo=place,
-            ignore_patterns=ignored,
-            commit_message=message,
+    def commit(self, commit: Commit, upload: Upload) -> CommitInfo:
+        additions = [CommitOperationAdd(name, content) for name, content in commit.additions.items()]
+        return self._api.create_commit(
+            self.name,
+            [*map(CommitOperationDelete, commit.deletions), *additions],
+            commit_message=upload.commit_message or "Upload model",
+            commit_description=upload.commit_description,
             revision=self._revision,
+            create_pr=upload.create_pr,
         )
 
     def _check_visibility(self) -> bool:
@@ -174,16 +142,18 @@ class HubRepository:
             if set(self._api.list_repo_files(self.name, revision=self._revision)) <= {".gitattributes"}:
                 self._api.delete_repo(self.name)
 
-    def _command(
-        self, folder: Path, contents: Mapping[str, Path | bytes], stale: list[str], commit: Commit
-    ) -> str:
-        on_disk = [name for name, content in contents.items() if isinstance(content, Path)]
+    def _command(self, commit: Commit, upload: Upload) -> str:
+        """It uploads a folder of links to just the commit's files."""
+        shutil.rmtree(folder := upload.folder / RETRY_NAME, ignore_errors=True)
+        with writing_to(folder):
+            for name, content in commit.additions.items():
+                (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(content, file) if isinstance(content, Path) else file.write_bytes(content)
         words = ["hf", "upload", self.name, str(folder), "."]
-        words += [f"--include={glob.escape(name)}" for name in (*on_disk, RECORD_NAME)]
-        words += [f"--delete={glob.escape(name)}" for name in stale]
+        words += [f"--delete={glob.escape(name)}" for name in commit.deletions]
         words += [f"--revision={self._revision}"] * bool(self._revision)
         return shlex.join(
-            words + ["--create-pr"] * bool(commit.create_pr) + ["--private"] * bool(self._private)
+            words + ["--create-pr"] * bool(upload.create_pr) + ["--private"] * bool(self._private)
         )
 
 
@@ -200,8 +170,8 @@ class _Branch:
     def __str__(self) -> str:
         return self._name
 
-    def overlook(self, name: str) -> None:
-        del self._files[name]
+    def names(self) -> list[str]:
+        return [name for name in self._files if "/" not in name]
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -214,31 +184,3 @@ class _Branch:
         """The Hub knows that of a large file, so only small ones are downloaded."""
         stored = self._files[name].lfs
         return stored.sha256 if stored else digest_of([self.path(name)])
-
-
-def _plan_upload(
-    folder: LocalFolder, branch: _Branch, tags: Sequence[str], card: str | None, others: Iterable[str]
-) -> tuple[dict[str, Path | bytes], Changes]:
-    """The contents of the commit by name, and what they change."""
-    ours = {name: digest for name, digest in read_record(folder).items() if folder.has(name)}
-    contents: dict[str, Path | bytes] = {name: folder.path(name) for name in ours}
-    if ours.get(CARD_NAME) and folder.digest(CARD_NAME) == ours[CARD_NAME]:
-        card = folder.path(CARD_NAME).read_text(encoding="utf-8")
-    elif CARD_NAME in ours:  # as its user has edited it
-        card = None
-    if card is not None:
-        earlier_tags = added_tags(branch.path(CARD_NAME)) if branch.has(CARD_NAME) else []
-        written = tagged(card, [*earlier_tags, *tags]).encode()
-        if (digest := hashlib.sha256(written).hexdigest()) != ours.get(CARD_NAME):
-            contents[CARD_NAME], ours[CARD_NAME] = written, digest
-
-    changes = plan_changes(branch, ours)
-    contents = {name: contents[name] for name in changes.write}
-    if CARD_NAME in changes.kept and set(tags) - set(added_tags(branch.path(CARD_NAME))):
-        contents[CARD_NAME] = tagged(branch.path(CARD_NAME).read_text(encoding="utf-8"), tags).encode()
-    # A tokenizer or processor that the user saved beside the model is the one that goes with it.
-    their_kinds = kinds_defined_by(lambda name: folder.has(name) and folder.digest(name) != ours.get(name))
-    theirs = [name for kind in their_kinds for name in names_of_kind(folder.folder, kind)]
-    contents |= {name: folder.path(name) for name in (*theirs, *others)}
-    changes.delete[:] = [name for name in changes.delete if name not in contents]
-    return {**contents, RECORD_NAME: changes.record_bytes()}, changes

@@ -2,29 +2,49 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from huggingface_hub import ModelCard, ModelCardData
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+)
 
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_metadata
+from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import MANIFEST_KEY
-from hf_qat.formats.side_files import TOKENIZER, kind_of, kinds_defined_by
+from hf_qat.formats.side_files import (
+    TOKENIZER,
+    TOKENIZER_NAME,
+    is_vocabulary,
+    kind_of,
+    kinds_defined_by,
+    settings_names,
+)
 
 RECORD_NAME = "hf_qat_files.json"
 REPORT_NAME = "report.html"
 _SEALED = re.compile(r"(.*)<!-- Written by hf_qat, [^\n]*: (\w{12}) -->\n", re.DOTALL)
-_TOKENIZER_OF_FIRST_RELEASE = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_GPTQ_OF_FIRST_RELEASE = (
+    *(CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, "quantize_config.json"),
+    *(TOKENIZER_NAME, "tokenizer_config.json", "chat_template.jinja"),
+)
 
 
 class Place(Protocol):
     """A folder, or a branch of a Hub repository."""
 
     def has(self, name: str) -> bool: ...
+
+    def names(self) -> list[str]:
+        """Of the files at its root."""
 
     def path(self, name: str) -> Path:
         """A local copy of the file."""
@@ -38,19 +58,22 @@ class Changes:
     delete: list[str]
     kept: list[str]
     """The user's files, which stay in the place of ours."""
-    record: dict[str, str]
-    """The SHA-256 of each file as we wrote it. One that differs has been edited since."""
-
-    def record_bytes(self) -> bytes:
-        return json_bytes({"sha256": self.record})
+    made: dict[str, bytes]
+    """Further files to write. The record has the SHA-256 of each file as we wrote it."""
 
 
-def plan_changes(place: Place, new: Mapping[str, str], base_model: str | None = None) -> Changes:
-    """What it takes to put files with these digests there. With a config, they replace the earlier model.
+def plan_changes(
+    place: Place, draft: Place, new: Mapping[str, str], replaceable: Collection[str] = ()
+) -> Changes:
+    """What it takes to put the draft's files, whose digests are `new`, there.
 
-    Its weights and configs are overwritten, as by any save. All else that is not ours stays.
+    With a config, they replace the earlier model, whose weights and configs are overwritten as by any save.
+    All else that is not ours stays, unless it is `replaceable`.
     """
-    earlier = read_record(place, base_model)
+    earlier, is_model = read_record(place), CONFIG_NAME in new
+    if is_model and _holds_another_models_tokenizer(place, draft):
+        replaceable = [*replaceable, *settings_names(place.names()), *filter(kind_of, new)]
+    earlier |= {name: place.digest(name) for name in replaceable if place.has(name)}
 
     def is_theirs(name: str) -> bool:
         if not place.has(name) or (name == CARD_NAME and _is_blank_card(place.path(name))):
@@ -62,22 +85,24 @@ def plan_changes(place: Place, new: Mapping[str, str], base_model: str | None = 
     def stays(name: str) -> bool:
         return kind_of(name) in their_kinds or is_theirs(name)
 
-    may_stay = (name for name in new if kind_of(name) or name in (CARD_NAME, REPORT_NAME))
-    kept = sorted(filter(stays, may_stay))
-    write = [name for name in new if name not in kept]
-    written = {name: new[name] for name in write}
-    if CONFIG_NAME not in new:
-        return Changes(write, [], kept, {**earlier, **written})
+    kept = sorted(name for name in new if (kind_of(name) or name in (CARD_NAME, REPORT_NAME)) and stays(name))
+    written = {name: digest for name, digest in new.items() if name not in kept}
+    if not is_model:
+        return Changes(list(written), [], kept, {RECORD_NAME: json_bytes({"sha256": earlier | written})})
 
-    stale = [name for name in earlier if name not in new and place.has(name) and not stays(name)]
+    made = _index_beside_their_shards(place, draft, new, earlier)
+    stale = [name for name in earlier if name not in {*new, *made} and place.has(name) and not stays(name)]
     # Under the same config, the weights of other variants still load.
     variants, is_alike = set(map(_variant, new)), earlier.get(CONFIG_NAME) == new[CONFIG_NAME]
     spared = [name for name in stale if is_alike and _variant(name) not in variants]
     delete = [name for name in stale if name not in spared]
     shadows = [ADAPTER_CONFIG_NAME, *[SAFE_WEIGHTS_NAME] * (SAFE_WEIGHTS_INDEX_NAME in new)]
     refuse_shadows(place, [name for name in shadows if name not in delete and name not in new])
-    lasting = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)}
-    return Changes(write, delete, kept, {**lasting, **written})
+    if TOKENIZER not in their_kinds and TOKENIZER_NAME not in new:
+        refuse_shadows(place, list(filter(is_vocabulary, kept)))
+    record = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)} | written
+    record |= {name: hashlib.sha256(content).hexdigest() for name, content in made.items()}
+    return Changes(list(written), delete, kept, {**made, RECORD_NAME: json_bytes({"sha256": record})})
 
 
 def holds_trainers_card(place: Place) -> bool:
@@ -96,27 +121,58 @@ def refuse_shadows(place: Place, names: list[str]) -> None:
         )
 
 
-def read_record(place: Place, base_model: str | None = None) -> dict[str, str]:
-    """`base_model` is that of the model about to be saved, if there is one."""
+def read_record(place: Place) -> dict[str, str]:
     if not place.has(RECORD_NAME):
-        return {name: place.digest(name) for name in _of_first_release(place, base_model) if place.has(name)}
+        return {name: place.digest(name) for name in _of_first_release(place) if place.has(name)}
     record = _json(place, RECORD_NAME).get("sha256")
     return {name: record[name] for name in record if _is_inside(name)} if isinstance(record, dict) else {}
 
 
-def _of_first_release(place: Place, base_model: str | None) -> list[str]:
+def _holds_another_models_tokenizer(place: Place, draft: Place) -> bool:
+    """That is part of the model being replaced, whoever saved it. An edit would have kept the vocabulary."""
+    theirs, ours = (Path(_manifest(each).get("base_model") or "").name for each in (place, draft))
+    if not place.has(CONFIG_NAME) or (ours and ours == theirs):
+        return False
+    if _manifest(place) and not place.has(RECORD_NAME):  # the first release copied it from its source
+        return True
+    vocabularies = [_vocabulary(each) for each in (place, draft)]
+    return all(vocabularies) and vocabularies[0] != vocabularies[1]
+
+
+def _vocabulary(place: Place) -> Any:
+    """Without added tokens."""
+    return _json(place, TOKENIZER_NAME).get("model", {}).get("vocab") or _json(place, "vocab.json")
+
+
+def _index_beside_their_shards(
+    place: Place, draft: Place, new: Collection[str], earlier: Collection[str]
+) -> dict[str, bytes]:
+    """Servers follow an index before a single file, so that of the user's old shards must point to ours."""
+    has_shards = any(
+        _variant(name) == "" and "-of-" in name and name not in earlier for name in place.names()
+    )
+    if not (SAFE_WEIGHTS_NAME in new and has_shards and place.has(SAFE_WEIGHTS_INDEX_NAME)):
+        return {}
+    keys = Headers([str(draft.path(SAFE_WEIGHTS_NAME))]).files
+    index = {"metadata": {}, "weight_map": dict.fromkeys(keys, SAFE_WEIGHTS_NAME)}
+    return {SAFE_WEIGHTS_INDEX_NAME: json_bytes(index)}
+
+
+def _manifest(place: Place) -> dict[str, Any]:
+    return (_json(place, CONFIG_NAME).get("quantization_config") or {}).get(MANIFEST_KEY) or {}
+
+
+def _of_first_release(place: Place) -> list[str]:
     """The files that a release without records wrote, as far as they show it."""
-    manifest = (_json(place, CONFIG_NAME).get("quantization_config") or {}).get(MANIFEST_KEY)
-    run = _json(place, "run.json")
-    if not manifest and "command" not in run:
+    manifest = _manifest(place)
+    if not manifest and "command" not in _json(place, "run.json"):
         return []
     shards = _json(place, SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {}).values()
-    names = [CONFIG_NAME, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, *shards]
-    names += [name for name in run.get("files", []) if name != CARD_NAME and kind_of(name) != TOKENIZER]
-    for export in run.get("exports", []):
-        names += [f"{export}/{file.name}" for file in place.path(export).glob("*")]
-    if base_model and Path((manifest or {}).get("base_model") or "").name != Path(base_model).name:
-        names += _TOKENIZER_OF_FIRST_RELEASE  # it came with another model
+    names = [CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, *shards]
+    recipe = manifest.get("settings", {}).get("recipe", {}) if manifest else {"target": []}
+    names += [REPORT_NAME] * bool(recipe) + ["model.gguf"] * ("gguf" in (recipe.get("target") or ()))
+    if "gptq" in (recipe.get("target") or ()):
+        names += [f"gptq/{name}" for name in _GPTQ_OF_FIRST_RELEASE]
     sealed = place.has(CARD_NAME) and _SEALED.fullmatch(place.path(CARD_NAME).read_text("utf-8", "replace"))
     if sealed and hashlib.sha256(sealed[1].encode()).hexdigest().startswith(sealed[2]):
         names.append(CARD_NAME)

@@ -25,6 +25,9 @@ class LocalFolder:
     def has(self, name: str) -> bool:
         return self.path(name).is_file()
 
+    def names(self) -> list[str]:
+        return [file.name for file in self.folder.glob("*") if file.is_file()]
+
     def path(self, name: str) -> Path:
         return self.folder / name
 
@@ -33,27 +36,24 @@ class LocalFolder:
 
 
 @contextmanager
-def staged(folder: Path, base_model: str | None = None) -> Iterator[Path]:
+def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` once all of them are written."""
     with _scratch_in(folder) as scratch:
         yield scratch
-        move_files(scratch, folder, base_model)
+        move_files(scratch, folder)
 
 
-def move_files(
-    draft: Path, folder: Path, base_model: str | None = None, outdated: Sequence[str] = ()
-) -> None:
+def move_files(draft: Path, folder: Path, outdated: Sequence[str] = ()) -> None:
     """The config leaves first and arrives last, so that a folder caught in between is no model.
 
     `outdated` are the caller's own notes on the earlier model, which go with it.
     """
     new = {name: digest_of([draft / name]) for name in visible_files(draft) if name != RECORD_NAME}
-    changes = plan_changes(LocalFolder(folder), new, base_model)
-    (draft / RECORD_NAME).unlink(missing_ok=True)  # it may be a link to another folder's
-    (draft / RECORD_NAME).write_bytes(changes.record_bytes())
-    arriving = sorted(
-        [*changes.write, RECORD_NAME], key=lambda name: (name == CONFIG_NAME, name == RECORD_NAME)
-    )
+    changes = plan_changes(LocalFolder(folder), LocalFolder(draft), new)
+    for name, content in changes.made.items():
+        (draft / name).unlink(missing_ok=True)  # it may be a link to another folder's
+        (draft / name).write_bytes(content)
+    arriving = sorted([*changes.write, *changes.made], key=lambda name: name == CONFIG_NAME)
     leaving = [*outdated, *[CONFIG_NAME] * (CONFIG_NAME in new), *changes.delete]
     with _undoable(folder, list({*arriving, *leaving})):
         for name in leaving:

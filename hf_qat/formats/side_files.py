@@ -3,7 +3,8 @@
 They are known by name. A model's folder may also hold its owner's data, which must not reach a saved model.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from hf_qat.formats.folder import json_bytes, read_json, refuse_lfs_pointer
 from hf_qat.formats.public import without_paths
 
 TOKENIZER, PROCESSOR = "tokenizer", "processor"
+TOKENIZER_NAME = "tokenizer.json"
 _TOKENIZER_CONFIG, _TOKEN_MAP = "tokenizer_config.json", "special_tokens_map.json"
 _DEFINING = {
-    TOKENIZER: ("tokenizer.json", _TOKENIZER_CONFIG),
+    TOKENIZER: (TOKENIZER_NAME, _TOKENIZER_CONFIG),
     PROCESSOR: ("processor_config.json", "preprocessor_config.json"),
 }
 _TOKENIZER_SETTINGS = (
@@ -28,32 +30,30 @@ _VOCABULARIES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]", "tekken.json"),
     *("spiece.model", "spm.model", "spm_char.model", "sentencepiece*.model", "*.spm", "*.tiktoken"),
     *("tiktoken.model", "bpe.codes", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json"),
-    *("*_vocab.json", "vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json"),
-    "prophetnet.tokenizer",
+    *("vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json"),
+    *("entity_vocab.json", "target_vocab.json", "prophetnet.tokenizer"),
 )
+_PROCESSOR_SETTINGS = (*_DEFINING[PROCESSOR], "video_preprocessor_config.json", "audio_tokenizer_config.json")
+_LICENCES = (
+    *("LICEN[SC]E", "[Ll]icen[sc]e", "LICEN[SC]E[-_]MODEL", "LICEN[SC]E[-_]CODE", "MODEL_LICEN[SC]E"),
+    *("LICEN[SC]E-APACHE", "LICEN[SC]E-MIT", "NOTICE", "Notice", "COPYING", "USE_POLICY"),
+)
+_TOKENIZER_FILES = (*_TOKENIZER_SETTINGS, *_VOCABULARIES)
 _KINDS = {
-    TOKENIZER: (*_TOKENIZER_SETTINGS, *_VOCABULARIES),
+    TOKENIZER: _TOKENIZER_FILES,
     PROCESSOR: (
-        "*processor_config.json",
-        "audio_tokenizer_config.json",
-        "*_tokenizer/*",
-        "speaker_embeddings*",
+        *(*_PROCESSOR_SETTINGS, "speaker_embeddings_path.json", "speaker_embeddings/*.npy"),
+        *(f"{part}_tokenizer/{name}" for part in ("qformer", "decoder") for name in _TOKENIZER_FILES),
     ),
-    "licence": (
-        "LICEN[SC]E*",
-        "*_LICENSE*",
-        "NOTICE*",
-        "COPYING*",
-        "*USE_POLICY*",
-        "[Ll]icen[sc]e*",
-        "Notice*",
-    ),
+    "licence": tuple(name + ending for name in _LICENCES for ending in ("", ".md", ".txt", ".pdf")),
     "sentence-transformers": (
         *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-        *(f"[0-9]_{module}/*" for module in ("Pooling", "Dense", "Normalize", "LayerNorm")),
+        *(f"[0-9]_{module}/config.json" for module in ("Pooling", "Dense", "Normalize", "LayerNorm")),
+        *("[0-9]_Dense/*model.*", "[0-9]_LayerNorm/*model.*"),
     ),
     "generation": ("custom_generate/*.py", "custom_generate/requirements.txt"),
 }
+_FILE_TABLE = re.compile(r"vocab_files_names[^=\n]*=\s*\{([^}]*)\}", re.IGNORECASE)
 PATTERNS = (*(pattern for patterns in _KINDS.values() for pattern in patterns), "*.py")
 """What to download. Of the code, only that which a config names travels."""
 
@@ -73,6 +73,21 @@ def is_side_file(name: str) -> bool:
     return kind_of(name) is not None
 
 
+def is_vocabulary(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _VOCABULARIES)
+
+
+def settings_names(names: Iterable[str]) -> list[str]:
+    """Those that set up a tokenizer or a processor, and that any such object in their folder would read."""
+    return [name for name in names if name in (*_TOKENIZER_SETTINGS, *_PROCESSOR_SETTINGS)]
+
+
+def vocabularies_named_in(code: Iterable[Path]) -> set[str]:
+    """A tokenizer with its own code may have vocabulary files of any name."""
+    tables = (table for file in code for table in _FILE_TABLE.findall(file.read_text("utf-8", "replace")))
+    return {name for table in tables for name in re.findall(r":\s*[\"']([\w.-]+\.\w+)[\"']", table)}
+
+
 def kinds_defined_by(is_present: Callable[[str], bool]) -> set[str]:
     """A tokenizer's files, like a processor's, only work as a set, and these files stand for the set."""
     return {kind for kind, names in _DEFINING.items() if any(map(is_present, names))}
@@ -85,11 +100,11 @@ def side_file_names(folder: Path) -> list[str]:
 
 def names_of_kind(folder: Path, kind: str) -> list[str]:
     """The files of a saved tokenizer or processor. With a tokenizer.json, other vocabularies are not read."""
-    is_whole = (folder / "tokenizer.json").is_file()
+    is_whole = (folder / TOKENIZER_NAME).is_file()
     return [
         name
         for name in side_file_names(folder)
-        if kind_of(name) == kind and not (is_whole and any(fnmatchcase(name, each) for each in _VOCABULARIES))
+        if kind_of(name) == kind and not (is_whole and is_vocabulary(name))
     ]
 
 
@@ -105,6 +120,8 @@ def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
     }
     for config in (read_json(folder / CONFIG_NAME), *configs.values()):
         files |= {file.name: file for file in _code_files(config, folder, root)}
+    code = [file for name, file in files.items() if name.endswith(".py")]
+    files |= {name: folder / name for name in vocabularies_named_in(code) if (folder / name).is_file()}
     cleaned = _with_token_map_folded({name: without_paths(config) for name, config in configs.items()})
     return {
         **{name: file.read_bytes() for name, file in files.items()},

@@ -24,6 +24,7 @@ def require_readable(files: list[Path]) -> None:
 
 
 def require_finite(files: list[Path]) -> None:
+    require_readable(files)
     for file in files:
         for name, tensor in _tensors(file):
             # A single number may be a bound or a mask's value, and rightly infinite.

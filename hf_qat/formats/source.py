@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -21,7 +21,14 @@ from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor, remember_place, rememb
 from hf_qat.formats.folder import CARD_NAME, config_file, read_json, read_metadata, remembered_digest
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import last_part, unsaved
-from hf_qat.formats.side_files import PATTERNS, TOKENIZER, kind_of, read_side_files, side_file_names
+from hf_qat.formats.side_files import (
+    PATTERNS,
+    TOKENIZER,
+    kind_of,
+    read_side_files,
+    side_file_names,
+    vocabularies_named_in,
+)
 from hf_qat.log import logger
 
 HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
@@ -139,6 +146,9 @@ class Source:
                 f"{self.name} was quantized with its own code: read that, and pass --trust_remote_code, or "
                 "trust_remote_code=True in Python."
             )
+
+    def has(self, name: str) -> bool:
+        return folders.has_file(self.location, name, self.download_options())
 
     def weight_files(self) -> list[Path]:
         if self.files or self.folder is None:
@@ -268,8 +278,11 @@ class Source:
             return self._root
         places = {"", f"{self.subfolder}/".lstrip("/")}
         patterns = [place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME)]
+        fetch = partial(snapshot_download, self.name, revision=self.revision, **self.hub_options)
         try:
-            snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, **self.hub_options)
+            fetch(allow_patterns=patterns)
+            if named := vocabularies_named_in(self._root.glob("*.py")):
+                fetch(allow_patterns=sorted(named))
         except OSError as error:  # the weights were in the cache, and a float model would load too
             logger.warning(
                 "Only the cached side files of %s can be saved (%s).", self.name, first_line(error)

@@ -5,33 +5,34 @@ Its own would copy a checkpoint's latent weights to the root of the repository, 
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo
 from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PushInProgress
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, read_manifest, writing_to
-from hf_qat.formats.hub import Commit, HubRepository
-from hf_qat.formats.public import unsaved
+from hf_qat.formats.card import without_source
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_manifest, writing_to
+from hf_qat.formats.hub import RETRY_NAME, HubRepository
+from hf_qat.formats.public import last_part, unsaved
 from hf_qat.formats.record import RECORD_NAME, holds_trainers_card, read_record, refuse_shadows
 from hf_qat.formats.replacing import LocalFolder, staged
 from hf_qat.formats.side_files import is_side_file
-from hf_qat.formats.writer import card_of
+from hf_qat.formats.upload_plan import Commit, Upload
+from hf_qat.formats.writer import card_of, require_packed
 from hf_qat.layers.adapters import inner_model, is_from_peft
 from hf_qat.log import logger
 
-# The pickled arguments hold local paths, and nothing needs them to load or resume.
-_NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", ".saving-*", TRAINING_ARGS_NAME, RECORD_NAME]
+_NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", ".saving-*", f"{RETRY_NAME}/*", RECORD_NAME]
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[-.][^/]*(safetensors|bin)[^/]*")
 
 
@@ -62,6 +63,9 @@ class _Cards:
                 theirs = Path(self.args.output_dir, CARD_NAME).read_text(encoding="utf-8")
             finally:
                 self.args.output_dir = output_dir
+        source = model.hf_quantizer.source
+        if not source.is_on_hub and source.ancestor:  # it is named, and linked, if the folder is gone
+            theirs = without_source(theirs, model.config.name_or_path, source.ancestor.name)
         model.hf_quantizer.trainer_card = theirs  # later saves keep it
         saved = read_manifest(folder) if (folder / CONFIG_NAME).is_file() else None
         if holds_trainers_card(LocalFolder(folder)):
@@ -106,21 +110,21 @@ class _Pushes(Trainer):
                 self._upload_of_output(repository, message)()
                 if strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS):
                     place = "last-checkpoint" if strategy == HubStrategy.CHECKPOINT else checkpoint.name
-                    repository.upload_checkpoint(
-                        checkpoint, place, f"{message}, checkpoint", [TRAINING_ARGS_NAME]
-                    )
-            except (QATError, OSError) as error:  # training goes on, and the next push makes up for it
+                    files = {f"{place}/{name}": each for name, each in _shareable_files(checkpoint).items()}
+                    repository.commit(Commit(files, [], []), Upload(checkpoint, f"{message}, checkpoint"))
+            except (ValueError, OSError) as error:  # training goes on, and the next push makes up for it
                 logger.warning("The push of %s failed: %s", checkpoint.name, error)
 
         self._in_background(upload)
 
     def _save_for_push(self) -> None:
-        self._require_own_model()
+        self._require_packing()
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self._finish_current_push()
         self.save_model(_internal_call=True)
 
-    def _require_own_model(self) -> None:
+    def _require_packing(self) -> None:
+        require_packed(Path(self.args.output_dir))
         if getattr(self, "model", None) is not None and _own_model(self) is None:
             raise QATError(
                 f"A Trainer would push the latent weights inside this {type(self.model).__name__}: switch "
@@ -128,7 +132,7 @@ class _Pushes(Trainer):
             )
 
     def _check_push(self) -> None:
-        self._require_own_model()
+        self._require_packing()
         refuse_shadows(LocalFolder(Path(self.args.output_dir)), [ADAPTER_CONFIG_NAME])
         self._repository()
 
@@ -148,21 +152,33 @@ class _Pushes(Trainer):
         """A trainer uploads all of its output folder, such as logs and metrics."""
         folder = Path(self.args.output_dir)
         ours = read_record(LocalFolder(folder))
-        names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
-        others = [
-            name
-            for name in filter_repo_objects(names, ignore_patterns=[*_NOT_UPLOADED, *DEFAULT_IGNORE_PATTERNS])
+        others = {
+            name: content
+            for name, content in _shareable_files(folder, _NOT_UPLOADED).items()
             if (name not in ours and not _WEIGHTS.fullmatch(name))
             or (self.processing_class is not None and is_side_file(name))
-        ]
-        commit = Commit(message, tags=self.model.model_tags or ())
-        return lambda: repository.upload(folder, commit, others=others, by_trainer=True)
+        }
+        upload = Upload(folder, message, tags=self.model.model_tags or (), of_trainer=others)
+        return partial(repository.upload, upload)
 
     def _in_background(self, work: Callable[[], Any]) -> Future[Any]:
         pool = ThreadPoolExecutor(max_workers=1)
         self.push_in_progress = PushInProgress([future := pool.submit(work)])
         pool.shutdown(wait=False)
         return future
+
+
+def _shareable_files(folder: Path, ignored: Sequence[str] = ()) -> dict[str, Path | bytes]:
+    """Without local paths. Nothing needs the pickled arguments to load or to resume."""
+    names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    patterns = [*ignored, *DEFAULT_IGNORE_PATTERNS, f"*{TRAINING_ARGS_NAME}"]
+    files: dict[str, Path | bytes] = {}
+    for name in filter_repo_objects(names, ignore_patterns=patterns):
+        files[name] = file = folder / name
+        state = read_json(file) if file.name == TRAINER_STATE_NAME else {}
+        if best := state.get("best_model_checkpoint"):
+            files[name] = json_bytes({**state, "best_model_checkpoint": last_part(best)})
+    return files
 
 
 @cache

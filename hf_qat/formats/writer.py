@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,18 +22,20 @@ from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.card import model_card, tagged
 from hf_qat.formats.contents import write_model
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, writing_to
-from hf_qat.formats.hub import Commit, HubRepository
+from hf_qat.formats.hub import HubRepository
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public, without_paths
 from hf_qat.formats.replacing import staged
 from hf_qat.formats.side_files import write_files
 from hf_qat.formats.source import Source
+from hf_qat.formats.upload_plan import Upload
 from hf_qat.layers.adapters import merged
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.edits import follow_edits
 from hf_qat.layers.paging import holding
 from hf_qat.layers.sharding import Twin, is_sharded
 
+_OF_COMMITS = ("commit_message", "commit_description", "create_pr")
 _CHECKPOINT_FOLDER = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-\d+")
 
 
@@ -77,6 +79,12 @@ def is_checkpoint(folder: Path) -> bool:
     return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name))
 
 
+def require_packed(folder: Path) -> None:
+    """For a folder that is to be pushed."""
+    if is_checkpoint(folder):
+        raise QATError(f"{folder} would get latent weights, which are not for the Hub: use another name.")
+
+
 def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
     """For the files that `model` has in `folder`."""
     quantizer = model.hf_quantizer
@@ -101,8 +109,8 @@ def _save(
 ) -> CommitInfo | None:
     if folder.is_file():
         raise QATError(f"{folder} is a file: give a folder to save the model in.")
-    if pushes and is_checkpoint(folder):
-        raise QATError(f"{folder} would get latent weights, which are not for the Hub: use another name.")
+    if pushes:
+        require_packed(folder)
     writes, result = is_main_process and ranks.is_first(), None
     if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
         twin = Twin(model).model
@@ -126,19 +134,20 @@ def _save(
 def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str, Any]) -> CommitInfo | None:
     follow_edits(model)
     place = [options.pop(name, None) for name in ("repo_id", "token", "private", "revision")]
-    details = {each.name: options.pop(each.name) for each in fields(Commit) if each.name in options}
-    manifest, card = _shareable(model.hf_quantizer.manifest, model.hf_quantizer.source), None
-    with writing_to(folder), staged(folder, manifest.base_model) as scratch:
+    details = {name: options.pop(name) for name in _OF_COMMITS if name in options}
+    given_tags, source = options.pop("tags", None) or [], model.hf_quantizer.source
+    manifest, written = _shareable(model.hf_quantizer.manifest, source), dict(source.side_files)
+    with writing_to(folder), staged(folder) as scratch:
         manifest = write_model(model, scratch, manifest, is_checkpoint(folder), options)
-        add_side_files(model.hf_quantizer.source, scratch)
+        add_side_files(source, scratch)
         if manifest.layout != "checkpoint":
-            card = card_of(model, scratch, manifest)
-            (scratch / CARD_NAME).write_bytes(card.encode())
+            written[CARD_NAME] = card_of(model, scratch, manifest).encode()
+            (scratch / CARD_NAME).write_bytes(written[CARD_NAME])
     if not pushes:
         return None
-    tags = details.pop("tags", None) or []
-    commit = Commit(**details, tags=[*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags)])
-    return HubRepository(place[0] or folder.resolve().name, *place[1:]).upload(folder, commit, card)
+    tags = [*(model.model_tags or ()), *([given_tags] if isinstance(given_tags, str) else given_tags)]
+    repository = HubRepository(place[0] or folder.resolve().name, *place[1:])
+    return repository.upload(Upload(folder, **details, tags=tags, written=written))
 
 
 def _shareable(manifest: Manifest, source: Source) -> Manifest:

@@ -48,6 +48,10 @@ def describe(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
         write_report(scratch, run)
 
 
+def is_described(folder: Path) -> bool:
+    return all((folder / name).exists() for name in (CARD_NAME, REPORT_NAME))
+
+
 def announce(folder: Path, run: Run) -> None:
     say(f"\nScored on {printable(run.scored_on)}, from the saved files:\n\n{results_table(run.results)}\n")
     say(f"Kept the {run.kept} model, the best on held-out text, in {folder}")

@@ -18,7 +18,7 @@ from hf_qat.evaluation.samples import generate_samples
 from hf_qat.evaluation.scoring import Reference
 from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.blocks import BlockFiles
-from hf_qat.formats.hub import Commit
+from hf_qat.formats.upload_plan import Upload
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.log import logger
@@ -108,7 +108,8 @@ class BaseJob:
             return
         record = self._record or self._deliver()
         run = Run.from_dict(record)
-        if (gates := delivery.gates_of(self.settings.options, run.result)) != run.gates:
+        gates = delivery.gates_of(self.settings.options, run.result)
+        if gates != run.gates or not delivery.is_described(self._output.path):
             run = replace(run, gates=gates)
             delivery.describe(self._output.path, run, self._prepared.model.source.ancestor)
             self._output.amend({**record, **run.to_dict()})
@@ -117,7 +118,7 @@ class BaseJob:
         delivery.require_gates(run, repository is not None)
         if repository is not None:
             self._cleanup.close()  # so that an interrupted upload prints the command that retries it
-            repository.upload(self._output.path, Commit())
+            repository.upload(Upload(self._output.path, written=self._prepared.model.source.side_files))
             print(f"Pushed to {repository.name}")
 
     def _supervisor(self) -> Supervisor:

@@ -84,7 +84,7 @@ class OutputFolder:
             outgoing = self.work / "outgoing"
             shutil.rmtree(outgoing, ignore_errors=True)
             shutil.copytree(model_folder, outgoing, copy_function=link_or_copy)
-            move_files(outgoing, self.path, results["source"], outdated=[RECORD_NAME])
+            move_files(outgoing, self.path, outdated=[RECORD_NAME])
             _write(self.path, record)
         shutil.rmtree(self.work, ignore_errors=True)
         return record

@@ -1,7 +1,6 @@
 """What can be known about a model before its weights are read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel, PreTrainedTokenizerBase
@@ -27,9 +26,9 @@ class LanguageModel:
     @classmethod
     def open(cls, source: Source) -> "LanguageModel":
         skeleton = open_skeleton(source)
+        if source.has(ADAPTER_CONFIG_NAME):
+            raise QATError(f"{source.name} holds a PEFT adapter beside the model: {MERGE_ADAPTER}")
         if not source.is_on_hub:  # a download is long work, and is checked as it arrives
-            if Path(source.location, source.subfolder, ADAPTER_CONFIG_NAME).is_file():
-                raise QATError(f"{source.name} holds a PEFT adapter beside the model: {MERGE_ADAPTER}")
             if not (files := source.weight_files()):
                 raise QATError(f"{source.name} holds no weights: give a folder written by save_pretrained.")
             require_readable(files)

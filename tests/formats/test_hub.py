@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from huggingface_hub import HfApi, ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from hf_qat import QATTrainer, QuantizerPlugin, load_packed
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from tests import tiny
@@ -230,6 +231,56 @@ def test_a_trainers_card_keeps_what_ours_says_of_the_grid(kind, hub, trainer):
     assert "train_results.json" in repository.files and repository.files["chat_template.jinja"] == b"second"
 
 
+def test_a_trainer_uploads_no_local_path_and_no_latent_root(hub, source, trainer, tmp_path):
+    folder = shutil.copytree(source(), tmp_path / "source")
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=QATConfig())
+    shutil.rmtree(folder)
+    running = trainer(model=model)
+    running.state.best_model_checkpoint = str(tmp_path / "trainer/checkpoint-2")
+    running.save_model(tmp_path / "trainer/final")
+    running.save_state()
+    running.push_to_hub()
+    files = hub.repositories["me/model"].files
+    assert "trainer_state.json" in files and "final/model.safetensors" in files
+    assert not [name for name, content in files.items() if str(tmp_path).encode() in content]
+
+    running.args.output_dir = str(tmp_path / "checkpoint-7")
+    with pytest.raises(QATError, match="latent weights"):
+        running.push_to_hub()
+
+
+def test_each_edit_of_the_local_card_arrives_and_none_is_undone(hub, prepare, tmp_path):
+    model = prepare()
+    model.save_pretrained(tmp_path)
+    for text in "First edit", "Second edit":
+        (tmp_path / "README.md").write_text(text)
+        model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    model.push_to_hub("me/model")
+    assert hub.repositories["me/model"].files["README.md"] == b"Second edit"
+
+
+def test_the_sources_side_file_is_uploaded_where_the_folder_keeps_the_users(hub, source, tmp_path):
+    folder = shutil.copytree(source(), tmp_path / "source")
+    (folder / "LICENSE").write_text("The source's")
+    (tmp_path / "LICENSE").write_text("Mine")
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=QATConfig())
+    model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    assert hub.repositories["me/model"].files["LICENSE"] == b"The source's"
+
+
+def test_the_first_releases_exports_go_too(hub, prepare, pytestconfig):
+    repository = hub.repositories["me/model"] = Repository()
+    repository.add(pytestconfig.rootpath / "tests/compatibility/version-1/compressed-tensors/model")
+    config = json.loads(repository.files["config.json"])
+    config["quantization_config"]["hf_qat"]["settings"]["recipe"] = {"target": ["gguf", "gptq"]}
+    earlier = dict.fromkeys(
+        ["model.gguf", "gptq/model.safetensors", "report.html", "chat_template.jinja"], b"1"
+    )
+    repository.add({**earlier, **THEIRS, "config.json": json.dumps(config).encode()})
+    prepare().push_to_hub("me/model")
+    assert not earlier.keys() & repository.files.keys() and THEIRS.items() <= repository.files.items()
+
+
 def interrupt(*args, **kwargs):
     raise KeyboardInterrupt
 
@@ -245,11 +296,14 @@ def test_the_printed_command_finishes_an_upload_that_broke_off(cause, hub, prepa
         prepare(bits=3).push_to_hub("me/model", private=True, max_shard_size="30kB")
         monkeypatch.setattr(HfApi, "create_commit", interrupt)
     with pytest.raises(QATError, match=f"saved, but its upload {cause}") as raised:
-        model.save_pretrained(folder, push_to_hub=True, repo_id="me/model", private=True, token=TOKEN)
+        model.save_pretrained(
+            folder, push_to_hub=True, repo_id="me/model", private=True, token=TOKEN, tags="given"
+        )
     assert TOKEN not in str(raised.value) and bool(hub.repositories) == (cause != "failed")
 
     _, *words = shlex.split(str(raised.value).partition(": run ")[2])
     subprocess.run([sys.executable, "-m", "huggingface_hub.cli.hf", *words], check=True)
     repository = hub.repositories["me/model"]
-    assert repository.private and {*repository.files, "notes.txt"} == {file.name for file in folder.iterdir()}
+    assert repository.private and "given" in card_of(repository).data.tags
+    assert {*repository.files, "notes.txt"} == {file.name for file in folder.iterdir() if file.is_file()}
     assert_loads_as("me/model", model)

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from hf_qat import load_packed
+from hf_qat import QATConfig, load_packed
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from tests import tiny
@@ -61,6 +62,9 @@ def test_an_edited_card_and_report_outlive_new_gates(source, tmp_path):
         (tmp_path / name).write_text("Mine.")
     main([*words, "--max_kl", "9"])
     assert {(tmp_path / name).read_text() for name in ("README.md", "report.html")} == {"Mine."}
+    (tmp_path / "README.md").unlink()
+    main([*words, "--max_kl", "9"])
+    assert "limit of 9" in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "model.safetensors"])
@@ -101,6 +105,29 @@ def test_another_variant_stays_while_it_fits_the_config(prepare, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) == 2
     prepare(bits=3).save_pretrained(tmp_path)
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_a_save_over_another_model_leaves_none_of_it_in_force(prepare, tmp_path):
+    tiny.build("llama").save_pretrained(tmp_path, max_shard_size="100kB")
+    other = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"a": 0}, [])), chat_template="A")
+    other.save_pretrained(tmp_path)
+    shards = {name: content for name, content in contents(tmp_path).items() if "-of-" in name.name}
+    for bits in 4, 3:
+        prepare(bits=bits).save_pretrained(tmp_path)
+        index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+        assert set(index["weight_map"].values()) == {"model.safetensors"}
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert (len(tokenizer), tokenizer.chat_template) == (tiny.VOCABULARY, None)
+    assert shards and shards.items() <= contents(tmp_path).items()
+
+
+def test_a_users_file_under_the_name_of_the_only_vocabulary_is_refused(source, tmp_path):
+    folder = shutil.copytree(source("bert"), tmp_path / "source", ignore=shutil.ignore_patterns("tokenizer*"))
+    (folder / "vocab.txt").write_text("[UNK]\ncat\n")
+    (tmp_path / "vocab.txt").write_text("mine")
+    model = tiny.auto_class("bert").from_pretrained(folder, quantization_config=QATConfig())
+    with pytest.raises(QATError, match=r"vocab\.txt"):
+        model.save_pretrained(tmp_path)
 
 
 def test_a_record_cannot_reach_outside_its_folder(prepare, tmp_path):

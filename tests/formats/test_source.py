@@ -19,6 +19,8 @@ import transformers
 
 from .factor import FACTOR
 
+VOCAB_FILES_NAMES = {"vocab_file": "own_words.txt"}
+
 
 class LlamaForCausalLM(transformers.LlamaForCausalLM):
     def __init__(self, config):
@@ -115,6 +117,17 @@ def test_every_command_opens_the_source_as_it_is_told(flags, versions, tmp_path,
     assert tiny.kl(second, load_packed(tmp_path / "again")) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [({"adapter_config.json": b"{}"}, "merge_and_unload"), ({"model.safetensors": b"cut"}, "cannot be read")],
+)
+def test_a_hub_source_is_checked_like_a_folder(files, message, versions, tmp_path, capsys):
+    versions.add(files)
+    with pytest.raises(SystemExit):
+        train("org/model", tmp_path / "out", "--train_mode", "scales")
+    assert message in capsys.readouterr().err
+
+
 def test_a_folder_in_the_hubs_cache_is_known_by_its_id(versions, tmp_path):
     quantized(snapshot_download("org/model", revision="v2")).save_pretrained(tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
@@ -161,7 +174,12 @@ def test_the_index_decides_among_shards(mode, copied, tmp_path):
 @pytest.mark.parametrize("route", ["python", "full", "scales"])
 def test_a_models_own_code_runs_and_travels(route, copied, tmp_path):
     folder, out = copied(), tmp_path / "out"
-    for name, content in {"own.py": OWN_CODE, "factor.py": "FACTOR = 9", "private.py": ""}.items():
+    for name, content in {
+        "own.py": OWN_CODE,
+        "factor.py": "FACTOR = 9",
+        "private.py": "",
+        "own_words.txt": "",
+    }.items():
         (folder / name).write_text(content)
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoModelForCausalLM": "own.LlamaForCausalLM"}
@@ -180,6 +198,7 @@ def test_a_models_own_code_runs_and_travels(route, copied, tmp_path):
     stock = AutoModelForCausalLM.from_pretrained
     for load, name in (load_packed, out), (stock, out), (stock, tmp_path / "float"):
         assert tiny.kl(own, load(name, trust_remote_code=True)) < 1e-3
+    assert (out / "own_words.txt").exists()
     assert not (out / "private.py").exists() and "trust_remote_code=True" in (out / "README.md").read_text()
     with pytest.raises(QATError, match="trust_remote_code"):
         load_packed(out)
@@ -192,19 +211,20 @@ def test_side_files_travel_even_if_the_source_is_gone_and_other_files_do_not(cop
         "NOTICE.txt",
         "tokenizer.model",
         "additional_chat_templates/tools.jinja",
-        "1_Pooling/a.txt",
+        "1_Pooling/config.json",
     ]
     others = ["tokenizer_corpus.txt", "train.jsonl", ".env", "training_args.bin", "checkpoint-1/vocab.txt"]
+    others += ["train_tokenizer/vocab.txt", "license.key", "license_plates.csv", "customer_vocab.json"]
     for name in side + others:
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(name)
+        (folder / name).write_text(json.dumps({"name": name}))
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": 3, "_name_or_path": str(folder)}))
     model = quantized(folder)
     shutil.rmtree(folder)
     model.save_pretrained(tmp_path / "out")
     main(["export", str(tmp_path / "out"), "--target", "float", "--output", str(tmp_path / "float")])
     for result in tmp_path / "out", tmp_path / "float":
-        assert [(result / name).read_text() for name in side] == side
+        assert [json.loads((result / name).read_text())["name"] for name in side] == side
         assert json.loads((result / "preprocessor_config.json").read_text()) == {"size": 3}
         assert not [name for name in others if (result / name).exists()]
 

@@ -1,0 +1,82 @@
+"""What the commit that pushes a saved model holds."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hf_qat.formats.card import added_tags, tagged
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.record import RECORD_NAME, Place, holds_trainers_card, plan_changes, read_record
+from hf_qat.formats.replacing import LocalFolder
+from hf_qat.formats.side_files import kind_of, kinds_defined_by, names_of_kind
+
+Contents = Mapping[str, Path | bytes]
+_EDITED = "edited "
+"""Marks the digest of a card that its user edited in the folder. Only another edit replaces it."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A saved model's folder, with what else goes to the Hub and transformers' options for a push."""
+
+    folder: Path
+    commit_message: str | None = None
+    commit_description: str | None = None
+    create_pr: bool | None = None
+    tags: Sequence[str] = ()
+    written: Mapping[str, bytes] = field(default_factory=dict)
+    """Our card and side files, for where the folder holds the user's under their names."""
+    of_trainer: Contents | None = None
+    """The other files of a `Trainer`, which replace whatever has their names."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    additions: Contents
+    deletions: list[str]
+    kept: list[str]
+    """The user's files on the Hub, which stay in the place of ours."""
+
+
+def plan_commit(upload: Upload, branch: Place) -> Commit:
+    folder = LocalFolder(upload.folder)
+    ours = {name: digest for name, digest in read_record(folder).items() if folder.has(name)}
+    # A tokenizer or processor that the user saved beside the model is the one that goes with it.
+    their_kinds = kinds_defined_by(lambda name: folder.has(name) and folder.digest(name) != ours.get(name))
+    contents: dict[str, Path | bytes] = {name: folder.path(name) for name in ours}
+    for name, content in upload.written.items():
+        if name not in ours and kind_of(name) not in their_kinds:
+            contents[name], ours[name] = content, _digest(content)
+
+    replaceable = [CARD_NAME] * (upload.of_trainer is not None and holds_trainers_card(branch))
+    if card := contents.get(CARD_NAME):
+        text = card.read_bytes() if isinstance(card, Path) else card
+        if _digest(text) == ours[CARD_NAME]:
+            earlier = added_tags(branch.path(CARD_NAME)) if branch.has(CARD_NAME) else []
+            contents[CARD_NAME] = text = tagged(text.decode(), [*earlier, *upload.tags]).encode()
+            ours[CARD_NAME] = _digest(text)
+        else:
+            ours[CARD_NAME] = _EDITED + _digest(text)
+            if branch.has(CARD_NAME) and read_record(branch).get(CARD_NAME) == _EDITED + branch.digest(
+                CARD_NAME
+            ):
+                replaceable = [CARD_NAME]
+
+    changes = plan_changes(branch, folder, ours, replaceable)
+    additions = {name: contents[name] for name in changes.write} | dict(changes.made)
+    if CARD_NAME in changes.kept and set(upload.tags) - set(added_tags(branch.path(CARD_NAME))):
+        additions[CARD_NAME] = tagged(branch.path(CARD_NAME).read_text("utf-8"), upload.tags).encode()
+    additions |= {
+        name: folder.path(name) for kind in their_kinds for name in names_of_kind(upload.folder, kind)
+    }
+    additions |= {**(upload.of_trainer or {}), RECORD_NAME: changes.made[RECORD_NAME]}
+    return Commit(
+        additions,
+        deletions=[name for name in changes.delete if name not in additions],
+        kept=[name for name in changes.kept if name not in additions and branch.has(name)],
+    )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
