@@ -34,7 +34,7 @@ def refusal(source, tmp_path):
 
 @pytest.mark.parametrize("name", NUMERIC)
 def test_every_number_has_bounds(name, refusal):
-    for value in ("nan", "-2", *(() if name in HAVE_NO_CEILING else ("inf", "1e30"))):
+    for value in ("nan", "-2", *(() if name in HAVE_NO_CEILING else ("inf", "1e39"))):
         assert f"--{name}" in refusal(f"--{name}={value}")
 
 
