@@ -44,6 +44,7 @@ def fix(parameter: Tensor | None) -> None:
 class ComputedWeight(Tensor):
     """A weight worked out from codes, or a view of one. Writing to it would change nothing, so it raises."""
 
+    _is_param: bool
     plain: Tensor
     sources: Sequence[Tensor]
     """The parameters that it is learned through. Freezing the weight freezes those."""
@@ -104,14 +105,15 @@ class ComputedWeight(Tensor):
     def _guarded_if_view(self, tensor: Tensor) -> Tensor:
         is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
         is_view = is_dense and tensor.untyped_storage().data_ptr() == self.plain.untyped_storage().data_ptr()
-        return computed(tensor) if is_view else tensor
+        return computed(tensor, is_weight=False) if is_view else tensor
 
 
-def computed(weight: Tensor, sources: Sequence[Tensor] = ()) -> Tensor:
+def computed(weight: Tensor, sources: Sequence[Tensor] = (), is_weight: bool = True) -> Tensor:
     if torch.compiler.is_compiling() or type(weight) is not Tensor or weight.is_meta:
         return weight
     guarded = weight.as_subclass(ComputedWeight)
     guarded.plain, guarded.sources = weight, sources
+    guarded._is_param = is_weight  # torch's mark for a subclass that is to count as a Parameter
     return guarded
 
 

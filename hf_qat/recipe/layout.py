@@ -1,5 +1,7 @@
 """How a run is spread over processes. The launcher decides that, but for the pipeline's stages."""
 
+import atexit
+import gc
 import os
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -87,3 +89,11 @@ def connect_cpus(settings: Settings, layout: Layout) -> None:
     if is_on_cpus and layout.processes > 1 and not torch.distributed.is_initialized():
         patience = timedelta(seconds=settings.training.get("ddp_timeout", PATIENCE_SECONDS))
         torch.distributed.init_process_group(settings.training.get("ddp_backend") or "gloo", timeout=patience)
+        atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    """A thread of gloo's that is still at work when the interpreter ends aborts the process."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    gc.collect()

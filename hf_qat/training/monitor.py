@@ -17,7 +17,7 @@ from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.sharding import sampled_rows
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
-from hf_qat.training.running import running_trainer
+from hf_qat.training.running import running_handler
 
 _WEIGHTS_PER_LAYER = 4096
 _WEIGHTS_PER_LAYER_FOR_REPORT = 65_536
@@ -177,8 +177,7 @@ class _Feed(TrainerCallback):
 
 
 def _rearrange_callbacks(arrange: Callable[[list[TrainerCallback]], list[TrainerCallback]]) -> None:
-    if (trainer := running_trainer()) is not None:
-        handler = trainer.callback_handler
+    if (handler := running_handler()) is not None:
         # A new list, because the handler is going through the old one.
         handler.callbacks = arrange([each for each in handler.callbacks if not isinstance(each, _Feed)])
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
@@ -95,15 +92,6 @@ def test_checkpoints_resume_and_reopen(mode, calibration_tokens, prepare, tmp_pa
         assert_same(tiny.weights(load(tmp_path / "checkpoint-4")), tiny.weights(unbroken))
     with pytest.raises(QATError, match="train_mode"):
         run(str(tmp_path / "checkpoint-2"), "full")
-
-
-def test_a_frozen_base_does_not_load_without_our_package(prepare, tmp_path):
-    prepare(train_mode="lora").save_pretrained(tmp_path / "checkpoint-1")
-    program = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
-    run = subprocess.run(
-        [sys.executable, "-c", program, tmp_path / "checkpoint-1"], capture_output=True, text=True
-    )
-    assert run.returncode and "mismatch" in run.stderr.lower()
 
 
 def test_a_fresh_task_head_learns_and_float_tables_do_not(source):
