@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from transformers.utils import CONFIG_NAME
+
+from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.card import added_tags, tagged
-from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
+from hf_qat.formats.manifest import MANIFEST_KEY
+from hf_qat.formats.public import Public
 from hf_qat.formats.record import RECORD_NAME, Place, holds_trainers_card, plan_changes, read_record
 from hf_qat.formats.replacing import LocalFolder
 from hf_qat.formats.side_files import kind_of, kinds_defined_by, names_of_kind
@@ -49,6 +54,9 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
         if name not in ours and kind_of(name) not in their_kinds:
             contents[name], ours[name] = content, _digest(content)
 
+    if (config := _config_without_paths(upload.folder)) is not None:
+        contents[CONFIG_NAME], ours[CONFIG_NAME] = config, _digest(config)
+
     replaceable = [CARD_NAME] * (upload.of_trainer is not None and holds_trainers_card(branch))
     if card := contents.get(CARD_NAME):
         text = card.read_bytes() if isinstance(card, Path) else card
@@ -76,6 +84,18 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
         deletions=[name for name in changes.delete if name not in additions],
         kept=[name for name in changes.kept if name not in additions and branch.has(name)],
     )
+
+
+def _config_without_paths(folder: Path) -> bytes | None:
+    """For a model of the first release, whose manifest may hold local paths. None for any other."""
+    config = read_json(folder / CONFIG_NAME)
+    manifest = config.get("quantization_config", {}).get(MANIFEST_KEY)
+    if not manifest or SOURCE_KEY in manifest["settings"]:
+        return None
+    manifest |= Public({"base_model": manifest["base_model"]}).settings
+    if "recipe" in manifest["settings"]:
+        manifest["settings"]["recipe"] = Public(manifest["settings"]["recipe"]).settings
+    return json_bytes(config)
 
 
 def _digest(content: bytes) -> str:

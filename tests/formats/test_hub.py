@@ -268,6 +268,19 @@ def test_the_sources_side_file_is_uploaded_where_the_folder_keeps_the_users(hub,
     assert hub.repositories["me/model"].files["LICENSE"] == b"The source's"
 
 
+def test_a_finished_run_of_the_first_release_is_pushed_without_its_paths(hub, train, source, tmp_path):
+    with pytest.raises(SystemExit, match="3"):
+        train("--max_kl", 1e-9)
+    config = json.loads((file := tmp_path / "out/config.json").read_text())
+    manifest = config["quantization_config"]["hf_qat"]
+    del manifest["settings"]["source"]
+    manifest["base_model"] = manifest["settings"]["recipe"]["model_name_or_path"] = source()
+    file.write_text(json.dumps(config))
+    train()
+    assert source().encode() not in hub.repositories["me/model"].files["config.json"]
+    assert_loads_as("me/model", load_packed(tmp_path / "out"))
+
+
 def test_the_first_releases_exports_go_too(hub, prepare, pytestconfig):
     repository = hub.repositories["me/model"] = Repository()
     repository.add(pytestconfig.rootpath / "tests/compatibility/version-1/compressed-tensors/model")
