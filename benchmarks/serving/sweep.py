@@ -71,7 +71,9 @@ def sweep(model_types: list[str], scratch: Path, python: str, log: Path) -> bool
     print(*(f"{name:64}{faults[name] or 'loads'}" for name in sorted(faults)), *unknown, sep="\n")
     untried = vllm_architectures.ARCHITECTURES - faults.keys() if model_types else set()
     names = " ".join(sorted({*untried, *(name for name, fault in faults.items() if not fault)}))
-    Path(vllm_architectures.__file__).write_text(_MODULE.format(textwrap.fill(names, 110)), encoding="utf-8")
+    Path(vllm_architectures.__file__).write_text(
+        _MODULE.format(textwrap.fill(names, 110, break_on_hyphens=False)), encoding="utf-8"
+    )
     return bool(unknown)
 
 

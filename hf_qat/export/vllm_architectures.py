@@ -34,7 +34,7 @@ qwen3_5_moe_text:Qwen3_5MoeForCausalLM qwen3_5_text:Qwen3_5ForCausalLM qwen3_moe
 qwen3_next:Qwen3NextForCausalLM qwen3_vl:Qwen3VLForConditionalGeneration
 roberta:RobertaForSequenceClassification roberta:RobertaModel sarvam_mla:DeepseekV3ForCausalLM
 seed_oss:SeedOssForCausalLM smollm3:SmolLM3ForCausalLM smolvlm:SmolVLMForConditionalGeneration
-stablelm:StableLmForCausalLM starcoder2:Starcoder2ForCausalLM vaultgemma:VaultGemmaForCausalLM xlm-
-roberta:XLMRobertaForSequenceClassification xlm-roberta:XLMRobertaModel youtu:YoutuForCausalLM
+stablelm:StableLmForCausalLM starcoder2:Starcoder2ForCausalLM vaultgemma:VaultGemmaForCausalLM
+xlm-roberta:XLMRobertaForSequenceClassification xlm-roberta:XLMRobertaModel youtu:YoutuForCausalLM
 """
 ARCHITECTURES = frozenset(_NAMES.split())

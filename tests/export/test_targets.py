@@ -11,6 +11,7 @@ from benchmarks.serving.cases import APPROVED, REFUSED
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
 from hf_qat.export.run import check_target
+from hf_qat.export.vllm_architectures import ARCHITECTURES
 from hf_qat.grid.scheme import Scheme
 from hf_qat.grid.targets import TARGETS, embedding_bits, group_sizes
 from hf_qat.layers.plan import make_plan
@@ -119,3 +120,8 @@ def test_a_named_target_is_checked_at_load(source, mode):
     assert set(model.hf_quantizer.manifest.schemes.values()) == {Scheme(4, 32), Scheme(8, 32)}
     with pytest.raises(QATError, match="symmetric=True"):
         load_trainable(source(), QATConfig(target="gguf", train_mode=mode, symmetric=False))
+
+
+def test_each_approved_architecture_is_a_whole_name():
+    assert "xlm-roberta:XLMRobertaForSequenceClassification" in ARCHITECTURES
+    assert all(name.count(":") == 1 for name in ARCHITECTURES)
