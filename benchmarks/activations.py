@@ -9,9 +9,8 @@ from transformers import AutoTokenizer, PreTrainedModel, TrainingArguments
 from hf_qat import QATConfig, QATTrainer, calibrate, load_packed
 from hf_qat.calibration.calibrate import observe
 from hf_qat.data.cache import Rows
-from hf_qat.data.documents import read_file
-from hf_qat.data.rows import scoring_windows
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
+from hf_qat.evaluation.measure import Measure
+from hf_qat.evaluation.scoring import Reference
 from hf_qat.grid.scheme import DYNAMIC, STATIC
 from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.training.rates import distillation_rate
@@ -25,14 +24,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8, help="to calibrate on; half as many more train")
     given = parser.parse_args()
     tokenizer, teacher = AutoTokenizer.from_pretrained(given.model), load_float(given.model)
-    reference = Reference(teacher, scoring_windows(read_file(given.text), tokenizer, WINDOW_LENGTH, WINDOWS))
-    rows = scoring_windows(read_file(given.train), tokenizer, WINDOW_LENGTH, given.rows * 3 // 2)
+    reference = Reference(teacher, Measure(tokenizer, [teacher]).read([given.text]))
+    (text,) = Measure(tokenizer, [teacher], windows=given.rows * 3 // 2).read([given.train])
+    rows = torch.stack([torch.from_numpy(row.ids).long() for row in text.all_rows()])
     batches, calibrated = rows[: given.rows].split(2), None
 
     def kl(model: PreTrainedModel) -> float:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            return reference.score(load_packed(folder, dtype=torch.float32)).kl
+            return reference.score(load_packed(folder, dtype=torch.float32))[0].kl
 
     for activations in (DYNAMIC, STATIC):
         model = load_trainable(given.model, QATConfig(bits=8, activations=activations))
@@ -50,7 +50,7 @@ def main() -> None:
             arguments = TrainingArguments(
                 folder, learning_rate=distillation_rate(model), use_cpu=True, **settings
             )
-            QATTrainer(model, arguments, train_dataset=Rows(rows[given.rows :]), teacher=teacher).train()
+            QATTrainer(model, arguments, train_dataset=Rows.full(rows[given.rows :]), teacher=teacher).train()
         print(
             f"| {given.model.rpartition('/')[2]} | `{activations}` | {rounded:.4f} | {kl(model):.4f} |",
             flush=True,

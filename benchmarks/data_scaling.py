@@ -1,4 +1,4 @@
-"""Times the preparation of a 100 MB and a 1 GB corpus: `python -m benchmarks.data_scaling [--all_tokens]`."""
+"""Times the preparation of 10 MB and 100 MB of data: `python -m benchmarks.data_scaling [--all_tokens]`."""
 
 import argparse
 import json
@@ -20,17 +20,28 @@ from hf_qat.log import silenced
 from hf_qat.recipe.corpus import Corpus
 from hf_qat.recipe.settings import RecipeOptions
 
+MODEL = f"{SMOL}-Instruct"
 BUDGET, LENGTH = 16_384, 512
-FORMATS: dict[str, tuple[str, Callable[[int, str], str]]] = {
-    "txt": ("", lambda number, text: f"{number}. {text}\n\n"),
-    "jsonl": ("", lambda number, text: json.dumps({"id": number, "text": text}) + "\n"),
-    "csv": ("id,text\n", lambda number, text: f'{number},"{text}"\n'),
+
+
+def chat(number: int, text: str) -> str:
+    turns = [{"role": "user", "content": text[:500]}, {"role": "assistant", "content": text[500:]}]
+    return json.dumps({"id": number, "messages": turns}) + "\n"
+
+
+# A file's opening, its rows and its end.
+FORMATS: dict[str, tuple[str, Callable[[int, str], str], str]] = {
+    "txt": ("", lambda number, text: f"{number}. {text}\n\n", ""),
+    "jsonl": ("", lambda number, text: json.dumps({"id": number, "text": text}) + "\n", ""),
+    "json": ("[", lambda number, text: ", " * bool(number) + json.dumps({"id": number, "text": text}), "]"),
+    "csv": ("id,text\n", lambda number, text: f'{number},"{text}"\n', ""),
+    "chats": ("", chat, ""),
 }
 
 
 def paragraphs() -> list[str]:
     """Of about 2 kB each, from the tokenizer's words with Zipf's frequencies."""
-    vocabulary = AutoTokenizer.from_pretrained(SMOL).get_vocab()
+    vocabulary = AutoTokenizer.from_pretrained(MODEL).get_vocab()
     tokens = sorted(vocabulary, key=vocabulary.get)
     words = [token[1:] for token in tokens if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha()]
     drawn = random.Random(0).choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=400_000)
@@ -38,20 +49,21 @@ def paragraphs() -> list[str]:
 
 
 def write_corpus(path: Path, texts: list[str], megabytes: int) -> None:
-    header, row = FORMATS[path.suffix[1:]]
+    header, row, end = FORMATS[path.stem]
     with path.open("w", encoding="utf-8") as file:
         size, number = file.write(header), 0
         while size < megabytes * 10**6:
             size += file.write(row(number, texts[number % len(texts)]))
             number += 1
+        file.write(end)
 
 
 def prepare(path: Path, budget: int | None) -> tuple[float, float, int]:
     """CPU seconds, peak megabytes and tokens tokenized, in a process that has done nothing else."""
     os.environ.update(HF_QAT_CACHE=str(path.parent / "cache"), TOKENIZERS_PARALLELISM="false")
-    tokenizer, options = (
-        AutoTokenizer.from_pretrained(SMOL),
-        RecipeOptions(train_file=str(path), model_name_or_path=SMOL),
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    options = RecipeOptions(
+        train_file=[str(path)], model_name_or_path=MODEL, objective="distill" if budget else "finetune"
     )
     start = time.process_time()
     with silenced():
@@ -66,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all_tokens", action="store_true", help="tokenize everything, as a fine-tune does")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--megabytes", nargs="+", type=int, default=[10, 100])
     arguments = parser.parse_args()
     texts, budget = paragraphs(), None if arguments.all_tokens else BUDGET
     print(describe_cpu(), end="\n\n")
@@ -74,7 +86,9 @@ def main() -> None:
     for kind in arguments.formats:
         for megabytes in arguments.megabytes:
             with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(1) as pool:
-                write_corpus(path := Path(folder, f"corpus.{kind}"), texts, megabytes)
+                write_corpus(
+                    path := Path(folder, f"{kind}.{kind.replace('chats', 'jsonl')}"), texts, megabytes
+                )
                 seconds, peak, tokens = pool.apply(prepare, (path, budget))
             print(f"| {kind} | {megabytes:,} | {seconds:.2f} | {peak:.0f} | {tokens:,} |", flush=True)
 

@@ -4,6 +4,7 @@
 
 Settings come from flags and from `--config recipes/configs/NAME.yaml`; `--help` lists them.
 Each stage is saved and scored on held-out text, and the best one is kept. The same command resumes a run.
+A model that hf_qat saved keeps its scheme, but an INT8 one becomes INT4.
 """
 
 from hf_qat.recipe import Job, as_command, parse_settings
@@ -11,7 +12,7 @@ from hf_qat.recipe import Job, as_command, parse_settings
 
 def main() -> None:
     # Flags, model, data and output folder are checked here, before any weight is read.
-    with Job(parse_settings(), "recipes/int4.py") as job:
+    with Job(parse_settings(most_bits=4), "recipes/int4.py") as job:
         if not job.is_finished:
             # The float model reads your text, or writes its own. Its outputs are cached on disk.
             training_rows, held_out_rows = job.prepare_data()

@@ -5,7 +5,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "hf_qat"
 ORDER = [
-    *("errors", "log", "ranks", "grid", "kernels", "layers", "formats", "export", "loading", "data"),
+    *("errors", "flags", "log", "ranks", "grid", "kernels", "layers", "formats", "export", "loading", "data"),
     *(
         "evaluation",
         "metrics",

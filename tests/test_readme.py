@@ -1,12 +1,14 @@
 """The README's examples, run on a tiny model."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import torch
 
 from hf_qat.cli import main
+from hf_qat.recipe import parse_settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +41,15 @@ def test_the_commands_run(source, tmp_path, monkeypatch):
     assert len(ours) > 1 and Path("out/model.safetensors").exists()
     for target in (words[1] for words in commands if words[0] == "make"):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_the_walk_through_names_real_flags_and_files(tmp_path):
+    page = (ROOT / "docs/finetune.md").read_text(encoding="utf-8").replace("\\\n", "")
+    runpy.run_path(str(ROOT / "examples/ferry_chats.py"))["main"](tmp_path)
+    commands = re.findall(r"^hf-qat (?:train|data) (.*)", page, re.MULTILINE)
+    runs = [parse_settings(["--output_dir=out", *shlex.split(each)]).options for each in commands]
+    named = {file for run in runs for file in [*run.train_file, *(run.eval_file or ())]}
+    assert named == {file.name for file in tmp_path.iterdir()}
 
 
 def test_links_lead_somewhere():

@@ -5,7 +5,7 @@ import random
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -118,10 +118,46 @@ def build(architecture, seed=0, **changes):
 
 def tokenizer():
     """One token to a byte."""
-    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = _byte_tokenizer(["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
+
+
+TEMPLATE = (
+    "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "<end>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+THINKING_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.role == 'assistant' and loop.last %}({{ m.reasoning_content }}){% endif %}"
+    "{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if enable_thinking is false %}(){% endif %}{% endif %}"
+)
+"""Like Qwen3's, it shows only the last reply's reasoning, and reads `enable_thinking`."""
+BOS = 1
+"""Of `bos_tokenizer`, in the place of the exclamation mark."""
+
+
+def chat_tokenizer(template=TEMPLATE):
+    made = tokenizer()
+    made.chat_template = template
+    return made
+
+
+def bos_tokenizer(template="{{ bos_token }}" + TEMPLATE):
+    """It puts <s> before every text, as Gemma's and Llama's do."""
+    core = _byte_tokenizer(["<end>", "<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())[1:]])
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="<end>", chat_template=template
+    )
+
+
+def _byte_tokenizer(symbols):
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<end>", eos_token="<end>")
+    return core
 
 
 def tokens(rows=2, length=16, seed=0):

@@ -3,7 +3,6 @@
 import argparse
 import json
 import tempfile
-from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
@@ -14,8 +13,7 @@ from benchmarks.machine import describe_cpu
 from benchmarks.quality.cases import CASES, Case
 from benchmarks.quality.report import RESULTS, read_results, write_report
 from benchmarks.quality.runs import run_case
-from hf_qat.data.documents import read_file
-from hf_qat.data.rows import scoring_windows
+from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
 from hf_qat.loading.load import load_float
 from hf_qat.recipe import as_command
@@ -48,7 +46,9 @@ def _measure(case: Case, texts: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for outcome in run_case(case, Path(scratch)):
             references = short | long if outcome.stage == "final" else short
-            scores = {name: asdict(reference.score(outcome.model)) for name, reference in references.items()}
+            scores = {
+                name: reference.score(outcome.model)[0].means() for name, reference in references.items()
+            }
             stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
     results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
     RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
@@ -58,8 +58,8 @@ def _measure(case: Case, texts: tuple[str, ...]) -> None:
 def _references(name: str, texts: tuple[str, ...], length: int, count: int) -> dict[str, Reference]:
     model, tokenizer, references = load_float(name), AutoTokenizer.from_pretrained(name), {}
     for label, _, path in (text.partition("=") for text in texts):
-        rows = scoring_windows(read_file(path, None, 1 << 16), tokenizer, length, count)
-        references[label if length == WINDOW_LENGTH else f"{label} at {length:,}"] = Reference(model, rows)
+        files = Measure(tokenizer, [model], length, windows=count).read([path])
+        references[label if length == WINDOW_LENGTH else f"{label} at {length:,}"] = Reference(model, files)
     return references
 
 

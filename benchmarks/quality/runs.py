@@ -48,7 +48,7 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         for stage in seconds if case.is_plain else ["final"]:
             yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), seconds[stage])
     else:
-        torch.save(rows.tokens.clone(), scratch / "rows.pt")
+        torch.save(rows.tokens.view(-1, rows.length).long().clone(), scratch / "rows.pt")
         yield run_peer(case, scratch)
 
 

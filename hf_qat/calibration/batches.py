@@ -39,6 +39,23 @@ class Batch:
         # With as many tokens on both sides, the rows may be either's.
         return reduce(torch.maximum, (weights.flatten() for weights in fitting)).to(rows.device)
 
+    def without_padding(self) -> list["Batch"]:
+        """Padded text as one batch for each row, for whatever cannot weigh its tokens."""
+        ids, mask = self.inputs.get("input_ids"), self.inputs.get("attention_mask")
+        others = {
+            name: each for name, each in self.inputs.items() if name not in ("input_ids", "attention_mask")
+        }
+        if (
+            ids is None
+            or mask is None
+            or mask.shape != ids.shape
+            or mask.all()
+            or others.keys() - {"use_cache"}
+        ):
+            return [self]
+        rows = (row[real != 0].unsqueeze(0) for row, real in zip(ids, mask, strict=True) if real.any())
+        return [measured({**others, "input_ids": row}, row) for row in rows]
+
 
 def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
     """The first batches, up to the one with which all ranks together reach this many tokens."""

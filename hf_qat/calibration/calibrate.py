@@ -91,6 +91,7 @@ def calibrate_keeping(
     batches: Iterable[Mapping[str, Any] | Tensor],
     max_tokens: int,
     passes: int = DEFAULT_PASSES,
+    any_first_token: bool = False,
 ) -> None:
     layers = list(trainable_layers(model).values())
     with undisturbing(model), torch.no_grad(), float_inputs(layers), ExitStack() as adapters:
@@ -117,7 +118,7 @@ def calibrate_keeping(
             layer.calibrated = False
         for layer in loose:
             forget_grid(layer)
-        widened = with_short_rows(model, data)
+        widened = with_short_rows(model, data, any_first_token)
         with unquantized(pending):
             originals = [stack.trace(model, widened) for stack in stacks]
             release_freed_memory()

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.products import Gram, add_to
-from hf_qat.calibration.stacks import hidden_states, wrapped
+from hf_qat.calibration.stacks import hidden_states, recomputing, wrapped
 from hf_qat.calibration.statistics import cholesky, trimmed
 from hf_qat.calibration.stream import Stream
 from hf_qat.data.sampler import draw
@@ -78,10 +77,6 @@ def prediction_gradients(
 
 def sparing_memory(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Inside, a model that was made to take little memory keeps no activations for a backward pass."""
-
-    def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
     is_frozen = any(layer.has_frozen_base for layer in trainable_layers(model).values())
     return wrapped(blocks if is_frozen or any(map(is_paged, blocks)) else [], recomputing)
 

@@ -7,7 +7,7 @@ mean of (g . e)^2 / 2, where g comes back from noise on the logits whose covaria
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -35,21 +35,30 @@ class Harm:
 
 
 def measure_harm(
-    original: PreTrainedModel, saved: nn.Module, rows: Tensor, tied_to: Mapping[str, str]
+    original: PreTrainedModel,
+    saved: nn.Module,
+    rows: Tensor | Sequence[Tensor],
+    tied_to: Mapping[str, str],
+    counted: Sequence[Tensor] | None = None,
 ) -> Harm:
-    """For a model from `load_packed` and its float original, both in fp32. It freezes the original."""
+    """For a model from `load_packed` and its float original, both in fp32. It freezes the original.
+
+    `counted` marks the positions of each row whose predictions count. By default, all do.
+    """
+    counted = counted or [torch.ones_like(row, dtype=torch.bool) for row in rows]
     layers = find_layers(saved, QuantizedLayer)
     _require_same_layers(original, saved, layers)
     original.requires_grad_(False)  # so that no activations are kept for the weights' gradients
     factors, generator = find_factors(original, saved, rows[0]), torch.Generator().manual_seed(0)
     of_rows: dict[str, float] = defaultdict(float)
     of_tokens: dict[str, float] = defaultdict(float)
-    for row in progress(rows, "Finding the layers that do harm", "window"):
-        for name, effects in _effects(original, layers, factors, row, generator):
+    for row, wanted in zip(progress(rows, "Finding the layers that do harm", "row"), counted, strict=True):
+        for name, effects in _effects(original, layers, factors, row, wanted, generator):
             of_rows[tied_to.get(name, name)] += float(effects.sum().square())
             of_tokens[tied_to.get(name, name)] += float(effects.square().sum())
     ratios = _steadied({name: of_rows[name] / (of_tokens[name] or 1) for name in of_tokens}, len(rows))
-    harms = {name: ratios[name] * total / 2 / rows.numel() for name, total in of_tokens.items()}
+    positions = sum(int(wanted.sum()) for wanted in counted)
+    harms = {name: ratios[name] * total / 2 / positions for name, total in of_tokens.items()}
     harms = {name: math.inf if math.isnan(harm) else harm for name, harm in harms.items()}
     return Harm(dict(sorted(harms.items(), key=lambda item: -item[1])), factors.groups)
 
@@ -60,6 +69,7 @@ def _effects(
     layers: Mapping[str, nn.Module],
     factors: Factors,
     row: Tensor,
+    counted: Tensor,
     generator: torch.Generator,
 ) -> list[tuple[str, Tensor]]:
     """g . e for each call of a layer and each token: the gradient by a dial, at zero, that would add e."""
@@ -81,7 +91,7 @@ def _effects(
             hooks.enter_context(original.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
         logits = original(input_ids=row.unsqueeze(0).to(original.device), use_cache=False).logits
     chances = logits.detach().softmax(-1)
-    signs = torch.empty(logits.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+    signs = torch.empty(logits.shape).bernoulli_(generator=generator).mul_(2).sub_(1).mul_(counted[:, None])
     noise = signs.to(logits).mul_(chances.sqrt())
     noise.sub_(chances.mul_(noise.sum(-1, keepdim=True)))
     return list(zip(names, torch.autograd.grad(logits, dials, noise, materialize_grads=True), strict=True))

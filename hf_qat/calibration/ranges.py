@@ -33,7 +33,8 @@ def observe_ranges(model: PreTrainedModel, batches: Sequence[Batch]) -> None:
     with float_inputs(layers):
         for batch in progress(leading(batches, OBSERVED_TOKENS), "Observing activations", "batch"):
             start_observing(layers)
-            run_without_head(model, batch)
+            for part in batch.without_padding():
+                run_without_head(model, part)
             update_ranges(layers, model.hf_quantizer.quantization_config.observer)
     ranges = [layer.get_buffer("input_range") for layer in layers]
     if unreached := [each for each in ranges if not each.any()]:

@@ -23,14 +23,17 @@ _FIRST_TOKEN_SHARE = 1 / 128
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
 
 
-def with_short_rows(model: PreTrainedModel, data: Sequence[Batch]) -> Sequence[Batch]:
-    """Data whose rows all open with one token, such as BOS, needs none."""
+def with_short_rows(
+    model: PreTrainedModel, data: Sequence[Batch], any_first_token: bool = False
+) -> Sequence[Batch]:
+    """Data whose rows all open with one token, such as BOS, needs none, unless inputs may open with any."""
     if not all(ranks.gathered(_suits(model, data))):
         return data
     texts = [text for batch in data for text in _texts(batch)]
     openers = [token for share in ranks.gathered([int(text[0]) for text in texts]) for token in share]
     windows = [text.unfold(0, _LENGTH, 1) for text in texts if len(text) > _LENGTH]
-    if (len(openers) > 1 and len(set(openers)) == 1) or not all(ranks.gathered(bool(windows))):
+    has_one_opener = len(openers) > 1 and len(set(openers)) == 1 and not any_first_token
+    if has_one_opener or not all(ranks.gathered(bool(windows))):
         return data
     tokens = min(_SHARE_OF_TOKENS * sum(batch.tokens for batch in data), _MOST_TOKENS / ranks.count())
     rows = _one_for_each_first_token(torch.cat(windows))[: max(1, int(tokens) // _LENGTH)]

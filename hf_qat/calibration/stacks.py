@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
@@ -103,6 +104,11 @@ def wrapped(blocks: Sequence[nn.Module], wrapper: Callable[..., Any]) -> Iterato
             del block.forward
             if forward is not None:  # Accelerate's device hooks live there
                 block.forward = forward
+
+
+def recomputing(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for `wrapped` that keeps no activations, and runs the block again in the backward pass."""
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _record(model: PreTrainedModel, batch: Batch, blocks: list[nn.Module]) -> list[tuple[Call, Any, Any]]:

@@ -9,6 +9,8 @@ from transformers.hf_argparser import string_to_bool
 from hf_qat.errors import QATError
 from hf_qat.formats.source import Source
 
+SOURCE_FLAGS = ("model_revision", "subfolder", "trust_remote_code", "attn_implementation")
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:

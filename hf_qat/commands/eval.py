@@ -1,108 +1,100 @@
-"""`hf-qat eval`: scores a saved model against a float one."""
+"""`hf-qat eval`: scores a saved model or an export, alone or against a reference."""
 
-import argparse
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import torch
-from transformers import PreTrainedModel
-
-from hf_qat.commands import Parser, open_sources
-from hf_qat.data.documents import read_file
-from hf_qat.data.readers.reading import Reading
-from hf_qat.data.rows import scoring_text, scoring_windows
-from hf_qat.errors import QATError
-from hf_qat.evaluation.scoring import WINDOWS, Reference
-from hf_qat.evaluation.windows import require_room, strided_windows
-from hf_qat.kernels.device import default_device
-from hf_qat.layers.summary import expected_bytes
-from hf_qat.loading.load import load_float, load_packed
-from hf_qat.recipe.source import LanguageModel
-from hf_qat.reporting.table import Result, results_table
+from hf_qat.commands.evidence import EvalEvidence
+from hf_qat.commands.scoring import Opened, Scoring, ScoringParser, open_models
+from hf_qat.errors import QATError, printable
+from hf_qat.evaluation.evidence import Evidence
+from hf_qat.formats.lineage import CONTINUED_FROM, is_fine_tuned
+from hf_qat.log import logger, say
+from hf_qat.reporting.table import Table, results_table
+from hf_qat.reporting.verdict import against, columns_legend
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = scoring_parser("eval", required=True)
+    parser = ScoringParser("eval", Evidence)
     parser.add_argument(
         "--stride", type=int, help="score the whole text, in windows that start this far apart"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    arguments = parser.parse_args(argv)
-    scoring = Scoring(arguments, arguments.stride)
-    reference = Reference(scoring.load_reference(), scoring.rows, scoring.mask)
-    original, model = results = scoring.results(reference, scoring.load_model())
+    arguments = parser.parse_with_model(argv)
+    if not (arguments.text or arguments.prompts or arguments.tasks):
+        raise QATError("There is nothing to score on: give --text, --prompts or --tasks.")
+    model, reference = open_models(arguments, arguments.model)
+    reference = reference or _ancestor(model)
+    evidence, figures = EvalEvidence(arguments, model, reference), {}
+    if arguments.text:
+        scoring = Scoring(arguments, model, reference, stride=arguments.stride)
+        tables = scoring.tables(scoring.run_reference())
+        files = list(map(_figures, tables))
+        figures = {**files[0], "files": files}
+        if not arguments.json:
+            say(*describe_tables(scoring, tables))
     if arguments.json:
-        figures = {
-            **asdict(model.scores),
-            "weight_bytes": model.weight_bytes,
-            "reference_perplexity": original.scores.perplexity,
-        }
-        print(json.dumps({key: value if math.isfinite(value) else None for key, value in figures.items()}))
+        print(json.dumps({"reference": reference and reference.name} | figures | evidence.to_json()))
     else:
-        print(results_table(results))
+        evidence.show()
 
 
-def scoring_parser(command: str, required: bool) -> Parser:
-    parser = Parser(prog=f"hf-qat {command}")
-    parser.add_argument("model", help="a folder or Hub id")
-    parser.add_source_flags()
-    parser.add_argument("--reference", required=required, help="the float model")
-    parser.add_argument("--text", required=required, help="a file to score on")
-    parser.add_argument("--text_column", help="the column that holds the text")
-    parser.add_argument("--encoding", help="of a file that is not Unicode, such as cp949")
-    parser.add_argument("--windows", type=int, help=f"how many, spread evenly over the text ({WINDOWS})")
-    parser.add_argument("--max_length", type=int, help="tokens in a window (512)")
-    return parser
+def describe_tables(scoring: Scoring, tables: Sequence[Table]) -> Iterator[str]:
+    for table in tables:
+        yield f"Scored on {printable(table.scored_on)} ({table.measure}):\n\n{results_table(table.results)}\n"
+        if scoring.reference is not None:
+            yield against(table.results[1], table.reference, table.measure, _named(scoring.reference)) + "\n"
+    if scoring.reference is None:
+        yield "± is one standard error. --reference adds KL and agreement with another model."
+    else:
+        has_moved = _has_learned_more(scoring.model, scoring.reference)
+        yield columns_legend(_named(scoring.reference), has_moved, tables)
 
 
-class Scoring:
-    """The two models and the rows that the arguments name. All is checked before any weight is read."""
-
-    def __init__(self, arguments: argparse.Namespace, stride: int | None = None) -> None:
-        windows = WINDOWS if arguments.windows is None else arguments.windows
-        if windows < 1 or (arguments.max_length is not None and arguments.max_length < 2):
-            raise QATError(
-                "There is nothing to score: use --windows of at least 1 and --max_length of at least 2."
-            )
-        if stride is not None and arguments.windows is not None:
-            raise QATError("--stride scores the whole text, and --windows a sample of it: keep one.")
-        self._model, self._original = map(
-            LanguageModel.open, filter(None, open_sources(arguments, arguments.reference))
-        )
-        self._model.require_same_vocabulary(self._original)
-        lengths = (each.row_length(arguments.max_length) for each in (self._model, self._original))
-        length, tokenizer = min(lengths), self._original.tokenizer
-        if stride is None:
-            require_room(windows, length, self._original.skeleton)
-        documents = read_file(
-            arguments.text, Reading(text_column=arguments.text_column, encoding=arguments.encoding)
-        )
-        self.mask: torch.Tensor | None = None
-        if stride is None:
-            self.rows = scoring_windows(documents, tokenizer, length, windows)
-        else:
-            self.rows, self.mask = strided_windows(scoring_text(documents, tokenizer), length, stride)
-        self._original.require_rows_for(self.rows)
-
-    def load_reference(self) -> PreTrainedModel:
-        return load_float(self._original.source).to(default_device())
-
-    def load_model(self) -> PreTrainedModel:
-        if self._model.source.manifest is None:
-            return load_float(self._model.source).to(default_device())
-        return load_packed(self._model.source, dtype=torch.float32, device_map=default_device())
-
-    def results(self, reference: Reference, model: PreTrainedModel) -> tuple[Result, Result]:
-        return (
-            Result("reference", _size(self._original), reference.own_scores()),
-            Result("model", _size(self._model), reference.score(model)),
-        )
+def _named(reference: Opened) -> str:
+    return f"the reference, {printable(reference.name)}"
 
 
-def _size(model: LanguageModel) -> int:
-    """A float model's files may hold a tied weight twice."""
-    if model.source.manifest is None:
-        return expected_bytes(model.skeleton, None, model.dtype)
-    return model.source.weight_bytes()
+def _has_learned_more(model: Opened, reference: Opened) -> bool:
+    """A fine-tune that was only taken to fewer bits has learned nothing that the earlier one has not."""
+    if model.manifest is None or not is_fine_tuned(model.manifest):
+        return False
+    if reference.manifest is None or not is_fine_tuned(reference.manifest):
+        return True
+    return model.manifest.settings.get("recipe", {}).get("objective") == "finetune"
+
+
+def _ancestor(model: Opened) -> Opened | None:
+    """The float model that one of ours came from, if it can still be opened."""
+    if model.source is None or model.manifest is None:
+        return None
+    try:
+        ancestor = Opened.of(model.source.float_source())
+        model.require_same_vocabulary(ancestor)
+    except QATError:
+        logger.info("The float model that %s came from cannot be opened, so it is scored alone.", model.name)
+        return None
+    logger.info("The reference is %s, the float model that %s came from.", ancestor.name, model.name)
+    for earlier in model.manifest.settings.get(CONTINUED_FROM, [])[-1:]:
+        logger.info("To see what has changed since %s, give that model as --reference.", earlier)
+    return ancestor
+
+
+def _figures(table: Table) -> dict[str, Any]:
+    """A figure that is not finite is null, and so is one that needs a reference where there is none."""
+    scores, before = table.results[-1].scores, table.reference.scores
+    change = scores.change_from(before)
+    compared = {
+        **{"kl": scores.kl, "kl_error": scores.kl_error},
+        **{"top1_agreement": scores.top1_agreement, "top1_agreement_error": scores.top1_agreement_error},
+        **{"reference_perplexity": before.perplexity, "reference_perplexity_error": before.perplexity_error},
+        **{"change": change.share, "change_error": change.error},
+    }
+    figures = {
+        **{"perplexity": scores.perplexity, "perplexity_error": scores.perplexity_error},
+        **(compared if len(table.results) > 1 else dict.fromkeys(compared)),
+        **{"weight_bytes": table.results[-1].weight_bytes, "tokens": sum(scores.tokens)},
+    }
+    finite = {key: None if each is None or not math.isfinite(each) else each for key, each in figures.items()}
+    return {**finite, "file": table.scored_on, "measure": table.measure, "digest": table.digest}

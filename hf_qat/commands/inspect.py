@@ -3,45 +3,66 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from hf_qat.calibration.harm import measure_harm
-from hf_qat.commands import open_sources
-from hf_qat.commands.eval import Scoring, scoring_parser
+from hf_qat.commands import SOURCE_FLAGS, open_sources
+from hf_qat.commands.eval import describe_tables
+from hf_qat.commands.scoring import Scoring, ScoringParser, open_models
 from hf_qat.errors import QATError, printable
-from hf_qat.evaluation.scoring import Reference
-from hf_qat.formats.manifest import Manifest
+from hf_qat.evaluation.scored import compared
+from hf_qat.evaluation.scoring import WINDOWS
+from hf_qat.export.opening import open_export
 from hf_qat.layers.base import oriented
+from hf_qat.layers.summary import megabytes
 from hf_qat.log import say
 from hf_qat.reporting.inspection import describe_model
 from hf_qat.reporting.ranking import describe_harm
-from hf_qat.reporting.table import results_table
+
+_MOST_CHATS = 4 * WINDOWS
+"""Of each file, for the ranking: each takes a backward pass."""
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = scoring_parser("inspect", required=False)
+    parser = ScoringParser("inspect")
     parser.add_argument("--top", type=int, default=10, help="how many layers to list (10)")
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_with_model(argv)
     if bool(arguments.reference) != bool(arguments.text):
         raise QATError("--reference and --text go together: give both or neither.")
     if arguments.top < 1:
         raise QATError(f"--top {arguments.top} cannot work: use at least 1.")
-    source, _ = open_sources(arguments, arguments.reference)
-    is_float = arguments.reference and source.manifest is None
-    lines = (
-        ["Format: float, with no layer to rank"] if is_float else list(map(printable, describe_model(source)))
-    )
     if arguments.reference:
-        lines += _against_reference(arguments, source.manifest)
-    say(*lines)
+        say(*_against_reference(arguments))
+    elif export := open_export(arguments.model, *(getattr(arguments, flag) for flag in SOURCE_FLAGS)):
+        say(f"Format: a {export.target.upper()} export", f"Weights: {megabytes(export.weight_bytes)}")
+    else:
+        say(*map(printable, describe_model(open_sources(arguments)[0])))
 
 
-def _against_reference(arguments: argparse.Namespace, manifest: Manifest | None) -> Iterator[str]:
-    scoring = Scoring(arguments)
-    original, model = scoring.load_reference(), scoring.load_model()
-    harm = manifest and measure_harm(original, model, scoring.rows, manifest.tied_to)
-    results = scoring.results(Reference(original, scoring.rows), model)
-    yield f"\n{results_table(results)}\n"
-    if manifest and harm:
-        modules = {name: original.get_submodule(name) for name in harm.by_layer}
-        matrices = {name: oriented(module, module.weight) for name, module in modules.items()}
-        shapes = {name: (matrix.shape[0], matrix.shape[1]) for name, matrix in matrices.items()}
-        yield from describe_harm(harm, manifest, shapes, results[1].weight_bytes, arguments.top)
+def _against_reference(arguments: argparse.Namespace) -> Iterator[str]:
+    model, reference = open_models(arguments, arguments.model)
+    scoring, manifest = Scoring(arguments, model, reference), model.manifest
+    if reference is None or model.source is None or manifest is None:
+        yield f"Format: {'float' if model.source else 'an export'}, with no layer to rank\n"
+        yield from describe_tables(scoring, scoring.tables(scoring.run_reference()))
+        return
+    original, saved = reference.load(), model.load()
+    rows, counted = zip(*_rows(scoring), strict=True)
+    harm = measure_harm(original, saved, rows, manifest.tied_to, counted)
+    yield from (*map(printable, describe_model(model.source)), "")
+    yield from (*describe_tables(scoring, scoring.tables(scoring.run_reference(original), saved)), "")
+    modules = {name: original.get_submodule(name) for name in harm.by_layer}
+    matrices = {name: oriented(module, module.weight) for name, module in modules.items()}
+    shapes = {name: (matrix.shape[0], matrix.shape[1]) for name, matrix in matrices.items()}
+    yield from describe_harm(harm, manifest, shapes, model.weight_bytes, arguments.top)
+
+
+def _rows(scoring: Scoring) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The tokens that the layers are ranked on, each with the positions that count."""
+    for file in scoring.files:
+        chats = [index for index, _ in file.chats()]
+        skipped = set(chats) - set(chats[:: -(-len(chats) // _MOST_CHATS) or 1])
+        for row in (
+            row for index in range(len(file.units)) if index not in skipped for row in file.rows(index)
+        ):
+            yield torch.from_numpy(row.ids).long(), torch.from_numpy(compared(row))

@@ -1,4 +1,4 @@
-"""`hf-qat plan` takes the recipe's flags and the launcher's --num_processes, but writes nothing."""
+"""`hf-qat plan` takes the recipe's flags and the launcher's --num_processes, and reads no weights."""
 
 from collections.abc import Sequence
 

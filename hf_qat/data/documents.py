@@ -3,20 +3,22 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence, Set
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from hf_qat.data.examples import Document, Text
+from hf_qat.data.examples import Document, Record, Text
 from hf_qat.data.readers import tables
-from hf_qat.data.readers.charsets import decoded
-from hf_qat.data.readers.columns import documents_of
+from hf_qat.data.readers.columns import RowReader
 from hf_qat.data.readers.csv_rows import csv_records
-from hf_qat.data.readers.files import DataFile, find_files, unpacked
+from hf_qat.data.readers.encoding import decoded, encoding_of
+from hf_qat.data.readers.files import DataFile, find_files
 from hf_qat.data.readers.json_rows import json_records
+from hf_qat.data.readers.layouts import MAIN_NAMES, PROMPTS
+from hf_qat.data.readers.limits import lines_of
 from hf_qat.data.readers.passages import passages, trimmed
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.shuffling import random_order, spool
@@ -32,8 +34,14 @@ _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 class Documents(ABC):
     """Nothing is read until they are iterated."""
 
-    def __init__(self, name: str, reading: Reading | None) -> None:
+    def __init__(self, name: str, reading: Reading | None, learns: bool) -> None:
         self.name, self.reading, self.tally = name, reading or Reading(), Tally()
+        self.learns = learns
+        """A fine-tune refuses a row that it would learn only a part of. Otherwise the rest is listed."""
+        self.size: int | None = None
+        """How many there are, once `shuffled` has given the first. None for a stream."""
+        self.shares_flags = False
+        """Whether other data is read with the same flags, which may then name columns that this lacks."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Document]: ...
@@ -48,12 +56,11 @@ class Documents(ABC):
 
 class _Files(Documents):
     def __init__(
-        self, name: str, reading: Reading | None, passage_characters: int, paths: Iterable[str] = ()
+        self, name: str, reading: Reading | None, learns: bool, passage_characters: int, paths: Iterable[str]
     ) -> None:
-        super().__init__(name, reading)
+        super().__init__(name, reading, learns)
         self._passage_characters = passage_characters
-        given = [file for path in paths for file in unpacked(Path(path), self.tally)]
-        self._files = given or find_files(name, self.tally)
+        self._files = _find(paths, self.tally)
 
     def __iter__(self) -> Iterator[Document]:
         return self._documents(trims=False)  # scores are of the text exactly as it is
@@ -62,11 +69,15 @@ class _Files(Documents):
         with spool(scratch) as stored:
             for document in self._documents(trims=True):
                 stored.append(document)
+            self.size = len(stored)
             yield from (stored[index] for index in random_order(len(stored), seed))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self._files, self._passage_characters)).encode())
         for path in dict.fromkeys(file.path for file in self._files):
+            if path.is_dir():
+                digest.update(tables.load_saved(str(path), "train")._fingerprint.encode())
+                continue
             with tables.reading_through_datasets(str(path), "check its permissions"), path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
@@ -74,46 +85,46 @@ class _Files(Documents):
         return digest.hexdigest()
 
     def _documents(self, trims: bool) -> Iterator[Document]:
-        is_empty = True
+        reader = RowReader(self.reading, self.tally, self.learns, self.shares_flags or len(self._files) > 1)
+        empty = []
         for file in self._files:
-            for document in self._read(file, trims):
+            is_empty = True
+            for document in self._read(file, reader, trims):
                 is_empty = is_empty and isinstance(document, Text) and not document.text.strip()
                 yield document
-        if is_empty:
+            if is_empty:
+                empty.append(file.name)
+        if not self.shares_flags:
+            reader.finish(self.name)
+        if len(empty) == len(self._files):
             dropped = "".join(f" ({event})" for event in self.tally.events())
             raise QATError(f"{self.name} is empty{dropped}: give a file with text in it.")
+        for name in empty:
+            self.tally.count("file(s) with no text", name)
 
-    def _read(self, file: DataFile, trims: bool) -> Iterator[Document]:
-        if file.kind in ("parquet", "arrow"):
-            return documents_of(tables.file_records(file), file.name, self.reading, self.tally)
-        rest = self._text(file)
-        text = chain([opening := next(rest, "")], rest)
-        if file.kind == "json" or (file.kind is None and _JSON_OPENING.match(opening)):
-            records = json_records(text, file.name, self.reading)
-        elif file.kind == "csv":
-            records = csv_records(text, file.name, self.reading, self.tally)
-        else:
+    def _read(self, file: DataFile, reader: RowReader, trims: bool) -> Iterator[Document]:
+        records, text = _open(file, MAIN_NAMES, self.reading, self.tally)
+        if records is None:
             return self._passages(trimmed(text) if trims else text, file.name)
-        return documents_of(records, file.name, self.reading, self.tally)
+        return reader.documents(records, file.name)
 
-    def _passages(self, chunks: Iterator[str], name: str) -> Iterator[Document]:
+    def _passages(self, chunks: Iterable[str], name: str) -> Iterator[Document]:
         self.tally.found(name, "plain text")
         line = 1
         for text in passages(chunks, self._passage_characters):
             yield Text(f"{name}, line {line}", text, is_complete=False)
             line += text.count("\n")
 
-    def _text(self, file: DataFile) -> Iterator[str]:
-        with file.open() as stream:
-            yield from decoded(stream, file.name, self.reading.encoding, self.tally)
-
 
 class _Table(Documents):
     """A `datasets.Dataset`, of which only the rows that are used are read, or a stream."""
 
-    def __init__(self, name: str, reading: Reading | None, table: Any, fingerprint: str) -> None:
-        super().__init__(name, reading)
+    def __init__(
+        self, name: str, reading: Reading | None, learns: bool, table: Any, fingerprint: str
+    ) -> None:
+        super().__init__(name, reading, learns)
         self._table, self._fingerprint = tables.as_plain_rows(table), fingerprint
+        self._media = tables.media_of(table)
 
     def __iter__(self) -> Iterator[Document]:
         return self._read(enumerate(self._table), "row")
@@ -122,6 +133,7 @@ class _Table(Documents):
         table = self._table
         if isinstance(table, datasets.IterableDataset):
             return self._read(enumerate(table.shuffle(seed, buffer_size=_STREAM_BUFFER_ROWS)), "shuffled row")
+        self.size = len(table)
         return self._read(((index, table[index]) for index in random_order(len(table), seed)), "row")
 
     def fingerprint(self) -> str:
@@ -129,17 +141,35 @@ class _Table(Documents):
 
     def _read(self, rows: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Generator[Document, None, None]:
         with tables.reading_through_datasets(self.name, tables.CHECK_FLAGS):
-            records = tables.table_records(rows, f"{self.name}, {unit}")
-            yield from documents_of(records, self.name, self.reading, self.tally)
+            records = tables.table_records(rows, f"{self.name}, {unit}", self._media)
+            reader = RowReader(self.reading, self.tally, self.learns, self.shares_flags)
+            yield from reader.documents(records, self.name)
+            if not self.shares_flags:
+                reader.finish(self.name)
 
 
 def read_file(
-    path: str, reading: Reading | None = None, passage_characters: int = _PASSAGE_CHARACTERS
+    path: str,
+    reading: Reading | None = None,
+    passage_characters: int = _PASSAGE_CHARACTERS,
+    learns: bool = False,
+    shares_flags: bool = False,
 ) -> Documents:
-    """A file, folder or glob. Text comes in passages of about the given size, and all else by its rows."""
-    if tables.is_saved(path):
-        return read_dataset(path, None, "train", reading)
-    return _Files(path, reading, passage_characters)
+    documents = read_files([path], reading, passage_characters, learns)
+    documents.shares_flags = shares_flags
+    return documents
+
+
+def read_files(
+    paths: Sequence[str],
+    reading: Reading | None = None,
+    passage_characters: int = _PASSAGE_CHARACTERS,
+    learns: bool = False,
+) -> Documents:
+    """Files, folders or globs. Text comes in passages of about the given size, and all else by its rows."""
+    if len(paths) == 1 and tables.is_saved(paths[0]):
+        return read_dataset(paths[0], None, "train", reading, learns=learns)
+    return _Files(", ".join(paths), reading, learns, passage_characters, paths)
 
 
 def read_dataset(
@@ -149,6 +179,7 @@ def read_dataset(
     reading: Reading | None = None,
     passage_characters: int = _PASSAGE_CHARACTERS,
     streaming: bool = False,
+    learns: bool = False,
 ) -> Documents:
     if Path(name).is_file():
         raise QATError(f"{name} is a file: give it as --train_file.")
@@ -156,20 +187,60 @@ def read_dataset(
         if config is not None:
             raise QATError(f"{name} was saved with one configuration: drop --dataset_config_name.")
         table = tables.load_saved(name, split)
-        return _Table(name, reading, table, table._fingerprint)
+        return _Table(name, reading, learns, table, table._fingerprint)
     with tables.reading_through_datasets(name, tables.CHECK_FLAGS):
         builder = datasets.load_dataset_builder(name, config)
         files = builder.config.data_files or {}
         if split in files and _is_plain_folder(name) and not streaming:
-            return _Files(name, reading, passage_characters, files[split])
+            return _Files(name, reading, learns, passage_characters, files[split])
         if files and Path(name).is_dir():  # otherwise `datasets` misses changes to the files a card names
             copies = str(private_folder(cache_root() / "datasets"))  # its own cache is readable by all
             builder = datasets.load_dataset_builder(name, config, data_files=files, cache_dir=copies)
         if streaming:  # the builder's folder is named for the files' revisions
-            return _Table(name, reading, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}")
+            return _Table(
+                name, reading, learns, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}"
+            )
         builder.download_and_prepare()
         table = builder.as_dataset(split)
-        return _Table(name, reading, table, table._fingerprint)
+        return _Table(name, reading, learns, table, table._fingerprint)
+
+
+def read_records(path: str, reading: Reading) -> Iterator[Record]:
+    """Rows as they are, which may be prompts alone. Each line of plain text is a `text`."""
+    for file in _find([path], tally := Tally()):
+        records, text = _open(file, MAIN_NAMES | {*PROMPTS}, reading, tally)
+        lines = enumerate(lines_of(text, file.name), 1)
+        yield from records or (
+            (f"{file.name}, line {n}", {"text": each.strip()}) for n, each in lines if each.strip()
+        )
+
+
+def _find(paths: Iterable[str], tally: Tally) -> list[DataFile]:
+    """A file that several of the paths lead to is read once."""
+    found: dict[tuple[Path, str | None], DataFile] = {}
+    for path in paths:
+        for file in [DataFile(Path(path))] if tables.is_saved(path) else find_files(path, tally):
+            found.setdefault((file.path.parent.resolve() / file.path.name, file.member), file)
+    return list(found.values())
+
+
+def _open(
+    file: DataFile, names: Set[str], reading: Reading, tally: Tally
+) -> tuple[Iterator[Record] | None, Iterable[str]]:
+    """A file's rows or, if it is plain text, None and that text."""
+    if file.path.is_dir():
+        return tables.saved_records(file.name), ()
+    if file.kind in ("parquet", "arrow"):
+        return tables.file_records(file), ()
+    if (encoding := encoding_of(file.open, file.name, reading.encoding)) != "utf-8":
+        tally.found(file.name, encoding)
+    rest = decoded(file.open, file.name, encoding)
+    text = chain([opening := next(rest, "")], rest)
+    if file.kind == "json" or (file.kind is None and _JSON_OPENING.match(opening)):
+        return json_records(text, file.name, names | reading.main_names(), tally), ()
+    if file.kind == "csv":
+        return csv_records(text, file.name, names, reading, tally), ()
+    return None, text
 
 
 def _is_plain_folder(name: str) -> bool:

@@ -32,6 +32,12 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None
     replies: list[int]
     """The indices of the messages that fine-tuning learns."""
+    template_arguments: dict[str, Any] | None = None
+    """The row's `chat_template_kwargs`."""
+    columns: dict[str, str] | None = None
+    """For each of reasoning_content, history, tools and chat_template_kwargs, the column that gave it."""
+    plain: Completion | None = None
+    """For a model without a chat template, if the row is a prompt and its reply. It lacks the `columns`."""
 
 
 Document = Text | TokenIds | Completion | Chat

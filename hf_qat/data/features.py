@@ -1,11 +1,15 @@
 """Runs the teacher over rows that are given."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat.data.batching import collated, grouped
+from hf_qat.data.cache import Rows
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.layers.head import HeadSplit
 
 _TOKENS_IN_A_PASS = 1024
@@ -14,20 +18,23 @@ _TOKENS_IN_A_BATCH = 8192
 
 
 class FeatureReader:
-    def __init__(self, model: PreTrainedModel, tokens: Tensor) -> None:
-        self._model, self._tokens = model, tokens
+    def __init__(self, model: PreTrainedModel, rows: Rows) -> None:
+        self._model, self._rows = model, rows
 
     def rows_at_once(self) -> int:
-        return max(1, _TOKENS_IN_A_BATCH // self._tokens.shape[1])
+        return max(1, _TOKENS_IN_A_BATCH * len(self._rows) // len(self._rows.tokens))
 
     @torch.no_grad()
-    def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Tensor]:
-        model, tokens = self._model, self._tokens[rows]
-        features = [
-            self._split.read(model, {"input_ids": part.to(model.device), "use_cache": False})[0].cpu()
-            for part in tokens.split(max(1, _TOKENS_IN_A_PASS // tokens.shape[1]))
-        ]
-        return tokens, torch.cat(features)
+    def __call__(self, rows: Tensor, label: str) -> tuple[None, Sequence[Tensor]]:
+        model, given = self._model, [self._rows[index] for index in rows.tolist()]
+        found: dict[int, Tensor] = {}
+        for indices in grouped(torch.tensor([len(row["input_ids"]) for row in given]), 1, _TOKENS_IN_A_PASS):
+            batch = collated([given[index] for index in indices])
+            inputs = {"input_ids": batch["input_ids"].to(model.device), "use_cache": False}
+            features = self._split.read(model, inputs)[0].cpu()
+            for index, each, labels in zip(indices, features, batch["labels"], strict=True):
+                found[index] = each[:-1][labels[1:] != IGNORED_LABEL]
+        return None, [found[index] for index in range(len(given))]
 
     @cached_property
     def _split(self) -> HeadSplit:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hf_qat.data.chat import ChatTemplate, TemplateRefusal
+from hf_qat.data.tokenizing import added_bos, with_one_bos
+
 FREE = -1
 """In a prompt, a position that the model fills."""
 # Left to itself, a model writes English prose, and calibration then spends nothing on the rest of it.
@@ -57,7 +60,7 @@ def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, see
     generator = torch.Generator().manual_seed(seed)
     ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
     start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
-    always_first = [start] if tokenizer("a")["input_ids"][0] == start else []
+    always_first = [] if (bos := added_bos(tokenizer)) is None else [bos]
     user_turn, texts = _user_turn(tokenizer), {2: cycle(_CODE), 4: cycle(_LANGUAGES)}
     prompts = torch.full((rows, length), FREE)
     for row, choice in enumerate(torch.randint(len(ordinary), (rows,), generator=generator).tolist()):
@@ -75,8 +78,8 @@ def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, see
 
 def _user_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The chat template up to where the user speaks (as in Magpie, Xu et al. 2024)."""
-    if not tokenizer.chat_template:
+    try:
+        opening = ChatTemplate(tokenizer).sample()[0]
+    except TemplateRefusal:  # there is none, or it takes no such chat
         return []
-    marker = "HF_QAT_USER_TEXT"
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
-    return tokenizer(chat.partition(marker)[0], add_special_tokens=False)["input_ids"]
+    return with_one_bos(tokenizer(opening, add_special_tokens=False)["input_ids"], added_bos(tokenizer))

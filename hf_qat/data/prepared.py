@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
@@ -12,25 +13,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hf_qat.data.cache import Rows
 from hf_qat.data.documents import Documents
-from hf_qat.data.packing import Row
 from hf_qat.data.rows import Pool, RowPlan
 from hf_qat.data.scratch import writing
 from hf_qat.data.shuffling import spool
 from hf_qat.data.tally import Tally
+from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from hf_qat.formats.cache_folder import cache_root, keep_private
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+_FILES = {"tokens": "<i4", "mask": "?", "bounds": "<i8"}
 
 
 @dataclass(frozen=True)
 class Amount:
     rows: int
     tokens: int
-    """Without padding."""
     learned: int
     """The tokens that have a loss."""
+    texts: int
+    """The rows that hold plain text. Each of the others is an example, or a window of one."""
+    longest: int
     digest: str
     """Of the tokens and their mask."""
 
@@ -38,15 +43,20 @@ class Amount:
 @dataclass(frozen=True)
 class Prepared:
     folder: Path
-    tokens: Tensor
-    """The training rows, then the held-out rows, which share no document with them."""
-    mask: Tensor | None
+    rows: Rows
+    """The training rows, then the held-out rows of text, then those of examples."""
     training: Amount
     held_out: Amount
+    held_out_examples: list[Tokenized]
+    """Whole, even where the rows hold them in windows."""
     lengths: dict[int, int]
     """How many of the tokenized documents have each length."""
     is_all: bool
     """Whether the budget reached the end of the data."""
+    size: int | None
+    """How many documents the data has, if that is known."""
+    left_over: int
+    """The tokens that were read and are in no row."""
     tally: Tally
 
 
@@ -64,44 +74,75 @@ def prepare_rows(documents: Documents, tokenizer: PreTrainedTokenizerBase, plan:
 
 
 def _write(folder: Path, documents: Documents, tokenizer: PreTrainedTokenizerBase, plan: RowPlan) -> None:
-    with (
-        spool(folder) as store,
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "mask").open("wb") as mask,
-    ):
+    with spool(folder) as store, ExitStack() as opened:
+        files = {name: opened.enter_context((folder / name).open("wb")) for name in _FILES}
+        files["bounds"].write(np.zeros(1, _FILES["bounds"]).tobytes())
         pool = Pool(documents, tokenizer, plan, store, folder)
-        masks = mask if pool.has_masks else None
-        amounts = [asdict(_write_rows(rows, tokens, masks)) for rows in (pool.training(), pool.held_out())]
-    summary = {"amounts": amounts, "lengths": pool.lengths, "is_all": pool.is_all, "masked": pool.has_masks}
-    text = json.dumps({**summary, "tally": asdict(documents.tally)})
-    (folder / "summary.json").write_text(text, encoding="utf-8")
+        examples = pool.held_out_examples()
+        training = _write_rows(pool.training(), files)
+        held_out = _write_rows(pool.held_out(), files)
+    if not (training.rows and held_out.rows):
+        raise _too_little(documents, pool, plan)
+    summary = {
+        "amounts": [asdict(training), asdict(held_out)],
+        "examples": [(ids.tolist(), np.asarray(mask).tolist(), place) for ids, mask, place in examples],
+        "lengths": pool.lengths,
+        "extent": {
+            "is_all": pool.is_all,
+            "size": documents.size,
+            "left_over": pool.left_over,
+        },
+        "tally": asdict(documents.tally),
+    }
+    (folder / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
 
 
-def _write_rows(rows: Iterable[Row], tokens: IO[bytes], masks: IO[bytes] | None) -> Amount:
-    count = real = learned = 0
-    digest = hashlib.sha256()
-    for ids, mask, filled in rows:
-        tokens.write(ids.astype("<i8").tobytes())
-        if masks is not None:
-            masks.write(mask.tobytes())
+def _write_rows(rows: Iterable[Tokenized], files: Mapping[str, IO[bytes]]) -> Amount:
+    count = tokens = learned = texts = longest = 0
+    digest, start = hashlib.sha256(), files["mask"].tell()
+    for ids, given, _ in rows:
+        mask = np.ones(len(ids), bool) if given is None else given.copy()
         digest.update(ids.tobytes() + mask.tobytes())
-        count, real, learned = count + 1, real + filled, learned + int(mask[1:].sum())
-    return Amount(count, real, learned, digest.hexdigest())
+        mask[0] = False
+        count, tokens, learned = count + 1, tokens + len(ids), learned + int(mask.sum())
+        texts, longest = texts + (given is None), max(longest, len(ids))
+        for name, values in ("tokens", ids), ("mask", mask), ("bounds", start + tokens):
+            files[name].write(np.asarray(values, _FILES[name]).tobytes())
+    return Amount(count, tokens, learned, texts, longest, digest.hexdigest())
+
+
+def _too_little(documents: Documents, pool: Pool, plan: RowPlan) -> QATError:
+    total = sum(size * count for size, count in pool.lengths.items())
+    found = f"{documents.name} has {total} tokens in {pool.lengths.total()} document(s), too few"
+    events = "".join(f" ({event})" for event in documents.tally.events())
+    if plan.learns or pool.examples:
+        return QATError(f"{found} to train on some and hold out others{events}: add data.")
+    return QATError(
+        f"{found} to fill one training row and one held-out row of {plan.length} from different documents"
+        f"{events}: add text, change --max_length, or give no data so that the model writes its own."
+    )
 
 
 def _load(folder: Path, length: int) -> Prepared:
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     training, held_out = (Amount(**amount) for amount in summary["amounts"])
 
-    def mapped(name: str, dtype: str) -> Tensor:
-        return torch.from_numpy(
-            np.memmap(folder / name, dtype, "c", shape=(training.rows + held_out.rows, length))
-        )
+    def mapped(name: str, size: int) -> Tensor:
+        return torch.from_numpy(np.memmap(folder / name, _FILES[name], "c", shape=size))
 
-    tokens, mask = mapped("tokens", "<i8"), mapped("mask", "?") if summary["masked"] else None
-    lengths = {int(size): count for size, count in summary["lengths"].items()}
+    tokens, rows = training.tokens + held_out.tokens, training.rows + held_out.rows
     return Prepared(
-        folder, tokens, mask, training, held_out, lengths, summary["is_all"], Tally(**summary["tally"])
+        folder,
+        Rows(mapped("tokens", tokens), mapped("mask", tokens), mapped("bounds", rows + 1), length),
+        training,
+        held_out,
+        [
+            Tokenized(np.array(ids, np.int32), np.array(mask), place)
+            for ids, mask, place in summary["examples"]
+        ],
+        {int(size): count for size, count in summary["lengths"].items()},
+        **summary["extent"],
+        tally=Tally(**summary["tally"]),
     )
 
 

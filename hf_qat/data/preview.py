@@ -1,15 +1,17 @@
 """Describes the rows of a run, for a person to check before it starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 
 import numpy as np
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hf_qat.data.batching import Batches
 from hf_qat.data.cache import Rows
+from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.data.overlap import RUN_TOKENS, overlap
-from hf_qat.data.prepared import Prepared
+from hf_qat.data.prepared import Amount, Prepared
+from hf_qat.data.tokenizing import Tokenized
 
 _SOURCES = 8
 _ROWS = 3
@@ -26,32 +28,45 @@ def describe_documents(prepared: Prepared) -> Iterator[str]:
     sizes = sorted(prepared.lengths)
     totals = np.cumsum([prepared.lengths[size] for size in sizes])
     median, long = (sizes[np.searchsorted(totals, share * totals[-1])] for share in (0.5, 0.95))
-    extent = "all that are usable" if prepared.is_all else "as many as the budget needs, drawn at random"
+    whole = "" if prepared.size is None else f" from {prepared.size:,}"
+    extent = "all that are usable" if prepared.is_all else f"drawn at random{whole}, as the budget needs"
     yield f"Documents: {totals[-1]:,} ({extent})"
     yield f"Tokens in a document: least {sizes[0]:,}, median {median:,}, 95% {long:,}, most {sizes[-1]:,}"
-    yield "Dropped or cut:" + ("" if tally.counts else " nothing")
-    yield from (f"  {event}" for event in tally.events())
-    length = prepared.tokens.shape[1]
-    for label, amount in ("Training", prepared.training), ("Held out", prepared.held_out):
-        rows = f"{label}: {amount.rows:,} rows of {length:,}, with {amount.tokens:,} tokens"
-        padding = amount.rows * length - amount.tokens
-        masked = f" ({amount.learned:,} with a loss) and {padding:,} of padding"
-        yield rows if prepared.mask is None else rows + masked
-    unused = sum(size * count for size, count in prepared.lengths.items())
-    if prepared.is_all and (unused := unused - prepared.training.tokens - prepared.held_out.tokens):
-        yield f"Left over: {unused:,} tokens that do not fill a row, or are beyond the budget"
+    yield from tally.harmless()
+    yield "Dropped or cut:" + ("" if tally.losses() else " nothing")
+    yield from (f"  {event}" for event in tally.losses())
+    length = prepared.rows.length
+    yield f"Training: {_amount(prepared.training, length, 'with a loss')}"
+    yield f"Held out: {_amount(prepared.held_out, length, 'scored')}"
+    if prepared.left_over:
+        yield f"Left over: {prepared.left_over:,} tokens that do not fill a row, or are beyond the budget"
     yield f"Cached in {prepared.folder}"
 
 
-def describe_overlap(label: str, training: Tensor, scored: Rows) -> Iterator[str]:
-    if (share := overlap(training, scored.tokens, scored.mask)) is not None:
+def _amount(amount: Amount, length: int, counted: str) -> str:
+    texts = f"{amount.texts:,} rows of {'up to ' * (amount.tokens != amount.rows * length)}{length:,}"
+    if amount.texts == amount.rows:
+        return f"{texts}, with {amount.tokens:,} tokens"
+    examples = f"{amount.rows - amount.texts:,} rows of one example each"
+    rows = f"{examples} and {texts} of text" if amount.texts else examples
+    tokens = f"{amount.tokens:,} tokens ({amount.learned:,} {counted})"
+    return f"{rows}, with {tokens}; the longest has {amount.longest:,}"
+
+
+def describe_batches(batches: Batches) -> Iterator[str]:
+    padding = 1 - len(batches.rows.tokens) / batches.positions
+    yield f"Batches in an epoch: {len(batches):,}" + f", of which {padding:.1%} is padding" * (padding > 0)
+
+
+def describe_overlap(label: str, training: Rows, scored: Iterable[Tokenized]) -> Iterator[str]:
+    if (share := overlap(training.tokens.numpy(), scored)) is not None:
         yield f"Overlap: {share:.1%} of the {RUN_TOKENS}-token runs in {label} are in the training rows too"
 
 
 def describe_rows(rows: Rows, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
-    for index, tokens in enumerate(rows.tokens[:_ROWS]):
+    for index in range(min(_ROWS, len(rows))):
         yield f"\nRow {index + 1}"
-        mask = [True] * len(tokens) if rows.mask is None else rows.mask[index].tolist()
+        tokens, mask = rows[index]["input_ids"], (rows[index]["labels"] != IGNORED_LABEL).tolist()
         spans = [(is_learned, len(list(run))) for is_learned, run in groupby(mask)]
         start = 0
         for is_learned, size in spans[:_SPANS]:

@@ -1,44 +1,49 @@
-"""Turns documents into full rows of tokens."""
+"""Turns documents into the rows that are trained on and held out."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from hf_qat.data import holding_out
 from hf_qat.data.documents import Documents
-from hf_qat.data.examples import Text
-from hf_qat.data.packing import Row, packed
+from hf_qat.data.holding_out import ENOUGH_EXAMPLES, ExampleChooser, has_reply, held_out_rows
+from hf_qat.data.packing import packed
 from hf_qat.data.shuffling import Spool
-from hf_qat.data.tokenizing import DocumentTokenizer
-from hf_qat.errors import QATError
-from hf_qat.log import logger, progress
+from hf_qat.data.tokenizing import DocumentTokenizer, Tokenized, added_bos, unmasked
+from hf_qat.data.windows import windows
+from hf_qat.log import progress
 
-HELD_OUT_TOKENS = 4096
+COPY = "left out for being a copy of a held-out example"
+TRAINED_COPY = "trained on though a copy is held out, because all examples are the same"
+WINDOWED = "split into windows, for being longer than the model's context or the budget"
 
 
 @dataclass(frozen=True)
 class RowPlan:
     length: int
-    max_rows: int | None
-    """For training. None takes all the data."""
+    """Of a row of plain text."""
+    tokens: int | None
+    """The budget for training. None takes all the data."""
     seed: int
-    masks: bool = False
-    """Whether only replies are learned, in documents that have them."""
-
-
-def held_out_rows(length: int, training_rows: int) -> int:
-    return max(1, min(HELD_OUT_TOKENS // length, training_rows // 4))
+    learns: bool = False
+    """Whether it is for a fine-tune, which learns all of the data, and of an example only its replies."""
+    cut: int | None = None
+    """Where examples are cut."""
+    context: int | None = None
+    """The most tokens that the model can see at once."""
 
 
 class Pool:
-    """As many tokenized documents as the rows need, drawn at random. Each is trained on or held out."""
+    """As many tokenized documents as the rows need, drawn at random. Each token is trained on or held out.
+
+    A row's mask marks the tokens that have a loss. Without one, all do.
+    """
 
     def __init__(
         self,
@@ -48,79 +53,105 @@ class Pool:
         store: Spool,
         scratch: Path,
     ) -> None:
-        self._plan, self._store = plan, store
+        self._plan, self._store, self._tally = plan, store, documents.tally
+        self._bos, self._chooser = added_bos(tokenizer), ExampleChooser()
         self.lengths: Counter[int] = Counter()
-        self.has_masks, self.is_all = False, True
-        length, rows = plan.length, plan.max_rows
-        wanted = None if rows is None else (rows + held_out_rows(length, rows)) * length
-        tokenize = DocumentTokenizer(tokenizer, documents.tally, length if plan.masks else None)
-        total = longest = 0
+        self.left_over = 0
+        """The tokens that were read and are in no row, once all rows have been taken."""
+        self._text_tokens = 0
+        tokenize = DocumentTokenizer(tokenizer, documents.tally, plan.cut, plan.learns)
         with closing(documents.shuffled(plan.seed, scratch)) as shuffled:
-            for each in progress(tokenize(shuffled), "Reading the data", "document", show=wanted is None):
-                store.append(each)
-                self.lengths[len(each.ids)] += 1
-                self.has_masks |= each.mask is not None
-                total, longest = total + len(each.ids), max(longest, len(each.ids))
-                # Holding out whole documents may take up to one more than the rows need.
-                if wanted is not None and total - longest >= wanted:
-                    self.is_all = False
-                    break
-        self._held_rows = held_out_rows(length, min(total // length, rows or total))
-        self._held = self._hold_out(total)
-        if not any(self.training()) or not any(self.held_out()):
-            raise QATError(
-                f"{documents.name} has {total} tokens in {len(store)} document(s), too few to fill one "
-                f"training row and one held-out row of {length} from different documents"
-                f"{''.join(f' ({event})' for event in documents.tally.events())}: add text, "
-                "change --max_length, or give no data so that the model writes its own."
+            read = progress(
+                _grouped(tokenize(shuffled)), "Reading the data", "document", show=not plan.tokens
             )
+            self.is_all = self._read(read) or len(store) == documents.size
 
-    def training(self) -> Iterator[Row]:
-        documents = (self._store[index] for index in range(len(self._store)) if index not in self._held)
-        return islice(packed(documents, self._plan.length), self._plan.max_rows)
+        length, total = plan.length, self._text_tokens
+        # Distilling text needs only a sample of it, so whole documents and full rows will do.
+        self._is_sample = not (plan.learns or self._chooser.count)
+        self._held_rows = held_out_rows(length, min(total, plan.tokens or total) // length)
+        sizes = ((index, len(first.ids)) for index, (first, *_) in self._documents() if first.mask is None)
+        self._held_text = (
+            holding_out.whole_texts(sizes, total, self._held_rows, length)
+            if self._is_sample
+            else holding_out.least_text(sizes, total, length)
+        )
+        self._held_examples = self._chooser.choose()
 
-    def held_out(self) -> Iterator[Row]:
-        rows = packed((self._store[index] for index in sorted(self._held)), self._plan.length)
-        return rows if self.has_masks else islice(rows, self._held_rows)
+    @property
+    def examples(self) -> int:
+        return self._chooser.count
 
-    def _hold_out(self, total: int) -> set[int]:
-        # Masked rows are padded, so less than a row of them will do.
-        least = 1 if self.has_masks else self._plan.length
-        wanted = min(self._held_rows * self._plan.length, max(least, total // 4))
-        held, count = set(), 0
-        for index in range(len(self._store)):
-            if count >= wanted:
-                break
-            size = len(self._store[index].ids)
-            if size and total - count - size >= max(least, total // 3):
-                held.add(index)
-                count += size
-        return held
+    def training(self) -> Iterator[Tokenized]:
+        """To be taken once, since it counts what it leaves out."""
+        return self._rows(self._training_documents(), self._plan.tokens)
+
+    def held_out(self) -> Iterator[Tokenized]:
+        """The rows of text, then those of examples. If these have no replies, all their tokens count."""
+        texts = ((self._store[index][0], size) for index, size in self._held_text.items())
+        ends = (text._replace(ids=text.ids[len(text.ids) - size :]) for text, size in texts)
+        yield from self._rows(ends, self._held_rows * self._plan.length if self._is_sample else None)
+        for each in self.held_out_examples():
+            yield from self._windows(each if has_reply(each) else unmasked(each))
+
+    def held_out_examples(self) -> list[Tokenized]:
+        held = [each for index in sorted(self._held_examples.values()) for each in self._store[index]]
+        return list(filter(has_reply, held)) or held
+
+    def _windows(self, example: Tokenized, budget: int | None = None) -> Iterator[Tokenized]:
+        size = len(example.ids)
+        longest = min(self._plan.context or size, budget or size)
+        if size > longest:
+            self._tally.count(WINDOWED, example.place)
+        return windows(example, longest, self._bos)
+
+    def _read(self, documents: Iterable[list[Tokenized]]) -> bool:
+        """Returns whether the budget reaches their end."""
+        length, rows = self._plan.length, -(-(self._plan.tokens or 0) // self._plan.length)
+        wanted = (rows + held_out_rows(length, rows)) * length if rows else math.inf
+        total = longest = 0
+        for parts in documents:
+            size = sum(len(each.ids) for each in parts)
+            if parts[0].mask is None:
+                self._text_tokens += size
+            else:
+                self._chooser.add(len(self._store), parts)
+                wanted += size if self._chooser.count <= ENOUGH_EXAMPLES else 0
+            self._store.append(parts)
+            self.lengths[size] += 1
+            total, longest = total + size, max(longest, size)
+            # Holding out whole documents may take up to one more than the rows need.
+            if total - longest >= wanted:
+                return False
+        return True
+
+    def _documents(self) -> Iterator[tuple[int, list[Tokenized]]]:
+        return ((index, self._store[index]) for index in range(len(self._store)))
+
+    def _training_documents(self) -> Iterator[Tokenized]:
+        for index, parts in self._documents():
+            ids, mask, place = parts[0]
+            if mask is None:
+                yield Tokenized(ids[: len(ids) - self._held_text.get(index, 0)], None, place)
+                continue
+            held = self._held_examples.get(holding_out.content(parts))
+            if held is not None and held != index:
+                self._tally.count(TRAINED_COPY if self._chooser.are_all_alike else COPY, place)
+            if held is None or (held != index and self._chooser.are_all_alike):
+                for each in parts:
+                    yield from self._windows(each if self._plan.learns else unmasked(each), self._plan.tokens)
+
+    def _rows(self, documents: Iterable[Tokenized], budget: int | None) -> Iterator[Tokenized]:
+        shortest, room = self._plan.length if self._is_sample else 2, budget or math.inf
+        for row in packed(documents, self._plan.length, self._bos):
+            if shortest <= len(row.ids) <= room:
+                room -= len(row.ids)
+                yield row
+            else:
+                self.left_over += len(row.ids)
 
 
-def scoring_text(documents: Documents, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """All the tokens, in order."""
-    read = list(documents)
-    passages = [each.text for each in read if isinstance(each, Text) and not each.is_complete]
-    if len(passages) == len(read):
-        tokens = torch.tensor(tokenizer("".join(passages), verbose=False)["input_ids"])
-    else:
-        parts = [each.ids for each in DocumentTokenizer(tokenizer, documents.tally, None)(read)]
-        tokens = torch.from_numpy(np.concatenate(parts)) if parts else torch.empty(0)
-    if len(tokens) < 2:
-        raise QATError(f"{documents.name} has fewer than two tokens: give more text to score on.")
-    for event in documents.tally.events():
-        logger.warning("%s.", event)
-    return tokens.long()
-
-
-def scoring_windows(
-    documents: Documents, tokenizer: PreTrainedTokenizerBase, length: int, count: int
-) -> Tensor:
-    """Windows whose starts are evenly spaced from the text's first token to the last possible one."""
-    tokens = scoring_text(documents, tokenizer)
-    length = min(length, len(tokens))
-    last = len(tokens) - length
-    count = min(count, last + 1)
-    starts = sorted({last * index // max(1, count - 1) for index in range(count)})
-    return torch.stack([tokens[start : start + length] for start in starts])
+def _grouped(tokenized: Iterable[Tokenized]) -> Iterator[list[Tokenized]]:
+    """By document. A chat may have become several examples."""
+    for _, parts in groupby(tokenized, lambda each: object() if each.mask is None else each.place):
+        yield list(parts)

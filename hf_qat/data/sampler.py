@@ -1,7 +1,7 @@
 """Has a language model write its own training text (as in LLM-QAT, Liu et al. 2023)."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ _CHECKED_POSITION = 7
 _PROBABILITIES_AT_ONCE = 400_000
 
 
-def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Fills the prompts at temperature 1. Yields batches of tokens with the features before the head."""
+def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+    """Fills the prompts at temperature 1. Yields batches of tokens with the features that predicted them."""
     sampler = Sampler(model, prompts, seed)
     count = -(-len(prompts) // sampler.rows_at_once())
     for number, rows in enumerate(torch.arange(len(prompts)).tensor_split(count), 1):
@@ -36,7 +36,7 @@ class Sampler:
         return rows_that_fit(self._model, self._prompts.shape[1])
 
     @torch.no_grad()
-    def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Tensor]:
+    def __call__(self, rows: Tensor, label: str) -> tuple[Tensor, Sequence[Tensor]]:
         model, length = self._model, self._prompts.shape[1]
         split = HeadSplit(model)
         cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -58,7 +58,7 @@ class Sampler:
                         tokens[:, position + 1] != FREE, drawn
                     )
         assert written is not None
-        return tokens.cpu(), written.cpu()
+        return tokens.cpu(), written.cpu()[:, :-1].unbind()
 
 
 def _require_context_was_used(model: PreTrainedModel, split: HeadSplit, tokens: Tensor, last: Tensor) -> None:

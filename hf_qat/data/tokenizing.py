@@ -2,21 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import dropwhile
 from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.chat import ChatTemplate, shared_start
+from hf_qat.data.chat import ChatTemplate, Span
 from hf_qat.data.examples import Chat, Completion, Document, Text, TokenIds
 from hf_qat.data.readers.passages import passages
+from hf_qat.data.rendering import ChatRenderer
+from hf_qat.data.replies import shared_start
 from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
 
 CUT = "cut at --max_length"
 NO_REPLY = "dropped for having no reply"
 NOTHING_LEFT = "dropped because --max_length leaves nothing of the reply"
-TOOLS_IGNORED = "with tools that the model's chat template leaves out"
+NOT_SCORED = "with no reply to score"
+NO_END = "whose replies the chat template gives no end token to learn"
+NO_TEMPLATE = "for want of a chat template"
 _BATCH_DOCUMENTS = 256
 _CHARACTERS_AT_ONCE = 1 << 18
 """A tokenizer takes over 100 bytes of memory for each."""
@@ -27,14 +32,43 @@ _CHARACTERS_PER_TOKEN = 256
 class Tokenized(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray | None
-    """Which tokens are learned. A document that has one fits in a row, and has some that are."""
+    """Which tokens are replies, never the first. Plain text has none."""
+    place: str
+    """The examples that are made of one chat share it."""
+
+
+def unmasked(example: Tokenized) -> Tokenized:
+    """Still an example of its own, in which every token that can be predicted counts."""
+    return example._replace(mask=np.arange(len(example.ids)) > 0)
+
+
+def added_bos(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The token that the tokenizer puts before every text, if it puts any."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first[0] if first != tokenizer("a", add_special_tokens=False)["input_ids"][:1] else None
+
+
+def with_one_bos(ids: list[int], bos: int | None) -> list[int]:
+    if bos is None or not ids:
+        return ids
+    return [bos, *dropwhile(lambda token: token == bos, ids)]
 
 
 class DocumentTokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tally: Tally, masked_length: int | None) -> None:
-        """With a `masked_length`, documents with replies are masked and cut to that length."""
-        self._tokenizer, self._tally, self._length = tokenizer, tally, masked_length
+    """Every document opens with exactly one BOS, if the tokenizer adds one."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        tally: Tally,
+        length: int | None = None,
+        learns: bool = False,
+    ) -> None:
+        """Examples are cut at `length`. A fine-tune (`learns`) refuses what would be lost."""
+        self._tokenizer, self._tally, self._length, self._learns = tokenizer, tally, length, learns
         self._template, self._vocabulary = ChatTemplate(tokenizer), len(tokenizer)
+        self._render, self._bos = ChatRenderer(self._template, tally, learns), added_bos(tokenizer)
+        self._added = set(tokenizer.added_tokens_decoder)
 
     def __call__(self, documents: Iterable[Document]) -> Iterator[Tokenized]:
         for batch in _batches(documents):
@@ -47,75 +81,118 @@ class DocumentTokenizer:
             for document in batch:
                 with _refusing_half_characters(document.place):
                     ids = next(encoded, None) if isinstance(document, Text) else None
-                    result = self._tokenize(document, ids)
-                if result is not None:
-                    yield result
+                    yield from self._tokenize(document, ids)
 
-    def _tokenize(self, document: Document, ids: list[int] | None) -> Tokenized | None:
+    def prompt(self, chat: Chat) -> list[int]:
+        """The tokens that a reply to `chat` follows, as they are in training."""
+        with _refusing_half_characters(chat.place):
+            if self._tokenizer.chat_template:
+                ids = self._encode(self._template.render(self._template.adapted(chat), prompts=True), False)
+            else:
+                ids = self._encode("\n\n".join(each["content"] for each in chat.messages) + "\n", True)
+        return with_one_bos(ids, self._bos)
+
+    def _tokenize(self, document: Document, ids: list[int] | None) -> Iterator[Tokenized]:
         if isinstance(document, TokenIds):
-            return self._given(document)
-        if isinstance(document, Completion):
-            return self._completion(document)
-        if isinstance(document, Chat):
-            return self._chat(document)
-        if not document.text.strip():
+            yield from self._given(document)
+        elif isinstance(document, Completion):
+            yield from self._completion(document)
+        elif isinstance(document, Chat):
+            yield from (self._chat if self._tokenizer.chat_template else self._without_template)(document)
+        elif not document.text.strip():
             self._tally.count(EMPTY, document.place)
-            return None
-        ids = ids or self._encode(document.text, True)
-        return Tokenized(np.array(self._ended(ids) if document.is_complete else ids, np.int32), None)
+        else:
+            ids = with_one_bos(ids or self._encode(document.text, True), self._bos)
+            ids = self._ended(ids) if document.is_complete else ids
+            yield Tokenized(np.array(ids, np.int32), None, document.place)
 
-    def _given(self, document: TokenIds) -> Tokenized | None:
-        if document.ids and not 0 <= min(document.ids) <= max(document.ids) < self._vocabulary:
+    def _given(self, document: TokenIds) -> Iterator[Tokenized]:
+        place, ids, mask = document
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
             raise QATError(
-                f"{document.place} has ids that the model's tokenizer lacks: tokenize it with that one, "
-                "or give text."
+                f"{place} has ids that the model's tokenizer lacks: tokenize it with that one, or give text."
             )
-        if self._length is None or document.mask is None:
-            return Tokenized(np.array(document.ids, np.int32), None)
-        return self._cut(document.place, document.ids, np.array(document.mask, bool), any(document.mask))
+        if mask is None:
+            yield Tokenized(np.array(with_one_bos(ids, self._bos), np.int32), None, place)
+        else:
+            yield from self._example(place, ids, np.array(mask, bool), any(mask))
 
-    def _completion(self, document: Completion) -> Tokenized | None:
+    def _completion(self, document: Completion) -> Iterator[Tokenized]:
         place, prompt, completion, is_dialogue = document
         if is_dialogue and self._tokenizer.chat_template:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
             return self._chat(Chat(place, turns, None, [1]))
         prompt += "\n" if is_dialogue else ""
         ids = self._ended(self._encode(self._clipped(prompt + completion), True))
-        if self._length is None:
-            return Tokenized(np.array(ids, np.int32), None)
         start = shared_start(ids, self._encode(self._clipped(prompt), True))
-        return self._cut(place, ids, np.arange(len(ids)) >= start, True)
+        return self._example(place, ids, np.arange(len(ids)) >= start, True)
 
-    def _chat(self, chat: Chat) -> Tokenized | None:
-        text = self._template.render(chat)
-        if self._template.ignores_tools(chat):
-            self._tally.count(TOOLS_IGNORED, chat.place)
-        clipped = self._clipped(text)
-        ids = self._encode(clipped, False)
-        if self._length is None:
-            return Tokenized(np.array(ids, np.int32), None)
+    def _without_template(self, chat: Chat) -> Iterator[Tokenized]:
+        if chat.plain is None:
+            raise QATError(
+                f"{chat.place} is a chat, and the model has no chat template: use an instruct model, pass "
+                "--chat_template, or pass --text_column with a column of plain text."
+            )
+        for name in (chat.columns or {}).values():
+            if self._learns:
+                raise QATError(
+                    f"{chat.place} has {name!r}, which takes a chat template, and the model has none: pass "
+                    f"--chat_template, or {self._tally.flag_to_ignore(name)} to do without it."
+                )
+            self._tally.leave_out(name, NO_TEMPLATE, chat.place)
+        return self._completion(chat.plain)
+
+    def _chat(self, chat: Chat) -> Iterator[Tokenized]:
+        for text, replies in self._render(chat):
+            ids, mask = self._masked(self._clipped(text), replies)
+            ending = np.array(ids)[mask][-2:]  # a line break may follow the end token
+            if self._learns and len(ending) and self._added.isdisjoint(ending):
+                self._tally.count(NO_END, chat.place)
+            yield from self._example(chat.place, ids, mask, bool(replies))
+
+    def _masked(self, text: str, spans: list[Span]) -> tuple[list[int], np.ndarray]:
+        """The tokens, and which of them overlap a span."""
+        if not self._tokenizer.is_fast:  # it has no offsets
+            ids = self._encode(text, False)
+            bounds = [[shared_start(ids, self._encode(text[:at], False)) for at in span] for span in spans]
+        else:
+            ids, offsets, at = [], [], 0
+            for piece in _pieces(text):
+                encoded = self._tokenizer(
+                    piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                )
+                ids += encoded["input_ids"]
+                offsets.append(np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2) + at)
+                at += len(piece)
+            starts, ends = np.concatenate(offsets).T.copy()
+            bounds = [
+                [ends.searchsorted(start, "right"), starts.searchsorted(end)]
+                for start, end in spans
+                if start < end
+            ]
         mask = np.zeros(len(ids), bool)
-        for span in self._template.replies(chat, text):
-            start, end = (shared_start(ids, self._encode(clipped[:at], False)) for at in span)
+        for start, end in bounds:
             mask[start:end] = True
-            if end >= self._length:
-                break
-        return self._cut(chat.place, ids, mask, bool(chat.replies))
+        return ids, mask
 
-    def _cut(self, place: str, ids: list[int], mask: np.ndarray, has_reply: bool) -> Tokenized | None:
-        mask = mask[: self._length]
+    def _example(self, place: str, ids: list[int], mask: np.ndarray, has_reply: bool) -> Iterator[Tokenized]:
+        """Only a fine-tune drops one that has no reply."""
+        ids = with_one_bos(ids, self._bos)
+        mask = np.pad(mask, (1, 0))[len(mask) + 1 - len(ids) :][: self._length]
         mask[:1] = False  # nothing of its own predicts the first token
-        if not mask.any():
-            self._tally.count(NOTHING_LEFT if has_reply and len(ids) > len(mask) else NO_REPLY, place)
-            return None
-        if len(ids) > len(mask):
+        is_cut = len(ids) > len(mask)
+        if self._learns and not mask.any():
+            self._tally.count(NOTHING_LEFT if has_reply and is_cut else NO_REPLY, place)
+            return
+        if is_cut:
             self._tally.count(CUT, place)
-        return Tokenized(np.array(ids[: self._length], np.int32), mask)
+        if not mask.any():
+            self._tally.count(NOT_SCORED, place)
+        yield Tokenized(np.array(ids[: self._length], np.int32), mask, place)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        text.encode()  # raises for half a character, where tokenizers differ in what they raise
         ids: list[int] = []
-        for piece in passages([text], _CHARACTERS_AT_ONCE) if len(text) > _CHARACTERS_AT_ONCE else [text]:
+        for piece in _pieces(text):
             special = add_special_tokens and not ids
             ids += self._tokenizer(piece, add_special_tokens=special, verbose=False)["input_ids"]
         return ids
@@ -126,6 +203,11 @@ class DocumentTokenizer:
 
     def _clipped(self, text: str) -> str:
         return text if self._length is None else text[: _CHARACTERS_PER_TOKEN * self._length]
+
+
+def _pieces(text: str) -> Iterable[str]:
+    text.encode()  # raises for half a character, where tokenizers differ in what they raise
+    return passages([text], _CHARACTERS_AT_ONCE) if len(text) > _CHARACTERS_AT_ONCE else [text]
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -1,15 +1,21 @@
-"""A few greedy generations, for reading beside the float model's."""
+"""Greedy generations, for reading beside the reference's."""
+
+from collections.abc import Collection, Sequence
+from itertools import groupby
 
 import torch
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_qat.evaluation.findings import Answer
 from hf_qat.evaluation.scoring import context_limit, evaluating
 from hf_qat.kernels.device import computing_in
+from hf_qat.log import progress
 
 _OPENINGS = ("The capital of France is", "Once upon a time,", "Water boils when", "def mean(values):")
 _QUESTIONS = ("Why is the sky blue?", "What is 12 times 12?", "Write a line about rain.", "Name three birds.")
 _NEW_TOKENS = 32
+_BATCH_PROMPTS, _BATCH_TOKENS = 8, 8192
 _GREEDY = {
     **{"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0},
     **{"num_return_sequences": 1, "return_dict_in_generate": False, "stop_strings": None},
@@ -17,21 +23,63 @@ _GREEDY = {
 """A model's own settings may ask for sampling or penalties, which would blur the comparison."""
 
 
-@torch.no_grad()
 def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, str]]:
     """(prompt, what follows) for fixed prompts. Models with one tokenizer and context get the same ones."""
-    config = model.config.get_text_config()
-    context = context_limit(config) or 1 << 20
+    context = context_of(model)
     new_tokens = min(_NEW_TOKENS, context // 4)
     prompts = _prompts(tokenizer, room=context - new_tokens)
-    if not prompts:
-        return []
-    # A tokenizer's class may add a pad token that the model has no row for.
-    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-    padding = next(each for each in candidates if each is not None and each < config.vocab_size)
-    length = max(map(len, prompts.values()))
-    rows = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts.values()])
-    mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts.values()])
+    answers = generate_answers(model, tokenizer, list(prompts.values()), new_tokens)
+    return [(prompt, answer.text) for prompt, answer in zip(prompts, answers, strict=True)]
+
+
+def generate_answers(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    new_tokens: int,
+    other_stops: Collection[int] = (),
+    label: str | None = None,
+) -> list[Answer]:
+    """Each prompt's answer, up to the end of the turn, `new_tokens` or the end of the context.
+
+    With a `label`, it shows a progress bar.
+    """
+    stops, context = stop_tokens(model, tokenizer) | set(other_stops), context_of(model)
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    # Prompts share a batch only if they have the same room, so that none is cut short by another.
+    batches = []
+    for room, group in groupby(order, lambda index: min(new_tokens, context - len(prompts[index]))):
+        indices = list(group)
+        size = max(1, min(_BATCH_PROMPTS, _BATCH_TOKENS // (len(prompts[indices[-1]]) + room)))
+        batches += [(room, indices[at : at + size]) for at in range(0, len(indices), size)]
+    answers = {}
+    for room, batch in progress(batches, label or "", "batch", show=bool(label)):
+        rows = _generate(model, [prompts[index] for index in batch], room, stops)
+        for index, tokens in zip(batch, rows, strict=True):
+            end = next((at for at, token in enumerate(tokens) if token in stops), None)
+            answers[index] = Answer(tokenizer.decode(tokens[:end]), is_cut=end is None)
+    return [answers[index] for index in range(len(prompts))]
+
+
+def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    own = model.generation_config.eos_token_id
+    tokens = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
+    return {token for token in tokens if token is not None}
+
+
+def context_of(model: PreTrainedModel) -> int:
+    return context_limit(model.config.get_text_config()) or 1 << 20
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel, prompts: list[list[int]], new_tokens: int, stops: set[int]
+) -> list[list[int]]:
+    config, length = model.config.get_text_config(), max(map(len, prompts))
+    # A tokenizer's own pad token may have no row in the model.
+    padding = min((token for token in stops if token < config.vocab_size), default=0)
+    rows = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts])
+    mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts])
     # The load-balancing loss would be worked out from one token's routing and the whole row's mask.
     routing = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
     with evaluating(model), computing_in(torch.float32, model.device):
@@ -39,14 +87,13 @@ def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase)
             input_ids=rows.to(model.device),
             attention_mask=mask.to(model.device),
             max_new_tokens=new_tokens,
+            eos_token_id=sorted(stops) or None,
             pad_token_id=padding,
             use_cache=True,
             **_GREEDY,
             **routing,
         )
-    return list(
-        zip(prompts, tokenizer.batch_decode(outputs[:, length:], skip_special_tokens=True), strict=True)
-    )
+    return outputs[:, length:].tolist()
 
 
 def _prompts(tokenizer: PreTrainedTokenizerBase, room: int) -> dict[str, list[int]]:

@@ -1,36 +1,73 @@
 """The windows of a text that are scored."""
 
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, Protocol
 
+import numpy as np
+
+from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
-from hf_qat.kernels.device import available_memory, default_device
-
-_COPIES_OF_FEATURES = 3
-"""The reference's, and the model's while they are joined."""
+from hf_qat.evaluation.scored import Unit
 
 
-def require_room(windows: int, length: int, model: PreTrainedModel) -> None:
-    """Scoring keeps every token's last hidden state, in fp32."""
-    each = _COPIES_OF_FEATURES * 4 * length * model.config.get_text_config().hidden_size
-    if windows > (most := max(1, available_memory(default_device()) // each)):
-        raise QATError(f"--windows {windows} cannot fit in memory: use fewer than {most}.")
+class Tokens(Protocol):
+    """An array of token ids, in memory or on disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
 
 
-def strided_windows(tokens: Tensor, length: int, stride: int) -> tuple[Tensor, Tensor]:
-    """Rows, and which of their tokens count: each token in the first row that has something before it.
+def spread_windows(tokens: Tokens, length: int, count: int, bos: int | None) -> list[Unit]:
+    """Windows whose starts are evenly spaced from the text's first token to the last possible one.
 
-    The last row ends with the text. At `stride == length`, the first token of a row has no context and is
-    never scored, as in the usual protocol of separate windows.
+    In a short text they overlap, and those that start within one length of it make one unit.
     """
+    last = max(0, len(tokens) - length)
+    count = min(count, last + 1)
+    starts = sorted({last * index // max(1, count - 1) for index in range(count)})
+    groups = groupby(starts, lambda start: start // length)
+    return [[window(tokens[start : start + length], None, bos) for start in group] for _, group in groups]
+
+
+class StridedWindows(Sequence[Unit]):
+    """Windows over a whole text, read when they are wanted. The last one ends with the text.
+
+    A token counts in the first window that has it and something before it. At `stride == length`, a window's
+    first token is never scored, as in the usual protocol of separate windows.
+    """
+
+    def __init__(self, tokens: Tokens, length: int, stride: int, bos: int | None) -> None:
+        require_stride(stride, length)
+        if len(tokens) < 2:
+            raise QATError("The text has fewer than two tokens: give more text to score on.")
+        self._tokens, self._length, self._bos = tokens, min(length, len(tokens)), bos
+        self._last = len(tokens) - self._length
+        self._starts = range(0, self._last + stride, stride)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = min(self._starts[index], self._last)
+        scored_until = self._starts[index - 1] + self._length if start else 0
+        mask = np.arange(start, start + self._length) >= max(scored_until, start + 1)
+        return [window(self._tokens[start : start + self._length], mask, self._bos)]
+
+
+def require_stride(stride: int, length: int) -> None:
     if length < 2 or not 0 < stride <= length:
         raise QATError(f"A stride of {stride} cannot work in windows of {length}: use 1 to {length}.")
-    if len(tokens) < 2:
-        raise QATError("The text has fewer than two tokens: give more text to score on.")
-    length = min(length, len(tokens))
-    last = len(tokens) - length
-    starts = torch.tensor([*range(0, last, stride), last])
-    positions = starts.unsqueeze(-1) + torch.arange(length)
-    scored_until = torch.cat([starts.new_zeros(1), starts[:-1] + length])
-    return tokens[positions].long(), positions >= torch.maximum(scored_until, starts + 1).unsqueeze(-1)
+
+
+def window(ids: np.ndarray, mask: np.ndarray | None, bos: int | None) -> Tokenized:
+    """With exactly one BOS at its start. It takes the place of the first token, which is never scored."""
+    if bos is None:
+        return Tokenized(ids, mask, "")
+    start = 1
+    while start < len(ids) - 1 and ids[start] == bos:
+        start += 1
+    return Tokenized(
+        np.insert(ids[start:], 0, bos), mask if mask is None else np.insert(mask[start:], 0, 0), ""
+    )

@@ -22,6 +22,8 @@ from hf_qat.export.model_folder import (
 )
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec
+from hf_qat.formats.inventory import stored_tensors
+from hf_qat.formats.names import KeyMap
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
@@ -31,6 +33,7 @@ from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 
 FLOAT_EXPORT = "'float' (an export only: train for it with no target)"
+_LEAVES = ("qweight", "qzeros", "scales", "g_idx")
 
 
 def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
@@ -103,10 +106,24 @@ def export_gptq(model: SavedModel, output: Path) -> None:
         write_json(draft / "quantize_config.json", settings)
         for entry in progress(entries, "Checking", "tensor"):
             if entry in packed:
-                found = _decode(draft / SAFE_WEIGHTS_NAME, entry, scheme)
+                found = _decode(draft / SAFE_WEIGHTS_NAME, entry.stored_module, scheme)
                 require_same(entry.name, found, float_values(next(model.pieces(entry))))
             else:
                 check_float(model, entry, draft)
+
+
+def read_gptq(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors of a GPTQ export as those of a float model. `settings` is its `quantization_config`."""
+    scheme, names = Scheme(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
+    tensors = {}
+    for key in stored_tensors([file]):
+        module, _, leaf = key.rpartition(".")
+        if leaf not in _LEAVES:
+            tensors[key] = read_rows(file, key, None)
+        elif leaf == "qweight":
+            weight, layer = _decode(file, module, scheme), skeleton.get_submodule(names.module(module) or "")
+            tensors[f"{module}.weight"] = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
+    return tensors
 
 
 def _is_in_block(name: str, roles: Mapping[str, str]) -> bool:
@@ -162,13 +179,9 @@ def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     }
 
 
-def _decode(file: Path, entry: Entry, scheme: Scheme) -> Tensor:
+def _decode(file: Path, module: str, scheme: Scheme) -> Tensor:
     """The `[out, in]` weight that a reader works out."""
-    qweight, qzeros, scales, g_idx = (
-        read_rows(file, f"{entry.stored_module}.{leaf}", None)
-        for leaf in ("qweight", "qzeros", "scales", "g_idx")
-    )
-    rows, width = entry.shape
-    zeros = unpack(qzeros, scheme.bits, rows).float() + _zero_offset(scheme)
-    codes = unpack(qweight.T, scheme.bits, width).float()
+    qweight, qzeros, scales, g_idx = (read_rows(file, f"{module}.{leaf}", None) for leaf in _LEAVES)
+    zeros = unpack(qzeros, scheme.bits, scales.shape[1]).float() + _zero_offset(scheme)
+    codes = unpack(qweight.T, scheme.bits, len(g_idx)).float()
     return codes.sub_(zeros[g_idx].T).mul_(scales[g_idx].T)

@@ -29,8 +29,10 @@ def model_folder(
     specs: Mapping[str, Spec],
     pieces: Iterable[tuple[str, Tensor]],
 ) -> Iterator[Path]:
-    """Writes the weights and the side files. The block gets the draft, to add a config and to check it."""
-    if output.exists() and not (output.is_dir() and _is_replaceable(output, target)):
+    """Writes the weights, side files and card. The block gets the draft, to add a config and check it."""
+    if output.exists() and not (
+        output.is_dir() and (target_of(output) == target or not any(output.iterdir()))
+    ):
         raise QATError(f"{output} holds something other than a {target} export: give a new or empty folder.")
     with draft_of(output) as draft:
         draft.mkdir()
@@ -38,6 +40,7 @@ def model_folder(
         write_files(draft, model.source.side_files)
         if (model.folder / GENERATION_CONFIG_NAME).is_file():
             shutil.copyfile(model.folder / GENERATION_CONFIG_NAME, draft / GENERATION_CONFIG_NAME)
+        model.write_card(draft, target, SAFE_WEIGHTS_NAME)
         yield draft
 
 
@@ -65,9 +68,10 @@ def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:
         require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.stored, rows), expected)
 
 
-def _is_replaceable(folder: Path, target: str) -> bool:
+def target_of(folder: Path) -> str | None:
+    """The target that the folder was exported for. None if it is no export of ours."""
     try:
         with safe_open(folder / SAFE_WEIGHTS_NAME, framework="pt") as tensors:
-            return (tensors.metadata() or {}).get(_MARK) == target
+            return (tensors.metadata() or {}).get(_MARK)
     except (OSError, SafetensorError):
-        return not any(folder.iterdir())
+        return None

@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.errors import QATError
+from hf_qat.formats.card import Outcome, export_card
 from hf_qat.formats.classes import load_config, saved_class
+from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.inventory import stored_tensors, take_inventory
 from hf_qat.formats.manifest import Manifest
@@ -63,10 +65,10 @@ class Entry:
 
 
 class SavedModel:
-    def __init__(self, source: Source | Path, manifest: Manifest) -> None:
-        self.source, self.manifest = Source.open(source), manifest
+    def __init__(self, source: Source | Path, manifest: Manifest, run: Outcome | None = None) -> None:
+        self.source, self.manifest, self._run = Source.open(source), manifest, run
         assert self.source.folder is not None
-        self.folder, self.skeleton = self.source.folder, _skeleton(self.source)
+        self.folder, self.skeleton = self.source.folder, skeleton_of(self.source)
         require_exportable(self.skeleton, manifest.schemes)
         files = self.source.weight_files()
         self.source.side_files  # noqa: B018 (for the download)
@@ -90,6 +92,11 @@ class SavedModel:
         """The stored tensors that are not the skeleton's own, such as a block for speculative decoding."""
         for entry in self.entries:
             self._require_stored(entry)
+
+    def write_card(self, folder: Path, target: str, file: str) -> None:
+        """That of an export whose weights are in `file`."""
+        card = export_card(self.folder, self.manifest, self.source.ancestor, target, file, self._run)
+        (folder / CARD_NAME).write_bytes(card.encode())
 
     def pieces(self, entry: Entry) -> Iterator[Piece]:
         return (self._piece(entry, rows) for rows in entry.spans())
@@ -187,7 +194,7 @@ def float_values(piece: Piece) -> Tensor:
     return piece.dequantize() if isinstance(piece, QuantizedWeight) else piece
 
 
-def _skeleton(source: Source) -> PreTrainedModel:
+def skeleton_of(source: Source) -> PreTrainedModel:
     config = load_config(source)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):

@@ -1,10 +1,11 @@
-"""The model card that every saved model gets."""
+"""The card that every saved model and every export's folder gets."""
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,19 @@ import jinja2
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.models.auto import modeling_auto
+from transformers.utils import CHAT_TEMPLATE_FILE
 
+from hf_qat.errors import printable
 from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor
-from hf_qat.formats.folder import own_auto_class, read_config, read_metadata
+from hf_qat.formats.folder import own_auto_class, read_config, read_json, read_metadata
+from hf_qat.formats.lineage import CONTINUED_FROM, LINEAGE, is_fine_tuned
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public
 from hf_qat.layers.float_adapters import ADAPTED
 
-_NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED)
+_NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED, *LINEAGE)
+_EXPORTS = {"gguf": "as GGUF", "gptq": "as GPTQ", "float": "expanded to fp32"}
+_REPLY_TOKENS = 128
 _TASKS = (
     ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),  # some are causal LMs too
     ("CAUSAL_LM", "AutoModelForCausalLM", "text-generation"),
@@ -36,70 +42,135 @@ _TASKS = (
 
 
 @dataclass(frozen=True)
+class Figures:
+    """The kept model's scores on one file or task, for the card's header."""
+
+    name: str
+    measure: str
+    metrics: Mapping[str, tuple[float, float | None]]
+    """Each with its standard error, if it has one."""
+
+
+@dataclass(frozen=True)
+class ScoredFile:
+    figures: Figures
+    verdict: str
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What a run of the recipe adds to a card."""
 
-    objective: str
-    scored_on: str
-    window_length: int
+    is_fine_tuned: bool
     kept: str
-    table: Sequence[Sequence[str]]
-    metrics: Mapping[str, float]
+    files: Sequence[ScoredFile]
+    legend: str
+    has_shipped_row: bool
     gates: Sequence[str]
+    tasks: Sequence[Figures]
+    task_rows: Sequence[Sequence[str]]
+    tasks_legend: str
     script: str
     settings: Mapping[str, Any]
+    hardware: str | None
     exports: Sequence[str]
+    """The targets that the run exported to."""
 
 
 def model_card(
     folder: Path,
     manifest: Manifest | None,
     ancestor: Ancestor | None,
+    targets: Sequence[str] = (),
     run: Outcome | None = None,
     trainer_card: str | None = None,
 ) -> str:
-    """For the model in `folder`, whose config names its task. No manifest means a float fine-tune.
+    """For the model in `folder`, which the `targets` can hold. No manifest means a float baseline.
 
     A `trainer_card` comes first, and what we say of the grid follows it.
     """
-    public, ancestor = Public(run.settings if run else {}), ancestor or Ancestor("a float model")
-    bits = sorted({scheme.bits for scheme in manifest.schemes.values()}) if manifest else []
-    name = public.name(ancestor.hub_id or ancestor.name)
-    title = f"{name} in {' and '.join(f'INT{width}' for width in bits)}" if bits else f"{name}, fine-tuned"
-    model_class, task = _task(read_config(folder), ancestor.has_own_code)
-    licence: dict[str, Any] = {key: public.name(value) for key, value in ancestor.licence.items()}
-    metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag=task,
-        tags=["hf_qat", *(["quantization-aware-training"] if bits else []), *(f"int{b}" for b in bits)],
-        base_model=ancestor.hub_id,
-        base_model_relation=ancestor.hub_id and ("quantized" if manifest else "finetune"),
-        model_name=title,
-        eval_results=(run and _eval_results(run, public)) or None,
-        **licence,
-    ).to_dict()
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(text=_as_text, name=public.name, fenced=_fenced)
-    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8"))
-    body = template.render(
-        title=title,
-        ancestor=ancestor,
-        manifest=manifest,
-        model_class=model_class,
-        run=run,
-        is_adapted=manifest and ADAPTED in manifest.settings,
+    card = _Card(folder, manifest, ancestor, run)
+    metadata, opening, tags = card.metadata(card.title), "", list[str]()
+    body = card.render(
+        "card.md.jinja",
+        targets=targets,
         was_trained=trainer_card is not None,
         made_with=manifest and _config_call(manifest),
-        command=run and public.command(run.script),
     )
-    opening, tags = "", list[str]()
     if trainer_card is not None:
         theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
         opening, tags = f"{theirs.text.strip()}\n\n", theirs.data.get("tags") or []
         given = {key: value for key, value in theirs.data.to_dict().items() if key != "licence"}
         metadata = {**metadata, **given, "tags": metadata["tags"], "library_name": "transformers"}
-    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    return tagged(f"---\n{header}---\n\n{opening}{body.strip()}\n", tags)
+    return _joined(metadata, opening + body, tags)
+
+
+def export_card(
+    folder: Path, manifest: Manifest, ancestor: Ancestor | None, target: str, file: str, run: Outcome | None
+) -> str:
+    """For an export of the model in `folder`, whose weights are in the file of that name."""
+    card = _Card(folder, manifest, ancestor, run)
+    title = f"{card.title}, {_EXPORTS[target]}"
+    metadata = card.metadata(title) | ({"library_name": "gguf"} if target == "gguf" else {})
+    body = card.render("card_export.md.jinja", title=title, target=target, file=file)
+    return _joined(metadata, body, [target] * (target != "float"))
+
+
+class _Card:
+    """What the cards of a model and of its exports say alike."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest | None, ancestor: Ancestor | None, run: Outcome | None
+    ) -> None:
+        self.manifest, self.ancestor, self.run = manifest, ancestor or Ancestor("a float model"), run
+        self.public, config = Public(run.settings if run else {}), read_config(folder)
+        self.bits = sorted({scheme.bits for scheme in manifest.schemes.values()}) if manifest else []
+        self.is_fine_tuned = run.is_fine_tuned if run else bool(manifest and is_fine_tuned(manifest))
+        self.is_adapted = manifest is not None and ADAPTED in manifest.settings
+        self.model_class, self.task = _task(config, self.ancestor.has_own_code)
+        generates = self.model_class in ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+        self.chats = generates and _has_chat_template(folder)
+        schemes = manifest.schemes.values() if manifest else ()
+        self.vllm_reads_gptq = generates and all(each.symmetric and each.bits in (4, 8) for each in schemes)
+        context = config.get("max_position_embeddings") or config.get("n_positions")
+        self.reply_tokens = min(_REPLY_TOKENS, context // 8) if isinstance(context, int) else _REPLY_TOKENS
+        grid = f" in {' and '.join(f'INT{width}' for width in self.bits)}" * bool(self.bits)
+        self.title = self.public.name(self.ancestor.name) + ", fine-tuned" * self.is_fine_tuned + grid
+
+    def metadata(self, title: str) -> dict[str, Any]:
+        hub_id, bits = self.ancestor.hub_id, self.bits
+        # The Hub lists "quantized" models as copies of their base, which one that has learned data is not.
+        relation = "finetune" if self.is_fine_tuned or self.is_adapted else "quantized" if bits else None
+        licence: dict[str, Any] = {key: self.public.name(each) for key, each in self.ancestor.licence.items()}
+        return ModelCardData(
+            library_name="transformers",
+            pipeline_tag=self.task,
+            tags=["hf_qat", *(["quantization-aware-training"] if bits else []), *(f"int{b}" for b in bits)],
+            base_model=hub_id,
+            base_model_relation=hub_id and relation,
+            model_name=title,
+            eval_results=(self.run and _eval_results(self.run, self.public)) or None,
+            **licence,
+        ).to_dict()
+
+    def render(self, template: str, **values: Any) -> str:
+        earlier = self.manifest.settings.get(CONTINUED_FROM, []) if self.manifest else []
+        return _templates().get_template(template).render(vars(self) | values, continued_from=earlier).strip()
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    """Compiling them would take most of a small model's save."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("hf_qat", "formats"),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    name = jinja2.pass_context(lambda context, words: context["public"].name(words))
+    environment.filters.update(text=_as_text, name=name, fenced=_fenced, word=_as_word)
+    return environment
 
 
 def tagged(card: str, tags: Iterable[str]) -> str:
@@ -125,6 +196,18 @@ def added_tags(card: Path) -> list[str]:
     ]
 
 
+def _joined(metadata: Mapping[str, Any], body: str, tags: Iterable[str]) -> str:
+    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    return tagged(f"---\n{header}---\n\n{body}\n", tags)
+
+
+def _has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return config.is_file() and (
+        (folder / CHAT_TEMPLATE_FILE).is_file() or bool(read_json(config).get("chat_template"))
+    )
+
+
 def _task(config: Mapping[str, Any], has_own_code: bool) -> tuple[str, str | None]:
     """The class to load the model with, and its task on the Hub."""
     architecture = (config.get("architectures") or ["AutoModel"])[0]
@@ -144,26 +227,37 @@ def _config_call(manifest: Manifest) -> str | None:
 
 
 def _eval_results(run: Outcome, public: Public) -> list[EvalResult]:
-    text = public.name(run.scored_on)
-    dataset: dict[str, Any] = {
-        "dataset_type": re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-") or "text",
-        "dataset_name": text,
-        "dataset_args": {"window_length": run.window_length},
-    }
-    return [
-        EvalResult(
-            task_type="text-generation", metric_type=key, metric_value=float(f"{value:.5g}"), **dataset
-        )
-        for key, value in run.metrics.items()
-        if math.isfinite(value)
-    ]
+    results, kinds = [], set[str]()
+    for number, figures in enumerate([*(file.figures for file in run.files), *run.tasks], 1):
+        name = public.name(figures.name)
+        kind = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "text"
+        kinds.add(kind := f"{kind}-{number}" if kind in kinds else kind)  # the Hub joins results of one type
+        results += [
+            EvalResult(
+                task_type="text-generation",
+                dataset_type=kind,
+                dataset_name=name,
+                dataset_args={"measure": figures.measure},
+                metric_type=public.name(metric),
+                metric_value=float(f"{value:.5g}"),
+                metric_args=None if error is None else {"standard_error": float(f"{error:.3g}")},
+            )
+            for metric, (value, error) in figures.metrics.items()
+            if math.isfinite(value)
+        ]
+    return results
 
 
 def _as_text(words: object) -> str:
     """Character references mean the same in Markdown, HTML and templates: the character itself."""
     return re.sub(
-        r"[^\w ,./%:+-]|\b_|_\b|:(?=\S)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(words)
+        r"[^\w ,./%:;()'±+-]|\b_|_\b|:(?=\S)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(words)
     )
+
+
+def _as_word(name: str) -> str:
+    """For a shell. On one line, it cannot end the block of code that it is in."""
+    return shlex.quote(printable(name))
 
 
 def _fenced(code: str, language: str) -> str:

@@ -68,8 +68,8 @@ class Manifest:
             )
         if MANIFEST_KEY not in quantization:
             raise QATError(
-                f"{source} is already quantized by another tool "
-                f"({quantization.get('quant_method', 'unnamed method')}): use the float model it came from."
+                f"{source} is an export, or already quantized by another tool "
+                f"({quantization.get('quant_method', 'unnamed method')}): use the model it was made from."
             )
         if (
             quantization[MANIFEST_KEY] is None

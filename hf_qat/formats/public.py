@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any
 
 from huggingface_hub import get_token
@@ -17,6 +19,11 @@ _SECRET = re.compile(
 )
 _ROOT = r"(?:file:///?|(?<!:)//|~[\\/]|[A-Za-z]:[\\/]|\\\\|/)"
 _PATH_IN_TEXT = re.compile(rf"(?<![\w./\\*<\]}})-]){_ROOT}(?:[^\s/\\\"'<>,;]+[/\\]+)+")
+_FIRST_WILDCARD = re.compile(r"[^/\\]*[*?].*", re.DOTALL)
+_NUMBERED = re.compile(r"\d+/[^/\\]+")
+_MAY_BE_LOCAL = ("model_name_or_path", "teacher", "chat_template", "dataset_name")
+_VERBATIM = ("chat_template_kwargs",)
+"""The saved chat template holds these anyway, and any change would make another model."""
 
 
 class Public:
@@ -26,15 +33,17 @@ class Public:
         self._secrets = [
             secret for secret in (get_token(), *_secrets_in(settings)) if secret and len(secret) > 3
         ]
-        self.settings: dict[str, Any] = self._value(
-            {key: last_part(value) if _is_path(key, value) else value for key, value in settings.items()}
-        )
+        paths = [each for key, value in settings.items() for each in _listed(value) if _is_path(key, each)]
+        self._short = _short_names(paths)
+        self.settings: dict[str, Any] = self._value(settings)
 
-    def text(self, words: str) -> str:
+    def without_secrets(self, words: str) -> str:
         for secret in self._secrets:
             words = words.replace(secret, "[hidden]")
-        words = _PATH_IN_TEXT.sub("", _SECRET.sub("[hidden]", words))
-        return printable(words, keep="\n\t")
+        return printable(_SECRET.sub("[hidden]", words), keep="\n\t")
+
+    def text(self, words: str) -> str:
+        return _PATH_IN_TEXT.sub("", self.without_secrets(words))
 
     def name(self, name: str) -> str:
         """On one line. A name that is a path as a whole may have spaces in it."""
@@ -43,23 +52,53 @@ class Public:
         return " ".join(self.text(name).split())
 
     def command(self, script: str) -> str:
-        """The command line that gives these settings."""
+        """The command line that gives these settings. `script` may have its launcher in front."""
         script = self.name(script)
-        lines = [f"accelerate launch {shlex.quote(script)}" if script.endswith(".py") else script]
-        for flag, value in {**self.settings, "output_dir": "out"}.items():
-            values = value if isinstance(value, list) else [value]
-            if value is not None and values:
-                words = (each if isinstance(each, str) else json.dumps(each) for each in values)
+        is_bare = script.endswith(".py") and not script.startswith("accelerate launch ")
+        lines = [f"accelerate launch {shlex.quote(script)}" if is_bare else script]
+        inputs = {str(each).partition("/")[0] for value in self.settings.values() for each in _listed(value)}
+        output = next(name for n in count(1) if (name := f"out-{n}" if n > 1 else "out") not in inputs)
+        for flag, value in {**self.settings, "output_dir": output}.items():
+            words = [each if isinstance(each, str) else json.dumps(each) for each in _listed(value)]
+            if isinstance(value, str) and value.startswith("-"):  # or it would be taken for a flag
+                lines.append(shlex.quote(f"--{flag}={value}"))
+            elif value is not None and words:
                 lines.append(shlex.join([f"--{flag}", *words]))
         return " \\\n  ".join(lines)
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: Any, setting: str = "") -> Any:
         if isinstance(value, Mapping):
             kept = {str(key): each for key, each in value.items() if not _SECRET_NAME.search(str(key))}
-            return {self.name(key): self._value(each) for key, each in kept.items()}
+            return {self.name(key): self._value(each, key) for key, each in kept.items()}
         if isinstance(value, list | tuple):
-            return [self._value(each) for each in value]
-        return value if value is None or isinstance(value, int | float) else self.name(str(value))
+            return [self._value(each, setting) for each in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        if setting in _VERBATIM:
+            return self.without_secrets(str(value))
+        words = self._short.get(str(value), str(value))
+        return self.text(last_part(words) if re.match(_ROOT, words) else words)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _short_names(paths: Iterable[str]) -> dict[str, str]:
+    """The last part of each path. Paths that would then look alike get numbered folders, as in 2/a.txt."""
+    short = {path: path if _NUMBERED.fullmatch(path) else _own_part(path) for path in paths}
+    places = {os.path.normpath(path): name for path, name in short.items()}
+    uses = Counter(places.values())
+    for place, name in places.items():
+        if uses[name] > 1 and name != place:
+            places[place] = next(new for n in count(1) if (new := f"{n}/{name}") not in places.values())
+    return {path: places[os.path.normpath(path)] for path in short}
+
+
+def _own_part(path: str) -> str:
+    """A glob keeps all from its first wildcard on, or it would match other files."""
+    pattern = "://" not in path and _FIRST_WILDCARD.search(path)
+    return pattern[0] if pattern else last_part(path)
 
 
 def _secrets_in(settings: Mapping[str, Any]) -> list[str]:
@@ -106,7 +145,10 @@ def _is_folder_and_name(value: str) -> bool:
 
 
 def _is_path(setting: str, value: Any) -> bool:
-    return isinstance(value, str) and (setting.endswith("_file") or _is_folder_and_name(value))
+    if not isinstance(value, str) or setting in _VERBATIM:
+        return False
+    is_there = setting in _MAY_BE_LOCAL and (_is_local(value) or os.path.exists(value))  # noqa: PTH110
+    return is_there or setting.endswith("_file") or _is_folder_and_name(value)
 
 
 def last_part(path: str) -> str:

@@ -85,7 +85,9 @@ def plan_changes(
     def stays(name: str) -> bool:
         return kind_of(name) in their_kinds or is_theirs(name)
 
-    kept = sorted(name for name in new if (kind_of(name) or name in (CARD_NAME, REPORT_NAME)) and stays(name))
+    kept = sorted(
+        name for name in new if (kind_of(name) or is_card(name) or name == REPORT_NAME) and stays(name)
+    )
     written = {name: digest for name, digest in new.items() if name not in kept}
     if not is_model:
         return Changes(list(written), [], kept, {RECORD_NAME: json_bytes({"sha256": earlier | written})})
@@ -103,6 +105,11 @@ def plan_changes(
     record = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)} | written
     record |= {name: hashlib.sha256(content).hexdigest() for name, content in made.items()}
     return Changes(list(written), delete, kept, {**made, RECORD_NAME: json_bytes({"sha256": record})})
+
+
+def is_card(name: str) -> bool:
+    """The model's own, or that of an export in a folder within the model's."""
+    return name.rpartition("/")[2] == CARD_NAME
 
 
 def holds_trainers_card(place: Place) -> bool:

@@ -3,6 +3,7 @@
 They are known by name. A model's folder may also hold its owner's data, which must not reach a saved model.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_imports
-from transformers.utils import CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_qat.formats.folder import json_bytes, read_json, refuse_lfs_pointer
 from hf_qat.formats.public import without_paths
@@ -22,10 +23,9 @@ _DEFINING = {
     TOKENIZER: (TOKENIZER_NAME, _TOKENIZER_CONFIG),
     PROCESSOR: ("processor_config.json", "preprocessor_config.json"),
 }
-_TOKENIZER_SETTINGS = (
-    *(*_DEFINING[TOKENIZER], _TOKEN_MAP, "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-)
+_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+_TEMPLATES = (_TEMPLATE, "chat_template.json", _NAMED_TEMPLATES)
+_TOKENIZER_SETTINGS = (*_DEFINING[TOKENIZER], _TOKEN_MAP, "added_tokens.json", *_TEMPLATES)
 _VOCABULARIES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]", "tekken.json"),
     *("spiece.model", "spm.model", "spm_char.model", "sentencepiece*.model", "*.spm", "*.tiktoken"),
@@ -127,6 +127,30 @@ def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
         **{name: file.read_bytes() for name, file in files.items()},
         **{name: json_bytes(config) for name, config in cleaned.items() if config != configs.get(name)},
     }
+
+
+def with_chat_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> dict[str, bytes]:
+    """With these templates, by name, in the place of all that a tokenizer or a processor would find."""
+    kept = {
+        name: file for name, file in files.items() if not any(fnmatchcase(name, each) for each in _TEMPLATES)
+    }
+    for name in kept.keys() & {_TOKENIZER_CONFIG, *_DEFINING[PROCESSOR]}:
+        if "chat_template" in (config := json.loads(kept[name])):
+            del config["chat_template"]
+            kept[name] = json_bytes(config)
+    for name, template in templates.items():
+        kept[_TEMPLATE if name == "default" else _NAMED_TEMPLATES.replace("*", name)] = template.encode()
+    return kept
+
+
+def add_stop_token(folder: Path, token: int) -> None:
+    """To the generation config of the model in `folder`."""
+    settings = read_json(file := folder / GENERATION_CONFIG_NAME)
+    given = settings.get("eos_token_id")
+    stops = given if isinstance(given, list) else [] if given is None else [given]
+    if token not in stops:
+        settings.pop("_from_model_config", None)  # with it, config.json would count as the true one
+        file.write_bytes(json_bytes({**settings, "eos_token_id": [*stops, token]}))
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:

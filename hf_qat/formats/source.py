@@ -28,6 +28,7 @@ from hf_qat.formats.side_files import (
     read_side_files,
     side_file_names,
     vocabularies_named_in,
+    with_chat_templates,
 )
 from hf_qat.log import logger
 
@@ -53,6 +54,10 @@ class Source:
     hub_options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     files: tuple[Path, ...] = ()
     """The weight files, once transformers has chosen them."""
+    chat_templates: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
+    """By name, those that take the place of its own, in its tokenizer and its side files."""
+    stop_token: int | None = None
+    """The token that ends a trained reply. A saved model stops there too."""
 
     @classmethod
     def open(
@@ -175,7 +180,8 @@ class Source:
         """Read once and held, since the folder may be gone or overwritten when the model is saved."""
         if self.folder is None or not self.folder.is_dir():
             return {}
-        return read_side_files(self.folder, self._fetched_root)
+        files = read_side_files(self.folder, self._fetched_root)
+        return with_chat_templates(files, self.chat_templates) if self.chat_templates else files
 
     def hold(self) -> None:
         """Reads now all that a save will take from the source."""
@@ -186,7 +192,10 @@ class Source:
             raise QATError(f"{self.name} has no tokenizer: save one beside it.")
         is_beside = TOKENIZER in map(kind_of, side_file_names(self._root / self.subfolder))
         options = self.options() if is_beside else {**self.options(), "subfolder": ""}
-        return folders.load_tokenizer(self.location, **options)
+        tokenizer = folders.load_tokenizer(self.location, **options)
+        if named := self.chat_templates:
+            tokenizer.chat_template = named["default"] if list(named) == ["default"] else dict(named)
+        return tokenizer
 
     def card_metadata(self) -> dict[str, Any]:
         root = self._fetched_root

@@ -11,8 +11,9 @@ from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.card import added_tags, tagged
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
 from hf_qat.formats.manifest import MANIFEST_KEY
+from hf_qat.formats.private import without_private
 from hf_qat.formats.public import Public
-from hf_qat.formats.record import RECORD_NAME, Place, holds_trainers_card, plan_changes, read_record
+from hf_qat.formats.record import RECORD_NAME, Place, holds_trainers_card, is_card, plan_changes, read_record
 from hf_qat.formats.replacing import LocalFolder
 from hf_qat.formats.side_files import kind_of, kinds_defined_by, names_of_kind
 
@@ -57,19 +58,21 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
     if (config := _config_without_paths(upload.folder)) is not None:
         contents[CONFIG_NAME], ours[CONFIG_NAME] = config, _digest(config)
 
+    for name, local in contents.items():
+        if isinstance(public := without_private(name, local), bytes) and public is not local:
+            contents[name], ours[name] = public, _digest(public)
+
     replaceable = [CARD_NAME] * (upload.of_trainer is not None and holds_trainers_card(branch))
-    if card := contents.get(CARD_NAME):
-        text = card.read_bytes() if isinstance(card, Path) else card
-        if _digest(text) == ours[CARD_NAME]:
-            earlier = added_tags(branch.path(CARD_NAME)) if branch.has(CARD_NAME) else []
-            contents[CARD_NAME] = text = tagged(text.decode(), [*earlier, *upload.tags]).encode()
-            ours[CARD_NAME] = _digest(text)
-        else:
-            ours[CARD_NAME] = _EDITED + _digest(text)
-            if branch.has(CARD_NAME) and read_record(branch).get(CARD_NAME) == _EDITED + branch.digest(
-                CARD_NAME
-            ):
-                replaceable = [CARD_NAME]
+    for name in filter(is_card, contents):
+        text = card.read_bytes() if isinstance(card := contents[name], Path) else card
+        if _digest(text) != ours[name]:
+            ours[name] = _EDITED + _digest(text)
+            if branch.has(name) and read_record(branch).get(name) == _EDITED + branch.digest(name):
+                replaceable.append(name)
+        elif name == CARD_NAME:
+            earlier = added_tags(branch.path(name)) if branch.has(name) else []
+            contents[name] = text = tagged(text.decode(), [*earlier, *upload.tags]).encode()
+            ours[name] = _digest(text)
 
     changes = plan_changes(branch, folder, ours, replaceable)
     additions = {name: contents[name] for name in changes.write} | dict(changes.made)
@@ -78,7 +81,8 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
     additions |= {
         name: folder.path(name) for kind in their_kinds for name in names_of_kind(upload.folder, kind)
     }
-    additions |= {**(upload.of_trainer or {}), RECORD_NAME: changes.made[RECORD_NAME]}
+    additions |= {name: without_private(name, each) for name, each in (upload.of_trainer or {}).items()}
+    additions[RECORD_NAME] = changes.made[RECORD_NAME]
     return Commit(
         additions,
         deletions=[name for name in changes.delete if name not in additions],

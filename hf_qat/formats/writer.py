@@ -23,10 +23,11 @@ from hf_qat.formats.card import model_card, tagged
 from hf_qat.formats.contents import write_model
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, writing_to
 from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.lineage import note_own_loop
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public, without_paths
 from hf_qat.formats.replacing import staged
-from hf_qat.formats.side_files import write_files
+from hf_qat.formats.side_files import add_stop_token, write_files
 from hf_qat.formats.source import Source
 from hf_qat.formats.upload_plan import Upload
 from hf_qat.layers.adapters import merged
@@ -89,13 +90,16 @@ def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
     """For the files that `model` has in `folder`."""
     quantizer = model.hf_quantizer
     trainer_card = getattr(quantizer, "trainer_card", None)
-    card = model_card(folder, manifest, quantizer.source.ancestor, trainer_card=trainer_card)
+    targets = quantizer.working_targets(folder)
+    card = model_card(folder, manifest, quantizer.source.ancestor, targets, trainer_card=trainer_card)
     return tagged(card, model.model_tags or ())
 
 
 def add_side_files(source: Source, folder: Path) -> None:
     """Completes the weights and the config in `folder`, and takes local paths out of the config."""
     write_files(folder, source.side_files)
+    if source.stop_token is not None:
+        add_stop_token(folder, source.stop_token)
     (folder / CONFIG_NAME).write_bytes(json_bytes(without_paths(read_json(folder / CONFIG_NAME))))
 
 
@@ -111,6 +115,7 @@ def _save(
         raise QATError(f"{folder} is a file: give a folder to save the model in.")
     if pushes:
         require_packed(folder)
+    note_own_loop(model)
     writes, result = is_main_process and ranks.is_first(), None
     if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
         twin = Twin(model).model

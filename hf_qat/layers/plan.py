@@ -16,6 +16,7 @@ from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
 
+NO_EMBEDDING_BITS = "embedding or head, and embedding_bits is not set"
 _PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
 
@@ -84,7 +85,7 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
         elif chosen["bits"] is None and is_convolution:
             left_in_float |= dict.fromkeys(names, "convolution, and conv_bits is not set")
         elif chosen["bits"] is None:
-            left_in_float |= dict.fromkeys(names, "embedding or head, and embedding_bits is not set")
+            left_in_float |= dict.fromkeys(names, NO_EMBEDDING_BITS)
         elif owner in roles and not (roles[owner] in OPTIONAL and _is_given_bits(owner, request)):
             left_in_float |= dict.fromkeys(names, roles[owner])
         else:

@@ -1,8 +1,10 @@
 """The configs that select our quantizers in `from_pretrained`."""
 
+import functools
+import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 from transformers.quantizers import AutoHfQuantizer, register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -17,6 +19,20 @@ from hf_qat.grid.targets import TARGETS
 TRAIN_MODES = ("full", "lora", "scales")
 DEFAULT_LORA_RANK = 32
 DEFAULT_OBSERVER = "mse"
+_Fields = ParamSpec("_Fields")
+
+
+def _noting_given(
+    init: Callable[Concatenate[Any, _Fields], None],
+) -> Callable[Concatenate[Any, _Fields], None]:
+    """A default that is spelled out, such as `bits=4`, overrides a saved model's setting."""
+
+    @functools.wraps(init)
+    def noting(self: Any, /, *args: _Fields.args, **kwargs: _Fields.kwargs) -> None:
+        init(self, *args, **kwargs)
+        self._given = set(inspect.signature(init).bind(self, *args, **kwargs).arguments)
+
+    return noting
 
 
 class _Config(QuantizationConfigMixin):
@@ -28,6 +44,8 @@ class _Config(QuantizationConfigMixin):
 @register_quantization_config(TRAINABLE_METHOD)
 class QATConfig(_Config):
     """Loads a model ready for quantization-aware training.
+
+    A model that hf_qat saved keeps its own value for each field of the grid that is not given.
 
     Args:
         bits: 2, 3, 4 or 8.
@@ -49,6 +67,10 @@ class QATConfig(_Config):
             "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default.
     """
 
+    __slots__ = ("_given",)  # `to_dict` saves all of `__dict__`
+    _given: set[str]
+
+    @_noting_given
     def __init__(
         self,
         bits: int = 4,
@@ -119,11 +141,23 @@ class QATConfig(_Config):
         if method == TRAINABLE_METHOD and QATConfig.from_dict(stored).to_dict() == self.to_dict():
             return
         if method != TRAINABLE_METHOD and MANIFEST_KEY not in stored:
-            raise QATError(f"The model is already quantized by another tool ({method}): use its float model.")
+            raise QATError(
+                f"The model is an export, or already quantized by another tool ({method}): use the model "
+                "it was made from."
+            )
         raise QATError(
             "quantization_config= cannot replace that of a model that hf_qat saved: pass config=config "
             "after `config = AutoConfig.from_pretrained(name); config.quantization_config = QATConfig(...)`."
         )
+
+    def asked(self) -> dict[str, Any]:
+        """The fields that were given, or have been changed since."""
+        defaults = QATConfig().to_dict()
+        return {
+            key: value
+            for key, value in self.to_dict().items()
+            if key in self._given or value != defaults[key]
+        }
 
     def replace(self, **changes: Any) -> "QATConfig":
         return QATConfig.from_dict({**self.to_dict(), **changes})

@@ -11,8 +11,9 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.export.run import check_target
+from hf_qat.export.run import check_target, working_targets
 from hf_qat.formats.inventory import Inventory, main_dtype, take_inventory
+from hf_qat.formats.lineage import inherited_lineage
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.soundness import require_readable
 from hf_qat.formats.source import Source
@@ -36,6 +37,8 @@ from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.loading.adapters import watch_for_adapters
 from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded
+from hf_qat.loading.config import QATConfig
+from hf_qat.loading.continuing import continuing
 from hf_qat.loading.experts import are_saved_apart, are_stored_apart, fused_weights
 from hf_qat.loading.grids import add_grids, announce_grids
 from hf_qat.loading.share import OthersBlocks
@@ -52,9 +55,15 @@ class _Quantizer(HfQuantizer):
     source: Source
     source_uses_cache = source_ties_embeddings = False
     _are_split = False
+    training_is_noted = False
+    """Whether the manifest's lineage accounts for the training so far."""
+    has_learned_data = False
+    """Since it was loaded."""
     inventory: Inventory
     to_save: tuple[dict[str, Tensor], dict[str, str]] | None = None
     """The tensors and the metadata for the files, while the writer is at work."""
+    working_targets = staticmethod(working_targets)
+    """For the card: the writer cannot import the exports, which are built on it."""
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict):
@@ -123,6 +132,8 @@ class _Quantizer(HfQuantizer):
 class TrainableQuantizer(_Quantizer):
     """Prepares a float model, one of our checkpoints or one of our finished models for training."""
 
+    quantization_config: QATConfig
+
     @property
     def is_trainable(self) -> bool:
         return True
@@ -142,8 +153,11 @@ class TrainableQuantizer(_Quantizer):
     ) -> None:
         self._note_ties(model)
         saved = self._open_source(model, checkpoint_files)
+        self.training_is_noted = saved is not None and saved.layout == "checkpoint"
         # Experts that are fused in their files are loaded that way, and split afterwards.
         planned = copy.deepcopy(model) if fused_experts(model) else model
+        if saved is not None:
+            self.quantization_config = continuing(self.quantization_config, saved, planned)
         self.plan = make_plan(planned, self.quantization_config, saved.schemes if saved else None)
         # A run that is under way was approved by the rules of its day.
         is_resumed = saved and saved.layout == "checkpoint" and saved.schemes == self.plan.schemes
@@ -202,6 +216,7 @@ class TrainableQuantizer(_Quantizer):
         saved, dtype = self.source.manifest, str(self.saved_dtype).removeprefix("torch.")
         settings = self.quantization_config.to_dict()
         del settings["quant_method"]
+        settings |= inherited_lineage(self.source)
         self.manifest = Manifest(
             "checkpoint",
             self.plan.schemes,

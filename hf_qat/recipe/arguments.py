@@ -33,7 +33,7 @@ _WITHOUT_EFFECT = {
     "hub_always_push": "it uploads once, at the end",
     "label_names": "it makes its own labels",
     "remove_unused_columns": "it makes its own columns",
-    "length_column_name": "its rows are all of one length",
+    "length_column_name": "it knows the lengths of its rows",
 }
 _IN_SPLIT_LAYOUTS = (
     *("output_dir", "seed", "data_seed", "use_cpu", "bf16", "tf32", "ddp_timeout", "ddp_backend"),
@@ -56,11 +56,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "distill": {"adam_beta2": 0.99, "adam_epsilon": 1e-12},
     "finetune": {"learning_rate": 5e-5, "warmup_steps": 0.05},
 }
+_FEWEST_UPDATES = 8
+"""A fine-tune on little data takes smaller batches, or an epoch might be a single update."""
 
 
 def training_arguments(
-    settings: Settings, row_length: int, layout: Layout = ONE_PROCESS
+    settings: Settings, row_length: int, layout: Layout = ONE_PROCESS, tokens: int | None = None
 ) -> TrainingArguments:
+    """`tokens` are those of the training rows, once the user's data has been read."""
     given = {
         name.replace("gradient_checkpointing", CHECKPOINTING): value
         for name, value in settings.training.items()
@@ -80,7 +83,7 @@ def training_arguments(
     # The recipe uploads and removes checkpoints itself. A token would be saved in training_args.bin.
     ours = {"push_to_hub": False, "hub_token": None, "save_total_limit": None}
     with blaming(given, ""):
-        arguments = TrainingArguments(**{**_defaults(settings, row_length, layout), **given, **ours})
+        arguments = TrainingArguments(**{**_defaults(settings, row_length, layout, tokens), **given, **ours})
     rehearse(arguments, settings.training)
     check_arguments(arguments)
     if layout.is_split:
@@ -135,10 +138,12 @@ def check_checkpoint(settings: Settings, plan: Plan | None) -> None:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 
-def _defaults(settings: Settings, row_length: int, layout: Layout) -> dict[str, Any]:
+def _defaults(settings: Settings, row_length: int, layout: Layout, tokens: int | None) -> dict[str, Any]:
     given = settings.training.keys()
     device = torch.device("cpu") if settings.training.get("use_cpu") else default_device()
     rows = max(1, (1024 if device.type == "cpu" else 4096) // row_length)
+    if tokens is not None and settings.options.objective == "finetune":
+        rows = min(rows, max(1, tokens // (_FEWEST_UPDATES * row_length * layout.replicas)))
     saves = given & {"save_steps", "save_total_limit", "load_best_model_at_end"}
     evaluates = given & {"eval_steps", "load_best_model_at_end"}
     defaults = {

@@ -19,7 +19,12 @@ class BaselineJob(BaseJob):
     _is_float = True
 
     def __init__(self, settings: Settings, script: str = "recipes/baseline.py") -> None:
-        for name in (*inspect.signature(QATConfig).parameters, "scale_learning_rate", "teacher"):
+        for name in (
+            *inspect.signature(QATConfig).parameters,
+            "scale_learning_rate",
+            "teacher",
+            "compare_float",
+        ):
             if name in settings.given:
                 raise QATError(f"--{name} has no effect on the float baseline: drop it.")
         if settings.options.objective != "finetune":
@@ -42,9 +47,10 @@ class BaselineJob(BaseJob):
     def train(self, model: PreTrainedModel, rows: Rows, held_out: Rows) -> None:
         supervisor, trained = self._supervisor(), None
         if not self._stages.is_done(TRAINED):
-            data = {"train_dataset": rows, "eval_dataset": held_out}
+            data = (rows, self._teacher_head(), self.settings.options.distill_weight)
             trained = self._run(
-                FloatTrainer(model, self._arguments, **data, callbacks=[supervisor]), supervisor
+                FloatTrainer(model, self._arguments, *data, eval_dataset=held_out, callbacks=[supervisor]),
+                supervisor,
             )
         with self._as_its_source(model):
             self._record_trained(trained, supervisor)

@@ -32,6 +32,8 @@ _BOUNDS = {
     "train_tokens": _positive(10**15),
     "max_minutes": _positive(365 * 24 * 60),
     "max_length": _between(2, _COUNT),
+    "distill_weight": _between(0, 1),
+    **dict.fromkeys(("max_eval_samples", "max_new_tokens", "task_limit"), _positive(_COUNT)),
     "num_train_epochs": _positive(10**6),
     "max_steps": _positive(_COUNT),
     "per_device_train_batch_size": _positive(10**6),

@@ -34,8 +34,9 @@ def training_tokens(
         return default_tokens(options, arguments)
     model = load()
     seconds = _seconds_per_token(model, arguments, row_length)
+    guided = 0 < options.distill_weight < 1
     tokens = tokens_within(
-        options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length
+        options.max_minutes, seconds, options.objective, arguments.num_train_epochs, row_length, guided
     )
     needed = cache_bytes(tokens, model.config.get_text_config().hidden_size)
     # The user's data may run out long before the time does.
@@ -55,9 +56,15 @@ def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int 
 
 
 def tokens_within(
-    minutes: float, seconds_per_token: float, objective: str, epochs: float, row_length: int
+    minutes: float,
+    seconds_per_token: float,
+    objective: str,
+    epochs: float,
+    row_length: int,
+    guided: bool = False,
 ) -> int:
-    per_token = _COST_PER_TOKEN[objective] + epochs * _COST_PER_TOKEN_AND_EPOCH
+    """A fine-tune that is `guided` by a teacher runs that once over its data."""
+    per_token = _COST_PER_TOKEN[objective] + guided + epochs * _COST_PER_TOKEN_AND_EPOCH
     rows = int((60 * minutes / seconds_per_token - _FIXED_COST) / per_token / row_length)
     if rows < 1:
         least = (_FIXED_COST + per_token * row_length) * seconds_per_token / 60

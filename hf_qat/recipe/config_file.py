@@ -5,13 +5,13 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hf_qat.data.readers.charsets import decoded
-from hf_qat.data.tally import Tally
+from hf_qat.data.readers.encoding import decoded, encoding_of
 from hf_qat.errors import QATError, first_line
 
 CONFIG_BYTES = 256 * 1024
@@ -19,9 +19,12 @@ CONFIG_NESTING = 16
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + kind for kind in "str int float bool null timestamp seq map merge value".split()}  # noqa: SIM905
 _TAB_OR_QUOTED = re.compile(r"""[\t\u00a0]|(?<![^\s\[{,:])("[^"\n]*"|'[^'\n]*')""")
-_QUOTED_PATH = re.compile(
-    r"""((?:dir|file|path|teacher|dataset_name|checkpoint)["']? *: *)"([^"\n]*)\"""", re.IGNORECASE
+_PATHS = re.compile(
+    r"""(?:dir|file|path|teacher|dataset_name|checkpoint|prompts)["']? *: *"""
+    r"""(?:"[^"\n]*"|\[(?:\s*"[^"\n]*"\s*,?)+|(?:\n *- [^\n]*)+)""",
+    re.IGNORECASE,
 )
+_QUOTED_VALUE = re.compile(r"""([:\[,-]\s*)"([^"\n]*)\"""")
 _WRITTEN_BY_A_PROGRAM = re.compile(r"\\(\\|/|u[0-9a-fA-F]{4}|x[89A-F][0-9A-F])")
 
 
@@ -78,7 +81,8 @@ def _text(path: str, encoding: str | None) -> str:
         raise QATError(f"The config {path} cannot be read ({error.strerror}): check the path.") from error
     if len(content) > CONFIG_BYTES:
         raise _too_large(path)
-    return "".join(decoded(io.BytesIO(content), path, encoding, Tally()))
+    open_file = partial(io.BytesIO, content)
+    return "".join(decoded(open_file, path, encoding_of(open_file, path, encoding)))
 
 
 def _mended(text: str) -> str:
@@ -89,7 +93,7 @@ def _mended(text: str) -> str:
         return match[1] + json.dumps(match[2], ensure_ascii=False) if is_typed else match[0]
 
     spaced = _TAB_OR_QUOTED.sub(lambda match: match[1] or ("    " if match[0] == "\t" else " "), text)
-    return _QUOTED_PATH.sub(literal, spaced)
+    return _PATHS.sub(lambda paths: _QUOTED_VALUE.sub(literal, paths[0]), spaced)
 
 
 def _composed(text: str, path: str) -> yaml.Node | None:

@@ -12,6 +12,7 @@ from transformers.utils import is_torchao_available
 
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
 from hf_qat.data.cache import cache_root
+from hf_qat.data.prepared import Amount
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import available_memory
 from hf_qat.layers.plan import make_plan
@@ -42,27 +43,32 @@ class Fit:
         skeleton: PreTrainedModel,
         layout: Layout = ONE_PROCESS,
         is_float: bool = False,
+        rows: Amount | None = None,
     ) -> None:
+        """`rows` are the training rows, once the user's data has been read."""
         self.row_length = row_length(skeleton, settings.options.max_length)
+        self.longest = rows.longest if rows else self.row_length
         # The user's flags, over the defaults for a device with room to spare.
-        arguments = training_arguments(settings, self.row_length, layout)
+        arguments = training_arguments(settings, self.row_length, layout, rows.tokens if rows else None)
         self._layout, self._pinned = (
             layout,
             {*settings.given, *["train_mode"] * is_float, *["optim"] * layout.is_sharded},
         )
-        self._settings, self._arguments, self.device = settings, arguments, arguments.device
+        self._settings, self.arguments, self.device = settings, arguments, arguments.device
         options, plan = settings.options, make_plan(skeleton, settings.quantization)
         work = Workload(
             arguments.device,
             compute_dtype(arguments),
             self.row_length,
-            default_tokens(options, arguments) or DEFAULT_TOKENS,
+            rows.tokens if rows else default_tokens(options, arguments) or DEFAULT_TOKENS,
             options.objective == "distill",
             not options.has_data,
             settings.quantization.lora_rank,
             layout.share(skeleton),
             layout.is_sharded,
             layout.replicas,
+            self.longest,
+            rows.learned if rows and options.distill_weight else 0,
         )
         self.footprint = Footprint(skeleton, plan, work)
         self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
@@ -85,10 +91,15 @@ class Fit:
             return chosen
         needed = gibibytes(min(map(self.footprint.peak, allowed)))
         other = next(filter(self._fits, self._setups(keeping=self._pinned - set(self._settings.given))), None)
+        cut = (
+            f"cut the longest example, of {self.longest:,} tokens, with"
+            if self.longest > self.row_length
+            else "lower"
+        )
         fix = (
             f"use {other.flags()}"
             if other
-            else "lower --max_length, or use more devices under FSDP, or more memory"
+            else f"{cut} --max_length, or use more devices under FSDP, or more memory"
         )
         raise QATError(
             f"The job needs about {needed}, and {self.device} has {gibibytes(self.memory)}: {fix}."
@@ -117,7 +128,7 @@ class Fit:
 
     def require_disk(self, setup: Setup) -> None:
         disk = self.disk(setup)
-        output, cache = (nearest_existing(Path(path)) for path in (self._arguments.output_dir, cache_root()))
+        output, cache = (nearest_existing(Path(path)) for path in (self.arguments.output_dir, cache_root()))
         shared = output.stat().st_dev == cache.stat().st_dev
         for folder, needed, fix in (
             (cache, disk.cache, "lower --train_tokens, or set HF_QAT_CACHE to a larger disk"),

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_qat.data.batching import LONG_EXAMPLE
 from hf_qat.data.decoding import row_bytes
-from hf_qat.data.rows import HELD_OUT_TOKENS
+from hf_qat.data.holding_out import HELD_OUT_TOKENS
 from hf_qat.kernels.device import working_memory
 from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.plan import Plan
@@ -54,6 +55,10 @@ class Workload:
     """Of the blocks, on the process that trains the most."""
     is_sharded: bool = False
     replicas: int = 1
+    longest: int = 0
+    """Of the rows. An example that is longer than a batch is a batch of its own."""
+    guided_tokens: int = 0
+    """Those of a fine-tune for which the teacher's features are kept."""
 
 
 class Footprint:
@@ -99,7 +104,8 @@ class Footprint:
         return int(_RUNTIME + _SLACK * max(stages))
 
     def cache_bytes(self) -> int:
-        return cache_bytes(self._work.tokens, self._hidden) if self._work.distils else 0
+        guided = 2 * self._hidden * self._work.guided_tokens
+        return cache_bytes(self._work.tokens, self._hidden) if self._work.distils else guided
 
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))
@@ -126,7 +132,7 @@ class Footprint:
 
     def _calibrating(self, setup: Setup) -> float:
         is_full, block = setup.train_mode == "full", self._in_blocks / self._blocks
-        tokens = setup.batch_rows * self._work.row_length
+        tokens = self._usual_tokens(setup)
         logits = 12 * tokens * self._vocabulary
         fisher = (
             0.7 * self._activations(tokens, not is_full or self._work.share < 1)
@@ -142,7 +148,11 @@ class Footprint:
         )
 
     def _training(self, setup: Setup) -> float:
-        is_full, tokens = setup.train_mode == "full", setup.batch_rows * self._work.row_length
+        is_full = setup.train_mode == "full"
+        activations = max(
+            self._activations(self._usual_tokens(setup), setup.checkpointing),
+            self._activations(self._work.longest, checkpointing=True),
+        )
         work, trainable = self._work, self._trainable(setup) * self._work.share
         weights = self._model(4 if is_full else 1, work.share)
         if work.is_sharded:  # two gathered blocks, and their gradients
@@ -151,10 +161,11 @@ class Footprint:
             trainable += (1 - work.share) * self._head
         has_buckets = work.replicas > 1 and work.share == 1  # data parallelism never frees the gradients
         resident = weights + 4 * self._head + _state_bytes(setup.optim) * trainable
-        logits = 0 if self._work.distils else 12 * tokens * self._vocabulary
         head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
+        if is_full and not (work.distils or self._head_is_quantized):
+            head = 4 * self._head  # the loss gathers its gradient before the backward pass
         # Gradients take the place of the activations that the backward pass has used.
-        passing = sorted([4 * trainable, self._activations(tokens, setup.checkpointing) + logits + head])
+        passing = sorted([4 * trainable, activations + head])
         return resident + passing[1] + (1 if has_buckets else 0.5) * passing[0]
 
     def _scoring(self, setup: Setup) -> float:
@@ -163,6 +174,10 @@ class Footprint:
         return (
             self._model(4 if setup.train_mode == "full" else 2, self._paged_share) + 4 * self._head + packed
         )
+
+    def _usual_tokens(self, setup: Setup) -> int:
+        """Of the largest batch, long examples aside."""
+        return max(setup.batch_rows * self._work.row_length, min(self._work.longest, LONG_EXAMPLE))
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":

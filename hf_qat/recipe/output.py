@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import writing_to
+from hf_qat.formats.folder import read_manifest, remembered_digest, weight_files, writing_to
 from hf_qat.formats.public import Public
 from hf_qat.formats.replacing import link_or_copy, move_files
 from hf_qat.log import logger
@@ -79,7 +79,8 @@ class OutputFolder:
         """On the first rank alone. Until the record is in place, a run that is killed can still resume."""
         files = sorted(file.name for file in model_folder.iterdir() if not file.name.startswith("."))
         kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
-        record = {**kept, **results, "files": files}
+        weights = remembered_digest(weight_files(model_folder))
+        record = {**kept, **results, "files": files, "weights": weights}
         with writing_to(self.path):
             outgoing = self.work / "outgoing"
             shutil.rmtree(outgoing, ignore_errors=True)
@@ -126,14 +127,24 @@ class OutputFolder:
                 ) from None
             earlier, finished = _read(self.work) or {}, _read(self.path)
             is_done = finished is not None and finished.get("identity", {}).get("inputs") == identity.inputs
-            if finished and is_done and self._is_whole(finished):
+            if finished and is_done and is_saved_over(finished, self.path):
+                if not self._overwrite:
+                    raise QATError(
+                        f"The weights in {self.path} have been replaced since this run made them: choose "
+                        "another --output_dir, or pass --overwrite_output_dir."
+                    )
+            elif finished and is_done and self._is_whole(finished):
                 if earlier.get("command") in (None, self._command):
                     shutil.rmtree(self.work, ignore_errors=True)
                 return {}, finished
             if finished and not (is_done or self._overwrite):
+                # Only records of the first releases lack the digest of what they scored.
+                or_older = ", or of an earlier release that read the data otherwise" * (
+                    "digest" not in finished
+                )
                 raise QATError(
                     f"{self.path} holds the result of a run with another model, other data or another "
-                    "--eval_file: choose another --output_dir, or pass --overwrite_output_dir. "
+                    f"--eval_file{or_older}: choose another --output_dir, or pass --overwrite_output_dir. "
                     "`hf-qat eval` scores that result on any text."
                 )
             if self._is_same_run(earlier, identity):
@@ -164,6 +175,12 @@ class OutputFolder:
                 key: earlier[key] for key in ("stages", "samples", "overrides", "scored") if key in earlier
             }
         if (self.work / "calibrated").exists() and not self._overwrite:
+            if "scored" not in earlier:  # the first releases noted none
+                raise QATError(
+                    f"{self.path} holds an unfinished run of an earlier release, which had other inputs or "
+                    "read them otherwise: give its last checkpoint as --resume_from_checkpoint with another "
+                    "--output_dir, or pass --overwrite_output_dir."
+                )
             raise QATError(
                 f"{self.path} holds an unfinished run with other settings, inputs or devices: repeat it, "
                 "choose another --output_dir, or pass --overwrite_output_dir."
@@ -181,6 +198,17 @@ class OutputFolder:
         return all(
             (self.path / name).exists() for name in record["files"] if not name.endswith((".md", ".html"))
         )
+
+
+def is_saved_over(record: Mapping[str, Any], folder: Path) -> bool:
+    """Whether the folder of a finished run now holds other weights than those that its record describes."""
+    try:
+        files, manifest = weight_files(folder), read_manifest(folder)
+    except QATError:  # some of the model's files are gone, which makes it no other model
+        return False
+    if "weights" not in record:  # the first releases kept no digest
+        return manifest is not None and "recipe" not in manifest.settings
+    return bool(files) and remembered_digest(files) != record["weights"]
 
 
 def nearest_existing(path: Path) -> Path:

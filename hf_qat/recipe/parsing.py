@@ -25,15 +25,29 @@ _ALTERNATIVES = [
     ({"train_tokens"}, {"max_minutes"}),
     ({"text_column"}, {"prompt_column", "completion_column"}),
 ]
+_OPTIONAL = ("embedding_bits", "conv_bits", "activations", "modules_to_not_convert")
+"""The word "none" takes these off a saved model."""
+_ADDING_UP = ("train_file", "eval_file", "tasks", "ignore_columns")
+"""Given twice, these flags would otherwise drop their first values without a word."""
 
 
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise QATError(f"{' '.join(message.split())}: see --help.")
 
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        if names[0].removeprefix("--") in _ADDING_UP:
+            options["action"] = "extend"
+        return super().add_argument(*names, **options)
 
-def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settings:
-    """Flags win over the `--config` file, and that over a script's own `defaults`."""
+
+def parse_settings(
+    argv: Sequence[str] | None = None, most_bits: int | None = None, **defaults: Any
+) -> Settings:
+    """Flags win over the `--config` file, and that over a script's own `defaults`.
+
+    Without `--bits`, a saved model keeps its own, unless they are more than `most_bits`.
+    """
     parser = _make_parser()
     known = {action.dest for action in parser._actions} - {"help", "config"}
     given = _parse(parser, sys.argv[1:] if argv is None else argv, known)
@@ -41,15 +55,20 @@ def parse_settings(argv: Sequence[str] | None = None, **defaults: Any) -> Settin
         given = _over(_read_yaml(parser, path, known, given.get("encoding")), given)
     given = _over(defaults, given)
     check_bounds(given)
+    if given.get("distill_weight", 1) < 1:
+        given.setdefault("objective", "finetune")
 
     def among(names: Iterable[str]) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
 
     options = RecipeOptions(**among(field.name for field in fields(RecipeOptions)))
-    quantization = QATConfig(**among(inspect.signature(QATConfig).parameters))
+    grid = among(inspect.signature(QATConfig).parameters)
+    grid |= {name: None for name in _OPTIONAL if grid.get(name) in ("none", ["none"])}
+    quantization = QATConfig(**grid)
     if not given.get("output_dir"):
         raise QATError("No output folder is named: pass --output_dir.")
-    return Settings(options, quantization, among(field.name for field in fields(TrainingArguments)), given)
+    training = among(field.name for field in fields(TrainingArguments))
+    return Settings(options, quantization, training, given, most_bits)
 
 
 def _over(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
@@ -78,11 +97,13 @@ def _make_parser() -> _Parser:
     grid.add_argument(
         "--symmetric", type=string_to_bool, nargs="?", const=True, help="false adds zero points."
     )
-    grid.add_argument("--embedding_bits", type=int, help="Bits for the embeddings and the head.")
+    grid.add_argument(
+        "--embedding_bits", type=_number_or_word, help="For the embeddings and the head, or none."
+    )
     grid.add_argument("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
     grid.add_argument("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
-    grid.add_argument("--conv_bits", type=int, help="Bits for Conv1d and Conv2d layers.")
-    grid.add_argument("--activations", help="int8 or int8-static.")
+    grid.add_argument("--conv_bits", type=_number_or_word, help="Bits for Conv1d and Conv2d layers.")
+    grid.add_argument("--activations", help="int8, int8-static or none.")
     grid.add_argument("--observer", help="For int8-static: min-max, moving-average, percentile or mse.")
     grid.add_argument("--target", nargs="+", help="vllm, gguf or gptq: checked first, and exported last.")
     grid.add_argument("--train_mode", help="full, lora or scales. By default, the first that fits in memory.")

@@ -9,6 +9,8 @@ import torch
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.evaluation.measure import Measure
+from hf_qat.evaluation.scoring import shared_context
 from hf_qat.export.run import check_target
 from hf_qat.formats.hub import HubRepository
 from hf_qat.formats.soundness import require_finite
@@ -17,7 +19,7 @@ from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import check_checkpoint, training_arguments
 from hf_qat.recipe.budget import training_tokens
-from hf_qat.recipe.corpus import Corpus, evaluation_rows
+from hf_qat.recipe.corpus import Corpus
 from hf_qat.recipe.fitting import Fit
 from hf_qat.recipe.launcher import undo_launchers_thread_limit
 from hf_qat.recipe.layout import connect_cpus, take_layout
@@ -36,7 +38,8 @@ class Preparation:
         options = settings.options
         self.layout, settings = take_layout(settings)
         self.model = LanguageModel.open(options.source())
-        self.teacher = self.model.teacher(options.teacher)
+        settings = settings if is_float else settings.starting_from(self.model.source, self.model.skeleton)
+        self.teacher = self.model.teacher(options.teacher, options.objective)
         self.length = self.model.row_length(options.max_length)
         self.teacher.row_length(self.length)
         plan = None if is_float else make_plan(self.model.skeleton, settings.quantization)
@@ -53,24 +56,28 @@ class Preparation:
         folder = settings.training["output_dir"]
         self.output = OutputFolder(folder, settings.public(), names, options.overwrite_output_dir)
         self._machine = f"{self.layout} on {fit.device.type}"
-        self._setup = ranks.first_does(lambda: self._choose_setup(fit))
-        self.settings = fit.settings_for(self._setup)
-        self.arguments = training_arguments(self.settings, self.length, self.layout)
+        self._fit_in(fit)  # a job that cannot fit is refused before its data is read
         if self.arguments.device.type == "cpu":
             undo_launchers_thread_limit()
 
         self._tokens = self.output.earlier("tokens", self._machine) or ranks.first_does(self._budget)
         seed = data_seed(self.arguments)
-        self.corpus = Corpus(options, self.model.tokenizer, self.length, self._tokens, seed)
+        context = shared_context(self.model.skeleton, self.teacher.skeleton)
+        self.corpus = Corpus(options, self.model.tokenizer, self.length, self._tokens, seed, context)
+        if (read := self.corpus.prepared) is not None:
+            fit = Fit(settings, self.model.skeleton, self.layout, is_float, read.training)
+            self._fit_in(fit)
+        if self._setup != fit.asked:
+            logger.info("To fit in %s, using %s.", gibibytes(fit.memory), self._setup.flags())
         if self.corpus.training_rows < self.layout.processes:
             raise QATError(
                 f"{self.corpus.training_rows} rows cannot be shared among {self.layout.processes} processes: "
-                "raise --train_tokens, or launch fewer."
+                "add data or raise --train_tokens, or launch fewer."
             )
-        self.eval_rows = evaluation_rows(options, self.model.tokenizer, self.length)
-        for rows in self.corpus.given_tokens, self.eval_rows:
-            if rows is not None:
-                self.model.require_rows_for(rows)
+        self.model.require_rows_for(self.corpus.given_tokens)
+        skeletons = (self.model.skeleton, self.teacher.skeleton)
+        self.measure = Measure(self.model.tokenizer, skeletons, options.max_length, options.max_eval_samples)
+        self.eval_files = self.measure.read(options.eval_file or [], options, options.has_data)
         self.repository: HubRepository | None = None
         if settings.training.get("push_to_hub"):
             ranks.first_does(self._open_repository)
@@ -79,8 +86,10 @@ class Preparation:
         """Returns the record of the same run, if that has finished already."""
         identities = ranks.first_does(self._identities)
         self.teacher_identity = ranks.first_does(lambda: self.teacher.source.identity)
-        scored = None if self.eval_rows is None else self.eval_rows.tolist()
+        scored = [row.ids.tolist() for file in self.eval_files for row in file.all_rows()] or None
         settings, given = sorted(self.settings.deciding().items()), (identities, self.corpus.fingerprint)
+        if self.settings.options.chat_template:  # its file may change under one name
+            settings.append(("template", self.model.tokenizer.chat_template))
         machine = (version("hf-qat"), self._machine, compute_dtype(self.arguments), self._setup.train_mode)
         before_training = [(name, value) for name, value in settings if name not in self.settings.training]
         identity = Identity(
@@ -88,7 +97,6 @@ class Preparation:
             calibration=_digest((given, before_training, machine)),
             training=_digest((machine, self._setup)),
         )
-        self.scored = _digest(scored)
         return self.output.open(
             identity, setup=asdict(self._setup), tokens=self._tokens, machine=self._machine
         )
@@ -111,13 +119,16 @@ class Preparation:
             identities[source.name] = identities.get(source.name, "") + source.identity
         return identities
 
+    def _fit_in(self, fit: Fit) -> None:
+        self._setup = ranks.first_does(lambda: self._choose_setup(fit))
+        self.settings = fit.settings_for(self._setup)
+        self.arguments = training_arguments(self.settings, self.length, self.layout)
+
     def _choose_setup(self, fit: Fit) -> Setup:
         if (earlier := self.output.earlier("setup", self._machine)) and fit.allows(Setup(**earlier)):
             return Setup(**earlier)
         setup = fit.choose()
         fit.require_disk(setup)
-        if setup != fit.asked:
-            logger.info("To fit in %s, using %s.", gibibytes(fit.memory), setup.flags())
         return setup
 
     def _budget(self) -> int | None:

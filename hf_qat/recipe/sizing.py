@@ -9,14 +9,16 @@ from decimal import Decimal
 from functools import partial
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat import ranks
 from hf_qat.calibration.allocation import Choice, allocate
 from hf_qat.calibration.batches import Batch, collect
 from hf_qat.calibration.probes import input_groups
 from hf_qat.calibration.sensitivity import harm_by_bits
 from hf_qat.calibration.stacks import run_without_head
+from hf_qat.data.batching import calibration_batches
+from hf_qat.data.cache import Rows
 from hf_qat.errors import QATError
 from hf_qat.grid.targets import bit_widths
 from hf_qat.layers.experts import expert_parts
@@ -67,10 +69,11 @@ class SizeLimit:
             hint = "" if request.embedding_bits or is_served else ", or add --embedding_bits 4"
             raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
 
-    def fit(self, model: PreTrainedModel, rows: Tensor, saved_bytes: int) -> QATConfig | None:
+    def fit(self, model: PreTrainedModel, rows: Rows, saved_bytes: int) -> QATConfig | None:
         """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""
         names = {layer: name for name, layer in trainable_layers(model).items() if name in self._free}
-        batches = collect(model, rows.split(1), _MEASURED_TOKENS)
+        own = calibration_batches(rows, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
+        batches = collect(model, own, _MEASURED_TOKENS)
         harm = harm_by_bits(model, list(names), batches)
         groups = _fused_groups(model, list(names), batches[0])
         options = [_choices(group, harm, self._bits, self._request.bits) for group in groups]

@@ -10,9 +10,9 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
 from hf_qat.formats.classes import language_model_class, load_config
 from hf_qat.formats.folder import MERGE_ADAPTER
+from hf_qat.formats.lineage import default_teacher
 from hf_qat.formats.soundness import require_readable
 from hf_qat.formats.source import Source
-from hf_qat.layers.float_adapters import ADAPTED
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,14 @@ class LanguageModel:
                 f"{other.name} has another vocabulary than {self.name}: use a model of its family."
             )
 
-    def teacher(self, name: str | None) -> "LanguageModel":
-        """By default, the float ancestor."""
-        if name is None and self.source.manifest is None:
+    def teacher(self, name: str | None, objective: str = "distill") -> "LanguageModel":
+        """By default, a fine-tune is held to the model that it starts from."""
+        if name is None and objective == "finetune":
             return self
-        if name is None and ADAPTED in self.source.require_manifest().settings:
-            raise QATError(
-                f"{self.name} holds an adapter that its float ancestor lacks: name the merged float model "
-                "with --teacher."
-            )
-        teacher = self.open(self.source.float_source() if name is None else self.source.beside(name))
+        source = default_teacher(self.source) if name is None else self.source.beside(name)
+        if source is self.source:
+            return self
+        teacher = self.open(source)
         self.require_same_vocabulary(teacher)
         return teacher
 

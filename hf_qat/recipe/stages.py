@@ -4,6 +4,7 @@ import gc
 import math
 import shutil
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.evaluation.scoring import Reference, Scores
+from hf_qat.evaluation.scores import Scores
+from hf_qat.evaluation.scoring import Reference
 from hf_qat.formats.contents import write_float_model
 from hf_qat.formats.folder import weight_bytes, writing_to
 from hf_qat.formats.source import Source
@@ -20,48 +22,74 @@ from hf_qat.formats.writer import add_side_files
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import holding, is_hollow
+from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.loading.load import load_float, load_packed
 from hf_qat.log import logger
 from hf_qat.recipe.output import OutputFolder
-from hf_qat.reporting.table import Result
+from hf_qat.recipe.source import LanguageModel
+from hf_qat.reporting.table import FLOAT, SHIPPED, TEACHER, Result, Table
 from hf_qat.training.monitor import layer_errors
+
+_INPUT = "input"
 
 
 class Stages:
-    """`held_out` alone decides which stage is kept. The results show `reported`."""
+    """The reference's first file is the held-out data, which alone decides which stage is kept.
+
+    The tables show its other files, or that one if there is no other.
+    """
 
     def __init__(
         self,
         output: OutputFolder,
         source: Source,
-        held_out: Reference,
-        reported: Reference,
-        float_bytes: int,
+        teacher: LanguageModel,
+        reference: Reference,
         objective: str,
     ) -> None:
-        self._output, self._held_out, self._reported, self._objective = output, held_out, reported, objective
-        self._source = source
-        self._float = Result("float", float_bytes, reported.own_scores())
+        self._output, self._source, self._reference, self._objective = output, source, reference, objective
+        self._reported = slice(1 if len(reference.files) > 1 else 0, None)
+        self.files = reference.files[self._reported]
+        label = FLOAT if teacher.source.manifest is None else SHIPPED if teacher.source == source else TEACHER
+        self._own = {label: self._entry(reference.own_scores(), size_of(teacher))}
 
-    def report_on(self, text: str, device: torch.device) -> None:
-        """If `text`, a digest, has changed since they were recorded, the stages are scored again.
+    def catch_up(self, device: torch.device) -> None:
+        """If the scored files have changed since the stages were recorded, those are scored again.
 
         Only the kept one still has its files. The others wait until the run comes by them.
         """
-        records = self._records
-        if self._output.progress.get("scored", text) != text:
-            records = {stage: each and {**each, "scores": None} for stage, each in records.items()}
+        records, shown, digests = self._records, self._shown, [file.digest for file in self.files]
+        if self._output.progress.get("scored") != digests:  # the first releases noted none
+            records, shown = {stage: each and {**each, "scores": None} for stage, each in records.items()}, {}
             if (kept := self.kept) is not None:
                 records[kept] = self._score(kept, device, self.of_kept("layer_errors"))
-        self._output.note(stages=records, scored=text)
+        self._output.note(stages=records, shown=shown, scored=digests)
+
+    def show(self, label: str, load: Callable[[], PreTrainedModel], weight_bytes: int) -> None:
+        """Adds a row that is no candidate for selection. `load` is called only if the tables lack it."""
+        if label not in self._own | self._shown:
+            self._output.note(
+                shown={**self._shown, label: self._entry(self._scores(label, load), weight_bytes)}
+            )
 
     @property
-    def results(self) -> list[Result]:
-        saved = [(stage, each) for stage, each in self._records.items() if each and each["scores"]]
+    def tables(self) -> list[Table]:
+        """Their rows: the reference, the model as it was shipped, the stages, and what else is shown."""
+        start = {label: each for label, each in self._shown.items() if label == SHIPPED}
+        entries = self._own | start | self._records | self._shown
+        rows = {label: each for label, each in entries.items() if each and each["scores"]}
+        # A model that was loaded and saved unchanged would repeat the row of its source.
+        if self.kept != _INPUT and _INPUT in rows:
+            source = rows.get(SHIPPED) or next(iter(self._own.values()))
+            if math.isclose(
+                *(each["scores"][0]["perplexity"] for each in (rows[_INPUT], source)), rel_tol=1e-5
+            ):
+                del rows[_INPUT]
+        scored = [(label, each["bytes"], each["scores"]) for label, each in rows.items()]
         return [
-            self._float,
-            *(Result(stage, each["bytes"], Scores(**each["scores"])) for stage, each in saved),
+            Table.of(file, [Result(label, size, Scores(**scores[index])) for label, size, scores in scored])
+            for index, file in enumerate(self.files)
         ]
 
     @property
@@ -76,10 +104,7 @@ class Stages:
         return self._output.work / "stages" / stage
 
     def load(self, stage: str, device: torch.device) -> PreTrainedModel:
-        saved = self._source.beside(self.folder(stage))
-        if saved.manifest is None:
-            return load_float(saved).to(device)
-        return load_packed(saved, dtype=torch.float32, device_map=device)
+        return load_saved(self._source.beside(self.folder(stage)), device)
 
     def is_done(self, stage: str) -> bool:
         return stage in self._records
@@ -110,6 +135,10 @@ class Stages:
     def _records(self) -> dict[str, Any]:
         return self._output.progress.get("stages", {})
 
+    @property
+    def _shown(self) -> dict[str, Any]:
+        return self._output.progress.get("shown", {})
+
     def _save(self, stage: str, model: PreTrainedModel) -> dict[str, float] | None:
         """Returns the error of each layer."""
         errors: dict[str, float] = {}
@@ -130,20 +159,34 @@ class Stages:
         return errors
 
     def _score(self, stage: str, device: torch.device, errors: dict[str, float]) -> dict[str, Any]:
-        saved, label = self.load(stage, device), f"Scoring the {stage} model"
-        scores = self._held_out.score(saved, label)
-        shown = scores if self._reported is self._held_out else self._reported.score(saved, label)
-        del saved
+        held_out, *_ = scores = self._scores(stage, lambda: self.load(stage, device))
+        logger.info("Held out, %s: KL %.4f, perplexity %.2f.", stage, held_out.kl, held_out.perplexity)
+        loss = held_out.kl if self._objective == "distill" else math.log(held_out.perplexity)
+        entry = self._entry(scores, weight_bytes(self.folder(stage)))
+        return {**entry, "loss": math.inf if math.isnan(loss) else loss, "layer_errors": errors}
+
+    def _scores(self, label: str, load: Callable[[], PreTrainedModel]) -> list[Scores]:
+        scores = self._reference.score(load(), f"Scoring the {label} model")
         gc.collect()  # a loaded model refers to itself
         release_freed_memory()
-        logger.info("Held out, %s: KL %.4f, perplexity %.2f.", stage, scores.kl, scores.perplexity)
-        loss = scores.kl if self._objective == "distill" else math.log(scores.perplexity)
-        return {
-            "loss": math.inf if math.isnan(loss) else loss,
-            "scores": asdict(shown),
-            "bytes": weight_bytes(self.folder(stage)),
-            "layer_errors": errors,
-        }
+        return scores
+
+    def _entry(self, scores: Sequence[Scores], size: int) -> dict[str, Any]:
+        return {"scores": [asdict(each) for each in scores[self._reported]], "bytes": size}
+
+
+def load_saved(source: Source, device: torch.device) -> PreTrainedModel:
+    """A float model or one of ours, as it is scored."""
+    if source.manifest is None:
+        return load_float(source).to(device)
+    return load_packed(source, dtype=torch.float32, device_map=device)
+
+
+def size_of(model: LanguageModel) -> int:
+    """The bytes of its weights. A float model's files may hold a tied weight twice."""
+    if model.source.manifest is None:
+        return expected_bytes(model.skeleton, None, model.dtype)
+    return model.source.weight_bytes()
 
 
 def _outside_blocks(model: PreTrainedModel) -> dict[str, float]:

@@ -41,7 +41,7 @@ class Supervisor(TrainerCallback):
         if self._named and output.progress.get("named") != self._named:  # later ones follow from this one
             output.note(named=self._named, checkpoints=[])
         self._remove(set(output.progress.get("orphans", [])) - {step for step, _ in self._checkpoints})
-        self._ceiling = max(2 * starting_loss, starting_loss + 0.5)
+        self._starting_loss = starting_loss
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
         self._loss, self._bad_steps = 0.0, 0
 
@@ -64,7 +64,9 @@ class Supervisor(TrainerCallback):
         own = (self._loss, self._signals.pending, self._is_timed and self._now > self._due)
         losses, signals, are_due = zip(*ranks.gathered(own), strict=True)
         loss, self._loss, self._stop = sum(losses) / len(losses), 0.0, max(signals)
-        self._bad_steps = 0 if loss <= self._ceiling else self._bad_steps + 1
+        # The held-out loss may count other tokens than training does.
+        start = max(self._starting_loss, self._output.once("first_loss", lambda: loss))
+        self._bad_steps = 0 if loss <= max(2 * start, start + 0.5) else self._bad_steps + 1
         if not math.isfinite(loss) or self._bad_steps == _STEPS_OF_DIVERGENCE:
             raise Diverged(state.global_step - self._bad_steps + 1, loss)
         self._is_wanted = control.should_save

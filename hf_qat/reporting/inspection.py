@@ -1,5 +1,6 @@
 """What a saved model holds, in words."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from hf_qat.formats.source import Source
@@ -12,6 +13,16 @@ _READERS = {
     "packed": "transformers, after `import hf_qat`",
     "checkpoint": "transformers, after `import hf_qat`; it holds latent weights for further training",
 }
+
+
+def describe_grids(source: Source | None) -> str:
+    """In a few words. An export has no source."""
+    if source is None:
+        return "an export's weights"
+    if source.manifest is None:
+        return "float weights"
+    counts = Counter(map(str, source.manifest.schemes.values()))
+    return "; ".join(f"{count} layer{'s' * (count > 1)} of {scheme}" for scheme, count in counts.items())
 
 
 def describe_model(source: Source) -> Iterator[str]:

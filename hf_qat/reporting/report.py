@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections import Counter
 from importlib.resources import files
 from os.path import commonprefix
 from pathlib import Path
@@ -9,12 +11,31 @@ from typing import Any
 
 import jinja2
 
+from hf_qat.evaluation.findings import Answered
 from hf_qat.formats.public import Public
 from hf_qat.formats.record import REPORT_NAME
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting import charts
+from hf_qat.reporting.findings import TASKS_LEGEND, task_rows
 from hf_qat.reporting.run import Run
-from hf_qat.reporting.table import change, results_rows
+from hf_qat.reporting.table import (
+    FLOAT,
+    SHIPPED,
+    Result,
+    Table,
+    agreement_text,
+    kl_text,
+    perplexity_text,
+    results_rows,
+)
+from hf_qat.reporting.verdict import legend, name_of, verdict
+
+_SHOWN_CHARACTERS = 2000
+"""Of a long prompt's end."""
+
+
+class _Verbatim(str):
+    """The user's own text, which is never uploaded, and so keeps what looks like a path."""
 
 
 def write_report(folder: Path, run: Run) -> None:
@@ -28,61 +49,116 @@ def write_report(folder: Path, run: Run) -> None:
         finalize=lambda value: public.text(value) if type(value) is str else value,
     )
     environment.filters["name"] = public.name
+    environment.filters["verbatim"] = lambda text: _Verbatim(public.without_secrets(text))
+    environment.filters["split_detail"] = lambda cell: re.split(r" (?=± |\()", cell, maxsplit=1)
     template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
-    header, *rows = results_rows(run.results)
+    reference = name_of(run, run.tables[0].reference)
+    label = reference.removeprefix("the ").capitalize()
     page = template.render(
         run=run,
         headline=_headline(run),
-        tiles=_tiles(run),
-        header=header,
-        stages=zip(rows, run.results, strict=True),
-        bars=_bars(run),
+        files=[
+            {
+                "table": table,
+                "verdict": verdict(run, table),
+                "tiles": _tiles(run, table),
+                "rows": results_rows(table.results),
+                "bars": _bars(run, table),
+            }
+            for table in run.tables
+        ],
+        legend=legend(run),
+        reference=reference,
+        reference_label=label,
+        tasks=task_rows(run.findings.tasks, label),
+        tasks_legend=TASKS_LEGEND,
+        shown_prompt=_shown_prompt,
         charts=charts,
         curves=charts.curves(run.log_history),
         error_map=charts.error_map(run.layer_errors),
         errors=sorted(run.layer_errors.items(), key=lambda item: -item[1]),
         samples=[(s.prompt, *_parted(public.text(s.float_text), public.text(s.text))) for s in run.samples],
+        # A model that was fine-tuned, now or earlier, may answer any prompt with its training data.
+        may_recite=run.objective == "finetune" or run.tables[0].reference.stage != FLOAT,
         settings={key: _shown(value) for key, value in public.settings.items()},
         command=public.command(run.script),
     )
     (folder / REPORT_NAME).write_text(page, encoding="utf-8")
 
 
+def _start(table: Table) -> Result:
+    """What the user had before the run."""
+    return table.find(SHIPPED) or table.reference
+
+
 def _headline(run: Run) -> str:
-    original, kept = run.results[0], run.result
-    before, after = original.scores.perplexity, kept.scores.perplexity
-    if run.is_baseline:
-        return f"A float baseline with a perplexity of {after:.2f}, from {before:.2f}"
-    size = f"{original.weight_bytes / max(1, kept.weight_bytes):.1f} times smaller"
-    if not math.isfinite(after / before):
-        return f"{size}, but its perplexity is not finite"
-    return f"{size}, with {abs(after / before - 1):.1%} {'lower' if after < before else 'higher'} perplexity"
-
-
-def _tiles(run: Run) -> list[tuple[str, str, str]]:
-    original, scores = run.results[0], run.result.scores
-    before = original.scores.perplexity
-    tiles = [
-        ("Perplexity", f"{scores.perplexity:.2f}", f"{change(scores.perplexity, before)} from {before:.2f}"),
-        ("Weights", megabytes(run.result.weight_bytes), f"from {megabytes(original.weight_bytes)}"),
-        ("KL", f"{abs(scores.kl):.4f}", "nats per token"),
-        ("Same top token", f"{scores.top1_agreement:.1%}", "as the float model"),
-    ]
-    return tiles[:2] if run.is_baseline else tiles
-
-
-def _bars(run: Run) -> tuple[str, list[tuple[str, str, float]]]:
-    """The figure that the objective lowers: its name, and each stage's value and share of the largest."""
-    if run.objective == "distill" and not run.is_baseline:
-        name, digits, values = (
-            "KL from the float model",
-            4,
-            [(r.stage, abs(r.scores.kl)) for r in run.results[1:]],
-        )
+    if run.shortfall:
+        return run.shortfall.partition(":")[0]
+    pairs = [(_start(table), table[run.kept]) for table in run.tables]
+    if not all(math.isfinite(kept.scores.perplexity) for _, kept in pairs):
+        return "The model's perplexity is not finite"
+    start, kept = pairs[0]
+    quality = _quality(start, kept) if len(pairs) == 1 else _quality_on_several(pairs)
+    ratio = start.weight_bytes / max(1, kept.weight_bytes)
+    if run.is_baseline or 1 / 1.05 < ratio < 1.05:
+        size = "A float baseline" if run.is_baseline else "The same size"
     else:
-        name, digits, values = "Perplexity", 2, [(r.stage, r.scores.perplexity) for r in run.results]
-    largest = max((value for _, value in values if math.isfinite(value)), default=0) or 1
-    return name, [(stage, f"{v:.{digits}f}", v / largest if math.isfinite(v) else 1) for stage, v in values]
+        size = f"{max(ratio, 1 / ratio):.1f} times {'smaller' if ratio > 1 else 'larger'}"
+    return f"{size}, with {quality}"
+
+
+def _quality(start: Result, kept: Result) -> str:
+    change = kept.scores.change_from(start.scores)
+    if change.is_within_error:
+        return "no clear change in perplexity"
+    if abs(change.share) < 0.5:
+        return f"{abs(change.share):.1%} {'lower' if change.share < 0 else 'higher'} perplexity"
+    before, after = (perplexity_text(each.scores, with_error=False) for each in (start, kept))
+    return f"perplexity {'down' if change.share < 0 else 'up'} from {before} to {after}"
+
+
+def _quality_on_several(pairs: list[tuple[Result, Result]]) -> str:
+    changes = [kept.scores.change_from(start.scores) for start, kept in pairs]
+    (first, count), *others = Counter(
+        "not clearly changed" if each.is_within_error else "lower" if each.share < 0 else "higher"
+        for each in changes
+    ).items()
+    rest = "".join(f", {outcome} on {number}" for outcome, number in others)
+    return f"perplexity {first} on {count} of {len(pairs)} files{rest}"
+
+
+def _tiles(run: Run, table: Table) -> list[tuple[str, str, str]]:
+    start, kept, reference = _start(table), table[run.kept], name_of(run, table.reference)
+    tiles = [
+        ("Perplexity", perplexity_text(kept.scores), f"from {perplexity_text(start.scores)}"),
+        ("Weights", megabytes(kept.weight_bytes), f"from {megabytes(start.weight_bytes)}"),
+        ("KL", kl_text(kept.scores), f"nats per token, from {reference}"),
+        ("Same top token", agreement_text(kept.scores), f"as {reference}"),
+    ]
+    return tiles if _is_distilled(run) else tiles[:2]  # a fine-tune is meant to move
+
+
+def _bars(run: Run, table: Table) -> tuple[str, list[tuple[str, str, float]]]:
+    """The figure that the objective lowers: its name, and each stage's value and share of the largest."""
+    if _is_distilled(run):
+        name = f"KL from {name_of(run, table.reference)}"
+        values = [(each.stage, kl_text(each.scores), abs(each.scores.kl)) for each in table.results[1:]]
+    else:
+        name = "Perplexity"
+        values = [
+            (each.stage, perplexity_text(each.scores), each.scores.perplexity) for each in table.results
+        ]
+    largest = max((value for *_, value in values if math.isfinite(value)), default=0) or 1
+    return name, [(stage, text, v / largest if math.isfinite(v) else 1) for stage, text, v in values]
+
+
+def _is_distilled(run: Run) -> bool:
+    return run.objective == "distill" and not run.is_baseline
+
+
+def _shown_prompt(answered: Answered) -> str:
+    cut = len(answered.prompt) - _SHOWN_CHARACTERS
+    return f"[{cut:,} characters] … {answered.prompt[cut:]}" if cut > 0 else answered.prompt
 
 
 def _parted(theirs: str, ours: str) -> tuple[str, str, str]:

@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from hf_qat.errors import QATError
-from hf_qat.evaluation.scoring import Scores
+from hf_qat.evaluation.findings import Findings
+from hf_qat.evaluation.scores import Scores
 from hf_qat.layers.summary import megabytes
-from hf_qat.reporting.table import Result
+from hf_qat.reporting.table import TRAINED, Result, Table
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,16 @@ class Gate:
     limit: float
     value: float
     passed: bool
+    scored_on: str | None = None
+    """The file that it was checked on, where there are several."""
 
     def __str__(self) -> str:
         value, limit = (
             megabytes(int(figure)) if self.name == "max_size" else f"{figure:.5g}"
             for figure in (self.value, self.limit)
         )
-        return f"{self.name} {'met' if self.passed else 'missed'}: {value} against a limit of {limit}"
+        outcome = ("met" if self.passed else "missed") + (f" on {self.scored_on}" if self.scored_on else "")
+        return f"{self.name} {outcome}: {value} against a limit of {limit}"
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,9 @@ class Run:
     source: str
     """The float ancestor's Hub id, or the last part of its folder."""
     objective: str
-    results: list[Result]
-    """The float model first."""
+    tables: list[Table]
+    """One for each scored file."""
     kept: str
-    scored_on: str
     window_length: int
     gates: list[Gate] = field(default_factory=list)
     log_history: list[dict[str, Any]] = field(default_factory=list)
@@ -51,25 +54,60 @@ class Run:
     """The recipe's flags, from which the command is written."""
     script: str = "hf-qat train"
     """Or a recipe, such as `recipes/int4.py`."""
+    hardware: str | None = None
+    """The device and the version of torch. Runs of the first releases have none."""
     exports: list[str] = field(default_factory=list)
     is_baseline: bool = False
+    ran_away_at: int | None = None
+    """The step at which the loss ran away and training was stopped."""
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def results(self) -> list[Result]:
+        """On the first file."""
+        return self.tables[0].results
 
     @property
     def result(self) -> Result:
-        """Of the stage that was kept."""
-        return next(result for result in reversed(self.results) if result.stage == self.kept)
+        """Of the stage that was kept, on the first file."""
+        return self.tables[0][self.kept]
+
+    @property
+    def scored_on(self) -> str:
+        return self.tables[0].scored_on
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why a fine-tune did not learn all that it was given, if it did not."""
+        if self.objective != "finetune" or (self.kept == TRAINED and self.ran_away_at is None):
+            return None
+        ran_away = f"the loss ran away at step {self.ran_away_at}"
+        if self.kept == TRAINED:
+            return f"The fine-tune is unfinished: {ran_away}, so the files hold an earlier checkpoint."
+        cause = "training did not help on held-out data" if self.ran_away_at is None else ran_away
+        return f"The fine-tune learned nothing: {cause}, so the files hold the model from before it."
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The first table's keys are at the top, where programs that read one file's scores look."""
+        record = asdict(self)
+        first, *others = record.pop("tables")
+        return {**record, **first, "other_files": others}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Run":
         """Keys that are not fields are ignored, so the record may share its file."""
         try:
             values = {each.name: record[each.name] for each in fields(cls) if each.name in record}
-            values["results"] = [Result(**{**r, "scores": Scores(**r["scores"])}) for r in record["results"]]
+            first = {"measure": f"windows of {record['window_length']} tokens", "digest": None, **record}
+            values["tables"] = [_table(each) for each in (first, *record.get("other_files", []))]
             values["gates"] = [Gate(**gate) for gate in record.get("gates", [])]
             values["samples"] = [Sample(**sample) for sample in record.get("samples", [])]
+            values["findings"] = Findings.from_dict(record.get("findings", {}))
             return cls(**values)
         except (KeyError, TypeError) as error:
             raise QATError(f"The record of the run is incomplete ({error}): run the recipe again.") from error
+
+
+def _table(record: Mapping[str, Any]) -> Table:
+    results = [Result(**{**each, "scores": Scores(**each["scores"])}) for each in record["results"]]
+    return Table(record["scored_on"], record["measure"], record["digest"], results)

@@ -1,5 +1,7 @@
-"""KL(teacher || student), a few tokens at a time, so that full logits never exist."""
+"""KL(teacher || student) and cross-entropy, a few tokens at a time, so that full logits never exist."""
 
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,17 +11,49 @@ from hf_qat.evaluation.scoring import require_same_classes
 from hf_qat.kernels.divergence import kl_and_gradient
 from hf_qat.layers.head import Head
 
+Term = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+"""From the logits of a slice of the tokens to each one's loss and its gradient."""
+
+
+def kl_term(teacher: Tensor, teacher_head: Head) -> Term:
+    teacher_head = teacher_head.for_softmax()
+
+    def term(logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        expected = teacher_head.narrow_logits(teacher[chunk]).to(logits.device)
+        require_same_classes(expected.shape[-1], logits.shape[-1])
+        return kl_and_gradient(logits, expected)
+
+    return term
+
+
+def cross_entropy_term(targets: Tensor, smoothing: float) -> Term:
+    def term(logits: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+        logarithms = logits.log_softmax(-1, dtype=torch.float32)
+        wanted = torch.arange(len(logits), device=logits.device), targets[chunk]
+        losses = -logarithms[wanted]
+        if smoothing:
+            losses = losses.lerp(-logarithms.mean(-1), smoothing)
+        gradient = logarithms.exp_()
+        if smoothing:
+            gradient -= smoothing / logits.shape[-1]
+        gradient[wanted] -= 1 - smoothing
+        return losses, gradient.to(logits.dtype)
+
+    return term
+
 
 def summed_kl(student: Tensor, student_head: Head, teacher: Tensor, teacher_head: Head) -> Tensor:
-    """The KL summed over `[tokens, width]` features, differentiable in the student's features and head."""
+    return summed_loss(student, student_head, [(1, kl_term(teacher, teacher_head))])
+
+
+def summed_loss(student: Tensor, head: Head, terms: Sequence[tuple[float, Term]]) -> Tensor:
+    """The weighted terms summed over `[tokens, width]` features, differentiable in those and in the head."""
     if not torch.is_grad_enabled():
-        student = student.detach()
-        student_head = student_head.detached()
-    weight, bias = student_head.weight, student_head.bias
-    return _ChunkedKL.apply(student, weight, bias, student_head, teacher, teacher_head)
+        student, head = student.detach(), head.detached()
+    return _ChunkedLoss.apply(student, head.weight, head.bias, head, terms)
 
 
-class _ChunkedKL(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand; the backward pass only scales them."""
 
     @staticmethod
@@ -29,25 +63,25 @@ class _ChunkedKL(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         head: Head,
-        teacher: Tensor,
-        teacher_head: Head,
+        terms: Sequence[tuple[float, Term]],
     ) -> Tensor:
         needed = zip((student, weight, bias), ctx.needs_input_grad, strict=False)
         grads = [
             torch.zeros_like(t, dtype=torch.float32) if t is not None and need else None for t, need in needed
         ]
-        head, teacher_head = head.for_softmax(), teacher_head.for_softmax()
+        head = head.for_softmax()
         total = student.new_zeros((), dtype=torch.float32)
         size = head.tokens_per_chunk(student)
         for start in range(0, len(student), size):
             chunk = slice(start, start + size)
             logits = head.narrow_logits(student[chunk])
-            expected = teacher_head.narrow_logits(teacher[chunk]).to(logits.device)
-            require_same_classes(expected.shape[-1], logits.shape[-1])
-            divergences, logit_grad = kl_and_gradient(logits, expected)
-            total += divergences.sum()
+            gradients = []
+            for share, term in terms:
+                losses, gradient = term(logits, chunk)
+                total += share * losses.sum()
+                gradients.append(gradient if share == 1 else gradient.mul_(share))
             if any(grad is not None for grad in grads):
-                _accumulate(logit_grad, logits, student, head, chunk, grads)
+                _accumulate(reduce(Tensor.add_, gradients), logits, student, head, chunk, grads)
         ctx.grads = grads
         return total
 
@@ -55,7 +89,7 @@ class _ChunkedKL(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads = ctx.grads
         del ctx.grads  # they are scaled in place, since a head's is large
-        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None
+        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None
 
 
 def _accumulate(

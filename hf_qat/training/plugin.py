@@ -97,8 +97,8 @@ class QuantizerPlugin(MonitorCallback):
             self._scale_rate.set(self.scale_learning_rate)
         elif only_distils:
             self._scale_rate.suit_distillation()
-        loader = context["train_dataloader"]
-        prepare_start(model, args, state, loader, self.calibration_tokens, self.reconstruction_passes)
+        loader, budget = context["train_dataloader"], (self.calibration_tokens, self.reconstruction_passes)
+        prepare_start(model, args, state, loader, *budget, only_distils)
         if self.scale_learning_rate is None and not only_distils:
             self._scale_rate.suit_fine_tuning(state.max_steps, self._scales_share(state))
 

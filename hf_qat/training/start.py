@@ -7,6 +7,7 @@ from transformers import PreTrainedModel, TrainerState, TrainingArguments
 
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
 from hf_qat.calibration.ranges import OBSERVED_TOKENS, lacks_ranges
+from hf_qat.formats.lineage import note_training
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.edits import take_in_new_modules
@@ -31,6 +32,7 @@ def prepare_start(
     loader: Any,
     tokens: int = DEFAULT_TOKENS,
     passes: int = DEFAULT_PASSES,
+    only_distils: bool = False,
 ) -> None:
     """Refuses what cannot work, then calibrates on `tokens` of the loader unless that has been done."""
     batches = None
@@ -38,6 +40,7 @@ def prepare_start(
         check_arguments(args)
         check_adapters(model, args)
         take_in_new_modules(part)
+        note_training(part, learns_data=not only_distils)
         is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
         settle_reference(args, will_calibrate=bool(tokens) and not is_calibrated)
         will_calibrate = tokens and not is_calibrated and state.global_step == 0

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.errors import QATError
-from hf_qat.layers.float_adapters import absorb_adapters, adapt_like
+from hf_qat.formats.lineage import CONTINUED_FROM, default_teacher, is_fine_tuned
+from hf_qat.formats.source import Source
+from hf_qat.layers.float_adapters import ADAPTED, absorb_adapters, adapt_like
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.sharding import is_sharded, stock_class
 from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.load import load_float
+from hf_qat.log import logger
 
 
 class LiveTeacher:
@@ -32,18 +34,11 @@ class LiveTeacher:
         return self._split.read(self.model, on_device)
 
 
-class CachedTeacher:
-    """Takes the teacher's features from the batch, so that only its head is in memory."""
-
-    def __init__(self, head: Head) -> None:
-        self.head = head.detached()
-
-    def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
-        return inputs[TEACHER_FEATURES], self.head
-
-
 def make_teacher(
-    student: PreTrainedModel, teacher: PreTrainedModel | str | os.PathLike[str] | None, is_causal: bool
+    student: PreTrainedModel,
+    teacher: PreTrainedModel | str | os.PathLike[str] | None,
+    is_causal: bool,
+    only_distils: bool,
 ) -> LiveTeacher:
     if teacher is student:
         raise QATError(
@@ -53,7 +48,9 @@ def make_teacher(
         untouched = not any(layer.calibrated for layer in trainable_layers(student).values())
         if untouched and student.hf_quantizer.starts_from_float and not is_sharded(student):
             return LiveTeacher(_float_copy(student), is_causal)
-        adapt_like(student, model := _ancestor(student))
+        model = _load_like(student, source := _default_source(student, only_distils))
+        if source.manifest is None or ADAPTED not in source.manifest.settings:
+            adapt_like(student, model)
     elif isinstance(teacher, str | os.PathLike):
         model = load_float(student.hf_quantizer.source.beside(os.fspath(teacher)), stock_class(student))
     else:
@@ -61,9 +58,28 @@ def make_teacher(
     return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model, is_causal)
 
 
-def _ancestor(student: PreTrainedModel) -> PreTrainedModel:
+def _default_source(student: PreTrainedModel, only_distils: bool) -> Source:
+    source, manifest = student.hf_quantizer.source, student.hf_quantizer.manifest
+    saved = source.manifest
+    if only_distils and student.hf_quantizer.has_learned_data:
+        raise QATError(
+            "The model has been fine-tuned since it was loaded, and distilling towards its source would undo "
+            "that: pass a teacher=, such as the fine-tuned model's folder."
+        )
+    if saved is None:
+        return source.float_source()
+    # A run that began from the float model and goes on from a checkpoint keeps its teacher.
+    is_resumed = saved.layout == "checkpoint" and saved.schemes == manifest.schemes
+    if is_resumed and CONTINUED_FROM not in saved.settings and not (only_distils and is_fine_tuned(saved)):
+        return source.float_source()
+    if (teacher := default_teacher(source)) is source:
+        logger.info("The teacher is %s, as it was saved.", source.name)
+    return teacher
+
+
+def _load_like(student: PreTrainedModel, source: Source) -> PreTrainedModel:
     """With the student's config, which `from_pretrained` may have been told to change."""
-    source, config = student.hf_quantizer.source.float_source(), copy.deepcopy(student.config)
+    config = copy.deepcopy(student.config)
     vars(config).pop("quantization_config", None)
     vars(config).pop("distributed_config", None)
     try:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
 from hf_qat.calibration.batches import without_cache
-from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
+from hf_qat.formats.lineage import note_training
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.adapters import inner_model
 from hf_qat.layers.head import Head, HeadSplit
@@ -21,7 +21,7 @@ from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.objective import distillation_loss, predicting
 from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.teacher import CachedTeacher, LiveTeacher, make_teacher
+from hf_qat.training.teacher import make_teacher
 
 
 class _DefaultPlugin(QuantizerPlugin):
@@ -34,14 +34,15 @@ class QATTrainer(Trainer):
     It adds a `QuantizerPlugin` unless `callbacks` has one. Other arguments are `Trainer`'s.
 
     Args:
-        teacher: A model, or its folder or Hub id. By default, the float model that `model` descends from.
+        teacher: A model, or its folder or Hub id. By default, the float model that `model` descends from,
+            or a saved model itself if it is fine-tuned or that float model is gone.
         distill_weight: From 0 to 1. At 1, labels are optional and dropout is off.
     """
 
     def __init__(
         self,
         *args: Any,
-        teacher: PreTrainedModel | CachedTeacher | str | os.PathLike[str] | None = None,
+        teacher: PreTrainedModel | str | os.PathLike[str] | None = None,
         distill_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
@@ -87,6 +88,8 @@ class QATTrainer(Trainer):
 
     def _begin_training(self) -> None:
         self._follow_model()
+        if self._given_teacher is not None:
+            note_training(self._student, learns_data=False, has_other_teacher=True)
         if self.distill_weight == 1:
             self._during_training.enter_context(without_dropout(self.model))
 
@@ -99,11 +102,7 @@ class QATTrainer(Trainer):
         if self._student is not student or self._head is not student.get_output_embeddings():
             self._student, self._head = student, student.get_output_embeddings()
             self._split = HeadSplit(student, enabled=self._is_causal and is_whole)
-            self._teacher: CachedTeacher | LiveTeacher = (
-                teacher
-                if isinstance(teacher, CachedTeacher)
-                else make_teacher(student, teacher, self._is_causal)
-            )
+            self._teacher = make_teacher(student, teacher, self._is_causal, self.distill_weight == 1)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -140,8 +139,6 @@ class QATTrainer(Trainer):
             key: value for key, value in inputs.items() if not (self._is_causal and key == "labels")
         }
         teacher, teacher_head = self._teacher(unlabelled)
-        for each in inputs, unlabelled:
-            each.pop(TEACHER_FEATURES, None)
         if self.distill_weight == 1 and not return_outputs:
             student, head, outputs = self._split.run_whole(model, unlabelled)
         else:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, MambaConfig, MambaForCausalLM
@@ -6,6 +8,7 @@ from hf_qat import QATConfig, calibrate
 from hf_qat.calibration import calibrate as steps
 from hf_qat.calibration.batches import collect
 from hf_qat.calibration.short_rows import with_short_rows
+from hf_qat.cli import main
 from tests import tiny
 
 
@@ -30,7 +33,7 @@ def test_first_tokens_that_open_no_row_are_served_better(tmp_path, monkeypatch):
         return tiny.kl(original, model, torch.arange(3, tiny.VOCABULARY).unsqueeze(-1))
 
     with_them = kl_at_the_first_token()
-    monkeypatch.setattr(steps, "with_short_rows", lambda model, data: data)
+    monkeypatch.setattr(steps, "with_short_rows", lambda model, data, _: data)
     assert with_them < 0.4 * kl_at_the_first_token()
 
 
@@ -40,6 +43,27 @@ def test_short_rows_are_pieces_of_the_text_that_each_open_differently():
     pieces = [row[start : start + 4] for row in text.tolist() for start in range(16, 61)]
     assert len({row[0] for row in rows}) == len(rows) == 16 * 48 // 8 // 4
     assert all(row in pieces for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "has_them"), [(tiny.chat_tokenizer, True), (tiny.bos_tokenizer, False)]
+)
+def test_distilling_on_chats_serves_plain_text_that_has_no_bos(tokenizer, has_them, tmp_path, monkeypatch):
+    tiny.build("llama", num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    rows = (json.dumps({"prompt": "Well?", "response": text}) for text in tiny.sentences(12))
+    (tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    added = []
+
+    def noting(model, data, *options):
+        widened = with_short_rows(model, data, *options)
+        added.append(len(widened) > len(data))
+        return widened
+
+    monkeypatch.setattr(steps, "with_short_rows", noting)
+    monkeypatch.chdir(tmp_path)
+    main(["train", "--model_name_or_path=model", "--train_file=chats.jsonl", "--output_dir=out"])
+    assert added == [has_them]
 
 
 @pytest.mark.parametrize("reason", ["one opening token", "encoder", "recurrent", "other inputs", "too short"])

@@ -44,5 +44,7 @@ def texts(path, **flags):
 
 
 def prepared(path, length=32, rows=None, tokenizer=None, masks=False, seed=0, **flags):
-    documents = read_file(str(path), Reading(**flags), length)
-    return prepare_rows(documents, tokenizer or tiny.tokenizer(), RowPlan(length, rows, seed, masks))
+    documents = read_file(str(path), Reading(**flags), length, masks)
+    return prepare_rows(
+        documents, tokenizer or tiny.tokenizer(), RowPlan(length, rows and rows * length, seed, masks)
+    )

@@ -38,7 +38,7 @@ def made(monkeypatch):
 @pytest.fixture(params=["written", "read"])
 def any_corpus(request, tmp_path):
     path = write(tmp_path / "a.txt", "\n\n".join(tiny.sentences(40)))
-    return corpus(train_file=path if request.param == "read" else None)
+    return corpus(train_file=[path] if request.param == "read" else None)
 
 
 def corpus(tokens=64, length=8, seed=0, tokenizer=None, **options):
@@ -58,7 +58,7 @@ def test_each_row_gets_its_own_features(any_corpus, made):
     model = tiny.build("llama")
     parts = any_corpus.complete(model)
     expected, _ = HeadSplit(model).run(model, {"input_ids": stacked(parts, "input_ids")})
-    torch.testing.assert_close(stacked(parts, TEACHER_FEATURES).float(), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(stacked(parts, TEACHER_FEATURES).float(), expected[:, :-1], atol=5e-3, rtol=0)
     assert made == [0, 2, 4, 6, 8]
 
 
@@ -135,11 +135,17 @@ def test_the_fingerprint_follows_the_rows(tmp_path):
     path = write(tmp_path / "a.jsonl", rows("q"))
 
     def fingerprint(**changes):
-        settings = {"train_file": path, "tokenizer": chat_tokenizer(), "length": 32, "tokens": 128}
+        settings = {"train_file": [path], "tokenizer": chat_tokenizer(), "length": 32, "tokens": 128}
         return corpus(**{**settings, **changes}).fingerprint
 
     template = "Hello. " + chat_tokenizer().chat_template
-    changes = [{}, {"seed": 1}, {"tokens": 160}, {"length": 64}, {"objective": "finetune"}]
+    changes = [
+        {},
+        {"seed": 1},
+        {"tokens": 160},
+        {"length": 64},
+        {"objective": "finetune", "ignore_columns": ["other"]},
+    ]
     changes += [{"text_column": "other"}, {"tokenizer": chat_tokenizer(template)}]
     changes += [{"train_file": None}, {"train_file": None, "seed": 1}]
     seen = [fingerprint(**change) for change in changes]

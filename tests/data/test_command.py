@@ -22,14 +22,14 @@ def test_it_shows_what_a_fine_tune_then_trains_on(flags, tmp_path, cache, capsys
         chat("Hi", "x" * 99),
     ]
     path = write(tmp_path / "a.jsonl", [{"messages": row} for row in rows])
-    flags += ["--train_file", path, "--objective", "finetune"]
+    flags += ["--train_file", path, "--objective", "finetune", "--max_length", "64"]
     main(["data", *flags])
     shown = capsys.readouterr().out
     assert "Documents: 21 (all" in shown and "least 26, median 27, 95% 27, most 64" in shown
     assert f"1 dropped because --max_length leaves nothing of the reply, such as {path}, line 21" in shown
     assert f"1 cut at --max_length, such as {path}, line 22" in shown
     assert re.search(r"no loss +\d+  '\[user\]Q\d+<end>\[assistant\]'\n  loss +6  'Sure.<end>'", shown)
-    assert sum(map(int, re.findall(r"(\d+) with a loss", shown))) == 20 * 6 + 44
+    assert sum(map(int, re.findall(r"(\d+) (?:with a loss|scored)", shown))) == 20 * 6 + 44
 
     [entry] = cache.iterdir()
     main(["train", *flags, "--output_dir", str(tmp_path / "out"), "--max_steps", "1"])

@@ -54,7 +54,7 @@ FILES = {
     "quote.csv.gz": (lambda: endless(b'id,text\n1,a\n2,"', b"some more words\n"), f"line 3 {LONG}"),
     "header.csv": (lambda: b"a," * 5_000_000 + b"text\n", "at most 65,536 columns"),
     "cells.csv": (lambda: b"id,text\n" + b"," * 10_000_000, "line 2 has over 65,536 cells"),
-    "deepest.jsonl.gz": (lambda: endless(b'{"text": ', b"["), f"line 1 {DEEP}"),
+    "deepest.jsonl": (lambda: b'{"text": ' + b"[" * 1_000_000, f"line 1 {DEEP}"),
     "deep.jsonl": (lambda: b'{"text": "a", "b": %b}' % (b"[" * NESTING + b"]" * NESTING), f"line 1 {DEEP}"),
     "cell.csv": (lambda: b'id,messages\n1,"[{""role"": ' + b"[" * 100_000 + b'"\n', f"line 2 {DEEP}"),
 }

@@ -1,11 +1,9 @@
 import re
 
 import pytest
-import torch
 
-from hf_qat.data.documents import read_file
 from hf_qat.data.overlap import overlap
-from hf_qat.data.rows import scoring_text, scoring_windows
+from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from tests import tiny
 from tests.data.samples import prepared, write
@@ -21,7 +19,7 @@ DOCUMENTS = [f"<{index}> a " * 8 for index in range(60)]
 def test_whole_documents_are_held_out(name, content, tmp_path):
     rows = prepared(write(tmp_path / name, content), rows=40)
     training, held_out = (
-        set(re.findall(r"<\d+>", tiny.tokenizer().decode(part.flatten()))) for part in rows.tokens.split(40)
+        set(re.findall(r"<\d+>", tiny.tokenizer().decode(part.tokens))) for part in rows.rows.split_at(40)
     )
     assert rows.training.rows == 40
     assert training and held_out and not training & held_out
@@ -44,29 +42,21 @@ def test_a_small_budget_tokenizes_little_and_draws_from_everywhere(tmp_path, mon
 
     monkeypatch.setattr(type(tokenizer), "__call__", counting)
     rows = prepared(path, rows=40, tokenizer=tokenizer)
-    assert 40 * 32 < sum(characters) < 3 * rows.tokens.numel()
-    days = map(int, re.findall(r"day (\d+)\.", tokenizer.decode(rows.tokens.flatten())))
+    assert 40 * 32 < sum(characters) < 3 * len(rows.rows.tokens)
+    days = map(int, re.findall(r"day (\d+)\.", tokenizer.decode(rows.rows.tokens)))
     assert {day // 5000 for day in days} == {0, 1, 2, 3}
-
-
-def test_windows_span_the_whole_text(tmp_path):
-    text, tokenizer = "\n\n".join(tiny.sentences(50)), tiny.tokenizer()
-    documents = read_file(write(tmp_path / "a.txt", text), None, 100)
-    assert tokenizer.decode(scoring_text(documents, tokenizer)) == text
-    middle = (len(text) - 20) // 2
-    windows = tokenizer.batch_decode(scoring_windows(documents, tokenizer, 20, 3))
-    assert windows == [text[:20], text[middle : middle + 20], text[-20:]]
 
 
 def test_token_ids_are_used_as_they_are(tmp_path):
     rows = tiny.tokens(10, 8).tolist()
     made = prepared(write(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows]), 8)
-    assert sorted(made.tokens.tolist()) == sorted(rows)
+    assert sorted(made.rows.tokens.view(-1, 8).tolist()) == sorted(rows)
     with pytest.raises(QATError, match=r"b\.jsonl, line 1 has ids that the model's tokenizer lacks"):
         prepared(write(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), 8)
 
 
 def test_overlap_is_the_share_of_repeated_runs():
-    training, other = tiny.tokens(4, 32, seed=1), tiny.tokens(3, 32, seed=2)
-    assert overlap(training, other) == 0
-    assert overlap(training, torch.cat([other, training[:1]])) == 0.25
+    training, other = tiny.tokens(4, 32, seed=1).numpy(), tiny.tokens(3, 32, seed=2).numpy()
+    scored = [Tokenized(row, None, "") for row in [*other, training[0], other[0, :5]]]
+    assert overlap(training.flatten(), scored[:3]) == 0
+    assert overlap(training.flatten(), scored) == 0.25

@@ -17,7 +17,7 @@ def test_features_are_those_of_a_plain_forward_pass(architecture):
     assert model.config._attn_implementation == attention
     assert torch.equal(rows[prompts != FREE], prompts[prompts != FREE])
     expected, _ = HeadSplit(model).run(model, {"input_ids": rows})
-    torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.stack(features), expected[:, :-1], atol=1e-4, rtol=0)
 
 
 def test_tokens_follow_the_models_distribution():

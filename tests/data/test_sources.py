@@ -26,16 +26,30 @@ configs:
 """
 
 
+def lz4(content):
+    return pyarrow.compress(content, "lz4", asbytes=True)
+
+
 def zstd(content):
     return pyarrow.compress(content, "zstd", asbytes=True)
 
 
 @pytest.mark.parametrize(
     ("suffix", "compress"),
-    [("gz", gzip.compress), ("BZ2", bz2.compress), ("xz", lzma.compress), ("zst", zstd)],
+    [
+        ("gz", gzip.compress),
+        ("BZ2", bz2.compress),
+        ("xz", lzma.compress),
+        ("zst", zstd),
+        ("zstd", zstd),
+        ("gzip", gzip.compress),
+        ("lz4", lz4),
+    ],
 )
 def test_compressed_files(suffix, compress, tmp_path):
-    assert texts(write(tmp_path / f"a.jsonl.{suffix}", compress(jsonl(ROWS).encode()))) == TEXTS
+    for name in f"a.jsonl.{suffix}", "a.jsonl":
+        assert texts(write(tmp_path / name, compress(jsonl(ROWS).encode()))) == TEXTS
+    assert texts(write(tmp_path / f"unpacked.jsonl.{suffix}", ROWS)) == TEXTS
 
 
 def test_folders_globs_and_zips(tmp_path):

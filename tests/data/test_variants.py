@@ -45,9 +45,7 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "empty rows at the end": lambda text: text + "\n  \n\n",
@@ -62,6 +60,8 @@ TABLES = {
     "title": "Survey of 2024, final\n\n" + table(WESTERN),
     "title as wide as the table": "Survey;\n;\n" + table(WESTERN, ";"),
     "title over unknown names": "Survey of 2024\n" + table(WESTERN, header=("id", "body")),
+    "title that is a known name": "Conversations\n" + table(WESTERN),
+    "title that holds a known name": "Text, pictures and more\n" + table(WESTERN, ";"),
     "header's case and spaces": table(WESTERN, header=("ID ", " Text ")),
     "unnamed index": table(WESTERN, header=("", "text")),
     "empty rows": table(WESTERN).replace("\n1,", "\n\n,\n1,"),
@@ -75,10 +75,25 @@ TABLES = {
     + "```\n",
     "header repeated": table(WESTERN).replace("\n3,", "\n\ufeffid,text\n3,"),
 }
+ROWS = [{"text": text, "score": float("nan")} for text in WESTERN]
+JSON = {
+    "one line, with NaN": json.dumps(ROWS),
+    "a comma after the last row": json.dumps(ROWS, indent=1).replace("\n]", ",\n]"),
+    "a comma after each line": jsonl(ROWS).replace("}\n", "},\n"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "indented objects and commas": "".join(f"{json.dumps(row, indent=2)},\n" for row in ROWS),
+    "a list that lacks its commas": f"[\n{jsonl(ROWS)}]",
+    "commas first": "[" + "\n, ".join(map(json.dumps, ROWS)) + "\n]\n",
+    "NaN in a list": json.dumps([row | {"scores": [float("nan"), -float("inf")]} for row in ROWS]),
+    "objects on one line": "".join(map(json.dumps, ROWS)),
+    "lines, then a list": jsonl(ROWS[:2]) + json.dumps(ROWS[2:], indent=2),
+    "a list on each line": jsonl([ROWS[:2], ROWS[2:]]),
+    "indented under a key": json.dumps({"version": 1, "data": ROWS}, indent=2),
+}
 
 
 def assert_same_tokens(clean, variant, **flags):
-    assert torch.equal(prepared(clean, 16).tokens, prepared(variant, 16, **flags).tokens)
+    assert torch.equal(prepared(clean, 16).rows.tokens, prepared(variant, 16, **flags).rows.tokens)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -93,7 +108,7 @@ def test_every_format_however_it_is_saved(kind, saved, tmp_path):
 def test_korean_asks_for_its_encoding(kind, tmp_path):
     text = FORMATS[kind](KOREAN)
     clean, variant = write(tmp_path / f"a.{kind}", text), write(tmp_path / f"b.{kind}", text.encode("cp949"))
-    with pytest.raises(QATError, match=rf"b\.{kind} is not UTF-8: pass --encoding .*cp949"):
+    with pytest.raises(QATError, match=rf"b\.{kind}, line \d is not valid utf-8: pass --encoding .*cp949"):
         texts(variant)
     assert_same_tokens(clean, variant, encoding="cp949")
     assert texts(clean, encoding="cp949") == texts(clean)
@@ -104,13 +119,9 @@ def test_tables_as_spreadsheets_save_them(variant, tmp_path):
     assert texts(write(tmp_path / "a.csv", TABLES[variant].encode())) == WESTERN
 
 
-@pytest.mark.parametrize(
-    "text", [*WESTERN, "We met at the café.", "Rødgrød med fløde.", "Perché la città è così bella?"]
-)
-@pytest.mark.parametrize("lines_before", [0, 20_000])
-def test_a_little_western_text_needs_no_flag(text, lines_before, tmp_path):
-    text = "Plain words.\n" * lines_before + text
-    assert "".join(texts(write(tmp_path / "a.txt", text.encode("cp1252")))) == text
+@pytest.mark.parametrize("variant", JSON)
+def test_json_as_people_and_programs_write_it(variant, tmp_path):
+    assert texts(write(tmp_path / "a.json", JSON[variant])) == WESTERN
 
 
 @pytest.mark.parametrize(
@@ -120,17 +131,30 @@ def test_a_little_western_text_needs_no_flag(text, lines_before, tmp_path):
         ("cp949", "She said \u201chello\u201d to all of the people in the room."),
         ("cp932", "昨日は天気が良かったので、公園へ散歩に行きました。"),
         ("gbk", "昨天天气很好所以我们去公园散步了。"),
+        ("cp1250", "Az első napon a hűvös erdőben sétáltunk."),
+        ("cp1252", "We met at the café."),
         ("cp1251", "Вчера была хорошая погода и мы пошли гулять."),
         ("cp1250", "Wczoraj był piękny dzień, więc poszliśmy się przejść na łąkę."),
         ("cp1254", "Çocuklar bugün d\u0131şar\u0131da oynad\u0131."),
     ],
 )
-def test_other_code_pages_are_not_taken_for_western(encoding, text, tmp_path):
+def test_no_code_page_is_guessed(encoding, text, tmp_path):
     text = "Plain words.\n" * 20_000 + text
     path = write(tmp_path / "a.txt", text.encode(encoding))
-    with pytest.raises(QATError, match="--encoding"):
+    with pytest.raises(QATError, match=r"a\.txt, line 20001 .* --encoding"):
         texts(path)
     assert "".join(texts(path, encoding=encoding)) == text
+
+
+def test_cells_that_look_like_a_header_or_hold_a_stray_nul_are_text(tmp_path):
+    rows = ["Answer", "A long line. " * 20 + "\0"]
+    assert texts(write(tmp_path / "a.csv", table(rows, header=("id", "body")))) == rows
+
+
+def test_nan_in_a_text_stays_however_long_the_line(tmp_path):
+    rows = ['So "a\\", NaN, ' * 20_000, "NaN"]
+    content = json.dumps([{"text": text, "n": [float("nan")]} for text in rows])
+    assert texts(write(tmp_path / "a.json", content)) == rows
 
 
 def test_a_character_may_lie_across_any_chunk(tmp_path):
@@ -158,6 +182,8 @@ def test_a_character_may_lie_across_any_chunk(tmp_path):
             ['"Hi," I said.'],
         ),
         ("a.csv", "Text,text \nOne,Two\n", "--text_column", {"text_column": "Text (1)"}, ["One"]),
+        ("a.csv", "kind,body\ntext,One\n", "line 1 or on line 2", {"text_column": "body"}, ["One"]),
+        ("a.txt", "One".encode("utf-16-le"), "NUL.* --encoding", {"encoding": "utf-16-le"}, ["One"]),
         ("a.csv", "body\nOne.\n", "--text_column", {"text_column": "body"}, ["One."]),
         ("a.jsonl", [{"q": "a", "r": "b"}], r"one of \['q', 'r'\]", {"text_column": "r"}, ["b"]),
     ],
@@ -175,12 +201,17 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(name, content, message
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}\n{"text": "c"}\n', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', "a.jsonl, line 2 has no text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}\n', "a.jsonl, line 2 holds .*half of a character"),
+        ("a.json", '[\n{"text": "a"},\n{"text":\n"\\ud83d"}]', "a.json, line 3 holds .*half of a character"),
+        ("a.json", '[\n{"text": "a"},\n{"text":\nb}]', "a.json, line 3 is not valid JSON .* on line 4"),
+        ("a.json", '[{"text": "a"}, {"text": ["b"]}]', "a.json, line 1, row 2 has no text"),
+        ("a.json", '[{"n": %s}]' % ("9" * 5000), "a.json, line 1 is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 1 opens a list that is never closed"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n3,e\n', "a.csv, line 4 has 3 cell"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3 has a stray or unclosed"),
         ("a.txt", "é\nè\n".encode() + b"\xe9\n", "a.txt, line 3 is not valid utf-8"),
-        ("a.txt", bytes(range(256)) * 4 + bytes(300), "a.txt is not text"),
+        ("a.txt", b"a\nb\0", "a.txt, line 2 holds a NUL"),
         ("a.txt", " \n", "a.txt is empty"),
+        ("a.jsonl", [{"role": "user", "content": "Hi"}], "a.jsonl has a message in each row"),
         ("a.xlsx", "", "save it as CSV"),
         ("a.parquet", "PAR1", "a.parquet could not be read"),
         ("a.txt.gz", b"\x1f\x8b\x08\x00", "a.txt.gz cannot be read"),

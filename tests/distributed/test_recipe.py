@@ -1,6 +1,7 @@
 """The recipe in each layout, on real processes."""
 
 import json
+import shutil
 import time
 
 import pytest
@@ -13,11 +14,13 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_qat import load_packed
 from hf_qat.cli import main
+from hf_qat.evaluation.samples import generate_answers
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.sharding import whole
-from hf_qat.recipe import Job, parse_settings, quantizing
+from hf_qat.recipe import Job, parse_settings, quantizing, trainers
 from hf_qat.training.parallel.placement import local
 from tests import processes, tiny
+from tests.data.samples import chat, write
 
 # Each has a global batch of 8 rows.
 LAYOUTS = {
@@ -28,18 +31,9 @@ LAYOUTS = {
 }
 
 
-def flags(model, folder, layout, more=""):
-    words = [
-        "--model_name_or_path",
-        model,
-        "--output_dir",
-        folder,
-        "--max_length",
-        32,
-        "--use_cpu",
-        "--bf16=false",
-    ]
-    return [*map(str, words), *LAYOUTS[layout][1].split(), *more.split()]
+def flags(model, folder, layout, more="", length=True):
+    words = ["--model_name_or_path", model, "--output_dir", folder, "--use_cpu", "--bf16=false"]
+    return [*map(str, words), *["--max_length=32"] * length, *LAYOUTS[layout][1].split(), *more.split()]
 
 
 def first_gradients(words, layout):
@@ -65,6 +59,8 @@ def first_gradients(words, layout):
         return found["trainer"]
 
     quantizing.quantized_trainer = watched
+    if layout != "one":  # so that recomputed activations are held to kept ones
+        trainers.LONG_EXAMPLE = 0
     with Job(parse_settings(words)) as job:
         rows = job.prepare_data()
         job.train(job.load_model(), *rows)
@@ -80,17 +76,22 @@ def text(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("llama", "--embedding_bits 4 --gradient_checkpointing"),
-        ("gpt2", "--objective finetune --max_grad_norm 0.1"),
+        ("llama", "--embedding_bits 4 --gradient_checkpointing --train_tokens 256 --train_file {text}"),
+        # One step holds all chats: in padded batches, in one that is longer than the rest, and with fillers.
+        ("gpt2", "--objective finetune --max_grad_norm 0.1 --distill_weight 0.5 --train_file {chats} {step}"),
     ],
+    ids=["text", "chats"],
 )
 def test_gradients_are_those_of_one_process(architecture, settings, source, text, tmp_path):
-    without_dropout = dict.fromkeys(
-        ["resid_pdrop", "embd_pdrop", "attn_pdrop"] * (architecture == "gpt2"), 0.0
-    )
-    model, expected = source(architecture, num_hidden_layers=4, **without_dropout), None
+    changes = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "max_position_embeddings": 1024}
+    saved = source(architecture, num_hidden_layers=4, **changes if architecture == "gpt2" else {})
+    tiny.chat_tokenizer().save_pretrained(model := shutil.copytree(saved, tmp_path / "model"))
+    rows = [{"messages": chat(f"Q{n}", "so " * n)} for n in (1, 2, 3, 4, 6, 40, 50, 60, 200)]
+    rows.append({"messages": chat("Once more", "no " * 180)})  # only one of the two may be held out
+    step, expected = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4", None
+    settings = settings.format(text=text, chats=write(tmp_path / "chats.jsonl", rows), step=step)
     for layout, (world, _) in LAYOUTS.items():
-        words = flags(model, tmp_path / layout, layout, f"{settings} --train_file {text} --train_tokens 256")
+        words = flags(model, tmp_path / layout, layout, settings, length=architecture == "llama")
         results = processes.run(world, first_gradients, words, layout)
         expected = expected or results[0][0]
         assert {name for gradients, _, _ in results for name in gradients} == set(expected)
@@ -98,7 +99,7 @@ def test_gradients_are_those_of_one_process(architecture, settings, source, text
             torch.testing.assert_close(
                 gradients, {name: expected[name] for name in gradients}, atol=1e-5, rtol=0
             )
-            assert found_world == world and (share <= 0.6) == (layout in ("fsdp", "2x2"))
+            assert found_world == world and (share <= 0.7) == (layout in ("fsdp", "2x2"))
 
 
 @pytest.mark.parametrize("objective", ["distill", "finetune"])
@@ -128,11 +129,16 @@ def train(words):
 )
 def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(layout, architecture, settings, source, tmp_path):
     world, more = LAYOUTS[layout][0], f"{settings} --train_tokens 1024 --max_steps 12 --save_steps 3"
+    (tmp_path / "p.txt").write_text("The cat")
+    more += f" --prompts {tmp_path / 'p.txt'} --max_new_tokens 4"
     words = {name: flags(source(architecture), tmp_path / name, layout, more) for name in ("whole", "broken")}
     processes.run(world, train, words["whole"])
     record = json.loads((tmp_path / "whole/run.json").read_text())
     scores = {result["stage"]: result["scores"]["kl"] for result in record["results"]}
     assert scores["trained"] != scores["calibrated"] < 0.8 * scores["round-to-nearest"]
+    float_model, tokenizer = AutoModelForCausalLM.from_pretrained(source(architecture)), tiny.tokenizer()
+    (expected,) = generate_answers(float_model, tokenizer, [tokenizer.encode("The cat")], 4)
+    assert record["findings"]["prompts"][0]["reference"]["text"] == expected.text
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     assert tiny.kl(stock, load_packed(tmp_path / "whole")) < 1e-4
     if layout == "2x2":

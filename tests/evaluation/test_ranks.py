@@ -1,7 +1,6 @@
 """Scoring and monitoring with two processes."""
 
 import multiprocessing
-from dataclasses import astuple
 from datetime import timedelta
 
 import pytest
@@ -14,18 +13,20 @@ from transformers.trainer_callback import CallbackHandler
 from hf_qat.evaluation.scoring import Reference
 from hf_qat.training import monitor
 from tests import tiny
+from tests.evaluation.rows import scored
 
 
 def on_each_rank(rank, folder, original, model, arguments):
-    cases = [tiny.tokens(1), tiny.tokens(3)]  # with one row, a rank has none
-    alone = [Reference(original, rows).score(model) for rows in cases]
+    cases = [scored(tiny.tokens(1)), scored(tiny.tokens(3))]  # with one row, a rank has none
+    alone = [Reference(original, rows).score(model)[0] for rows in cases]
     figures = monitor.Monitor(model).measure()
     meeting = {"init_method": (folder / "meeting").as_uri(), "timeout": timedelta(seconds=60)}
     torch.distributed.init_process_group("gloo", rank=rank, world_size=2, **meeting)
     for rows, expected in zip(cases, alone, strict=True):
-        scores = [Reference(original, rows, shared=True).score(model)] * 2
+        scores = [Reference(original, rows, shared=True).score(model)[0]] * 2
         torch.distributed.all_gather_object(scores, scores[0])
-        assert scores[0] == scores[1] and astuple(scores[0]) == pytest.approx(astuple(expected), 1e-4)
+        assert scores[0] == scores[1] and scores[0].means() == pytest.approx(expected.means(), 1e-4)
+        assert scores[0].losses == pytest.approx(expected.losses, 1e-4)
 
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     monitor._SHARE_OF_TIME = rank  # left to their own clocks, the ranks would disagree on when to measure

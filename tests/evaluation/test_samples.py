@@ -1,7 +1,9 @@
+from itertools import takewhile
+
 import pytest
 import torch
 
-from hf_qat.evaluation.samples import generate_samples
+from hf_qat.evaluation.samples import generate_answers, generate_samples
 from tests import tiny
 
 
@@ -41,3 +43,20 @@ def test_a_pad_token_beyond_the_embedding_is_not_used():
     expected = generate_samples(model, tokenizer)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     assert generate_samples(model, tokenizer) == expected
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "qwen3_5_text"])
+def test_answers_in_batches_are_those_of_each_prompt_alone(architecture):
+    """The longest prompts reach the end of the context, and others a token that ends the turn."""
+    model, tokenizer = tiny.build(architecture), tiny.tokenizer()
+    prompts = [tiny.tokens(1, length, seed=length)[0].tolist() for length in (61, 3, 40, 9, 1, 60, 17)]
+    alone = [list(prompt) for prompt in prompts]
+    for tokens in alone:
+        for _ in range(min(6, 64 - len(tokens))):
+            tokens.append(int(tiny.logits(model, torch.tensor([tokens]))[0, -1].argmax()))
+    stop = alone[2][42]
+    answers = generate_answers(model, tokenizer, prompts, 6, [stop])
+    for prompt, tokens, answer in zip(prompts, alone, answers, strict=True):
+        new = list(takewhile(lambda token: token not in (0, stop), tokens[len(prompt) :]))
+        assert (answer.text, answer.is_cut) == (tokenizer.decode(new), prompt + new == tokens)
+    assert {answer.is_cut for answer in answers} == {True, False}

@@ -29,6 +29,27 @@ _TEKKEN_WORDS = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+_LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
+_LOCAL = {"rope_type": "default", "rope_theta": 10.0}
+GGUF_FAMILIES = [
+    ("llama", {}),
+    ("llama-untied", {}),
+    ("llama", {"rope_parameters": _LLAMA3}),
+    ("llama", {"rope_parameters": _LINEAR}),
+    ("llama", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+    ("llama", {"rope_parameters": {**_LINEAR, "rope_type": "dynamic"}}),
+    ("mistral", {}),
+    ("qwen2", {}),
+    ("qwen3", {"head_dim": 32}),
+    ("qwen3", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+    ("gemma", {}),
+    ("gemma2", {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.0}),
+    ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
+    ("gpt2", {}),
+]
+TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
 
 
 def build(architecture, **changes):

@@ -14,31 +14,8 @@ from tests.export import models
 
 pytestmark = pytest.mark.usefixtures("llama_cpp")
 
-_SCALED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
-_LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
-_LOCAL = {"rope_type": "default", "rope_theta": 10.0}
 
-
-@pytest.mark.parametrize(
-    ("architecture", "changes"),
-    [
-        ("llama", {}),
-        ("llama-untied", {}),
-        ("llama", {"rope_parameters": _LLAMA3}),
-        ("llama", {"rope_parameters": _LINEAR}),
-        ("llama", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
-        ("llama", {"rope_parameters": {**_LINEAR, "rope_type": "dynamic"}}),
-        ("mistral", {}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 32}),
-        ("qwen3", {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
-        ("gemma", {}),
-        ("gemma2", {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.0}),
-        ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
-        ("gpt2", {}),
-    ],
-)
+@pytest.mark.parametrize(("architecture", "changes"), models.GGUF_FAMILIES)
 def test_predictions_are_ours(save, tmp_path, architecture, changes):
     tokenizer = models.tokenizer("qwen") if architecture == "qwen2" else tiny.tokenizer()
     changes = {**changes, "vocab_size": len(tokenizer)}
@@ -51,9 +28,7 @@ def test_predictions_are_ours(save, tmp_path, architecture, changes):
     assert llama.kl(ours, found) < 3e-4  # rounding the activations costs up to 1e-4
 
 
-@pytest.mark.parametrize(
-    "kind", ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
-)
+@pytest.mark.parametrize("kind", models.TOKENIZERS)
 def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
     tokenizer = models.tokenizer(kind)
     tokenizer.add_tokens(["<tool>"])

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from hf_qat import QATConfig, QATTrainer, calibrate, load_packed
 from hf_qat.cli import main
 from hf_qat.errors import QATError
+from hf_qat.reporting.table import FLOAT, SHIPPED
 from tests import tiny
 from tests.hub import TOKEN, Repository
 
@@ -134,20 +135,22 @@ def test_a_folder_in_the_hubs_cache_is_known_by_its_id(versions, tmp_path):
     assert card.data.base_model == "org/model" and versions.branches["v2"] in card.text
 
 
-def test_a_local_teacher_is_found_without_its_path_or_asked_for(copied, tmp_path, monkeypatch, capsys):
+def test_a_local_teacher_is_found_without_its_path_and_only_if_unchanged(copied, tmp_path, monkeypatch):
+    def reference(output):
+        train(tmp_path / "saved", tmp_path / output)
+        return json.loads((tmp_path / output / "run.json").read_text())["results"][0]["stage"]
+
     original = copied()
     quantized(original).save_pretrained(tmp_path / "saved")
     assert not [file for file in (tmp_path / "saved").iterdir() if b"ada/" in file.read_bytes()]
-    train(tmp_path / "saved", tmp_path / "found")
+    assert reference("found") == FLOAT
 
     tiny.build("llama", seed=1).save_pretrained(original)
-    with pytest.raises(SystemExit):
-        train(tmp_path / "saved", tmp_path / "changed")
-    assert "--teacher" in capsys.readouterr().err
+    assert reference("changed") == SHIPPED
 
     monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path / "another machine"))
     copied(name="model")
-    train(tmp_path / "saved", tmp_path / "beside")
+    assert reference("beside") == FLOAT
 
 
 def test_a_reloaded_teacher_has_the_config_that_was_asked_for(source, tmp_path):

@@ -25,7 +25,7 @@ def given(tmp_path):
 
 
 VARIANTS = {
-    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")},
     "crlf": CLEAN.replace("\n", "\r\n"),
     "1e-5": CLEAN.replace("0.00001", "1e-5"),
     "quoted": CLEAN.replace("0.00001", "'1E-05'").replace("false", '"No"'),
@@ -41,7 +41,7 @@ def test_a_config_however_it_is_saved(variant, given):
     assert given(VARIANTS[variant]) == {
         "model_name_or_path": "m",
         "output_dir": "o",
-        "train_file": "données/été.txt",
+        "train_file": ["données/été.txt"],
         "learning_rate": 1e-5,
         "symmetric": False,
         "overrides": {"mlp": {"bits": 8}},
@@ -61,10 +61,12 @@ def test_a_config_however_it_is_saved(variant, given):
         ("modules_to_not_convert: lm_head", ["lm_head"]),
         ("modules_to_not_convert: [0, --bits]", ["0", "--bits"]),
         *[
-            (f"train_file: {written}", path)
+            (f"train_file: {written}", [path])
             for path in (r"C:\new\text.txt", r"data\train.txt", r"\\server\Users\a.txt")
             for written in (path, f"'{path}'", f'"{path}"', json.dumps(path))
         ],
+        (r'train_file: ["C:\new.txt", "data\train.txt"]', [r"C:\new.txt", r"data\train.txt"]),
+        ('eval_file:\n  - "C:\\new.txt"\n  - "data\\test.txt"', [r"C:\new.txt", r"data\test.txt"]),
     ],
 )
 def test_values_mean_what_was_typed(line, value, given):
@@ -88,17 +90,19 @@ def test_a_bad_line_is_named(line, message, given):
         given(BASE + line)
 
 
-def test_a_korean_config_asks_for_its_encoding(given):
-    content = (BASE + "train_file: 자료/학습.txt\n").encode("cp949")
-    with pytest.raises(QATError, match="--encoding"):
-        given(content)
-    assert given(content, "--encoding", "cp949")["train_file"] == "자료/학습.txt"
+@pytest.mark.parametrize(("encoding", "path"), [("cp949", "자료/학습.txt"), ("cp1250", "első.txt")])
+def test_a_config_in_a_code_page_asks_for_its_encoding(encoding, path, given):
+    text = f"{BASE}train_file: {path}\n"
+    with pytest.raises(QATError, match=r"a\.yaml, line 3 .* --encoding"):
+        given(text.encode(encoding))
+    for content in text.encode(encoding), text:
+        assert given(content, "--encoding", encoding)["train_file"] == [path]
 
 
 @pytest.mark.parametrize(
     ("lines", "flags", "expected"),
     [
-        ("dataset_name: d\ndataset_split: test", ["--train_file", "f"], {"train_file": "f"}),
+        ("dataset_name: d\ndataset_split: test", ["--train_file", "f"], {"train_file": ["f"]}),
         ("train_file: f", ["--dataset_name", "d"], {"dataset_name": "d"}),
         ("dataset_name: d", ["--dataset_split", "test"], {"dataset_name": "d", "dataset_split": "test"}),
         ("train_tokens: 512", ["--max_minutes", "5"], {"max_minutes": 5}),

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from hf_qat.data.documents import read_file
-from hf_qat.data.readers import charsets
+from hf_qat.data.readers import encoding
 from hf_qat.data.readers.passages import passages
 from hf_qat.data.tally import Tally
 from hf_qat.data.tokenizing import DocumentTokenizer
@@ -65,7 +65,7 @@ def random_settings(chance):
         "group_size": chance.choice([-1, 32, "auto"]),
         "symmetric": chance.random() < 0.5,
         "run_name": words(chance),
-        "train_file": words(chance, [*"ab /\\é한.", "C:", "new"]),
+        "train_file": [words(chance, [*"ab /\\é한.", "C:", "new"]) for _ in range(chance.randint(1, 2))],
         "modules_to_not_convert": [words(chance) for _ in range(chance.randint(1, 3))],
         "overrides": {words(chance): {"bits": 8, "symmetric": False}},
     }
@@ -118,11 +118,11 @@ def test_any_rows_are_read_back(kind, tmp_path, monkeypatch):
     path = tmp_path / f"a.{kind}"
     for seed in SEEDS:
         chance = random.Random(seed)
-        monkeypatch.setattr(charsets, "_CHUNK_BYTES", chance.choice([16, 61, 4096]))
+        monkeypatch.setattr(encoding, "_CHUNK_BYTES", chance.choice([16, 61, 4096]))
         names = chance.sample(["text", "id", "note"], 3)
         rows = [{name: words(chance) for name in names} for _ in range(chance.randint(1, 6))]
-        encoding, newline = chance.choice(["utf-8", "utf-8-sig", "utf-16"]), chance.choice(["\n", "\r\n"])
-        with path.open("w", encoding=encoding, newline=newline) as file:
+        codec, newline = chance.choice(["utf-8", "utf-8-sig", "utf-16"]), chance.choice(["\n", "\r\n"])
+        with path.open("w", encoding=codec, newline=newline) as file:
             if kind == "csv":
                 writer = csv.DictWriter(file, names, delimiter=chance.choice(",;\t|"), lineterminator="\n")
                 writer.writeheader()

@@ -111,7 +111,7 @@ def test_a_ruinous_learning_rate_leaves_the_calibrated_model(rate, train, tmp_pa
 
 def test_our_output_is_an_input_and_its_ancestor_is_the_teacher(train, tmp_path):
     _, first = train("--bits", 8, output="int8")
-    _, second = train(model=tmp_path / "int8")
+    _, second = train("--bits", 4, model=tmp_path / "int8")
     assert second["float"] == first["float"]
     assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.bits == 4
 

@@ -204,6 +204,24 @@ def test_a_run_that_is_given_an_eval_file_later_goes_on(source, tmp_path, during
     assert steps[0] == 3 and outcome(tmp_path / "out") == outcome(tmp_path / "unbroken")
 
 
+def test_an_unfinished_run_of_the_first_release_goes_on(source, tmp_path, during_training, unbroken, capsys):
+    during_training(lambda step, model: step == 2 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(flags(source, tmp_path))
+    progress = json.loads((file := tmp_path / ".unfinished/run.json").read_text())
+    del progress["scored"], progress["shown"]
+    for stage in progress["stages"].values():
+        stage["scores"] = {key: stage["scores"][0][key] for key in ("kl", "perplexity", "top1_agreement")}
+    file.write_text(json.dumps(progress))
+
+    during_training(lambda step, model: None)
+    with pytest.raises(SystemExit, match="2"):
+        train(flags(source, tmp_path, "--bits", 3))
+    assert "--resume_from_checkpoint" in capsys.readouterr().err
+    train(flags(source, tmp_path))
+    assert outcome(tmp_path) == unbroken[0]
+
+
 def fill_the_disk(words):
     """A limit on the size of files fails a write as a full disk does."""
     import resource

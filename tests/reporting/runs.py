@@ -3,16 +3,22 @@
 import math
 from dataclasses import replace
 
-from hf_qat.evaluation.scoring import Scores
+from hf_qat.evaluation.scores import Scores
 from hf_qat.reporting.run import Gate, Run, Sample
-from hf_qat.reporting.table import Result
+from hf_qat.reporting.table import Result, Table
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} {% raw %} [a](b) **c** | ``` &amp; k: v #"
 TOKEN = "hf_" + "aB3" * 11
 PRIVATE = ("/home/ada", "ada smith", "Users", TOKEN, "opensesame")
 
 
-def plain(**changes):
+def plain(results=None, scored_on="test.txt", **changes):
+    results = results or [
+        Result("float", 400_000_000, Scores(0.0, 20.0, 1.0)),
+        Result("round-to-nearest", 100_000_000, Scores(0.5, 33.0, 0.6)),
+        Result("trained", 100_000_000, Scores(0.0625, 21.0, 0.875)),
+    ]
+    length = changes.get("window_length", 512)
     kinds = ("self_attn.q_proj", "self_attn.o_proj", "mlp.down_proj")
     errors = {
         f"model.layers.{b}.{kind}": 0.1 + b * k / 1e3 for b in range(30) for k, kind in enumerate(kinds)
@@ -20,13 +26,8 @@ def plain(**changes):
     run = Run(
         source="org/model",
         objective="distill",
-        results=[
-            Result("float", 400_000_000, Scores(0.0, 20.0, 1.0)),
-            Result("round-to-nearest", 100_000_000, Scores(0.5, 33.0, 0.6)),
-            Result("trained", 100_000_000, Scores(0.0625, 21.0, 0.875)),
-        ],
+        tables=[Table(scored_on, f"16 windows of {length} tokens", f"digest of {length}", results)],
         kept="trained",
-        scored_on="test.txt",
         window_length=512,
         gates=[Gate("max_perplexity", 22.0, 21.0, True), Gate("max_size", 90e6, 100e6, False)],
         log_history=[

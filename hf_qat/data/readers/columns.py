@@ -1,149 +1,196 @@
-"""Finds the columns to train on, and makes a document of each row."""
+"""Makes a document of each row, by that row's own columns."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from hf_qat.data.examples import IGNORED_LABEL, Completion, Document, Record, Text, TokenIds
-from hf_qat.data.readers.cells import cell, is_blank, looks_like_a_name, parsed, plain_name
-from hf_qat.data.readers.messages import is_chat, make_chat
+from hf_qat.data.examples import IGNORED_LABEL, Chat, Completion, Document, Record, Text, TokenIds
+from hf_qat.data.readers.cells import Row, as_switch, as_text, is_blank, parsed, plain_name
+from hf_qat.data.readers.chats import CHAT_COLUMNS, make_chat
+from hf_qat.data.readers.layouts import (
+    PROMPTS,
+    TOKEN_COLUMN,
+    Layout,
+    chosen_layout,
+    known_layout,
+    no_layout,
+    usual_layout,
+)
+from hf_qat.data.readers.leftovers import MASKS, Leftovers
+from hf_qat.data.readers.messages import is_chat, is_turns
+from hf_qat.data.readers.metadata import is_named_as_metadata
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
 
-TOKEN_COLUMN = "input_ids"
 _SAMPLED_ROWS = 64
-_CHATS = ("messages", "conversations", "conversation")
+_PROMPT_PARTS = ("context", "input")
 
 
-@dataclass(frozen=True)
-class Layout:
-    main: str
-    """The text, chat or token ids or, if there is a prompt, the completion."""
-    prompt: tuple[str, ...] = ()
+class RowReader:
+    """For one pass over one or `several` sources. Columns that the flags name need be in only one of them."""
 
-    def __str__(self) -> str:
-        prompt = f"prompt in {' and '.join(map(repr, self.prompt))}, reply in " if self.prompt else "column "
-        return f"{prompt}{self.main!r}"
+    def __init__(self, reading: Reading, tally: Tally, learns: bool, several: bool = False) -> None:
+        self._tally, self._several, self._chosen = tally, several, chosen_layout(reading)
+        self._leftovers, self._learns = Leftovers(reading, tally, learns), learns
+        self._lacking: QATError | None = None
+        self._has_met_chosen = False
 
+    def documents(self, records: Iterable[Record], name: str) -> Iterator[Document]:
+        rows = self._filled(records)
+        sample = list(islice(rows, _SAMPLED_ROWS))
+        if not sample:
+            return
+        usual = self._layout(sample, name)
+        is_chosen, asks = usual is self._chosen, _holds_only_questions(sample, usual)
+        worded = _worded_columns(sample)
+        for row in chain(sample, rows):
+            layout = usual if is_chosen else known_layout(row) or usual
+            document = self._document(row, layout)
+            self._leftovers.check(row, document, is_chosen, asks and isinstance(document, Text), worded)
+            if is_blank(row.get(layout.main)) or (isinstance(document, Chat) and not document.messages):
+                self._tally.count(EMPTY, row.place)
+            else:
+                self._describe(name, row, layout)
+                yield document
 
-_KNOWN = [
-    *map(Layout, _CHATS),
-    Layout("completion", ("prompt",)),
-    Layout("response", ("prompt",)),
-    Layout("text"),
-    Layout("output", ("instruction", "input")),
-    Layout("output", ("instruction",)),
-    Layout(TOKEN_COLUMN),
-]
+    def finish(self, name: str) -> None:
+        if self._lacking and not self._has_met_chosen:
+            raise self._lacking
+        self._leftovers.remark_on_absent(name)
 
+    def _filled(self, records: Iterable[Record]) -> Iterator[Row]:
+        for place, cells in records:
+            if all(map(is_blank, cells.values())):
+                self._tally.count(EMPTY, place)
+            else:
+                yield self._leftovers.row(place, cells)
 
-def main_names(reading: Reading) -> set[str]:
-    """What the column to train on may be called."""
-    chosen = _chosen_layout(reading)
-    return {plain_name(layout.main) for layout in ([chosen] if chosen else _KNOWN)}
+    def _layout(self, sample: list[Row], name: str) -> Layout:
+        if self._chosen:
+            if self._chosen.is_among(frozenset().union(*(row.names for row in sample))):
+                self._has_met_chosen = True
+                return self._chosen
+            self._lacking = self._lacking or no_layout(sample, name, self._chosen)
+        if (self._chosen and not self._several) or not (layout := usual_layout(sample, self._learns)):
+            raise no_layout(sample, name, self._chosen)
+        return layout
 
+    def _describe(self, name: str, row: Row, layout: Layout) -> None:
+        self._tally.found(name, str(layout))
+        for key in sorted(row.used - set(map(row.key, (layout.main, *layout.prompt)))):
+            self._tally.found(name, f"with {key!r}")
 
-def _chosen_layout(reading: Reading) -> Layout | None:
-    name = reading.text_column or reading.completion_column
-    return Layout(name, tuple(reading.prompt_column or ())) if name else None
+    def _document(self, row: Row, layout: Layout) -> Document:
+        """Also of a row that lacks its main column, so that the others are accounted for."""
+        main = "" if is_blank(value := row.take(layout.main)) else value
+        if layout.prompt:
+            return self._pair(row, layout, main)
+        if main == "":
+            return make_chat(row, [], [], self._leftovers)
+        if plain_name(layout.main) == TOKEN_COLUMN:
+            return _token_ids(row, parsed(main, row.place))
+        if is_chat(main) and (layout.main != "text" or isinstance(main, list)):
+            return make_chat(row, [], main, self._leftovers)
+        return Text(row.place, _string(main, layout.main, row.place))
 
-
-def documents_of(records: Iterable[Record], name: str, reading: Reading, tally: Tally) -> Iterator[Document]:
-    filled = _filled(records, tally)
-    sample = list(islice(filled, _SAMPLED_ROWS))
-    if not sample:
-        return
-    layout = _find_layout([row for _, row in sample], name, _chosen_layout(reading))
-    tally.found(name, str(layout))
-    for place, row in chain(sample, filled):
-        main = cell(row, layout.main, place)
-        if is_blank(main):
-            tally.count(EMPTY, place)
-        elif layout.prompt:
-            yield _pair(place, row, layout, main)
-        elif plain_name(layout.main) == TOKEN_COLUMN:
-            yield _token_ids(place, row, parsed(main, place))
-        elif is_chat(main) and (layout.main != "text" or isinstance(main, list)):
-            yield make_chat(place, row, None, main)
+    def _pair(self, row: Row, layout: Layout, reply: Any) -> Document:
+        parts = {name: part for name in layout.prompt if not is_blank(part := row.take(name))}
+        place, plain = row.place, None
+        if any(map(is_turns, parts.values())):
+            context = [turn for name, part in parts.items() for turn in _turns(part, "user", name, place)]
         else:
-            yield Text(place, _string(main, layout.main, place))
+            prompt = "\n\n".join(
+                _string(part, name, place) for name, part in _with_context(row, parts).items()
+            )
+            context = [{"role": "user", "content": prompt}] if prompt or not is_turns(reply) else []
+            if not is_turns(reply):
+                is_dialogue = plain_name(layout.main) != "completion"
+                plain = Completion(place, prompt, _string(reply, layout.main, place), is_dialogue)
+                if row.names.isdisjoint(CHAT_COLUMNS):
+                    return plain
+        chat = make_chat(row, context, _turns(reply, "assistant", layout.main, place), self._leftovers)
+        if plain is None:
+            return chat
+        system = [each["content"] for each in chat.messages[:1] if each["role"] == "system"]
+        if not system and not chat.columns:
+            return plain
+        return chat._replace(plain=plain._replace(prompt="\n\n".join([*system, plain.prompt])))
 
 
-def _filled(records: Iterable[Record], tally: Tally) -> Iterator[Record]:
-    for place, row in records:
-        if all(map(is_blank, row.values())):
-            tally.count(EMPTY, place)
-        else:
-            yield place, row
+def _holds_only_questions(sample: Sequence[Row], layout: Layout) -> bool:
+    if layout.prompt or layout.main == "text":
+        return False
+    asked = sum(str(row.get(layout.main)).rstrip().endswith(("?", "\uff1f", "=")) for row in sample)
+    return plain_name(layout.main) in PROMPTS or 2 * asked > len(sample)
 
 
-def _find_layout(rows: list[dict[str, Any]], name: str, chosen: Layout | None) -> Layout:
-    names = {plain_name(key) for row in rows for key in row}
-    chats = {plain_name(key) for row in rows for key, value in row.items() if is_chat(value)}
-    for layout in [chosen] if chosen else _KNOWN:
-        is_meant = chosen or layout.main not in _CHATS or layout.main in chats
-        if is_meant and names.issuperset(map(plain_name, (layout.main, *layout.prompt))):
-            return layout
-
-    usable = {plain_name(key): key for row in rows for key, value in row.items() if _is_usable(key, value)}
-    candidates = list(usable.values())
-    if not candidates:
-        raise QATError(f"{name} has no column of text among {sorted(names)[:20]}: give rows with a 'text'.")
-    if chosen is None and len(candidates) == 1 and looks_like_a_name(candidates[0]):
-        return Layout(candidates[0])
-    problem = f"has no {chosen}" if chosen else "has no column that is clearly its text"
-    pair = ", or --prompt_column and --completion_column with two" if len(candidates) > 1 else ""
-    raise QATError(f"{name} {problem}: pass --text_column with one of {candidates[:20]}{pair}.")
+def _worded_columns(sample: Sequence[Row]) -> set[str]:
+    """Those of single words that mostly differ from row to row, where a category's would repeat."""
+    columns = defaultdict(list)
+    for row in sample:
+        for name, value in row.cells.items():
+            if not is_blank(value):
+                columns[name].append(value)
+    worded = set()
+    for name, values in columns.items():
+        words = {
+            each for each in values if isinstance(each, str) and each.isalpha() and as_switch(each) is None
+        }
+        if len(words) > max(2, len(values) / 2) and not is_named_as_metadata(name):
+            worded.add(name)
+    return worded
 
 
-def _is_usable(key: str, value: Any) -> bool:
-    has_words = isinstance(value, str) and any(map(str.isalpha, value))
-    return has_words or is_chat(value) or plain_name(key) == TOKEN_COLUMN
-
-
-def _pair(place: str, row: dict[str, Any], layout: Layout, reply: Any) -> Document:
-    parts = {name: part for name in layout.prompt if not is_blank(part := cell(row, name, place))}
-    if is_chat(reply) or any(map(is_chat, parts.values())):
-        context = [turn for name, part in parts.items() for turn in _turns(part, "user", name, place)]
-        return make_chat(place, row, context, _turns(reply, "assistant", layout.main, place))
-    prompt = "\n\n".join(_string(part, name, place) for name, part in parts.items())
-    is_dialogue = plain_name(layout.main) != "completion"
-    return Completion(place, prompt, _string(reply, layout.main, place), is_dialogue)
+def _with_context(row: Row, parts: dict[str, Any]) -> dict[str, Any]:
+    """It follows an instruction, as in Alpaca and Dolly, and comes before a question."""
+    context, follows = {}, "instruction" in map(plain_name, parts)
+    for key in filter(None, map(row.spare, _PROMPT_PARTS)):
+        value = row.get(key)
+        texts = [as_text(each) for each in (value if isinstance(value, list) else [value])]
+        if None in texts or is_turns(value):
+            continue
+        text = "\n\n".join(map(str, texts))
+        if follows or not any(text.strip() in str(part) and len(text.split()) > 2 for part in parts.values()):
+            row.take(key)
+            context[key] = text
+    return parts | context if follows else context | parts
 
 
 def _turns(value: Any, role: str, name: str, place: str) -> list[Any]:
     return (
-        parsed(value, place) if is_chat(value) else [{"role": role, "content": _string(value, name, place)}]
+        parsed(value, place) if is_turns(value) else [{"role": role, "content": _string(value, name, place)}]
     )
 
 
 def _string(value: Any, name: str, place: str) -> str:
-    if type(value) is int:  # such as the answer to a sum
-        return str(value)
-    if not isinstance(value, str):
-        raise QATError(
-            f"{place} has no text in {name!r}, but {repr(value)[:40]}: correct or remove that row."
-        )
-    return value
+    if (text := as_text(value)) is None:
+        raise QATError(f"{place} has no text in {name!r}, but {repr(value)[:40]}: write it as a string.")
+    return text
 
 
-def _token_ids(place: str, row: dict[str, Any], ids: Any) -> TokenIds:
+def _token_ids(row: Row, ids: Any) -> TokenIds:
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
-        raise QATError(f"{place} has {TOKEN_COLUMN} that are not a list of integers: correct that row.")
-    labels, attended = (_beside(ids, row, name, place) for name in ("labels", "attention_mask"))
+        raise QATError(f"{row.place} has {TOKEN_COLUMN} that are not a list of integers: correct that row.")
+    labels, attended, *masks = (_beside(ids, row, name) for name in ("labels", "attention_mask", *MASKS))
+    masks.append(labels and [label != IGNORED_LABEL for label in labels])
+    given = [mask for mask in masks if mask and not all(mask)]
     kept = [index for index in range(len(ids)) if attended is None or attended[index]]
-    has_mask = labels is not None and IGNORED_LABEL in labels
-    mask = [labels[index] != IGNORED_LABEL for index in kept] if labels and has_mask else None
-    return TokenIds(place, [ids[index] for index in kept], mask)
+    learned = [all(mask[index] for mask in given) for index in kept] if given else None
+    return TokenIds(row.place, [ids[index] for index in kept], learned)
 
 
-def _beside(ids: list[int], row: dict[str, Any], name: str, place: str) -> list[Any] | None:
+def _beside(ids: list[int], row: Row, name: str) -> list[Any] | None:
     """A field with a value for each token. A single label is a classifier's, and of no use here."""
-    value = cell(row, name, place)
+    value = row.get(name)
     if isinstance(value, str) and value.startswith("["):
-        value = parsed(value, place)
-    if isinstance(value, list) and len(value) != len(ids):
-        raise QATError(f"{place} has {len(ids)} {TOKEN_COLUMN} and {len(value)} {name}: correct that row.")
-    return value if isinstance(value, list) else None
+        value = parsed(value, row.place)
+    if not isinstance(value, list):
+        return None
+    if len(value) != len(ids):
+        raise QATError(
+            f"{row.place} has {len(ids)} {TOKEN_COLUMN} and {len(value)} {name}: correct that row."
+        )
+    row.take(name)
+    return value

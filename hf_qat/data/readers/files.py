@@ -1,19 +1,21 @@
 """Finds the files behind a path, folder, glob or zip, and opens them whether compressed or not."""
 
-import bz2
 import glob
-import gzip
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
+import fsspec
 import pyarrow
+from datasets.utils.extract import Extractor
+from fsspec.compression import register_compression
+from fsspec.core import OpenFile
 
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError, first_line
@@ -25,14 +27,7 @@ _KINDS = {
     "parquet": "parquet",
     "arrow": "arrow",
 }
-_COMPRESSED = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4"}
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ\x00": lzma.open,
-    b"\x28\xb5\x2f\xfd": partial(pyarrow.CompressedInputStream, compression="zstd"),
-    b"\x04\x22\x4d\x18": partial(pyarrow.CompressedInputStream, compression="lz4"),
-}
+_COMPRESSED = {"gz", "bz2", "xz", "zst", "lz4", "gzip", "zstd"}
 _UNREAD = {
     **dict.fromkeys(["xlsx", "xls", "ods"], "save it as CSV"),
     **dict.fromkeys(["pdf", "doc", "docx", "odt", "rtf"], "save it as plain text"),
@@ -40,6 +35,17 @@ _UNREAD = {
     **dict.fromkeys(["pkl", "pickle", "pt", "npy", "npz"], "save its rows as JSONL or Parquet"),
 }
 _ABOUT_THE_DATA = ("readme", "license", "licence")
+
+
+def _through_pyarrow(file: IO[bytes], mode: str, compression: str) -> IO[bytes]:
+    stream = pyarrow.CompressedInputStream if "r" in mode else pyarrow.CompressedOutputStream
+    return stream(file, compression)
+
+
+# fsspec has these only with further packages, and pyarrow always.
+for _name, _suffix in ("zstd", "zst"), ("lz4", "lz4"):
+    if _name not in fsspec.available_compressions():
+        register_compression(_name, partial(_through_pyarrow, compression=_name), _suffix)
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,28 @@ class DataFile:
         kinds = [_KINDS[suffix] for suffix in _suffixes(self.name)[-2:] if suffix in _KINDS]
         return next((kind for kind in reversed(kinds) if kind != "text"), "text" if kinds else None)
 
+    @cached_property
+    def _compression(self) -> str | None:
+        """A file's signature tells, since a download often keeps a name that no longer does."""
+        found = Extractor.infer_extractor_format(self.path) if self.member is None else "infer"
+        return found if found in {*_COMPRESSED, "infer"} else None
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         try:
             with ExitStack() as stack:
-                stream: Any = stack.enter_context(self.path.open("rb"))
+                system, path = fsspec.filesystem("file"), str(self.path.absolute())
                 if self.member is not None:
-                    stream = stack.enter_context(_open_member(stream, self))
-                start = stream.peek(10)
-                for mark, decompressor in _DECOMPRESSORS.items():
-                    if start.startswith(mark):
-                        stream = stack.enter_context(decompressor(stream))
-                yield stream
+                    archive = stack.enter_context(self.path.open("rb"))
+                    system, path = (
+                        stack.enter_context(closing(fsspec.filesystem("zip", fo=archive))),
+                        self.member,
+                    )
+                yield stack.enter_context(OpenFile(system, path, compression=self._compression))
+        except RuntimeError as error:  # a password, or a method that Python lacks
+            raise QATError(
+                f"{self.name} cannot be unzipped ({first_line(error)}): unpack it first."
+            ) from error
         except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
             raise _unreadable(self.name, error) from error
 
@@ -77,14 +93,14 @@ class DataFile:
 def find_files(name: str, tally: Tally) -> list[DataFile]:
     path = Path(name).expanduser()
     if path.is_file():
-        files = unpacked(path, tally)
+        files = _unpacked(path, tally)
     elif path.is_dir():
         inside = (each for each in sorted(path.rglob("*")) if not _is_hidden(each.relative_to(path)))
-        found = [file for each in inside if each.is_file() for file in unpacked(each, tally)]
+        found = [file for each in inside if each.is_file() for file in _unpacked(each, tally)]
         files = _data_among(found, name, tally)
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        files = [file for each in matches if each.is_file() for file in unpacked(each, tally)]
+        files = [file for each in matches if each.is_file() for file in _unpacked(each, tally)]
     if not files:
         raise QATError(f"The file {name} does not exist: check the path.")
     for file in files:
@@ -94,7 +110,7 @@ def find_files(name: str, tally: Tally) -> list[DataFile]:
     return files
 
 
-def unpacked(path: Path, tally: Tally) -> list[DataFile]:
+def _unpacked(path: Path, tally: Tally) -> list[DataFile]:
     if _suffixes(path.name)[-1:] != ["zip"]:
         return [DataFile(path)]
     try:
@@ -118,13 +134,6 @@ def _data_among(files: list[DataFile], folder: str, tally: Tally) -> list[DataFi
         held = f"{' and '.join(kinds)} files" if kinds else "no text, JSON, CSV or Parquet files"
         raise QATError(f"{folder} holds {held}: choose the files with a glob, such as 'folder/**/*.txt'.")
     return data
-
-
-def _open_member(stream: IO[bytes], file: DataFile) -> IO[bytes]:
-    try:
-        return zipfile.ZipFile(stream).open(str(file.member))
-    except RuntimeError as error:  # a password, or a method that Python lacks
-        raise QATError(f"{file.name} cannot be unzipped ({first_line(error)}): unpack it first.") from error
 
 
 def _suffixes(name: str) -> list[str]:

@@ -2,118 +2,180 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
+from decimal import Decimal
+from itertools import chain, islice, starmap
 from typing import Any
 
+import ijson
+
 from hf_qat.data.examples import Record
-from hf_qat.data.readers.cells import plain_name
-from hf_qat.data.readers.columns import main_names
-from hf_qat.data.readers.limits import ROW_CHARACTERS, check_nesting, too_deep, too_long
+from hf_qat.data.readers.cells import WrittenFloat, as_text, plain_name
+from hf_qat.data.readers.chats import CHAT_COLUMNS
+from hf_qat.data.readers.leftovers import UNUSED
+from hf_qat.data.readers.limits import NESTING, ROW_CHARACTERS, check_nesting, lines_of, too_deep, too_long
 from hf_qat.data.readers.messages import is_chat
-from hf_qat.data.readers.reading import Reading
+from hf_qat.data.readers.metadata import is_metadata
+from hf_qat.data.tally import METADATA, Tally
 from hf_qat.errors import QATError, first_line
 
-# Files that were joined end to end have a byte order mark in the middle.
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_DECODER = json.JSONDecoder()
+_MOST_HELD = ROW_CHARACTERS + (1 << 17)
+"""A row is measured with the rest of the chunks that it starts and ends in."""
+_DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_SHARED = CHAT_COLUMNS | {"instruction", "prompt", "context"}
+"""Beside the list of rows, these belong to each row."""
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat)
+# Python writes these, where ijson takes only strict JSON.
+_NOT_A_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
+_LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 
 
-def json_records(chunks: Iterator[str], name: str, reading: Reading) -> Iterator[Record]:
-    for place, value, is_alone in _values(_Cursor(chunks, name)):
-        inner = _wrapped_rows(value, main_names(reading)) if is_alone else None
-        if inner is not None:
-            for number, row in enumerate(inner, 1):
-                yield _record(f"{name}, row {number}", row)
+def json_records(chunks: Iterator[str], name: str, names: Set[str], tally: Tally) -> Iterator[Record]:
+    """`names` are what the column to train on may be called."""
+    text = chain([opening := next(chunks, "")], chunks)
+    if opening.lstrip().startswith("["):  # the list may be one line of any length
+        yield from starmap(_record, _streamed(text, name, 1))
+        return
+    values = _by_line(text, name)
+    first = list(islice(values, 2))
+    if len(first) != 1 or (key := _key_of_rows(wrapper := first[0][1], names)) is None:
+        yield from starmap(_record, chain(first, values))
+        return
+    shared = {each: value for each, value in wrapper.items() if each != key and plain_name(each) in _SHARED}
+    for each in wrapper:
+        if each != key and each not in shared:
+            tally.leave_out(each, METADATA if is_metadata(each, wrapper[each]) else UNUSED, name)
+    for number, value in enumerate(wrapper[key], 1):
+        place, row = _record(f"{name}, row {number}", value)
+        yield place, shared | row
+
+
+def _by_line(chunks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+    """From the first line that is not one whole row, the streaming parser reads on."""
+    lines = lines_of(chunks, name)
+    for number, line in enumerate(lines, 1):
+        if not (row := line.strip().strip(",")):
+            continue
+        try:
+            value = _DECODER.decode(row)
+        except (ValueError, RecursionError):
+            yield from _streamed(chain([line], lines), name, number)
+            return
+        place = f"{name}, line {number}"
+        if row.count("[") + row.count("{") > NESTING:
+            check_nesting(value, place)
+        if isinstance(value, list):
+            yield from ((f"{place}, row {count}", each) for count, each in enumerate(value, 1))
         else:
-            yield _record(place, value)
+            yield place, value
 
 
-class _Cursor:
-    """A position in a text of which only the part near it is held."""
+def _streamed(chunks: Iterable[str], name: str, line: int) -> Iterator[tuple[str, Any]]:
+    """ijson gets a line at a time, or less, so that each row's first line is known.
 
-    def __init__(self, chunks: Iterator[str], name: str) -> None:
-        self._chunks, self._name = chunks, name
-        self._text, self._at, self._line = "", 0, 1
-
-    @property
-    def place(self) -> str:
-        return f"{self._name}, line {self._line}"
-
-    def peek(self) -> str:
-        """The first character of what comes next, or nothing at the end."""
-        while True:
-            gap = _BETWEEN_ROWS.match(self._text, self._at)
-            self.skip(len(gap[0]) if gap else 0)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def skip(self, characters: int) -> None:
-        self._line += self._text.count("\n", self._at, self._at + characters)
-        self._at += characters
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                if may_be_cut and len(self._text) - self._at > ROW_CHARACTERS:
-                    raise too_long(self.place) from None
-                if not (may_be_cut and self._read_more()):
-                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self._invalid(cause if line == self._line else f"{cause} on line {line}") from error
-            except ValueError as error:
-                raise self._invalid(first_line(error)) from error
-            except RecursionError:
-                raise too_deep(self.place) from None
-        if end - self._at > ROW_CHARACTERS:
-            raise too_long(self.place)
-        check_nesting(value, self.place)
-        self.skip(end - self._at)
-        return value
-
-    def _read_more(self) -> bool:
-        """At least doubles what is held, so that a long row is parsed only a few times."""
-        parts, missing = [self._text[self._at :]], min(len(self._text) - self._at, ROW_CHARACTERS // 4)
-        for chunk in self._chunks:
-            parts.append(chunk)
-            if (missing := missing - len(chunk)) < 0:
-                break
-        self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
-
-    def _invalid(self, cause: str) -> QATError:
-        return QATError(f"{self.place} is not valid JSON ({cause}): correct or remove that row.")
+    A line between rows starts it afresh, so commas there are as optional as they are in JSONL.
+    """
+    events, parser = ijson.sendable_list(), None
+    builder, place, open_list = ijson.ObjectBuilder(), "", None
+    depth = size = rows_in_line = 0
+    for piece in chain(_without_nan(_pieces(chunks)), [""]):
+        here = f"{name}, line {line}"
+        if not piece and open_list and not depth:
+            raise QATError(f"{open_list} opens a list that is never closed: check that the file is whole.")
+        if (size := size + len(piece)) > _MOST_HELD:
+            raise too_long(place if depth else here)
+        if parser is None:
+            if not (piece := piece.lstrip(", \t")):
+                continue
+            parser = ijson.basic_parse_coro(events, multiple_values=True)
+            parser.send(b"[" if open_list else b" ")
+            events.clear()
+        if depth or piece != ",\n":
+            _send(parser, piece, place if depth else here, line)
+        for event, value in events:
+            if not depth and event == ("end_array" if open_list else "start_array"):
+                open_list = None if open_list else here
+                continue
+            if not depth:
+                builder, size, rows_in_line = ijson.ObjectBuilder(), 0, rows_in_line + 1
+                place = here if rows_in_line == 1 else f"{here}, row {rows_in_line}"
+            builder.event(event, WrittenFloat(str(value)) if isinstance(value, Decimal) else value)
+            depth += _DEEPER.get(event, 0)
+            if depth > NESTING:
+                raise too_deep(place)
+            if not depth:
+                yield place, builder.value
+        events.clear()
+        if piece.endswith("\n"):
+            line, rows_in_line, parser = line + 1, 0, parser if depth else None
 
 
-def _values(cursor: _Cursor) -> Iterator[tuple[str, Any, bool]]:
-    """Each with its place, and whether it is all that the file holds."""
-    open_list, is_first = None, True
-    while character := cursor.peek():
-        if character == ("]" if open_list else "["):
-            open_list = None if open_list else cursor.place
-            cursor.skip(1)
+def _pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """They end at a line's end or before a comma, which cuts no word or escape."""
+    held: list[str] = []
+    size = 0
+    for chunk in chunks:
+        end = chunk.rfind(",")
+        if end < 0 and chunk.strip(" \t\n]"):
+            end = chunk.rfind("\n")
+        if end < 0 and (size := size + len(chunk)) <= _MOST_HELD:
+            held.append(chunk)
         else:
-            place, value = cursor.place, cursor.value()
-            yield place, value, is_first and not cursor.peek()
-        is_first = False
-    if open_list:
-        raise QATError(f"{open_list} opens a list that is never closed: check that the file is whole.")
+            yield from _split("".join([*held, chunk[:end]]))
+            held, size = [chunk[end:]], 0
+    yield from _split(_LAST_COMMA.sub("", "".join(held)))
 
 
-def _wrapped_rows(value: Any, names: set[str]) -> list[Any] | None:
+def _split(text: str) -> list[str]:
+    """At the ends of lines, and before a comma that ends one after a bracket."""
+    *whole, rest = text.split("\n")
+    pieces = []
+    for line in whole:
+        pieces += [line[:-1], ",\n"] if line.endswith(("},", "],")) else [f"{line}\n"]
+    return pieces + [rest] * bool(rest)
+
+
+def _without_nan(pieces: Iterable[str]) -> Iterator[str]:
+    """With null in its place, but not in a string, which may have begun in an earlier piece."""
+    quote = ""
+    for piece in pieces:
+        text = quote + piece
+        if "NaN" in piece or "Infinity" in piece:
+            piece = _NOT_A_NUMBER.sub(lambda match: match[1] or "null", text)[len(quote) :]
+        yield piece
+        quote = "" if text[-1] == "\n" else '"' * (text.replace("\\\\", "").replace('\\"', "").count('"') % 2)
+
+
+def _send(parser: Any, piece: str, place: str, line: int) -> None:
+    """An empty piece ends the text."""
+    # ijson would read half of a character as a question mark.
+    if "\\u" in piece and (half := next(filter(None, _ESCAPE.findall(piece)), None)):
+        raise QATError(f"{place} holds '\\{half}', which is half of a character: remove it.")
+    try:
+        if piece:
+            parser.send(piece.encode())
+        else:
+            parser.close()
+    except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:  # the last for huge numbers
+        cause = first_line(error).removeprefix("b'").split("\\n")[0].rstrip(".")
+        where = "" if place.endswith(f" {line}") or not piece else f" on line {line}"
+        raise QATError(f"{place} is not valid JSON ({cause}{where}): correct or remove that row.") from error
+
+
+def _key_of_rows(value: Any, names: Set[str]) -> str | None:
     """As in `{"version": 1, "data": [...]}`, but not the tags of a file that is itself one row."""
     fields = value if isinstance(value, dict) else {}
-    lists = [each for each in fields.values() if isinstance(each, list) and each]
-    texts = {plain_name(key): each for key, each in fields.items() if isinstance(each, str)}
-    if any(map(is_chat, lists)) or names & texts.keys():
+    lists = {key: each for key, each in fields.items() if isinstance(each, list) and each}
+    texts = {plain_name(key): text for key, each in fields.items() if (text := as_text(each)) is not None}
+    if any(map(is_chat, lists.values())) or names & texts.keys():
         return None
-    found = [each for each in lists if isinstance(each[0], dict)] or lists
-    if len(found) != 1 or not isinstance(found[0][0], dict | str):
+    keys = [key for key in lists if plain_name(key) != "tools"] or [*lists]
+    found = [key for key in keys if isinstance(lists[key][0], dict)] or keys
+    if len(found) != 1 or not isinstance(lists[found[0]][0], dict | str):
         return None
-    return found[0] if len(str(found[0])) > sum(map(len, texts.values())) else None
+    own = (text for key, text in texts.items() if key not in _SHARED)
+    return found[0] if len(str(lists[found[0]])) > sum(map(len, own)) else None
 
 
 def _record(place: str, value: Any) -> Record:

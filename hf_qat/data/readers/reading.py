@@ -3,33 +3,38 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from hf_qat.data.readers.cells import plain_name
 from hf_qat.errors import QATError
+from hf_qat.flags import flag
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
-
-
-def _flag(help: str, default: Any = None) -> Any:
-    return field(default=default, metadata={"help": help})
 
 
 @dataclass
 class Reading:
     """Each is found from the data, and needed only where that is ambiguous."""
 
-    text_column: str | None = _flag("The column that holds the text, chat or token ids, if it is not clear.")
+    text_column: str | None = flag("The column that holds the text, chat or token ids, if it is not clear.")
     prompt_column: list[str] | None = field(
         default=None, metadata={"help": "The column, or columns, that --completion_column replies to."}
     )
-    completion_column: str | None = _flag("The column that holds the reply to --prompt_column.")
-    encoding: str | None = _flag("The encoding of files that are not Unicode, such as cp1252 or cp949.")
-    delimiter: str | None = _flag("The character between a table's cells, or tab.")
-    literal_quotes: bool = _flag("A table's cells are never quoted, so its quotation marks are text.", False)
+    completion_column: str | None = flag("The column that holds the reply to --prompt_column.")
+    ignore_columns: list[str] | None = field(
+        default=None, metadata={"help": "Columns, and fields or roles of messages, to leave out on purpose."}
+    )
+    encoding: str | None = flag("The encoding of files that are not Unicode, such as cp1252 or cp949.")
+    delimiter: str | None = flag("The character between a table's cells, or tab.")
+    literal_quotes: bool = flag("A table's cells are never quoted, so its quotation marks are text.", False)
 
     def __post_init__(self) -> None:
         if bool(self.prompt_column) != bool(self.completion_column):
             raise QATError("--prompt_column and --completion_column go together: give both or neither.")
         if self.text_column and self.prompt_column:
             raise QATError("--text_column and --prompt_column are both given: keep one.")
+        named = [self.text_column, self.completion_column, *(self.prompt_column or ())]
+        for name in self.ignore_columns or ():
+            if plain_name(name) in map(plain_name, filter(None, named)):
+                raise QATError(f"--ignore_columns {name} is also named as a column to use: keep one.")
         if self.delimiter is not None:
             self.delimiter = _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
             if len(self.delimiter) != 1 or self.delimiter in '"\r\n':
@@ -41,6 +46,10 @@ class Reading:
                 raise QATError(
                     f"--encoding {self.encoding} is unknown: use a name such as cp1252, cp949 or utf-16."
                 ) from error
+
+    def main_names(self) -> set[str]:
+        """The column to train on, if it is named."""
+        return {plain_name(name) for name in (self.text_column, self.completion_column) if name}
 
     def reading_flags(self) -> dict[str, Any]:
         """Those that are given."""

@@ -52,21 +52,34 @@ def file_records(file: DataFile) -> Iterator[Record]:
     with reading_through_datasets(file.name, "check that the file is whole"):
         path = glob.escape(str(file.path.absolute()))
         table = datasets.load_dataset(str(file.kind), data_files=path, split="train", streaming=True)
-        yield from table_records(enumerate(as_plain_rows(table)), f"{file.name}, row")
+        yield from table_records(enumerate(as_plain_rows(table)), f"{file.name}, row", media_of(table))
+
+
+def saved_records(name: str) -> Iterator[Record]:
+    table = load_saved(name, "train")
+    with reading_through_datasets(name, "save it again"):
+        yield from table_records(enumerate(as_plain_rows(table)), f"{name}, row", media_of(table))
+
+
+def media_of(table: Any) -> list[str]:
+    return [name for name, kind in (table.features or {}).items() if any(m in repr(kind) for m in _MEDIA)]
 
 
 def as_plain_rows(table: Any) -> Any:
     """Without a saved format such as torch's, and without pictures and sound, which would be decoded."""
-    media = [name for name, kind in (table.features or {}).items() if any(m in repr(kind) for m in _MEDIA)]
+    media = media_of(table)
     return (table.remove_columns(media) if media else table).with_format(None)
 
 
-def table_records(rows: Iterable[tuple[int, dict[str, Any]]], label: str) -> Iterator[Record]:
+def table_records(
+    rows: Iterable[tuple[int, dict[str, Any]]], label: str, media: list[str]
+) -> Iterator[Record]:
+    """Empty bytes stand for each column of `media`, so that it is accounted for."""
     for index, row in rows:
         place = f"{label} {index + 1}"
         if sum(len(value) for value in row.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
             raise too_long(place)
-        yield place, {name: _without_nulls(value) for name, value in row.items()}
+        yield place, {name: _without_nulls(value) for name, value in row.items()} | dict.fromkeys(media, b"")
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,18 +1,18 @@
 """Perplexity of labelled batches, or of a whole text in overlapping windows."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.evaluation.metrics.base import TokenMean
-from hf_qat.evaluation.scoring import next_tokens, run_to_head
-from hf_qat.evaluation.windows import strided_windows
+from hf_qat.evaluation.scored import Scored
+from hf_qat.evaluation.scores import exp
+from hf_qat.evaluation.scoring import Runner, batches, next_tokens, token_loss
+from hf_qat.evaluation.windows import StridedWindows
 
 
 class Perplexity(TokenMean):
@@ -24,14 +24,19 @@ class Perplexity(TokenMean):
     key = "perplexity"
 
     def add_text(self, model: PreTrainedModel, tokens: Any, max_length: int, stride: int) -> None:
-        """Scores every token but the first once, in windows of `max_length` that start `stride` apart."""
-        rows, mask = strided_windows(torch.as_tensor(tokens).flatten(), max_length, stride)
-        targets = next_tokens(rows, mask)
-        counted = targets != IGNORED_LABEL
-        features, head = run_to_head(model, rows, counted, "Scoring")
-        size = head.tokens_per_chunk(features)
-        for part, labels in zip(features.split(size), targets[counted].split(size), strict=True):
-            self.add_batch(predictions=head.logits(part), references=labels, shift=False)
+        """Scores every token but the first once, in windows of `max_length` that start `stride` apart.
+
+        If the tokens open with the model's BOS, so does every window.
+        """
+        ids = torch.as_tensor(tokens).flatten().cpu().numpy()
+        bos = getattr(model.config.get_text_config(), "bos_token_id", None)
+        windows = StridedWindows(ids, max_length, stride, bos if ids[:1].tolist() == [bos] else None)
+        run = Runner(model)
+        for batch in batches(Scored("", "", windows), "Scoring"):
+            features, head = run(batch)
+            size = head.tokens_per_chunk(features)
+            for part, labels in zip(features.split(size), batch.targets.split(size), strict=True):
+                self.add_batch(predictions=head.logits(part), references=labels, shift=False)
 
     def _aligned(
         self, logits: Tensor, references: Tensor, counted: Tensor, shift: bool = True
@@ -42,7 +47,7 @@ class Perplexity(TokenMean):
         return labels.long(), labels != IGNORED_LABEL
 
     def _per_token(self, logits: Tensor, references: Tensor) -> Tensor:
-        return F.cross_entropy(logits, references, ignore_index=IGNORED_LABEL, reduction="none")
+        return token_loss(logits, references)
 
     def _from_mean(self, mean: float) -> float:
-        return math.inf if mean > 700 else math.exp(mean)
+        return exp(mean)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from hf_qat.evaluation.metrics.base import TokenMean
+from hf_qat.evaluation.scoring import same_top_token
 
 
 class Top1Agreement(TokenMean):
@@ -11,4 +12,4 @@ class Top1Agreement(TokenMean):
     key = "top1_agreement"
 
     def _per_token(self, logits: Tensor, references: Tensor) -> Tensor:
-        return logits.max(-1).indices == references.max(-1).indices
+        return same_top_token(logits, references)

@@ -29,8 +29,16 @@ class Family:
     def is_gemma(self) -> bool:
         return self.architecture in (MODEL_ARCH.GEMMA, MODEL_ARCH.GEMMA2, MODEL_ARCH.GEMMA3)
 
+    def interleaves(self, module: str) -> bool:
+        """Whether llama.cpp wants the module's rows in the order of `interleave_halves`."""
+        return self.architecture == MODEL_ARCH.LLAMA and module.endswith((".q_proj", ".k_proj"))
 
-_FAMILIES = {
+    def adds_one_to(self, module: str) -> bool:
+        """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
+        return self.is_gemma and module.endswith("norm")
+
+
+FAMILIES = {
     "LlamaForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
     "MistralForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
     "Qwen2ForCausalLM": Family(MODEL_ARCH.QWEN2, _LLAMA),
@@ -54,14 +62,14 @@ _FAMILIES = {
 
 def family_of(model: PreTrainedModel) -> Family:
     name, config = type(model).__name__, model.config
-    if name not in _FAMILIES:
+    if name not in FAMILIES:
         raise Unsupported(
             f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, not a {name}"
         )
     if model.is_remote_code():
         raise Unsupported(f"llama.cpp would run its own {name}, and this model has other code")
-    family = _FAMILIES[name]
-    for key, values in {**family.fixed, **_gemma_assumptions(model, family)}.items():
+    family = FAMILIES[name]
+    for key, values in {**family.fixed, **gemma_assumptions(config, family)}.items():
         if getattr(config, key, values[0]) not in values:
             raise Unsupported(
                 f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has {getattr(config, key)!r}"
@@ -126,10 +134,10 @@ def _caps(config: Any) -> dict[str, float | None]:
     }
 
 
-def _gemma_assumptions(model: PreTrainedModel, family: Family) -> dict[str, tuple[Any, ...]]:
+def gemma_assumptions(config: Any, family: Family) -> dict[str, tuple[Any, ...]]:
     if not family.window_period:
         return {}
-    config, depth = model.config, model.config.num_hidden_layers
+    depth = config.num_hidden_layers
     kinds = [
         "sliding_attention" if (n + 1) % family.window_period else "full_attention" for n in range(depth)
     ]

@@ -2,23 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from gguf import (
     GGML_QUANT_VERSION,
-    MODEL_ARCH,
     MODEL_ARCH_NAMES,
     GGMLQuantizationType,
     Keys,
     LlamaFileType,
     TensorNameMap,
-    dequantize,
 )
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -27,12 +23,25 @@ from hf_qat.export.destination import draft_of, misread, require_same
 from hf_qat.export.gguf.blocks import encode, require_blocks, tensor_type
 from hf_qat.export.gguf.families import Family, context_length, family_of, head_size, model_settings
 from hf_qat.export.gguf.generation import sampling_settings
-from hf_qat.export.gguf.header import MAGIC, TensorInfo, padding, read_header, write_header
-from hf_qat.export.gguf.rope import frequency_divisors, interleave_halves
+from hf_qat.export.gguf.header import (
+    TensorInfo,
+    as_stored,
+    is_gguf,
+    padding,
+    read_header,
+    read_values,
+    write_header,
+)
+from hf_qat.export.gguf.rope import DIVISORS_NAME, frequency_divisors, interleave_halves
 from hf_qat.export.gguf.unsupported import Unsupported, naming_other_targets
 from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
+from hf_qat.formats.ancestor import Ancestor
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.public import Public
+from hf_qat.formats.record import read_record
+from hf_qat.formats.replacing import LocalFolder
 from hf_qat.formats.source import Source
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
@@ -40,6 +49,12 @@ from hf_qat.grid.targets import rounds_head_badly
 from hf_qat.layers.base import oriented
 from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
+
+_LICENCE = {
+    "license": Keys.General.LICENSE,
+    "license_name": Keys.General.LICENSE_NAME,
+    "license_link": Keys.General.LICENSE_LINK,
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +72,7 @@ def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme], source: So
 
 
 def export_gguf(model: SavedModel, output: Path) -> None:
-    if output.exists() and not _is_gguf(output):
+    if output.exists() and not is_gguf(output):
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
     with naming_other_targets(model.skeleton, model.manifest.schemes):
         settings = _settings(model.skeleton, model.manifest.schemes)
@@ -70,7 +85,8 @@ def export_gguf(model: SavedModel, output: Path) -> None:
         )
     settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
     settings[Keys.General.FILE_TYPE] = _file_type(tensors)
-    with draft_of(output) as draft:
+    settings |= _origin(model.source.ancestor)
+    with _draft_of_file(model, output) as draft:
         write_header(draft, settings, {name: tensor.info for name, tensor in tensors.items()})
         with draft.open("ab") as file:
             for tensor in progress(tensors.values(), "Writing", "tensor"):
@@ -79,6 +95,35 @@ def export_gguf(model: SavedModel, output: Path) -> None:
                     file.write(raw_bytes(encode(piece, tensor.info.kind)))
             file.write(bytes(padding(file)))
         _read_back(draft, settings, tensors)
+
+
+@contextmanager
+def _draft_of_file(model: SavedModel, output: Path) -> Iterator[Path]:
+    """The file gets a card only in a folder of its own: a new or empty one, or that of its earlier export."""
+    folder = output.parent
+    is_empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    is_earlier = read_record(LocalFolder(folder)).keys() - {CARD_NAME} == {output.name}
+    if (is_empty or is_earlier) and not output.name.startswith("."):  # hidden files stay in a draft
+        with draft_of(folder) as draft:
+            draft.mkdir()
+            model.write_card(draft, "gguf", output.name)
+            yield draft / output.name
+    else:
+        with draft_of(output) as draft:
+            yield draft
+
+
+def _origin(ancestor: Ancestor | None) -> dict[str, Any]:
+    """The licence and the base model, since the file may travel without a card."""
+    if ancestor is None:
+        return {}
+    settings: dict[str, Any] = {
+        _LICENCE[key]: Public({}).name(each) for key, each in ancestor.licence.items()
+    }
+    if ancestor.hub_id:
+        settings[Keys.General.BASE_MODEL_COUNT] = 1
+        settings[Keys.General.BASE_MODEL_NAME.format(id=0)] = ancestor.hub_id
+    return {key: value for key, value in settings.items() if value}
 
 
 def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
@@ -123,7 +168,7 @@ def _tensors(model: SavedModel) -> dict[str, _Tensor]:
     tensors, head = {}, model.manifest.tied_to.get("lm_head", "lm_head")
     if (divisors := frequency_divisors(config)) is not None:
         info = TensorInfo(GGMLQuantizationType.F32, tuple(divisors.shape))
-        tensors["rope_freqs.weight"] = _Tensor(info, lambda: iter([divisors]))
+        tensors[DIVISORS_NAME] = _Tensor(info, lambda: iter([divisors]))
     for entry in model.entries:
         if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
             raise Unsupported(f"GGUF has no place for {entry.name}")
@@ -139,13 +184,13 @@ def _tensors(model: SavedModel) -> dict[str, _Tensor]:
 def _pieces(model: SavedModel, entry: Entry, family: Family) -> Iterator[Piece]:
     """The entry as llama.cpp's code for the family uses it."""
     for piece in model.pieces(entry):
-        if family.architecture == MODEL_ARCH.LLAMA and entry.module.endswith((".q_proj", ".k_proj")):
+        if family.interleaves(entry.module):
             reorder = partial(interleave_halves, head_size=head_size(model.skeleton.config))
             if isinstance(piece, QuantizedWeight):
                 yield replace(piece, codes=reorder(piece.codes), scale=reorder(piece.scale))
             else:
                 yield reorder(piece)
-        elif family.is_gemma and entry.module.endswith("norm"):
+        elif family.adds_one_to(entry.module):
             yield float_values(piece).float() + 1
         else:
             yield piece
@@ -164,26 +209,15 @@ def _file_type(tensors: Mapping[str, _Tensor]) -> int:
 
 def _read_back(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, _Tensor]) -> None:
     """The gguf package decodes the blocks, so a fault in our packing cannot hide."""
+    found, infos, starts = read_header(path)
+    for key, value in settings.items():
+        if found.get(key) != as_stored(value):
+            raise misread(key)
     with path.open("rb") as file:
-        found, infos, starts = read_header(file)
-        for key, value in settings.items():
-            if found.get(key) != (float(np.float32(value)) if isinstance(value, float) else value):
-                raise misread(key)
         for name, tensor in progress(tensors.items(), "Checking", "tensor"):
             if infos.get(name) != tensor.info:
                 raise misread(name)
             file.seek(starts[name])
             for expected in map(float_values, tensor.pieces()):
-                data = bytearray(tensor.info.bytes_of(prod(expected.shape)))
-                if file.readinto(data) != len(data):
-                    raise misread(name)
-                rows = np.frombuffer(data, np.uint8).reshape(*expected.shape[:-1], -1)
-                require_same(name, torch.from_numpy(dequantize(rows, tensor.info.kind)), expected.float())
-
-
-def _is_gguf(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
+                values = read_values(file, replace(tensor.info, shape=tuple(expected.shape)))
+                require_same(name, values, expected.float())

@@ -1,5 +1,6 @@
 """A generation config as GGUF settings: what ends a reply, and how one is sampled."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -46,3 +47,13 @@ def sampling_settings(generation: GenerationConfig, context: int) -> dict[str, A
     if "repetition_penalty" in stated:  # transformers penalizes all earlier tokens, and llama.cpp the last 64
         settings[Keys.General.SAMPLING_PENALTY_LAST_N] = np.int32(context)
     return settings
+
+
+def read_generation(settings: Mapping[str, Any]) -> GenerationConfig:
+    """What a GGUF file's settings say of stopping and sampling."""
+    stated = {name: settings[key] for name, (key, _) in _SAMPLING.items() if key in settings}
+    if stated.get("temperature"):
+        stated["do_sample"] = True
+    else:
+        stated = {name: value for name, value in stated.items() if name == "repetition_penalty"}
+    return GenerationConfig(eos_token_id=[settings[key] for key in _STOPS if key in settings], **stated)

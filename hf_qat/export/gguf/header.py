@@ -1,22 +1,26 @@
 """Writes and reads what comes before the tensors' data in a GGUF file."""
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 from gguf import (
     GGML_QUANT_SIZES,
     GGUF_DEFAULT_ALIGNMENT,
     GGMLQuantizationType,
+    GGUFReader,
     GGUFValueType,
     GGUFWriter,
     Keys,
+    dequantize,
 )
+from torch import Tensor
 
-MAGIC = b"GGUF"
+_MAGIC = b"GGUF"
 _VALUE_TYPES = {
     bool: GGUFValueType.BOOL,
     int: GGUFValueType.UINT32,
@@ -24,12 +28,6 @@ _VALUE_TYPES = {
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
     list: GGUFValueType.ARRAY,
-}
-_NUMBERS = {
-    GGUFValueType.BOOL: "?",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.FLOAT32: "f",
 }
 
 
@@ -49,7 +47,7 @@ def write_header(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, 
         if key != Keys.General.ARCHITECTURE:
             writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
     for name, info in tensors.items():
-        size = info.bytes_of(int(np.prod(info.shape)))
+        size = info.bytes_of(prod(info.shape))
         writer.add_tensor_info(name, info.shape, np.dtype(np.float32), size, raw_dtype=info.kind)
     try:
         writer.write_header_to_file()
@@ -59,33 +57,35 @@ def write_header(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, 
         writer.close()
 
 
+def as_stored(value: Any) -> Any:
+    """A setting as it reads back: a GGUF file holds floats in 32 bits."""
+    return float(np.float32(value)) if isinstance(value, float) else value
+
+
 def padding(file: BinaryIO) -> int:
     return -file.tell() % GGUF_DEFAULT_ALIGNMENT
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, TensorInfo], dict[str, int]]:
-    """The settings, the tensors and where their data starts. `GGUFReader` makes two arrays of every token."""
-    _, _, tensor_count, setting_count = _numbers(file, "4sIQQ")
-    settings, tensors, offsets = {}, {}, {}
-    for _ in range(setting_count):
-        key = _value(file, GGUFValueType.STRING)
-        settings[key] = _value(file, *_numbers(file, "I"))
-    for _ in range(tensor_count):
-        name = _value(file, GGUFValueType.STRING)
-        *shape, kind, offsets[name] = _numbers(file, f"{_numbers(file, 'I')[0]}QIQ")
-        tensors[name] = TensorInfo(GGMLQuantizationType(kind), tuple(reversed(shape)))
-    start = file.tell() + padding(file)
-    return settings, tensors, {name: start + offset for name, offset in offsets.items()}
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, TensorInfo], dict[str, int]]:
+    """The settings, the tensors and where their data starts."""
+    reader = GGUFReader(path)
+    settings = {key: field.contents() for key, field in reader.fields.items()}
+    tensors = {
+        tensor.name: TensorInfo(tensor.tensor_type, tuple(reversed(tensor.shape.tolist())))
+        for tensor in reader.tensors
+    }
+    return settings, tensors, {tensor.name: tensor.data_offset for tensor in reader.tensors}
 
 
-def _value(file: BinaryIO, kind: int) -> Any:
-    if kind == GGUFValueType.STRING:
-        return file.read(*_numbers(file, "Q")).decode()
-    if kind == GGUFValueType.ARRAY:
-        item_kind, count = _numbers(file, "IQ")
-        return [_value(file, item_kind) for _ in range(count)]
-    return _numbers(file, _NUMBERS[GGUFValueType(kind)])[0]
+def read_values(file: BinaryIO, info: TensorInfo) -> Tensor:
+    """The floats at the file's position. They are read, since mapped pages would stay in memory."""
+    data = np.fromfile(file, np.uint8, info.bytes_of(prod(info.shape)))
+    return torch.from_numpy(dequantize(data.reshape(*info.shape[:-1], -1), info.kind))
 
 
-def _numbers(file: BinaryIO, layout: str) -> tuple[Any, ...]:
-    return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
+def is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False

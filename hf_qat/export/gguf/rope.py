@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hf_qat.export.gguf.unsupported import Unsupported
 
+DIVISORS_NAME = "rope_freqs.weight"
 # What llama.cpp assumes. None is transformers' own default, which is the same.
 _FIXED = {
     "partial_rotary_factor": 1.0,
@@ -58,6 +59,11 @@ def frequency_divisors(config: Any) -> Tensor | None:
 def interleave_halves(rows: Tensor, head_size: int) -> Tensor:
     """Transformers rotates rows i and i + half of a head together. llama.cpp's Llama rotates neighbours."""
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def separate_halves(rows: Tensor, head_size: int) -> Tensor:
+    """Undoes `interleave_halves`."""
+    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _require_known(rope: dict[str, Any], kinds: list[str]) -> None:

@@ -19,7 +19,7 @@ _TEKKEN = (
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # By the pre-tokenizer's steps, and by whether a word that is a token skips the merges.
-_SPLITTERS = {
+SPLITTERS = {
     (("words", "bytes"), False): "gpt-2",
     (("digits", "words", "bytes"), False): "smollm",
     ((_QWEN2, "bytes"), False): "qwen2",
@@ -38,9 +38,9 @@ def byte_level_splitter(description: dict[str, Any]) -> str:
         refuse(f"it normalizes text by {', '.join(normalizers)}")
     steps = tuple(name for step in _steps(description["pre_tokenizer"]) for name in _splits(step))
     key = (steps, bool(description["model"].get("ignore_merges")))
-    if key not in _SPLITTERS:
+    if key not in SPLITTERS:
         refuse("it splits text unlike those of GPT-2, SmolLM, Llama 3, Qwen and Mistral")
-    return _SPLITTERS[key]
+    return SPLITTERS[key]
 
 
 def adds_space(description: dict[str, Any]) -> bool:

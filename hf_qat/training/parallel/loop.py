@@ -4,13 +4,10 @@ It takes Trainer's arguments, optimizers, schedules and callbacks, so that logs 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.utils.data import Dataset, default_collate
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import (
@@ -24,12 +21,14 @@ from transformers.trainer_callback import (
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
-from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.data.batching import Batch, Batches
+from hf_qat.data.cache import Rows
 from hf_qat.kernels.device import computing_in
 from hf_qat.training.arguments import compute_dtype, data_seed
 from hf_qat.training.objective import predicting
 from hf_qat.training.parallel.checkpoint import Shards
-from hf_qat.training.parallel.placement import Batch, Placement, local
+from hf_qat.training.parallel.placement import Placement, local
+from hf_qat.training.schedule import spare_a_lone_step
 
 
 class ParallelLoop:
@@ -38,16 +37,16 @@ class ParallelLoop:
         model: PreTrainedModel,
         placement: Placement,
         args: TrainingArguments,
-        rows: Any,
+        rows: Rows,
         callbacks: Sequence[TrainerCallback],
     ) -> None:
         self.model, self.placement, self.args = model, placement, args
-        self._rows: Dataset[Batch] = rows
-        self._rows_per_replica = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        self._count, self._rows_per_step = len(rows), self._rows_per_replica * placement.replicas
-        self._steps_per_epoch = math.ceil(self._count / self._rows_per_step)
+        self._per_step = args.gradient_accumulation_steps * placement.replicas
+        self._batches = Batches(rows, args.per_device_train_batch_size, data_seed(args), self._per_step)
+        self._steps_per_epoch = len(self._batches) // self._per_step
         in_epochs = math.ceil(args.num_train_epochs * self._steps_per_epoch)
         self._steps = args.max_steps if args.max_steps > 0 else in_epochs
+        spare_a_lone_step(args, self._steps)
 
         learned = [each for each in placement.parameters.values() if each.requires_grad]
         groups = [
@@ -82,9 +81,9 @@ class ParallelLoop:
         state.is_world_process_zero, state.is_local_process_zero = ranks.is_first(), ranks.is_first()
         self.model.train()
         control, losses = events.on_train_begin(args, state, TrainerControl()), []
-        for indices in islice(self._indices(), state.global_step, self._steps):
+        while state.global_step < self._steps:
             control = events.on_step_begin(args, state, control)
-            rate, norm = float(self._scheduler.get_last_lr()[0]), self._update(indices, control)
+            rate, norm = float(self._scheduler.get_last_lr()[0]), self._update(control)
             losses.append(self.loss)
             state.global_step += 1
             state.epoch = state.global_step / self._steps_per_epoch
@@ -100,30 +99,20 @@ class ParallelLoop:
                 control = events.on_save(args, state, control)
         events.on_train_end(args, state, control)
 
-    def _indices(self) -> Iterator[list[int]]:
-        """The rows of each step, over all replicas."""
-        seed = data_seed(self.args)
-        for epoch in count():
-            order = torch.randperm(self._count, generator=torch.Generator().manual_seed(seed + epoch))
-            yield from (step.tolist() for step in order.split(self._rows_per_step))
+    def _micro_batches(self, step: int) -> tuple[list[Batch], int]:
+        """This replica's, and the labelled tokens of all."""
+        replica, replicas, first = self.placement.replica, self.placement.replicas, step * self._per_step
+        own = [self._batches[index] for index in range(first + replica, first + self._per_step, replicas)]
+        counts = ranks.gathered(sum(int(predicting(each["labels"]).sum()) for each in own))
+        tokens = sum(counts) * replicas // len(counts)  # the stages of a replica all count the same
+        return [{name: part.to(self.args.device) for name, part in each.items()} for each in own], tokens
 
-    def _micro_batches(self, indices: list[int]) -> tuple[list[Batch], int]:
-        """This replica's, and the tokens of all. Rows without labels fill up the last step of an epoch."""
-        rows = [self._rows[index] for index in indices]
-        tokens = sum(int(predicting(row["labels"]).sum()) for row in rows)
-        filler = {**rows[0], "labels": torch.full_like(rows[0]["labels"], IGNORED_LABEL)}
-        own = rows[self.placement.replica :: self.placement.replicas]
-        own += [filler] * (self._rows_per_replica - len(own))
-        size = self.args.per_device_train_batch_size
-        batches = (default_collate(own[start : start + size]) for start in range(0, len(own), size))
-        return [{name: part.to(self.args.device) for name, part in each.items()} for each in batches], tokens
-
-    def _update(self, indices: list[int], control: TrainerControl) -> float:
+    def _update(self, control: TrainerControl) -> float:
         """Returns the gradient's norm."""
         args, state = self.args, self.state
         # Dropout then needs no saved state in order to resume.
         torch.manual_seed(args.seed + state.global_step * ranks.count() + ranks.index())
-        batches, tokens = self._micro_batches(indices)
+        batches, tokens = self._micro_batches(state.global_step)
         with computing_in(compute_dtype(args), args.device):
             loss = self.placement.backward(batches, max(1, tokens))
         losses, squares = zip(*ranks.gathered((loss, float(self.placement.squared_norm()))), strict=True)

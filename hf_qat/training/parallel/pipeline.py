@@ -13,72 +13,78 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.stacks import wrapped
+from hf_qat.data.batching import Batch
 from hf_qat.formats.blocks import BlockFiles
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.paging import empty_out, stop_paging
 from hf_qat.training.objective import Objective
-from hf_qat.training.parallel.placement import Batch
 from hf_qat.training.parallel.splitting import HandedOver, Outline, giving, handing_over, stage_bounds
 
 
 class _Stage(nn.Module):
-    """It takes the hidden states that were sent to it, and gives the next ones or else the loss."""
+    """It takes the hidden states that were sent to it, and gives the next ones or else the loss.
+
+    Stages exchange tensors of one size, and batches differ in shape. So the states travel flat and padded.
+    """
 
     def __init__(self, objective: Objective, outline: Outline, start: int, stop: int) -> None:
         super().__init__()
         self.objective, self._outline, blocks = objective, outline, list(outline.blocks.values())
         self._earlier, self._later = blocks[:start], blocks[stop:]
-        self.compute_dtype = torch.float32
+        self.compute_dtype, self.sent_size = torch.float32, 0
+        self.batches: Sequence[Batch] = ()
         for block in (*self._earlier, *self._later):
             vars(block)["gradient_checkpointing"] = False
 
-    def forward(self, received: Tensor, **batch: Tensor) -> Tensor:
+    def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        batch = self.batches[int(number)]
+        shape = self._outline.hidden_shape(batch["input_ids"].shape)
         with ExitStack() as stubs, computing_in(self.compute_dtype, received.device):
             if self._earlier:
-                stubs.enter_context(self._outline.stubbed_prelude())
-            stubs.enter_context(wrapped(self._earlier, giving(lambda: received)))
+                stubs.enter_context(self._outline.stubbed_prelude(batch["input_ids"].shape))
+            stubs.enter_context(wrapped(self._earlier, giving(lambda: received[: shape.numel()].view(shape))))
             stubs.enter_context(wrapped(self._later, handing_over))
             try:
                 return self.objective(**batch).view(1)
             except HandedOver as end:
-                return end.hidden.float().contiguous()
+                return nn.functional.pad(end.hidden.float().flatten(), (0, self.sent_size - shape.numel()))
 
 
 class Pipeline:
-    def __init__(self, objective: Objective, stages: int, micro_batch: Tensor, micro_batches: int) -> None:
+    def __init__(
+        self, objective: Objective, stages: int, micro_batches: int, usual: int, longest: int
+    ) -> None:
+        """A micro-batch has at most `usual` positions, unless it is one example, of up to `longest`."""
+        self._rooms, self._schedules = (usual, longest), dict[int, Schedule1F1B]()
         self._model = model = objective.model
         self.replicas = ranks.count() // stages
         self.replica, self.part = divmod(ranks.index(), stages)
         self._is_first, self._is_last, self._last = self.part == 0, self.part == stages - 1, stages - 1
         mesh = init_device_mesh(model.device.type, (self.replicas, stages), mesh_dim_names=("data", "stage"))
-        self._same_stage = mesh.get_group("data")
+        self._same_stage, self._same_replica = mesh.get_group("data"), mesh.get_group("stage")
         ends = [[first, first + stages - 1] for first in range(0, ranks.count(), stages)]
         self._both_ends, _ = dist.new_subgroups_by_enumeration(ends)
 
-        self._outline = outline = Outline(model, micro_batch)
+        self._outline = outline = Outline(model)
         start, stop = stage_bounds(model, stages)[self.part : self.part + 2]
         self._blocks = dict(list(outline.blocks.items())[start:stop])
+        objective.blocks = list(self._blocks.values())
         self._keep_own_parameters()
 
         self._stage = _Stage(objective, outline, start, stop)
-        hidden = torch.empty(outline.hidden.shape, device=model.device, requires_grad=True)
-        sent: dict[str, Any] = {
-            "input_args": (micro_batch if self._is_first else hidden,),
-            "output_args": (hidden.new_empty(1).requires_grad_() if self._is_last else hidden,),
-        }
-        stage = PipelineStage(
-            self._stage, self.part, stages, model.device, group=mesh.get_group("stage"), **sent
-        )
-        self.schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._mean, scale_grads=False)
+        self._numbers = torch.arange(micro_batches, device=model.device)
 
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
-        device, losses = batches[0]["input_ids"].device, list[Tensor]()
+        device, numbers, losses = self._numbers.device, self._numbers, list[Tensor]()
+        room = next(
+            room for room in self._rooms if all(each["input_ids"].numel() <= room for each in batches)
+        )
+        self._stage.batches, self._stage.sent_size = batches, self._outline.hidden_shape((1, room)).numel()
         self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(device)
-        with computing_in(torch.float32, device):  # bf16 autocast cannot join fp16 features
-            batch: dict[str, Any] = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
-            rows = batch["input_ids"]
-            ending: dict[str, Any] = {"target": rows, "losses": losses} if self._is_last else {}
-            self.schedule.step(*[rows] * self._is_first, **batch, **ending, return_outputs=False)
+        self.schedule = self._schedule_for(self._stage.sent_size)
+        with computing_in(torch.float32, device):  # the stage has an autocast of its own
+            ending: dict[str, Any] = {"target": numbers, "losses": losses} if self._is_last else {}
+            self.schedule.step(*[numbers] * self._is_first, number=numbers, **ending, return_outputs=False)
 
         learned = [each for each in self.parameters.values() if each.requires_grad]
         for parameter in learned:
@@ -104,6 +110,19 @@ class Pipeline:
         for name, block in self._outline.blocks.items():
             files.page(name, block)
         return self._model
+
+    def _schedule_for(self, size: int) -> Schedule1F1B:
+        if size not in self._schedules:
+            hidden = torch.empty(size, device=self._numbers.device, requires_grad=True)
+            sent: dict[str, Any] = {
+                "input_args": (self._numbers[:1] if self._is_first else hidden,),
+                "output_args": (hidden.new_empty(1).requires_grad_() if self._is_last else hidden,),
+            }
+            stage = PipelineStage(
+                self._stage, self.part, self._last + 1, hidden.device, group=self._same_replica, **sent
+            )
+            self._schedules[size] = Schedule1F1B(stage, len(self._numbers), self._mean, scale_grads=False)
+        return self._schedules[size]
 
     def _keep_own_parameters(self) -> None:
         self._first_holds, self._last_holds = (

@@ -6,9 +6,8 @@ from typing import Protocol
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_qat.data.batching import Batch
 from hf_qat.formats.blocks import BlockFiles
-
-Batch = dict[str, Tensor]
 
 
 class Placement(Protocol):

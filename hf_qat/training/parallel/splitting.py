@@ -4,7 +4,8 @@ Every stage runs the stock forward pass, which works out masks and positions. In
 stages are stubs: those before hand over what the last stage sent, and those after end the pass.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -20,6 +21,8 @@ from hf_qat.errors import QATError
 from hf_qat.layers.base import StopForward, block_lists
 
 _USE_FSDP = "use FSDP instead of --pipeline_stages."
+_PROBE = (5, 7)
+"""Rows and their length. No model has such widths, so they show which dimensions follow the batch."""
 
 
 class HandedOver(StopForward):
@@ -53,14 +56,15 @@ class Outline:
     """What surrounds the blocks, found by running the model without them."""
 
     @torch.no_grad()
-    def __init__(self, model: PreTrainedModel, rows: Tensor) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
+        rows = torch.ones(_PROBE, dtype=torch.long, device=model.device)
         self.blocks = next(block_lists(model))
         inside = {module for block in self.blocks.values() for module in block.modules()}
         holders = [m for m in model.modules() if m not in inside and list(m.parameters(recurse=False))]
         self._outputs: dict[nn.Module, Any] = {}
         try:
-            self.hidden, arguments = self._probe(model, rows, holders)
-            with self.stubbed_prelude():
+            self._hidden, arguments = self._probe(model, rows, holders)
+            with self.stubbed_prelude(_PROBE):
                 _, again = self._probe(model, rows, [])
             is_whole = len(arguments) == len(again) and all(map(torch.equal, arguments, again))
         except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):  # its blocks return more
@@ -72,11 +76,16 @@ class Outline:
         self.prelude = list(self._outputs)
         self.ending = [module for module in holders if module not in self._outputs]
 
+    def hidden_shape(self, batch: Sequence[int]) -> torch.Size:
+        """Of what the blocks hand on, for tokens of the shape `batch`."""
+        return _reshaped(self._hidden, batch)
+
     @contextmanager
-    def stubbed_prelude(self) -> Iterator[None]:
+    def stubbed_prelude(self, batch: Sequence[int]) -> Iterator[None]:
         with ExitStack() as stubs:
             for module, output in self._outputs.items():
-                stubs.enter_context(wrapped([module], giving(partial(torch.zeros_like, output))))
+                zeros = partial(output.new_zeros, _reshaped(output, batch))
+                stubs.enter_context(wrapped([module], giving(zeros)))
             yield
 
     def _probe(
@@ -101,6 +110,11 @@ class Outline:
                 hooks.enter_context(module.register_forward_hook(note))
             model(input_ids=rows, use_cache=False, logits_to_keep=1)
         return inputs[0], arguments
+
+
+def _reshaped(probed: Tensor, batch: Sequence[int]) -> torch.Size:
+    sizes = dict(zip((*_PROBE, math.prod(_PROBE)), (*batch, math.prod(batch)), strict=True))
+    return torch.Size(sizes.get(size, size) for size in probed.shape)
 
 
 def giving(make: Callable[[], Tensor]) -> Callable[..., Tensor]:
