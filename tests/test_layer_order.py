@@ -5,8 +5,10 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "hf_qat"
 ORDER = [
-    *("errors", "flags", "log", "ranks", "grid", "kernels", "layers", "formats", "export", "loading", "data"),
+    *("errors", "flags", "log", "ranks", "grid", "kernels", "layers", "formats", "export", "loading"),
     *(
+        "integrations",
+        "data",
         "evaluation",
         "metrics",
         "calibration",
@@ -36,6 +38,8 @@ def test_imports_point_only_up_the_list(part):
     allowed = ORDER[: ORDER.index(part) + 1]
     for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
         for name in imported(file):
+            if name.startswith("hf_qat.integrations.private_names."):  # any layer may import it
+                continue
             package, _, rest = name.partition(".")
             assert package != "hf_qat" or rest.partition(".")[0] in allowed, f"{file} imports {name}"
             assert (part, package) != ("grid", "transformers"), f"{file} imports {name}"

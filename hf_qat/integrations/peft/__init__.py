@@ -1,0 +1,1 @@
+"""LoRA through PEFT. PEFT is optional, so nothing here imports it."""

@@ -1,0 +1,72 @@
+"""Accessors for the private names of transformers, datasets and torch that have no public equivalent.
+
+This module imports nothing from hf_qat, so every layer of the package may import it.
+"""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def meta_model(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """A model without weights, on the meta device. The options are those of `AutoModel.from_config`."""
+    with torch.device("meta"):
+        return model_class._from_config(config, **options)
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    """The `attn_implementation` that a model with this config uses, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def strict_fp32_modules(model: PreTrainedModel) -> Collection[str]:
+    """Patterns for the modules that transformers loads in fp32, whatever dtype is asked for."""
+    return model._keep_in_fp32_modules_strict or ()
+
+
+def keys_ignored_on_save(model: PreTrainedModel) -> Collection[str]:
+    """The keys of the state dict that `save_pretrained` leaves out."""
+    return model._keys_to_ignore_on_save or ()
+
+
+def with_weight_conversions(model: PreTrainedModel, conversions: list[Any]) -> PreTrainedModel:
+    """A shallow copy of the model, for which `revert_weight_conversion` undoes exactly these conversions."""
+    view = copy.copy(model)
+    view._weight_conversions = conversions
+    return view
+
+
+def expert_gate(experts: Any) -> Any:
+    """The function from joined gate and up projections to activations, or None if the module has none."""
+    return getattr(experts, "_apply_gate", None)
+
+
+def apply_post_expert_norm(experts: Any, outputs: Tensor, expert_indices: Tensor) -> Tensor:
+    """Normalizes each row of `outputs` with its expert's norm, in a module with `has_post_expert_norm`."""
+    return experts._apply_post_expert_norm(outputs, expert_indices)
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    """The hash by which `datasets` identifies a `Dataset` and the transforms applied to it."""
+    return dataset._fingerprint
+
+
+def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:
+    """Sets whether `isinstance(tensor, nn.Parameter)` holds, for an instance of a `Tensor` subclass."""
+    tensor._is_param = is_parameter
+
+
+def recompile_limit(variants: int) -> Any:
+    """A context in which `torch.compile` keeps up to this many variants of one function."""
+    return torch._dynamo.config.patch(recompile_limit=variants)
+
+
+def compile_error() -> type[Exception]:
+    """The base class of the errors that `torch.compile` raises when it cannot compile."""
+    return torch._dynamo.exc.TorchDynamoException

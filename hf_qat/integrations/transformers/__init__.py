@@ -1,0 +1,1 @@
+"""Loading, saving and `Trainer` support for quantized transformers models."""
