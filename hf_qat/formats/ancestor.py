@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from hf_qat.formats.cache_folder import cache_root, keep_private, private_folder
+from hf_qat.errors import QATError
+from hf_qat.formats.cache_folder import cache_entry, cache_root
 
 SOURCE_KEY = "source"
 """Its key in the manifest's settings."""
@@ -41,10 +42,8 @@ class Ancestor:
 
 def remember_place(digest: str, folder: Path) -> None:
     """Notes in the user's own cache where a local model is. Without the note, it has to be named."""
-    with suppress(OSError):
-        note = private_folder(cache_root() / _PLACES) / digest
+    with suppress(QATError), cache_entry(cache_root() / _PLACES / digest) as note:
         note.write_bytes(os.fsencode(folder))
-        keep_private(note)
 
 
 def remembered_places(digest: str) -> list[Path]:

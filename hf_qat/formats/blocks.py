@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.formats.folder import give_usual_permissions, writing_to
+from hf_qat.formats.atomic import atomic_file
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import is_paged, page_from
 from hf_qat.layers.trainable import TrainableLayer
@@ -77,13 +77,9 @@ class BlockFiles:
 
     def _write(self, name: str, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         calibrated = [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
-        self._folder.mkdir(parents=True, exist_ok=True)
-        draft = self._file(name).with_suffix(".partial")
         contiguous = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
-        with writing_to(self._folder):
+        with atomic_file(self._file(name)) as draft:
             save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
-            give_usual_permissions(draft)
-        draft.replace(self._file(name))
 
     def _load(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
         live = {**dict(module.named_parameters()), **dict(module.named_buffers())} if only is None else only

@@ -19,11 +19,9 @@ from huggingface_hub.hf_api import RepoFile
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.folder import digest_of, writing_to
-from hf_qat.formats.record import (
-    refuse_shadows,
-)
-from hf_qat.formats.replacing import link_or_copy
+from hf_qat.formats.atomic import link_or_copy, writing_to
+from hf_qat.formats.folder import digest_of
+from hf_qat.formats.record import refuse_shadows
 from hf_qat.formats.upload_plan import Commit, Upload, plan_commit
 from hf_qat.log import logger
 

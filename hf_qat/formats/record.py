@@ -17,7 +17,7 @@ from transformers.utils import (
 )
 
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_metadata
+from hf_qat.formats.folder import CARD_NAME, digest_of, json_bytes, read_json, read_metadata
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.side_files import (
@@ -50,6 +50,28 @@ class Place(Protocol):
         """A local copy of the file."""
 
     def digest(self, name: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    """The `Place` that a folder on this machine is."""
+
+    folder: Path
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def has(self, name: str) -> bool:
+        return self.path(name).is_file()
+
+    def names(self) -> list[str]:
+        return [file.name for file in self.folder.glob("*") if file.is_file()]
+
+    def path(self, name: str) -> Path:
+        return self.folder / name
+
+    def digest(self, name: str) -> str:
+        return digest_of([self.path(name)])
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,15 @@ from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
 from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.private import without_private
 from hf_qat.formats.public import Public
-from hf_qat.formats.record import RECORD_NAME, Place, holds_trainers_card, is_card, plan_changes, read_record
-from hf_qat.formats.replacing import LocalFolder
+from hf_qat.formats.record import (
+    RECORD_NAME,
+    LocalFolder,
+    Place,
+    holds_trainers_card,
+    is_card,
+    plan_changes,
+    read_record,
+)
 from hf_qat.formats.side_files import kind_of, kinds_defined_by, names_of_kind
 
 Contents = Mapping[str, Path | bytes]

@@ -19,14 +19,14 @@ from transformers.utils import CONFIG_NAME
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.formats.ancestor import SOURCE_KEY
+from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.card import model_card, tagged
 from hf_qat.formats.contents import write_model
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, writing_to
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
 from hf_qat.formats.hub import HubRepository
 from hf_qat.formats.lineage import note_own_loop
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public, without_paths
-from hf_qat.formats.replacing import staged
 from hf_qat.formats.side_files import add_stop_token, write_files
 from hf_qat.formats.source import Source
 from hf_qat.formats.upload_plan import Upload
@@ -142,7 +142,7 @@ def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str
     details = {name: options.pop(name) for name in _OF_COMMITS if name in options}
     given_tags, source = options.pop("tags", None) or [], model.hf_quantizer.source
     manifest, written = _shareable(model.hf_quantizer.manifest, source), dict(source.side_files)
-    with writing_to(folder), staged(folder) as scratch:
+    with atomic_folder(folder) as scratch:
         manifest = write_model(model, scratch, manifest, is_checkpoint(folder), options)
         add_side_files(source, scratch)
         if manifest.layout != "checkpoint":
