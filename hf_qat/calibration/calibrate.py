@@ -85,6 +85,17 @@ class Keeper(Protocol):
     def restore(self, name: str, block: nn.Module) -> bool: ...
 
 
+def run_calibration(
+    model: PreTrainedModel,
+    batches: Iterable[Mapping[str, Any] | Tensor],
+    max_tokens: int,
+    *,
+    store: Keeper | None = None,
+    any_first_token: bool = False,
+) -> None:
+    calibrate_keeping(store, model, batches, max_tokens, any_first_token=any_first_token)
+
+
 def calibrate_keeping(
     keeper: Keeper | None,
     model: PreTrainedModel,
