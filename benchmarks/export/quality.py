@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
 from benchmarks.machine import describe_cpu
-from hf_qat.export.gguf.file import export_gguf
+from hf_qat.export.gguf.file import write_gguf
 from hf_qat.export.run import export
 from hf_qat.export.saved import SavedModel
 from hf_qat.formats.folder import require_manifest
@@ -101,7 +101,7 @@ def _float_gguf(name: str, scratch: Path) -> Path:
     folder, file = scratch / "float", scratch / "float.gguf"
     load_float(name).save_pretrained(folder, save_original_format=False)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
-    export_gguf(SavedModel(folder, Manifest("packed", {}, {}, {}, "float32", name)), file)
+    write_gguf(SavedModel(folder, Manifest("packed", {}, {}, {}, "float32", name)), file, lambda _: "")
     return file
 
 

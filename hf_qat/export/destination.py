@@ -5,9 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.replacing import move_files
 
@@ -34,18 +31,3 @@ def draft_of(output: Path) -> Iterator[Path]:
             f"{output} cannot be written ({error.strerror or first_line(error)}): "
             "make room, or choose another --output."
         ) from error
-
-
-def require_same(name: str, found: Tensor, expected: Tensor) -> None:
-    if torch.equal(found, expected):
-        return
-    if expected.isnan().any():
-        raise QATError(f"{name} holds NaN, so the export is dropped: export a sound model.")
-    raise misread(name)
-
-
-def misread(name: str) -> QATError:
-    return QATError(
-        f"{name} read back differently from the model's, so the export is dropped: "
-        "check the disk and export again, and report a bug if it recurs."
-    )

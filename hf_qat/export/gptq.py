@@ -1,29 +1,35 @@
 """The layout of GPTQ checkpoints: `qweight`, `qzeros`, `scales` and `g_idx` for each layer of the blocks."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import SAFE_WEIGHTS_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
-from hf_qat.export.destination import require_same
+from hf_qat.export.base import Export, ExportTarget, Location, Unsupported, require_same
 from hf_qat.export.model_folder import (
     check_float,
     model_folder,
     stock_pieces,
+    target_of,
     write_config,
     write_json,
 )
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec
+from hf_qat.formats.classes import language_model_class, load_config
+from hf_qat.formats.folder import config_file, read_json
 from hf_qat.formats.inventory import stored_tensors
 from hf_qat.formats.names import KeyMap
+from hf_qat.formats.soundness import require_readable
+from hf_qat.formats.source import Source
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
@@ -32,87 +38,124 @@ from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 
-FLOAT_EXPORT = "'float' (an export only: train for it with no target)"
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx")
 
 
-def check_gptq(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    if obstacle := gptq_obstacle(model, schemes):
-        raise QATError(obstacle)
-    layers = _block_layers(model)
-    if expanded := [name for name in schemes if name not in layers]:
-        logger.warning(
-            "GPTQ packs only the language model's blocks, so it holds %s as exact fp32 values, which saves "
-            "no room.",
-            fold_names(expanded),
-        )
+class GPTQ(ExportTarget):
+    """The checkpoint format of the GPTQ paper's code, which GPTQModel, AutoRound and vLLM read."""
+
+    name = output_name = "gptq"
+    title = "GPTQ"
+    needs_one_scheme = True
+
+    def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
+        super().check(model, schemes, source)
+        _require_uniform_blocks(model, schemes)
+        layers = _block_layers(model)
+        if expanded := [name for name in schemes if name not in layers]:
+            logger.warning(
+                "GPTQ packs only the language model's blocks, so it holds %s as exact fp32 values, which "
+                "saves no room.",
+                fold_names(expanded),
+            )
+
+    def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
+        layers = _block_layers(model.skeleton)
+        scheme = model.manifest.schemes[next(iter(layers))]
+        entries = model.entries + model.verbatim
+        packed = {entry for entry in entries if entry.scheme and entry.module in layers}
+        settings = _settings(scheme)
+        if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
+            settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
+
+        specs: dict[str, Spec] = {}
+        for entry in entries:
+            if entry in packed:
+                specs |= {
+                    f"{entry.stored_module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()
+                }
+            else:
+                specs[entry.stored] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
+
+        def pieces() -> Iterator[tuple[str, Tensor]]:
+            for entry in entries:
+                if entry not in packed:
+                    yield from ((entry.stored, piece) for piece in stock_pieces(model, entry))
+                elif isinstance(weight := next(model.pieces(entry)), QuantizedWeight):
+                    yield from (
+                        (f"{entry.stored_module}.{leaf}", part) for leaf, part in _encode(weight).items()
+                    )
+
+        with model_folder(model, self.name, output, card, specs, pieces()) as draft:
+            write_config(model, draft, model.manifest.dtype, quantization_config=settings)
+            write_json(draft / "quantize_config.json", settings)
+            for entry in progress(entries, "Checking", "tensor"):
+                if entry in packed:
+                    found = _decode(draft / SAFE_WEIGHTS_NAME, entry.stored_module, scheme)
+                    require_same(entry.name, found, float_values(next(model.pieces(entry))))
+                else:
+                    check_float(model, entry, draft)
+
+    def open(self, location: Location) -> Export | None:
+        name, subfolder, attention = location.name, location.subfolder, location.attn_implementation
+        try:
+            file = config_file(name, revision=location.revision, subfolder=subfolder)
+        except QATError:  # opening it as a model says why
+            return None
+        if (read_json(file).get("quantization_config") or {}).get("quant_method") != "gptq":
+            return None
+        folder, is_on_hub = file.parent.absolute(), not Path(name).is_dir()
+        source = _GPTQFolder(name, folder, is_on_hub, subfolder, None, location.trust_remote_code, attention)
+        require_readable(files := source.weight_files())
+        if not files or target_of(files[0].parent) != self.name:
+            raise QATError(
+                f"{name} is not a GPTQ model as `hf-qat export` wrote it, and others cannot be read "
+                "exactly: give such an export, or the model that it came from."
+            )
+        config = load_config(source)
+        settings = vars(config).pop("quantization_config")
+        with torch.device("meta"):
+            skeleton = language_model_class(source, config)._from_config(
+                config, dtype=torch.float32, attn_implementation=attention
+            )
+        if source.has(GENERATION_CONFIG_NAME):
+            options = source.download_options()
+            skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **options)
+        read = partial(_dequantize_all, files[0], settings, skeleton)
+        return Export(name, self.name, skeleton, source.tokenizer(), source.weight_bytes(), read)
 
 
-def gptq_obstacle(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> str | None:
-    """Readers take one scheme from the config, and expect it of every linear layer in the blocks."""
+class _GPTQFolder(Source):
+    manifest = None  # its quantization_config is that of GPTQ's readers
+
+
+def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """GPTQ's readers take one scheme from the config, and expect it of every linear layer in the blocks."""
     layers, roles = _block_layers(model), float_roles(model)
     has_others = any(p.ndim > 2 for name, p in model.named_parameters() if _is_in_block(name, roles))
-    instead = f"use target {FLOAT_EXPORT}"
     if not layers or has_others or any(isinstance(model.get_submodule(n), CONVOLUTIONS) for n in schemes):
-        return f"GPTQ holds only linear layers, and a {type(model).__name__} has others: {instead}."
+        raise Unsupported(f"GPTQ holds only linear layers, and a {type(model).__name__} has others")
     first = next(iter(layers))
     for name, layer in layers.items():
         if name not in schemes:
-            return (
-                f"GPTQ readers expect every layer of the blocks to be quantized, and {name} is in float: "
-                f"{instead if name in roles else 'train without it in modules_to_not_convert'}."
-            )
+            cause = f"GPTQ readers expect every layer of the blocks to be quantized, and {name} is in float"
+            if name in roles:
+                raise Unsupported(cause)
+            raise QATError(f"{cause}: train without it in modules_to_not_convert.")
         if schemes[name] != schemes[first]:
-            return (
+            raise QATError(
                 f"GPTQ has one scheme for all layers, and {name} ({schemes[name]}) differs from {first} "
                 f"({schemes[first]}): train without overrides or --max_size, or with group_size=-1 if the "
                 "widths differ."
             )
         bits, shape = schemes[name].bits, list(layer.get_parameter("weight").shape)
         if any(size * bits % 32 for size in shape):
-            return (
-                f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not fill at {bits} bits: "
-                f"{instead}."
+            raise Unsupported(
+                f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not fill at {bits} bits"
             )
-    return None
 
 
-def export_gptq(model: SavedModel, output: Path) -> None:
-    check_gptq(model.skeleton, model.manifest.schemes)
-    layers = _block_layers(model.skeleton)
-    scheme = model.manifest.schemes[next(iter(layers))]
-    entries = model.entries + model.verbatim
-    packed = {entry for entry in entries if entry.scheme and entry.module in layers}
-    settings = _settings(scheme)
-    if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
-        settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
-
-    specs: dict[str, Spec] = {}
-    for entry in entries:
-        if entry in packed:
-            specs |= {f"{entry.stored_module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()}
-        else:
-            specs[entry.stored] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
-
-    def pieces() -> Iterator[tuple[str, Tensor]]:
-        for entry in entries:
-            if entry not in packed:
-                yield from ((entry.stored, piece) for piece in stock_pieces(model, entry))
-            elif isinstance(weight := next(model.pieces(entry)), QuantizedWeight):
-                yield from ((f"{entry.stored_module}.{leaf}", part) for leaf, part in _encode(weight).items())
-
-    with model_folder(model, "gptq", output, specs, pieces()) as draft:
-        write_config(model, draft, model.manifest.dtype, quantization_config=settings)
-        write_json(draft / "quantize_config.json", settings)
-        for entry in progress(entries, "Checking", "tensor"):
-            if entry in packed:
-                found = _decode(draft / SAFE_WEIGHTS_NAME, entry.stored_module, scheme)
-                require_same(entry.name, found, float_values(next(model.pieces(entry))))
-            else:
-                check_float(model, entry, draft)
-
-
-def read_gptq(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
+def _dequantize_all(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
     """The tensors of a GPTQ export as those of a float model. `settings` is its `quantization_config`."""
     scheme, names = Scheme(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
     tensors = {}
@@ -127,7 +170,7 @@ def read_gptq(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel
 
 
 def _is_in_block(name: str, roles: Mapping[str, str]) -> bool:
-    """Readers leave a vision or audio tower as it is."""
+    """Whether a parameter is in the language model's blocks. Readers leave vision and audio towers alone."""
     is_in_tower = roles.get(name.rpartition(".")[0]) == OTHER_MODALITY
     return not is_in_tower and any(part.isdecimal() for part in name.split("."))
 
@@ -142,7 +185,10 @@ def _block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def _zero_offset(scheme: Scheme) -> int:
-    """Version 1, which every reader takes, stores zero - 1. That cannot express the lowest zero point."""
+    """What is subtracted from the stored zero points: 1 in the original layout, and 0 in `gptq_v2`.
+
+    Every reader takes the original, but it cannot express the lowest zero point of an asymmetric grid.
+    """
     return 1 if scheme.symmetric else 0
 
 
@@ -180,7 +226,7 @@ def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def _decode(file: Path, module: str, scheme: Scheme) -> Tensor:
-    """The `[out, in]` weight that a reader works out."""
+    """The `[out, in]` weight, dequantized as GPTQ's readers do it."""
     qweight, qzeros, scales, g_idx = (read_rows(file, f"{module}.{leaf}", None) for leaf in _LEAVES)
     zeros = unpack(qzeros, scheme.bits, scales.shape[1]).float() + _zero_offset(scheme)
     codes = unpack(qweight.T, scheme.bits, len(g_idx)).float()

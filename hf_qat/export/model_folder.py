@@ -1,7 +1,7 @@
-"""What the exports that are Hugging Face folders have in common."""
+"""Writes the exports that are Hugging Face folders: one safetensors file, a config and the side files."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
-from hf_qat.export.destination import draft_of, require_same
+from hf_qat.export.base import require_same
+from hf_qat.export.destination import draft_of
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec, write_tensors
-from hf_qat.formats.folder import json_bytes
+from hf_qat.formats.folder import CARD_NAME, json_bytes
 from hf_qat.formats.side_files import write_files
 
 # In the weight file and not the config, which a model trained further from the export would inherit.
@@ -26,10 +27,11 @@ def model_folder(
     model: SavedModel,
     target: str,
     output: Path,
+    card: Callable[[str], str],
     specs: Mapping[str, Spec],
     pieces: Iterable[tuple[str, Tensor]],
 ) -> Iterator[Path]:
-    """Writes the weights, side files and card. The block gets the draft, to add a config and check it."""
+    """Writes the weights, side files and card, and yields the draft for the caller to add a config and check."""
     if output.exists() and not (
         output.is_dir() and (target_of(output) == target or not any(output.iterdir()))
     ):
@@ -40,11 +42,12 @@ def model_folder(
         write_files(draft, model.source.side_files)
         if (model.folder / GENERATION_CONFIG_NAME).is_file():
             shutil.copyfile(model.folder / GENERATION_CONFIG_NAME, draft / GENERATION_CONFIG_NAME)
-        model.write_card(draft, target, SAFE_WEIGHTS_NAME)
+        (draft / CARD_NAME).write_bytes(card(SAFE_WEIGHTS_NAME).encode())
         yield draft
 
 
 def write_config(model: SavedModel, draft: Path, dtype: str, **additions: Any) -> None:
+    """Writes the saved model's config.json without our quantization config, and with `additions`."""
     config = model.source.config()
     for part in (config, *(config.get(name) for name in model.skeleton.config.sub_configs)):
         if isinstance(part, dict):
@@ -58,12 +61,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
-    """The entry's values, laid out as its stock module holds them."""
+    """The entry's dequantized values, in the shape that transformers' own module has."""
     for values in map(float_values, model.pieces(entry)):
         yield values.T if entry.is_conv1d else values.reshape(values.shape[:1] + entry.stock_shape[1:])
 
 
 def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:
+    """Compares a tensor that the draft holds in float with the model's."""
     for rows, expected in zip(entry.spans(), stock_pieces(model, entry), strict=True):
         require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.stored, rows), expected)
 

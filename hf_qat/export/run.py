@@ -1,48 +1,83 @@
-"""Checks a plan against a target before training, and exports a saved model after it."""
+"""The table of targets, and all that the rest of the package asks of them by name."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.export.gguf.file import check_gguf, export_gguf
-from hf_qat.export.gptq import check_gptq, export_gptq
-from hf_qat.export.plain import export_float
-from hf_qat.export.saved import SavedModel, require_exportable, skeleton_of
-from hf_qat.export.vllm import check_vllm
-from hf_qat.formats.card import Outcome
+from hf_qat.export.base import Export, ExportTarget, Location, Target, Unsupported
+from hf_qat.export.gguf.target import GGUF
+from hf_qat.export.gptq import GPTQ
+from hf_qat.export.plain import Float
+from hf_qat.export.saved import SavedModel, skeleton_of
+from hf_qat.export.vllm import VLLM
+from hf_qat.formats.card import Outcome, export_card
 from hf_qat.formats.source import Source
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
+from hf_qat.grid.targets import TargetDefaults
 from hf_qat.layers.experts import split_experts
 from hf_qat.log import silenced
 
-EXPORTS = {"gguf": export_gguf, "gptq": export_gptq, "float": export_float}
-EXPORT_NAMES = {"gguf": "model.gguf", "gptq": "gptq"}
-"""Of the recipe's exports, in its output folder."""
+TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (
+        VLLM(),
+        GGUF(),
+        GPTQ(),
+        Float(),
+    )
+}
+TRAINING_TARGETS = tuple(name for name, target in TARGETS.items() if not target.is_export_only)
+"""The names that `QATConfig(target=)` takes."""
+EXPORTS = {name: target for name, target in TARGETS.items() if isinstance(target, ExportTarget)}
+"""The targets that `hf-qat export` writes."""
+EXPORT_NAMES = {name: target.output_name for name, target in EXPORTS.items() if not target.is_export_only}
+"""The file or folder of each export that the recipe can write into its output folder."""
+
+
+def defaults_for(names: Iterable[str], model_type: str | None = None) -> TargetDefaults:
+    """The defaults that suit all the named targets. Without a `model_type`, those of most architectures."""
+    targets = [TARGETS[name] for name in names]
+    defaults = [target.defaults(model_type) for target in targets]
+    lists = [each.group_sizes for each in defaults if each.group_sizes is not None]
+    sizes = tuple(size for size in lists[0] if all(size in other for other in lists)) if lists else None
+    bits = max((each.embedding_bits for each in defaults if each.embedding_bits), default=None)
+    return TargetDefaults(sizes, None if any(target.needs_float_embeddings for target in targets) else bits)
+
+
+def bit_widths(names: Sequence[str], symmetric: bool) -> tuple[int, ...]:
+    """The widths of the int grid that all the named targets have kernels for."""
+    return tuple(
+        bits for bits in BIT_WIDTHS if all(bits in TARGETS[name].bit_widths(symmetric) for name in names)
+    )
 
 
 def check_target(
-    target: str, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None
+    name: str, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None
 ) -> None:
-    """Refuses what the target cannot hold, and warns of what it runs badly. `model` may be on `meta`."""
-    checks: dict[str, Callable[..., None]] = {
-        "vllm": check_vllm,
-        "gguf": partial(check_gguf, source=source),
-        "gptq": check_gptq,
-    }
-    if target not in checks:
-        raise QATError(f"target={target!r} is unknown: use 'vllm', 'gguf' or 'gptq'.")
-    if target in EXPORTS:
-        require_exportable(model, schemes)
-    checks[target](model, schemes)
+    """Refuses a plan that the target cannot hold, before training. `model` may be on the meta device."""
+    if name not in TRAINING_TARGETS:
+        raise QATError(f"target={name!r} is unknown: use {_one_of(map(repr, TRAINING_TARGETS))}.")
+    with _naming_other_targets(name, model, schemes, source):
+        TARGETS[name].check(model, schemes, source)
+
+
+def require_compressed_tensors(names: Iterable[str], obstacle: str) -> None:
+    """Refuses the targets that read the saved model itself, when `obstacle` rules out compressed-tensors."""
+    for name in names:
+        if name not in EXPORTS:
+            raise QATError(
+                f"{TARGETS[name].title} reads only the compressed-tensors layout, which cannot hold this "
+                f"model because {obstacle}: drop target {name!r}, or change those settings."
+            )
 
 
 def working_targets(folder: Path) -> list[str]:
-    """Those that can hold the model saved in `folder`, for its card."""
+    """The targets that can hold the model saved in `folder`, for its card."""
     source = Source.open(folder)
     manifest = source.require_manifest()
     try:
@@ -50,35 +85,79 @@ def working_targets(folder: Path) -> list[str]:
         split_experts(model)
     except Exception:  # a model may have code of its own, and no save may fail for its card's sake
         return list(manifest.settings.get("target") or ())
-    targets = []
-    for target in ["vllm"] * manifest.is_stock + list(EXPORTS):
-        with suppress(QATError, AttributeError), silenced():  # the class may lack a layer that its user added
-            if target == "float":
-                require_exportable(model, manifest.schemes)
-            else:
-                check_target(target, model, manifest.schemes, source)
-            targets.append(target)
-    return targets
+    candidates = TARGETS if manifest.is_stock else EXPORTS
+    return [name for name in candidates if _holds(TARGETS[name], model, manifest.schemes, source)]
 
 
 def export(
-    name: str | os.PathLike[str] | Source,
+    model: str | os.PathLike[str] | Source,
     target: str,
     output: str | os.PathLike[str],
     run: Outcome | None = None,
 ) -> None:
-    """Writes a saved model or checkpoint, from a folder or the Hub, as one GGUF file or as a folder.
+    """Writes a saved model or a checkpoint, from a folder or the Hub, in the format of `target`.
 
     The card of the export gives the results of the `run` that made the model.
     """
-    source = Source.open(name)
-    if target == "vllm" and not source.require_manifest().is_stock:
+    source = Source.open(model)
+    if target not in TARGETS:
+        raise QATError(f"The target {target!r} is unknown: use {_one_of(map(repr, EXPORTS))}.")
+    manifest, runtime = source.require_manifest(), TARGETS[target]
+    if not isinstance(runtime, ExportTarget):
         raise QATError(
-            f"vLLM cannot read the layout of {source.name}: train with --target vllm, which names the "
-            "settings to change."
+            f"{runtime.title} reads a saved model as it is: run `{runtime.serve_command} {source.name}`."
+            if manifest.is_stock
+            else f"{runtime.title} cannot read the layout of {source.name}: train with --target {target}, "
+            "which names the settings to change."
         )
-    if target == "vllm":
-        raise QATError(f"vLLM reads a saved model as it is: run `vllm serve {source.name}`.")
-    if target not in EXPORTS:
-        raise QATError(f"The target {target!r} is unknown: use 'gguf', 'gptq' or 'float'.")
-    EXPORTS[target](SavedModel(source, source.require_manifest(), run), Path(output))
+    skeleton = skeleton_of(source)
+    with _naming_other_targets(target, skeleton, manifest.schemes, source):
+        runtime.check(skeleton, manifest.schemes, source)
+        saved = SavedModel(source, manifest)
+        card = partial(export_card, saved.folder, manifest, source.ancestor, target, run=run)
+        runtime.write(saved, Path(output), card)
+
+
+def open_export(
+    name: str,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    trust_remote_code: bool = False,
+    attn_implementation: str | None = None,
+) -> Export | None:
+    """Opens an export without reading its weights. None for a model that transformers opens by itself."""
+    location = Location(name, revision, (subfolder or "").strip("/"), trust_remote_code, attn_implementation)
+    return next(filter(None, (target.open(location) for target in EXPORTS.values())), None)
+
+
+def _holds(
+    target: Target, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None
+) -> bool:
+    try:
+        with silenced():
+            target.check(model, schemes, source)
+    except (QATError, AttributeError):  # the class may lack a layer that its user added
+        return False
+    return True
+
+
+@contextmanager
+def _naming_other_targets(
+    refusing: str, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None
+) -> Iterator[None]:
+    """Completes the message of an `Unsupported` with the exports that do hold the model."""
+    try:
+        yield
+    except Unsupported as cause:
+        others = [
+            repr(name) + " (an export only: train for it with no target)" * target.is_export_only
+            for name, target in EXPORTS.items()
+            if name != refusing and _holds(target, model, schemes, source)
+        ]
+        fix = f"use target {_one_of(others)}" if others else f"drop target {refusing!r}"
+        raise QATError(f"{cause}: {fix}.") from None
+
+
+def _one_of(choices: Iterable[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last

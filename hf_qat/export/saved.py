@@ -1,7 +1,7 @@
 """A saved model, read a piece at a time, so that an export never holds it whole."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.errors import QATError
-from hf_qat.formats.card import Outcome, export_card
 from hf_qat.formats.classes import load_config, saved_class
-from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.headers import Headers
 from hf_qat.formats.inventory import stored_tensors, take_inventory
 from hf_qat.formats.manifest import Manifest
@@ -24,8 +22,7 @@ from hf_qat.formats.tensors import placeholders, unpack_layer
 from hf_qat.grid.packing import packed_width
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
-from hf_qat.layers.base import STOCK_TYPES, oriented
-from hf_qat.layers.experts import expert_parts
+from hf_qat.layers.base import oriented
 from hf_qat.layers.leftovers import is_rounded_on_saving
 
 PIECE_SIZE = 1 << 23
@@ -65,11 +62,10 @@ class Entry:
 
 
 class SavedModel:
-    def __init__(self, source: Source | Path, manifest: Manifest, run: Outcome | None = None) -> None:
-        self.source, self.manifest, self._run = Source.open(source), manifest, run
+    def __init__(self, source: Source | Path, manifest: Manifest) -> None:
+        self.source, self.manifest = Source.open(source), manifest
         assert self.source.folder is not None
         self.folder, self.skeleton = self.source.folder, skeleton_of(self.source)
-        require_exportable(self.skeleton, manifest.schemes)
         files = self.source.weight_files()
         self.source.side_files  # noqa: B018 (for the download)
         headers = Headers(list(map(str, files)))
@@ -92,11 +88,6 @@ class SavedModel:
         """The stored tensors that are not the skeleton's own, such as a block for speculative decoding."""
         for entry in self.entries:
             self._require_stored(entry)
-
-    def write_card(self, folder: Path, target: str, file: str) -> None:
-        """That of an export whose weights are in `file`."""
-        card = export_card(self.folder, self.manifest, self.source.ancestor, target, file, self._run)
-        (folder / CARD_NAME).write_bytes(card.encode())
 
     def pieces(self, entry: Entry) -> Iterator[Piece]:
         return (self._piece(entry, rows) for rows in entry.spans())
@@ -167,21 +158,6 @@ class SavedModel:
                     f"{self.folder} lacks the tensor {key} of shape {list(shape)} that its config describes: "
                     "copy or download the model again."
                 )
-
-
-def require_exportable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
-    """Refuses what none of the exports holds."""
-    modules, experts = dict(model.named_modules()), expert_parts(model)
-    for name, scheme in schemes.items():
-        if scheme.activations:
-            raise QATError(
-                f"An export holds only weights, and {name} has activations={scheme.activations!r}: "
-                "train without activations, or serve the saved model with vLLM or load_packed."
-            )
-        if not isinstance(modules.get(name), STOCK_TYPES) or modules[name] in experts:
-            raise QATError(
-                f"No export holds quantized experts, such as {name}: serve the saved model with transformers."
-            )
 
 
 def read_rows(file: str | Path, key: str, rows: slice | None) -> Tensor:

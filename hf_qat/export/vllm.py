@@ -9,10 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.export.gptq import gptq_obstacle
+from hf_qat.export.base import Target, Unsupported
 from hf_qat.export.vllm_architectures import ARCHITECTURES
+from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
-from hf_qat.grid.targets import bit_widths
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.log import logger
@@ -27,32 +27,52 @@ FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-"""Layers of one parent that vLLM makes one matrix, with one scheme."""
+"""The sets of sibling layers that vLLM concatenates into one matrix, which has one scheme."""
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _MARLIN_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 _MARLIN_EXPERT_TILE = 128
 _WITHOUT = "drop target 'vllm', and serve it with transformers"
 
 
-def check_vllm(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    """`model` has its experts split, as in its plan."""
-    _require_linear(model, schemes)
-    _require_readable_experts(model, schemes)
-    if architecture_of(model) not in ARCHITECTURES:
-        raise QATError(
-            f"vLLM is not known to load a quantized {type(model).__name__} of the type "
-            f"{model.config.model_type!r}: {_WITHOUT}."
-        )
-    _require_w8a8(schemes)
-    _require_fusable(model, schemes)
-    for name, scheme in schemes.items():
-        if setting := _nearest_with_kernel(scheme):
-            raise QATError(f"vLLM's Marlin kernel cannot run {name} as {scheme}: use {setting}.")
-    _note_tensor_parallelism(model, schemes)
+class VLLM(Target):
+    """vLLM, which reads the compressed-tensors layout that `save_pretrained` writes."""
+
+    name = "vllm"
+    title = "vLLM"
+    serve_command = "vllm serve"
+    needs_float_embeddings = True
+    fuses_experts = True
+
+    def bit_widths(self, symmetric: bool) -> tuple[int, ...]:
+        return (4, 8) if symmetric else (4,)
+
+    def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
+        _require_linear(model, schemes)
+        _require_readable_experts(model, schemes)
+        if architecture_of(model) not in ARCHITECTURES:
+            raise QATError(
+                f"vLLM is not known to load a quantized {type(model).__name__} of the type "
+                f"{model.config.model_type!r}: {_WITHOUT}."
+            )
+        _require_w8a8(schemes)
+        _require_fusable(model, schemes)
+        for name, scheme in schemes.items():
+            if setting := self._nearest_with_kernel(scheme):
+                raise QATError(f"vLLM's Marlin kernel cannot run {name} as {scheme}: use {setting}.")
+        _note_tensor_parallelism(model, schemes)
+
+    def _nearest_with_kernel(self, scheme: Scheme) -> str:
+        """The settings to change for Marlin, if any. For other schemes vLLM may fail to compile a kernel."""
+        changes = []
+        if scheme.bits not in self.bit_widths(scheme.symmetric):
+            changes.append("bits=4" if scheme.bits < 4 else "symmetric=True")
+        if scheme.group_size not in _MARLIN_GROUP_SIZES:
+            changes.append("group_size='auto'")
+        return " and ".join(changes)
 
 
 def architecture_of(model: PreTrainedModel) -> str:
-    """One class may serve several model types, whose files name their tensors differently."""
+    """The key in `ARCHITECTURES`. It has the model type too, on which the names of the tensors depend."""
     return f"{model.config.model_type}:{type(model).__name__}"
 
 
@@ -70,15 +90,14 @@ def _require_linear(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> No
                 f"vLLM needs the embeddings and the head in float, {name} too: drop embedding_bits."
             )
         if not isinstance(layer, nn.Linear):
-            fix = _WITHOUT if gptq_obstacle(model, schemes) else "use target 'gptq'"
-            raise QATError(
+            raise Unsupported(
                 f"vLLM reads saved models whose quantized layers are Linear, and {name} is a "
-                f"{type(layer).__name__}: {fix}."
+                f"{type(layer).__name__}"
             )
 
 
 def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
-    """Other experts are saved in a layout that only we read."""
+    """Refuses the experts that compressed-tensors cannot hold, or that vLLM has no fused kernel for."""
     if not all(fused.is_stock for experts in find_experts(model).values() for fused in experts.fused):
         raise QATError(
             f"vLLM cannot read the experts of a {type(model).__name__} as we save them: {_WITHOUT}."
@@ -103,7 +122,7 @@ def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Sche
 
 
 def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
-    """Any other model with quantized activations is saved in a layout that only we read."""
+    """Refuses quantized activations unless all layers are W8A8: only then is the file compressed-tensors."""
     if any(scheme.activations for scheme in schemes.values()):
         for name, scheme in schemes.items():
             if not scheme.is_w8a8:
@@ -114,7 +133,7 @@ def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
 
 
 def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
-    """vLLM would read all the parts of a fused layer by the scheme of the first."""
+    """Refuses mixed schemes in a fused layer: vLLM would read all its parts by the scheme of the first."""
     for parent, module in model.named_modules():
         for fused in FUSED:
             parts = [
@@ -129,18 +148,8 @@ def _require_fusable(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
                 )
 
 
-def _nearest_with_kernel(scheme: Scheme) -> str:
-    """The settings to change, if any. For other schemes vLLM may fail to compile a kernel at its start."""
-    changes = []
-    if scheme.bits not in bit_widths(["vllm"], scheme.symmetric):
-        changes.append("bits=4" if scheme.bits < 4 else "symmetric=True")
-    if scheme.group_size not in _MARLIN_GROUP_SIZES:
-        changes.append("group_size='auto'")
-    return " and ".join(changes)
-
-
 def _note_tensor_parallelism(model: nn.Module, schemes: Mapping[str, Scheme]) -> None:
-    """No group may straddle two GPUs."""
+    """Logs the fewest GPUs over which a row-parallel layer cannot be split without cutting a group."""
     for gpus in (2, 4, 8):
         for name, scheme in schemes.items():
             if name.endswith(_SPLIT_BY_INPUTS) and scheme.group_size != PER_CHANNEL:

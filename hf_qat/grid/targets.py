@@ -1,11 +1,21 @@
 """The runtimes that a model can be trained for, and the defaults that each runs best."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from hf_qat.grid.scheme import BIT_WIDTHS
 
 TARGETS = ("vllm", "gguf", "gptq")
 GGUF_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class TargetDefaults:
+    """What the named targets choose for the settings that the user leaves open."""
+
+    group_sizes: tuple[int, ...] | None = None
+    """The candidates for `group_size="auto"`, best first. None leaves the usual ones."""
+    embedding_bits: int | None = None
 
 
 def group_sizes(targets: Collection[str], bits: int) -> tuple[int, ...] | None:

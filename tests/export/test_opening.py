@@ -11,8 +11,7 @@ from transformers import AutoTokenizer
 from benchmarks.export.llama_cpp import MIXED_TEXT
 from hf_qat import load_packed
 from hf_qat.errors import QATError
-from hf_qat.export.opening import open_export
-from hf_qat.export.run import export
+from hf_qat.export.run import export, open_export
 from tests import tiny
 from tests.export import models
 

@@ -10,10 +10,9 @@ from transformers import AutoConfig
 from benchmarks.serving.cases import APPROVED, REFUSED
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
-from hf_qat.export.run import check_target
+from hf_qat.export.run import TRAINING_TARGETS, check_target, defaults_for
 from hf_qat.export.vllm_architectures import ARCHITECTURES
 from hf_qat.grid.scheme import Scheme
-from hf_qat.grid.targets import TARGETS, embedding_bits, group_sizes
 from hf_qat.layers.plan import make_plan
 from hf_qat.loading.load import load_trainable
 from tests import tiny
@@ -32,10 +31,11 @@ def check(source):
     return run
 
 
-@pytest.mark.parametrize("targets", [["gguf"], ["gguf", "vllm"], TARGETS])
+@pytest.mark.parametrize("targets", [["gguf"], ["gguf", "vllm"], TRAINING_TARGETS])
 def test_the_defaults_suit_every_target_named(check, caplog, targets):
+    defaults = defaults_for(targets)
     for target in targets:
-        check(target, group_size=group_sizes(targets, 4)[0], embedding_bits=embedding_bits(targets))
+        check(target, group_size=defaults.group_sizes[0], embedding_bits=defaults.embedding_bits)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

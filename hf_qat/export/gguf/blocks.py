@@ -8,8 +8,8 @@ from hf_qat.errors import QATError
 from hf_qat.export.saved import Entry, Piece
 from hf_qat.grid.quantize import QuantizedWeight, grouped
 from hf_qat.grid.scheme import Scheme
-from hf_qat.grid.targets import GGUF_BLOCK
 
+BLOCK_SIZE = 32
 _FLOAT_TYPES = {torch.float16: GGMLQuantizationType.F16, torch.bfloat16: GGMLQuantizationType.BF16}
 
 
@@ -17,15 +17,15 @@ def require_blocks(name: str, scheme: Scheme, width: int) -> None:
     """Refuses a layer whose grid is not one of Q4_0 or Q8_0 blocks."""
     if not scheme.symmetric:
         raise QATError(f"GGUF cannot hold the zero points of {name} exactly: train with symmetric=True.")
-    if width % GGUF_BLOCK:
+    if width % BLOCK_SIZE:
         raise QATError(
-            f"GGUF's blocks of {GGUF_BLOCK} do not divide the {width} inputs of {name}: "
+            f"GGUF's blocks of {BLOCK_SIZE} do not divide the {width} inputs of {name}: "
             "name it in modules_to_not_convert."
         )
-    if width // scheme.groups(width) % GGUF_BLOCK:
+    if width // scheme.groups(width) % BLOCK_SIZE:
         raise QATError(
-            f"GGUF has one scale to {GGUF_BLOCK} inputs, and {name} has groups of {scheme.group_size}: "
-            f"train with group_size={GGUF_BLOCK}."
+            f"GGUF has one scale to {BLOCK_SIZE} inputs, and {name} has groups of {scheme.group_size}: "
+            f"train with group_size={BLOCK_SIZE}."
         )
 
 
@@ -41,7 +41,7 @@ def encode(piece: Piece, kind: GGMLQuantizationType) -> Tensor:
     """A tensor whose bytes are those of the file. A block is an fp16 scale, then 32 codes."""
     if not isinstance(piece, QuantizedWeight):
         return piece.float() if kind == GGMLQuantizationType.F32 else piece
-    blocks = piece.codes.shape[-1] // GGUF_BLOCK
+    blocks = piece.codes.shape[-1] // BLOCK_SIZE
     scale = piece.scale.half().repeat_interleave(blocks // piece.scale.shape[-1], -1)
     codes = grouped(piece.codes.contiguous(), blocks).view(torch.uint8)
     if kind == GGMLQuantizationType.Q4_0:  # byte j holds codes j and j + 16, each plus 8

@@ -6,8 +6,8 @@ from typing import Any
 from gguf import MODEL_ARCH, Keys
 from transformers import PreTrainedModel
 
+from hf_qat.export.base import Unsupported
 from hf_qat.export.gguf.rope import rope_settings
-from hf_qat.export.gguf.unsupported import Unsupported
 
 # llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
@@ -60,7 +60,13 @@ FAMILIES = {
 }
 
 
+def needs_float_head(model_type: str | None) -> bool:
+    """Whether the head's inputs have outliers too large for llama.cpp's 8-bit activations, as in GPT-2."""
+    return model_type == "gpt2"
+
+
 def family_of(model: PreTrainedModel) -> Family:
+    """The model's entry in `FAMILIES`. Raises `Unsupported` if llama.cpp would compute it differently."""
     name, config = type(model).__name__, model.config
     if name not in FAMILIES:
         raise Unsupported(

@@ -19,9 +19,17 @@ from gguf import (
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.export.destination import draft_of, misread, require_same
-from hf_qat.export.gguf.blocks import encode, require_blocks, tensor_type
-from hf_qat.export.gguf.families import Family, context_length, family_of, head_size, model_settings
+from hf_qat.export.base import Unsupported, misread, require_same
+from hf_qat.export.destination import draft_of
+from hf_qat.export.gguf.blocks import encode, tensor_type
+from hf_qat.export.gguf.families import (
+    Family,
+    context_length,
+    family_of,
+    head_size,
+    model_settings,
+    needs_float_head,
+)
 from hf_qat.export.gguf.generation import sampling_settings
 from hf_qat.export.gguf.header import (
     TensorInfo,
@@ -33,7 +41,6 @@ from hf_qat.export.gguf.header import (
     write_header,
 )
 from hf_qat.export.gguf.rope import DIVISORS_NAME, frequency_divisors, interleave_halves
-from hf_qat.export.gguf.unsupported import Unsupported, naming_other_targets
 from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
@@ -44,11 +51,8 @@ from hf_qat.formats.record import read_record
 from hf_qat.formats.replacing import LocalFolder
 from hf_qat.formats.source import Source
 from hf_qat.grid.quantize import QuantizedWeight
-from hf_qat.grid.scheme import Scheme
-from hf_qat.grid.targets import rounds_head_badly
-from hf_qat.layers.base import oriented
 from hf_qat.layers.summary import fold_names
-from hf_qat.log import logger, progress
+from hf_qat.log import logger, progress, silenced
 
 _LICENCE = {
     "license": Keys.General.LICENSE,
@@ -63,21 +67,13 @@ class _Tensor:
     pieces: Callable[[], Iterator[Piece]]
 
 
-def check_gguf(model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None) -> None:
-    """With a `source` that has files, its tokenizer is checked too."""
-    with naming_other_targets(model, schemes):
-        _settings(model, schemes)
-        if source is not None and source.folder is not None:
-            _text_settings(model, source)
-
-
-def export_gguf(model: SavedModel, output: Path) -> None:
+def write_gguf(model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
     if output.exists() and not is_gguf(output):
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
-    with naming_other_targets(model.skeleton, model.manifest.schemes):
-        settings = _settings(model.skeleton, model.manifest.schemes)
-        settings |= _text_settings(model.skeleton, model.source)
-        tensors = _tensors(model)
+    settings = _settings(model.skeleton)
+    with silenced():  # the check has given the warnings
+        settings |= text_settings(model.skeleton, model.source)
+    tensors = _tensors(model)
     if model.verbatim:
         logger.warning(
             "GGUF has no place for tensors that the model itself does not use, so it lacks %s.",
@@ -86,7 +82,7 @@ def export_gguf(model: SavedModel, output: Path) -> None:
     settings[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
     settings[Keys.General.FILE_TYPE] = _file_type(tensors)
     settings |= _origin(model.source.ancestor)
-    with _draft_of_file(model, output) as draft:
+    with _draft_of_file(output, card) as draft:
         write_header(draft, settings, {name: tensor.info for name, tensor in tensors.items()})
         with draft.open("ab") as file:
             for tensor in progress(tensors.values(), "Writing", "tensor"):
@@ -98,7 +94,7 @@ def export_gguf(model: SavedModel, output: Path) -> None:
 
 
 @contextmanager
-def _draft_of_file(model: SavedModel, output: Path) -> Iterator[Path]:
+def _draft_of_file(output: Path, card: Callable[[str], str]) -> Iterator[Path]:
     """The file gets a card only in a folder of its own: a new or empty one, or that of its earlier export."""
     folder = output.parent
     is_empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
@@ -106,7 +102,7 @@ def _draft_of_file(model: SavedModel, output: Path) -> Iterator[Path]:
     if (is_empty or is_earlier) and not output.name.startswith("."):  # hidden files stay in a draft
         with draft_of(folder) as draft:
             draft.mkdir()
-            model.write_card(draft, "gguf", output.name)
+            (draft / CARD_NAME).write_bytes(card(output.name).encode())
             yield draft / output.name
     else:
         with draft_of(output) as draft:
@@ -126,28 +122,17 @@ def _origin(ancestor: Ancestor | None) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value}
 
 
-def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
-    """Refuses what GGUF cannot hold."""
+def _settings(model: PreTrainedModel) -> dict[str, Any]:
     family, config = family_of(model), model.config
-    for name, scheme in schemes.items():
-        layer = model.get_submodule(name)
-        require_blocks(name, scheme, oriented(layer, layer.weight).shape[1])
     architecture = MODEL_ARCH_NAMES[family.architecture]
-    settings = {
+    return {
         Keys.General.ARCHITECTURE: architecture,
         Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION,
         **{key.format(arch=architecture): value for key, value in model_settings(config, family).items()},
     }
-    if any(scheme.bits < 4 for scheme in schemes.values()):
-        logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
-    if (length := context_length(config, family)) < config.max_position_embeddings:
-        logger.warning(
-            "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
-        )
-    return settings
 
 
-def _text_settings(model: PreTrainedModel, source: Source) -> dict[str, Any]:
+def text_settings(model: PreTrainedModel, source: Source) -> dict[str, Any]:
     """Those of the tokenizer and the generation config."""
     try:
         tokenizer = source.tokenizer()
@@ -173,7 +158,7 @@ def _tensors(model: SavedModel) -> dict[str, _Tensor]:
         if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
             raise Unsupported(f"GGUF has no place for {entry.name}")
         pieces = partial(_pieces, model, entry, family)
-        if entry.scheme and entry.module == head and rounds_head_badly(config.model_type):
+        if entry.scheme and entry.module == head and needs_float_head(config.model_type):
             logger.info("The head is written as exact fp32 values, or llama.cpp would round its inputs.")
             tensors[name] = _Tensor(TensorInfo(GGMLQuantizationType.F32, entry.shape), _expanded(pieces))
         else:

@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hf_qat.export.base import Unsupported
 from hf_qat.export.gguf.families import FAMILIES, Family, gemma_assumptions, head_size, model_settings
 from hf_qat.export.gguf.generation import read_generation
 from hf_qat.export.gguf.header import as_stored, read_header, read_values
 from hf_qat.export.gguf.rope import DIVISORS_NAME, separate_halves
-from hf_qat.export.gguf.unsupported import Unsupported
 
 
 class GGUFModel:

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
+from hf_qat.export.base import Unsupported
 from hf_qat.export.gguf.tokenizer import SPACE, SPLITTERS
-from hf_qat.export.gguf.unsupported import Unsupported
 
 _ROLES = {
     "bos_token": Keys.Tokenizer.BOS_ID,

@@ -7,7 +7,7 @@ from gguf import MODEL_ARCH, Keys
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hf_qat.export.gguf.unsupported import Unsupported
+from hf_qat.export.base import Unsupported
 
 DIVISORS_NAME = "rope_freqs.weight"
 # What llama.cpp assumes. None is transformers' own default, which is the same.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from hf_qat.export.gguf.unsupported import Unsupported
+from hf_qat.export.base import Unsupported
 from hf_qat.log import logger
 
 SPACE = "▁"
