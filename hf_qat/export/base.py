@@ -15,16 +15,17 @@ from hf_qat.export.saved import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
 from hf_qat.grid.targets import TargetDefaults
+from hf_qat.integrations.private_names import attention_implementation
 from hf_qat.layers.base import STOCK_TYPES
 from hf_qat.layers.experts import expert_parts
 
 
 class Unsupported(QATError):
-    """A refusal that no setting lifts. Its message is the cause alone: the caller adds the targets that work."""
+    """A refusal that no setting lifts. Its message is only the cause: the targets that work are added."""
 
 
 class Target(ABC):
-    """A runtime that a model is trained for. Unless it is an `ExportTarget`, it reads the saved model itself."""
+    """A runtime to train for. Unless it is an `ExportTarget`, it reads the saved model itself."""
 
     name: str
     """The value of `target=` and `--target`."""
@@ -87,7 +88,7 @@ class Export:
             config=copy.deepcopy(self.skeleton.config),
             state_dict=self.read_tensors(),
             dtype=torch.float32,
-            attn_implementation=self.skeleton.config._attn_implementation,
+            attn_implementation=attention_implementation(self.skeleton.config),
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):

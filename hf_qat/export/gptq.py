@@ -33,6 +33,7 @@ from hf_qat.formats.source import Source
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
+from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.base import CONVOLUTIONS
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.layers.summary import fold_names
@@ -114,10 +115,8 @@ class GPTQ(ExportTarget):
             )
         config = load_config(source)
         settings = vars(config).pop("quantization_config")
-        with torch.device("meta"):
-            skeleton = language_model_class(source, config)._from_config(
-                config, dtype=torch.float32, attn_implementation=attention
-            )
+        model_class = language_model_class(source, config)
+        skeleton = meta_model(model_class, config, dtype=torch.float32, attn_implementation=attention)
         if source.has(GENERATION_CONFIG_NAME):
             options = source.download_options()
             skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **options)

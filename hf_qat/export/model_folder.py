@@ -12,9 +12,9 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from hf_qat.errors import QATError
 from hf_qat.export.base import require_same
-from hf_qat.export.destination import draft_of
 from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec, write_tensors
+from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.folder import CARD_NAME, json_bytes
 from hf_qat.formats.side_files import write_files
 
@@ -31,13 +31,12 @@ def model_folder(
     specs: Mapping[str, Spec],
     pieces: Iterable[tuple[str, Tensor]],
 ) -> Iterator[Path]:
-    """Writes the weights, side files and card, and yields the draft for the caller to add a config and check."""
+    """Writes the weights, side files and card. Yields the draft, to which the caller adds the config."""
     if output.exists() and not (
         output.is_dir() and (target_of(output) == target or not any(output.iterdir()))
     ):
         raise QATError(f"{output} holds something other than a {target} export: give a new or empty folder.")
-    with draft_of(output) as draft:
-        draft.mkdir()
+    with atomic_folder(output, "--output") as draft:
         write_tensors(draft / SAFE_WEIGHTS_NAME, specs, pieces, {_MARK: target})
         write_files(draft, model.source.side_files)
         if (model.folder / GENERATION_CONFIG_NAME).is_file():

@@ -15,7 +15,10 @@ from hf_qat.export.gptq import GPTQ
 from hf_qat.export.plain import Float
 from hf_qat.export.saved import SavedModel, skeleton_of
 from hf_qat.export.vllm import VLLM
+from hf_qat.formats.ancestor import Ancestor
+from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.card import Outcome, export_card
+from hf_qat.formats.folder import CARD_NAME, require_manifest
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
 from hf_qat.grid.targets import TargetDefaults
@@ -112,10 +115,19 @@ def export(
         )
     skeleton = skeleton_of(source)
     with _naming_other_targets(target, skeleton, manifest.schemes, source):
-        runtime.check(skeleton, manifest.schemes, source)
+        runtime.check(skeleton, manifest.schemes, None)  # writing finds out the rest, from the source
         saved = SavedModel(source, manifest)
         card = partial(export_card, saved.folder, manifest, source.ancestor, target, run=run)
         runtime.write(saved, Path(output), card)
+
+
+def describe_exports(folder: Path, ancestor: Ancestor | None, run: Outcome) -> None:
+    """Adds a run's results to the cards of the export folders in its output, unless the user edited them."""
+    for name in run.exports:
+        if (place := folder / EXPORT_NAMES[name]).is_dir():
+            card = export_card(folder, require_manifest(folder), ancestor, name, place.name, run)
+            with atomic_folder(place) as draft:
+                (draft / CARD_NAME).write_bytes(card.encode())
 
 
 def open_export(

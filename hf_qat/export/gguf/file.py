@@ -20,7 +20,6 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.export.base import Unsupported, misread, require_same
-from hf_qat.export.destination import draft_of
 from hf_qat.export.gguf.blocks import encode, tensor_type
 from hf_qat.export.gguf.families import (
     Family,
@@ -45,14 +44,14 @@ from hf_qat.export.gguf.vocabulary import vocabulary_settings
 from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
 from hf_qat.formats.ancestor import Ancestor
+from hf_qat.formats.atomic import atomic_file, atomic_folder
 from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.public import Public
-from hf_qat.formats.record import read_record
-from hf_qat.formats.replacing import LocalFolder
+from hf_qat.formats.record import LocalFolder, read_record
 from hf_qat.formats.source import Source
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.layers.summary import fold_names
-from hf_qat.log import logger, progress, silenced
+from hf_qat.log import logger, progress
 
 _LICENCE = {
     "license": Keys.General.LICENSE,
@@ -70,9 +69,7 @@ class _Tensor:
 def write_gguf(model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
     if output.exists() and not is_gguf(output):
         raise QATError(f"{output} is there, and is not a GGUF file: give a new name, such as model.gguf.")
-    settings = _settings(model.skeleton)
-    with silenced():  # the check has given the warnings
-        settings |= text_settings(model.skeleton, model.source)
+    settings = _settings(model.skeleton) | text_settings(model.skeleton, model.source)
     tensors = _tensors(model)
     if model.verbatim:
         logger.warning(
@@ -100,12 +97,11 @@ def _draft_of_file(output: Path, card: Callable[[str], str]) -> Iterator[Path]:
     is_empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     is_earlier = read_record(LocalFolder(folder)).keys() - {CARD_NAME} == {output.name}
     if (is_empty or is_earlier) and not output.name.startswith("."):  # hidden files stay in a draft
-        with draft_of(folder) as draft:
-            draft.mkdir()
+        with atomic_folder(folder, "--output") as draft:
             (draft / CARD_NAME).write_bytes(card(output.name).encode())
             yield draft / output.name
     else:
-        with draft_of(output) as draft:
+        with atomic_file(output, "--output") as draft:
             yield draft
 
 

@@ -7,7 +7,6 @@ import torch
 import transformers
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys, TensorNameMap
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.export.base import Unsupported
@@ -15,6 +14,7 @@ from hf_qat.export.gguf.families import FAMILIES, Family, gemma_assumptions, hea
 from hf_qat.export.gguf.generation import read_generation
 from hf_qat.export.gguf.header import as_stored, read_header, read_values
 from hf_qat.export.gguf.rope import DIVISORS_NAME, separate_halves
+from hf_qat.integrations.private_names import meta_model
 
 
 class GGUFModel:
@@ -30,10 +30,9 @@ class GGUFModel:
         self._require_all_settings_used(config)
         if DIVISORS_NAME in self._infos:
             config.rope_parameters = self._rope_with_divisors(config)
-        with torch.device("meta"):
-            self.skeleton: PreTrainedModel = model_class._from_config(
-                config, dtype=torch.float32, attn_implementation=attn_implementation
-            )
+        self.skeleton = meta_model(
+            model_class, config, dtype=torch.float32, attn_implementation=attn_implementation
+        )
         self.skeleton.generation_config = read_generation(self.settings)
         self._names = self._tensor_names()
 
