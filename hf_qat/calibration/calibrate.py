@@ -45,6 +45,9 @@ def calibrate(
     batches: Iterable[Mapping[str, Any] | Tensor],
     max_tokens: int = DEFAULT_TOKENS,
     reconstruction_passes: int = DEFAULT_PASSES,
+    *,
+    checkpoints: "Keeper | None" = None,
+    any_first_token: bool = False,
 ) -> None:
     """Chooses the scales and codes that best reproduce the model's float outputs on `batches`.
 
@@ -66,7 +69,14 @@ def calibrate(
         )
     model = inner_model(model)
     twin = Twin(model) if is_sharded(model) else None
-    calibrate_keeping(twin, twin.model if twin else model, batches, max_tokens, reconstruction_passes)
+    calibrate_keeping(
+        twin or checkpoints,
+        twin.model if twin else model,
+        batches,
+        max_tokens,
+        reconstruction_passes,
+        any_first_token,
+    )
     if twin:
         twin.keep_the_rest()
 
@@ -83,17 +93,6 @@ class Keeper(Protocol):
 
     def keep(self, name: str, block: nn.Module) -> None: ...
     def restore(self, name: str, block: nn.Module) -> bool: ...
-
-
-def run_calibration(
-    model: PreTrainedModel,
-    batches: Iterable[Mapping[str, Any] | Tensor],
-    max_tokens: int,
-    *,
-    store: Keeper | None = None,
-    any_first_token: bool = False,
-) -> None:
-    calibrate_keeping(store, model, batches, max_tokens, any_first_token=any_first_token)
 
 
 def calibrate_keeping(
