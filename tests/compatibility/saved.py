@@ -1,24 +1,29 @@
-"""Writes the fixtures of the present format version: `python -m tests.compatibility.saved CASE ...`.
+"""Writes the fixtures of a format version: `python tests/compatibility/saved.py version-N CASE ...`.
 
-Those of a released version are never written again. They stand for what users have on their disks.
+Put a checkout of the release on `PYTHONPATH` to write with its code; version 1 is commit d79f717. Fixtures
+stand for what users have on their disks, so they are never written again. The tests repeat the same runs.
 """
 
-import os
+import json
 import shutil
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
+import peft
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Trainer
 
+import hf_qat.cli
 from hf_qat import QATConfig, QuantizerPlugin
-from hf_qat.formats.manifest import FORMAT_VERSION
-from tests import tiny
+from tests import processes, tiny
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).absolute().parent
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SMALLEST = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+_UNREAD = shutil.ignore_patterns("training_args.bin", "README.md", "generation_config.json", "tokenizer*")
 CASES = {
     "compressed-tensors": ("llama", {"overrides": {"down_proj": {"bits": 3}}}),
     "int-quantized": ("llama", {"bits": 8, "activations": "int8-static"}),
@@ -27,8 +32,15 @@ CASES = {
     "mixtral": ("mixtral", {}),
     "gemma3": ("gemma3_vision", {"train_mode": "scales"}),
 }
+"""The architecture and the `QATConfig` of each run with a stock `Trainer`."""
+SHARDED_CASES = {
+    "fsdp": "--fsdp true --per_device_train_batch_size 8",
+    "pipeline": "--pipeline_stages 2 --per_device_train_batch_size 8 --gradient_accumulation_steps 2 "
+    "--train_mode lora --lora_rank 2 --embedding_bits 4 --scale_learning_rate 3e-2",
+}
+"""The flags of each recipe run on two processes. Every step takes all 16 rows, so their order is free."""
 CARRIED = {"mtp.fc.weight": torch.arange(8.0).view(2, 4)}
-"""Mixtral's source has it. Version 1 lost such tensors."""
+"""A tensor of Mixtral's source that no module reads. Version 2 carries it into the saved model."""
 
 
 def build_source(architecture):
@@ -47,8 +59,13 @@ def build_source(architecture):
         save_file(tensors | CARRIED, "float/model.safetensors", {"format": "pt"})
 
 
+def build_smallest_source():
+    tiny.build("llama", **_SMALLEST, initializer_range=0.3).save_pretrained("float")
+    tiny.tokenizer().save_pretrained("float")
+
+
 def train(case, checkpoint=None):
-    """In the working directory."""
+    """Runs one of `CASES` in the working directory, and returns the model."""
     architecture, settings = CASES[case]
     build_source(architecture)
     model = AutoModelForCausalLM.from_pretrained("float", quantization_config=QATConfig(**settings))
@@ -57,26 +74,93 @@ def train(case, checkpoint=None):
     return model
 
 
-def main():
-    for case in sys.argv[1:]:
-        target = FOLDER / f"version-{FORMAT_VERSION}" / case
+def peft_base():
+    build_smallest_source()
+    return AutoModelForCausalLM.from_pretrained("float", quantization_config=QATConfig(group_size=16))
+
+
+def train_peft(checkpoint=None):
+    """Trains a PEFT LoRA adapter in the working directory, and returns the trainer."""
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(peft_base(), adapter)
+    every_step = {"save_strategy": "steps", "save_steps": 1, "logging_steps": 1}
+    arguments = tiny.arguments("run", max_steps=3, learning_rate=3e-2, **every_step)
+    trainer = Trainer(model, arguments, train_dataset=tiny.dataset(), callbacks=[QuantizerPlugin()])
+    trainer.train(checkpoint)
+    return trainer
+
+
+def train_sharded(cases, fixtures=None):
+    """Runs each of `cases` into a folder of its name, from its checkpoint under `fixtures` if given."""
+    build_smallest_source()
+    shared = (
+        "train --model_name_or_path float --use_cpu --bf16 false --bits 2 --group_size 16 --max_length 16 "
+        "--train_tokens 256 --max_steps 5 --save_steps 2 --logging_steps 1"
+    )
+    commands = [
+        [
+            *f"{shared} --output_dir {case} {SHARDED_CASES[case]}".split(),
+            *([f"--resume_from_checkpoint={fixtures / case / 'checkpoint-2'}"] if fixtures else []),
+        ]
+        for case in cases
+    ]
+    processes.run(2, _run_commands, commands, Path.cwd())
+
+
+def _run_commands(commands, folder):
+    with chdir(folder):
+        for words in commands:
+            hf_qat.cli.main(words)
+
+
+def losses(log_history):
+    return [entry["loss"] for entry in log_history if "loss" in entry]
+
+
+def write_trainer_case(case, target):
+    model = train(case)
+    model.save_pretrained("model")
+    _copy_run(target, model, AutoModelForCausalLM.from_pretrained("run/checkpoint-1"))
+
+
+def write_peft_case(target):
+    trainer = train_peft()
+    trainer.save_model("model")
+    _copy_run(target, trainer.model, peft.PeftModel.from_pretrained(peft_base(), "run/checkpoint-1"))
+    (target / "losses.json").write_text(json.dumps(losses(trainer.state.log_history)))
+
+
+def write_sharded_case(case, target):
+    train_sharded([case])
+    record = json.loads(Path(case, "run.json").read_text())
+    assert record["kept"] == "trained", "The result would not depend on the checkpoint."
+    shutil.copytree(f"{case}/checkpoint-2", target / "checkpoint-2")
+    (target / "model").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(Path(case, name), target / "model")
+    (target / "losses.json").write_text(json.dumps(losses(record["log_history"])))
+
+
+def _copy_run(target, model, at_checkpoint):
+    shutil.copytree("model", target / "model", ignore=_UNREAD)
+    shutil.copytree("run/checkpoint-1", target / "checkpoint-1", ignore=_UNREAD)
+    models = {"model": model, "checkpoint-1": at_checkpoint}
+    logits = {name: tiny.logits(each, tiny.tokens(1, 8)) for name, each in models.items()}
+    save_file(logits, target / "logits.safetensors")
+
+
+def main(version, *cases):
+    for case in cases:
+        target = FOLDER / version / case
         target.mkdir(parents=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            os.chdir(scratch)
-            model = train(case)
-            model.save_pretrained("model")
-            unread = shutil.ignore_patterns("training_args.bin", "README.md", "generation_config.json")
-            shutil.copytree("model", target / "model", ignore=unread)
-            shutil.copytree("run/checkpoint-1", target / "checkpoint-1", ignore=unread)
-            earlier = AutoModelForCausalLM.from_pretrained("run/checkpoint-1")
-            logits = {"model": model, "checkpoint-1": earlier}
-            rows = tiny.tokens(1, 8)
-            save_file(
-                {name: tiny.logits(each, rows) for name, each in logits.items()},
-                target / "logits.safetensors",
-            )
-            os.chdir(FOLDER)
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            if case == "peft":
+                write_peft_case(target)
+            elif case in SHARDED_CASES:
+                write_sharded_case(case, target)
+            else:
+                write_trainer_case(case, target)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

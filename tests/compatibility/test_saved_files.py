@@ -1,7 +1,9 @@
 """What a released version saved still opens, whole."""
 
+import json
 from functools import partial
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,9 +17,10 @@ from hf_qat.layers.base import QuantizedLayer, find_layers
 from tests import tiny
 from tests.compatibility import saved
 
+VERSION_1 = saved.FOLDER / "version-1"
 FOLDERS = pytest.mark.parametrize(
     "folder",
-    sorted(saved.FOLDER.glob("version-*/*")),
+    sorted(folder for case in saved.CASES for folder in saved.FOLDER.glob(f"version-*/{case}")),
     ids=lambda folder: f"{folder.parent.name}-{folder.name}",
 )
 
@@ -53,6 +56,40 @@ def test_checkpoints_resume_to_the_same_model(folder, tmp_path, monkeypatch):
     assert distance(resumed) < 0.05 * distance(load_packed(folder / "checkpoint-1"))
 
 
+def assert_ends_as_it_did(folder, log_history, result):
+    """Every loss after the checkpoint's next step depends on the optimizer's and the scheduler's state."""
+    assert saved.losses(log_history) == pytest.approx(json.loads((folder / "losses.json").read_text()), 1e-4)
+    ours, theirs = (
+        tiny.logits(load_packed(each, dtype=torch.float32)) for each in (result, folder / "model")
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=0)  # an fp16 scale may round the other way
+
+
+def test_a_peft_adapter_opens_with_its_calibrated_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = VERSION_1 / "peft"
+    assert_gives(
+        peft.PeftModel.from_pretrained(saved.peft_base(), folder / "checkpoint-1"), folder, "checkpoint-1"
+    )
+    assert_gives(AutoModelForCausalLM.from_pretrained(folder / "model"), folder, "model")
+
+
+def test_a_peft_checkpoint_resumes_to_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = saved.train_peft(str(VERSION_1 / "peft/checkpoint-1"))
+    trainer.save_model("model")
+    assert_ends_as_it_did(VERSION_1 / "peft", trainer.state.log_history, "model")
+
+
+def test_fsdp_and_pipeline_checkpoints_resume_to_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved.train_sharded(saved.SHARDED_CASES, VERSION_1)
+    for case in saved.SHARDED_CASES:
+        assert not (tmp_path / case / "checkpoint-2").exists(), "The run started over."
+        record = json.loads((tmp_path / case / "run.json").read_text())
+        assert_ends_as_it_did(VERSION_1 / case, record["log_history"], case)
+
+
 def test_each_version_has_fixtures():
     versions = {read_manifest(folder).version for folder in saved.FOLDER.glob("version-*/*/model")}
     assert versions == set(range(1, FORMAT_VERSION + 1))
@@ -67,7 +104,7 @@ def test_each_version_has_fixtures():
     ],
 )
 def test_names_in_memory_become_the_usual_ones_on_saving_again(case, key, name, tmp_path):
-    folder = saved.FOLDER / "version-1" / case
+    folder = VERSION_1 / case
     config = AutoConfig.from_pretrained(folder / name)
     config.quantization_config = QATConfig(**saved.CASES[case][1])
     AutoModelForCausalLM.from_pretrained(folder / name, config=config).save_pretrained(tmp_path)
