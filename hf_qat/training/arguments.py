@@ -1,4 +1,4 @@
-"""What `TrainingArguments` mean for QAT, and those that it cannot work with."""
+"""Reads `TrainingArguments` for QAT, and refuses the settings that it cannot work with."""
 
 import os
 
@@ -15,6 +15,12 @@ def data_seed(args: TrainingArguments) -> int:
 
 def compute_dtype(args: TrainingArguments) -> torch.dtype:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision, torch.float32)
+
+
+def skip_warmup_of_single_step(args: TrainingArguments, steps: int) -> None:
+    """A warm-up ratio is rounded up to one step, whose rate is 0, so a one-step run would learn nothing."""
+    if steps == 1 and args.warmup_steps < 1:
+        args.warmup_steps = 0
 
 
 def check_arguments(args: TrainingArguments) -> None:

@@ -1,4 +1,4 @@
-"""Where the outputs that a student is held to come from."""
+"""The teacher that `QATTrainer` distils from: which model it is, and how it is run."""
 
 import copy
 import os
@@ -21,25 +21,28 @@ from hf_qat.loading.load import load_float
 from hf_qat.log import logger
 
 
-class LiveTeacher:
-    """Runs a float model on each batch."""
+def is_causal_lm(model: PreTrainedModel) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
 
-    def __init__(self, model: PreTrainedModel, is_causal: bool) -> None:
+
+class LiveTeacher:
+    """A float model that runs on each batch, where the recipe reads a cache of its hidden states."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.eval()
-        self._split = HeadSplit(model, enabled=is_causal and not is_sharded(model))
+        self._split = HeadSplit(model, enabled=is_causal_lm(model) and not is_sharded(model))
 
     @torch.no_grad()
     def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
+        """The last hidden states, and the head that turns them into logits."""
         on_device = {k: v.to(self.model.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
         return self._split.read(self.model, on_device)
 
 
 def make_teacher(
-    student: PreTrainedModel,
-    teacher: PreTrainedModel | str | os.PathLike[str] | None,
-    is_causal: bool,
-    only_distils: bool,
+    student: PreTrainedModel, teacher: PreTrainedModel | str | os.PathLike[str] | None, only_distils: bool
 ) -> LiveTeacher:
+    """Resolves `QATTrainer`'s `teacher` argument. `only_distils` says that the loss has no task term."""
     if teacher is student:
         raise QATError(
             "The teacher is the student itself: pass teacher=None to distil from its float weights."
@@ -47,7 +50,7 @@ def make_teacher(
     if teacher is None:
         untouched = not any(layer.calibrated for layer in trainable_layers(student).values())
         if untouched and student.hf_quantizer.starts_from_float and not is_sharded(student):
-            return LiveTeacher(_float_copy(student), is_causal)
+            return LiveTeacher(_float_copy(student))
         model = _load_like(student, source := _default_source(student, only_distils))
         if source.manifest is None or ADAPTED not in source.manifest.settings:
             adapt_like(student, model)
@@ -55,10 +58,11 @@ def make_teacher(
         model = load_float(student.hf_quantizer.source.beside(os.fspath(teacher)), stock_class(student))
     else:
         model = teacher
-    return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model, is_causal)
+    return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model)
 
 
 def _default_source(student: PreTrainedModel, only_distils: bool) -> Source:
+    """The default teacher's source: the original float model, unless that would undo a fine-tune."""
     source, manifest = student.hf_quantizer.source, student.hf_quantizer.manifest
     saved = source.manifest
     if only_distils and student.hf_quantizer.has_learned_data:
@@ -78,20 +82,20 @@ def _default_source(student: PreTrainedModel, only_distils: bool) -> Source:
 
 
 def _load_like(student: PreTrainedModel, source: Source) -> PreTrainedModel:
-    """With the student's config, which `from_pretrained` may have been told to change."""
+    """Loads a float model with the student's config, which `from_pretrained` may have overridden."""
     config = copy.deepcopy(student.config)
     vars(config).pop("quantization_config", None)
     vars(config).pop("distributed_config", None)
     try:
         return load_float(source, stock_class(student), config)
-    except RuntimeError as error:  # as transformers reports other shapes
+    except RuntimeError as error:  # how transformers reports mismatched shapes
         raise QATError(
             f"The model no longer has the shapes of {source.name}: pass a float model like it as teacher=."
         ) from error
 
 
 def _float_copy(student: PreTrainedModel) -> PreTrainedModel:
-    """Unlike loading it again, a copy keeps a freshly initialised head and any edit made since loading."""
+    """An unquantized copy. Unlike a reload, it keeps a newly initialized head and any later edits."""
     model = copy.deepcopy(student)
     absorb_adapters(model)
     make_float(model)

@@ -134,7 +134,7 @@ def test_split_training_has_the_same_loss_for_a_mixture_of_experts(prepare, tmp_
     model.config.update({"output_router_logits": True, "router_aux_loss_coef": 1.0})
     teacher = tiny.build("mixtral")
     expected = QATTrainer(model, tiny.arguments(tmp_path), teacher=teacher).compute_loss(model, batch)
-    features, head = LiveTeacher(teacher, is_causal=True)({"input_ids": batch["input_ids"]})
+    features, head = LiveTeacher(teacher)({"input_ids": batch["input_ids"]})
     summed = Objective(model, head)(**batch, teacher_features=features[:, :-1].flatten(0, 1))
     assert expected > 1
     torch.testing.assert_close(summed / batch["labels"][:, 1:].numel(), expected)
