@@ -1,4 +1,4 @@
-"""What the processes of a distributed job do together. In a single process, all of it costs nothing."""
+"""Collective operations over the processes (ranks) of a distributed job. In one process they are no-ops."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ def is_first() -> bool:
 
 
 def gathered(value: Value) -> list[Value]:
-    """Every rank's small value, in order."""
+    """All-gathers a small picklable value: every rank's, in rank order."""
     values = [value] * count()
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -38,7 +38,7 @@ def wait() -> None:
 
 
 def first_does(work: Callable[[], Value]) -> Value:
-    """All ranks get the first one's small result, or its complaint."""
+    """Runs `work` on rank 0 alone. Every rank returns its small result, or raises its `QATError`."""
     outcome: Any = None
     try:
         outcome = work() if is_first() else None
@@ -53,7 +53,7 @@ def first_does(work: Callable[[], Value]) -> Value:
 
 
 def add_up(tensors: Iterable[Tensor], group: Any = None) -> None:
-    """Replaces each tensor by its sum over the ranks of `group`, by default all."""
+    """All-reduces in place: each tensor becomes its sum over the ranks of `group`, by default all."""
     if count() == 1 or dist.get_world_size(group) == 1:
         return
     for bucket in _buckets(tensors):
@@ -64,20 +64,21 @@ def add_up(tensors: Iterable[Tensor], group: Any = None) -> None:
 
 
 def take_largest(tensors: Iterable[Tensor]) -> None:
-    """Replaces each entry by the largest that any rank has there."""
+    """All-reduces in place: each tensor becomes its elementwise maximum over the ranks."""
     if count() > 1:
         for tensor in tensors:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
 
 
 def copy_from(rank: int, tensors: Iterable[Tensor]) -> None:
+    """Broadcasts the tensors of `rank` to the others, in place."""
     if count() > 1:
         for tensor in tensors:
             dist.broadcast(tensor.detach(), src=rank)
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Small tensors travel together, since each message has a fixed cost."""
+    """Groups small tensors into one message, since each message has a fixed cost."""
     bucket: list[Tensor] = []
     for tensor in tensors:
         if bucket and sum(map(torch.numel, bucket)) + tensor.numel() > _BUCKET_VALUES:

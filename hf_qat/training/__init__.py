@@ -1,1 +1,1 @@
-"""The Trainer callback, the distilling Trainer and their losses."""
+"""Quantization-aware training: the Trainer callback, `QATTrainer`, the loss and the parallel loop."""

@@ -8,6 +8,13 @@ from transformers import TrainingArguments
 from hf_qat import ranks
 from hf_qat.errors import QATError
 
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(TrainingArguments, name)
+)
+"""The `TrainingArguments` field for activation checkpointing, whose name differs by transformers version."""
+
 
 def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed

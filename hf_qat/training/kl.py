@@ -1,4 +1,4 @@
-"""KL(teacher || student) and cross-entropy, a few tokens at a time, so that full logits never exist."""
+"""KL(teacher || student) and cross-entropy, fused with the head and chunked so full logits never exist."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -12,7 +12,7 @@ from hf_qat.kernels.divergence import kl_and_gradient
 from hf_qat.layers.head import Head
 
 Term = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
-"""From the logits of a slice of the tokens to each one's loss and its gradient."""
+"""Maps a chunk's logits, and its slice of the tokens, to per-token losses and the logits' gradient."""
 
 
 def kl_term(teacher: Tensor, teacher_head: Head) -> Term:
@@ -47,14 +47,14 @@ def summed_kl(student: Tensor, student_head: Head, teacher: Tensor, teacher_head
 
 
 def summed_loss(student: Tensor, head: Head, terms: Sequence[tuple[float, Term]]) -> Tensor:
-    """The weighted terms summed over `[tokens, width]` features, differentiable in those and in the head."""
+    """Sums the weighted terms over `[tokens, width]` hidden states, with gradients for them and the head."""
     if not torch.is_grad_enabled():
         student, head = student.detach(), head.detached()
     return _ChunkedLoss.apply(student, head.weight, head.bias, head, terms)
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand; the backward pass only scales them."""
+    """Computes each chunk's gradients while its logits exist; the backward pass only scales them."""
 
     @staticmethod
     def forward(
@@ -95,7 +95,7 @@ class _ChunkedLoss(torch.autograd.Function):
 def _accumulate(
     logit_grad: Tensor, logits: Tensor, student: Tensor, head: Head, chunk: slice, grads: list[Tensor | None]
 ) -> None:
-    """Carries the gradient of a chunk's logits back through `Head.logits`."""
+    """Backpropagates the gradient of a chunk's logits through `Head.logits`, adding into `grads`."""
     student_grad, weight_grad, bias_grad = grads
     if head.softcap is not None:
         logit_grad.mul_(1 - (logits / head.softcap).square())
@@ -109,6 +109,6 @@ def _accumulate(
         if head.weight.dtype == torch.float32:
             weight_grad.addmm_(logit_grad.float().T, student[chunk].float())
         else:
-            by_class, features = logit_grad.to(head.weight).T, student[chunk].to(head.weight)
+            by_class, hidden = logit_grad.to(head.weight).T, student[chunk].to(head.weight)
             for rows in head.row_slices():
-                weight_grad[rows] += by_class[rows] @ features
+                weight_grad[rows] += by_class[rows] @ hidden

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening
+from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening, default_data_collator
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin
 from hf_qat.errors import QATError
 from hf_qat.layers.head import Head
-from hf_qat.training.kl import summed_kl
+from hf_qat.training.kl import kl_term, summed_loss
 from hf_qat.training.objective import Objective
 from hf_qat.training.teacher import LiveTeacher
 from tests import tiny
@@ -19,6 +19,10 @@ def trainer_for(model, folder, data=None, options=None, **changes):
         callbacks=[QuantizerPlugin(0)],
         **(options or {}),
     )
+
+
+def summed_kl(student, head, teacher, teacher_head):
+    return summed_loss(student, head, [(1, kl_term(teacher, teacher_head))])
 
 
 @pytest.mark.parametrize("extras", [{}, {"softcap": 3.0}, {"factor": 0.5}])
@@ -138,6 +142,15 @@ def test_split_training_has_the_same_loss_for_a_mixture_of_experts(prepare, tmp_
     summed = Objective(model, head)(**batch, teacher_features=features[:, :-1].flatten(0, 1))
     assert expected > 1
     torch.testing.assert_close(summed / batch["labels"][:, 1:].numel(), expected)
+
+
+@pytest.mark.parametrize("weight", [1.0, 0.25])
+def test_a_cached_teacher_gives_the_loss_of_a_live_one(weight, prepare):
+    model, batch = prepare(), default_data_collator(uneven_rows())
+    live = Objective(model, teacher := LiveTeacher(tiny.build("llama")), weight)
+    hidden, head = teacher({"input_ids": batch["input_ids"]})
+    cached = Objective(model, head, weight)(**batch, teacher_features=hidden[live.counted(batch)])
+    torch.testing.assert_close(cached, live(**batch))
 
 
 def test_model_init_distils_each_new_model_without_dropout(prepare, tmp_path):

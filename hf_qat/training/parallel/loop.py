@@ -1,7 +1,4 @@
-"""The training loop. Trainer has no pipeline schedule, and resumes FSDP only on GPUs.
-
-It takes Trainer's arguments, optimizers, schedules and callbacks, so that logs and flags mean the same.
-"""
+"""The loop for FSDP and pipelines, since Trainer has no pipeline schedule and resumes FSDP only on GPUs."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +21,14 @@ from hf_qat import ranks
 from hf_qat.data.batching import Batch, Batches
 from hf_qat.data.cache import Rows
 from hf_qat.kernels.device import computing_in
-from hf_qat.training.arguments import compute_dtype, data_seed
-from hf_qat.training.objective import predicting
-from hf_qat.training.parallel.checkpoint import Shards
+from hf_qat.training.arguments import compute_dtype, data_seed, skip_warmup_of_single_step
+from hf_qat.training.parallel.checkpoint import ShardedCheckpoints
 from hf_qat.training.parallel.placement import Placement, local
-from hf_qat.training.schedule import spare_a_lone_step
 
 
 class ParallelLoop:
+    """Takes Trainer's arguments, optimizers, schedules and callbacks, so flags and logs mean the same."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -46,7 +43,7 @@ class ParallelLoop:
         self._steps_per_epoch = len(self._batches) // self._per_step
         in_epochs = math.ceil(args.num_train_epochs * self._steps_per_epoch)
         self._steps = args.max_steps if args.max_steps > 0 else in_epochs
-        spare_a_lone_step(args, self._steps)
+        skip_warmup_of_single_step(args, self._steps)
 
         learned = [each for each in placement.parameters.values() if each.requires_grad]
         groups = [
@@ -62,19 +59,23 @@ class ParallelLoop:
             self._steps,
             args.lr_scheduler_kwargs,
         )
-        self._shards = Shards(model, placement, self.optimizer, self._scheduler)
+        self._checkpoints = ShardedCheckpoints(placement, self.optimizer, self._scheduler)
         reporters = get_reporting_integration_callbacks(args.report_to)
-        shown = PrinterCallback if args.disable_tqdm else ProgressCallback
-        everyone = [DefaultFlowCallback, *reporters, *callbacks, shown]
-        self._events = CallbackHandler(everyone, model, None, self.optimizer, self._scheduler)
+        progress = PrinterCallback if args.disable_tqdm else ProgressCallback
+        all_callbacks = [DefaultFlowCallback, *reporters, *callbacks, progress]
+        self._events = CallbackHandler(all_callbacks, model, None, self.optimizer, self._scheduler)
         self.state, self.loss = TrainerState(), math.nan
 
     def restore(self, checkpoint: str) -> None:
-        self.state = self._shards.read(Path(checkpoint))
+        self.state = self._checkpoints.load(Path(checkpoint))
 
     def train(self, resume_from_checkpoint: str | None = None) -> None:
         if resume_from_checkpoint:
             self.restore(resume_from_checkpoint)
+        with self.placement.objective.dropout_for_training():
+            self._run()
+
+    def _run(self) -> None:
         args, state, events = self.args, self.state, self._events
         state.compute_steps(args, self._steps)
         state.max_steps, state.num_train_epochs = self._steps, math.ceil(self._steps / self._steps_per_epoch)
@@ -95,22 +96,23 @@ class ParallelLoop:
                 state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
                 control, losses = events.on_log(args, state, control, {**logs, "epoch": state.epoch}), []
             if control.should_save:
-                self._save()
+                folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+                self._checkpoints.save(folder, state)
                 control = events.on_save(args, state, control)
         events.on_train_end(args, state, control)
 
     def _micro_batches(self, step: int) -> tuple[list[Batch], int]:
-        """This replica's, and the labelled tokens of all."""
+        """This replica's micro-batches for a step, and the number of labelled tokens in all replicas'."""
         replica, replicas, first = self.placement.replica, self.placement.replicas, step * self._per_step
         own = [self._batches[index] for index in range(first + replica, first + self._per_step, replicas)]
-        counts = ranks.gathered(sum(int(predicting(each["labels"]).sum()) for each in own))
+        counts = ranks.gathered(sum(int(self.placement.objective.counted(each).sum()) for each in own))
         tokens = sum(counts) * replicas // len(counts)  # the stages of a replica all count the same
         return [{name: part.to(self.args.device) for name, part in each.items()} for each in own], tokens
 
     def _update(self, control: TrainerControl) -> float:
-        """Returns the gradient's norm."""
+        """Takes one optimizer step, and returns the gradient norm before clipping."""
         args, state = self.args, self.state
-        # Dropout then needs no saved state in order to resume.
+        # With a seed for each step, a resumed run gets the same dropout without a saved RNG state.
         torch.manual_seed(args.seed + state.global_step * ranks.count() + ranks.index())
         batches, tokens = self._micro_batches(state.global_step)
         with computing_in(compute_dtype(args), args.device):
@@ -127,7 +129,3 @@ class ParallelLoop:
         self._scheduler.step()
         self.optimizer.zero_grad()
         return norm
-
-    def _save(self) -> None:
-        folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        self._shards.write(folder, self.state)

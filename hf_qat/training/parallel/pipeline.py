@@ -1,4 +1,4 @@
-"""Pipeline stages under torch's 1F1B schedule, in as many replicas as the processes make up."""
+"""Pipeline parallelism under torch's 1F1B schedule, combined with data parallelism over its replicas."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,13 +18,14 @@ from hf_qat.formats.blocks import BlockFiles
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.paging import empty_out, stop_paging
 from hf_qat.training.objective import Objective
-from hf_qat.training.parallel.splitting import HandedOver, Outline, giving, handing_over, stage_bounds
+from hf_qat.training.parallel.placement import Placement
+from hf_qat.training.parallel.splitting import EndOfStage, Outline, end_stage, stage_bounds, stub
 
 
 class _Stage(nn.Module):
-    """It takes the hidden states that were sent to it, and gives the next ones or else the loss.
+    """Maps the previous stage's hidden states to the next stage's or, in the last stage, to the loss.
 
-    Stages exchange tensors of one size, and batches differ in shape. So the states travel flat and padded.
+    torch's stages exchange tensors of a fixed size, but batches vary. So the states travel flat and padded.
     """
 
     def __init__(self, objective: Objective, outline: Outline, start: int, stop: int) -> None:
@@ -42,21 +43,25 @@ class _Stage(nn.Module):
         with ExitStack() as stubs, computing_in(self.compute_dtype, received.device):
             if self._earlier:
                 stubs.enter_context(self._outline.stubbed_prelude(batch["input_ids"].shape))
-            stubs.enter_context(wrapped(self._earlier, giving(lambda: received[: shape.numel()].view(shape))))
-            stubs.enter_context(wrapped(self._later, handing_over))
+            stubs.enter_context(wrapped(self._earlier, stub(lambda: received[: shape.numel()].view(shape))))
+            stubs.enter_context(wrapped(self._later, end_stage))
             try:
                 return self.objective(**batch).view(1)
-            except HandedOver as end:
+            except EndOfStage as end:
                 return nn.functional.pad(end.hidden.float().flatten(), (0, self.sent_size - shape.numel()))
 
 
-class Pipeline:
+class Pipeline(Placement):
+    """Each process holds the blocks of one stage. Consecutive ranks form a replica."""
+
+    kind = "Pipeline"
+
     def __init__(
         self, objective: Objective, stages: int, micro_batches: int, usual: int, longest: int
     ) -> None:
-        """A micro-batch has at most `usual` positions, unless it is one example, of up to `longest`."""
-        self._rooms, self._schedules = (usual, longest), dict[int, Schedule1F1B]()
-        self._model = model = objective.model
+        """A micro-batch has at most `usual` positions, unless it is one example of up to `longest`."""
+        self._capacities, self._schedules = (usual, longest), dict[int, Schedule1F1B]()
+        self.objective, model = objective, objective.model
         self.replicas = ranks.count() // stages
         self.replica, self.part = divmod(ranks.index(), stages)
         self._is_first, self._is_last, self._last = self.part == 0, self.part == stages - 1, stages - 1
@@ -76,10 +81,10 @@ class Pipeline:
 
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
         device, numbers, losses = self._numbers.device, self._numbers, list[Tensor]()
-        room = next(
-            room for room in self._rooms if all(each["input_ids"].numel() <= room for each in batches)
-        )
-        self._stage.batches, self._stage.sent_size = batches, self._outline.hidden_shape((1, room)).numel()
+        largest = max(each["input_ids"].numel() for each in batches)
+        capacity = next(each for each in self._capacities if largest <= each)
+        self._stage.batches = batches
+        self._stage.sent_size = self._outline.hidden_shape((1, capacity)).numel()
         self._tokens, self._stage.compute_dtype = tokens, ambient_dtype(device)
         self.schedule = self._schedule_for(self._stage.sent_size)
         with computing_in(torch.float32, device):  # the stage has an autocast of its own
@@ -109,7 +114,7 @@ class Pipeline:
         ranks.wait()
         for name, block in self._outline.blocks.items():
             files.page(name, block)
-        return self._model
+        return self.objective.model
 
     def _schedule_for(self, size: int) -> Schedule1F1B:
         if size not in self._schedules:
@@ -125,6 +130,7 @@ class Pipeline:
         return self._schedules[size]
 
     def _keep_own_parameters(self) -> None:
+        """Loads this stage's blocks, and frees the embeddings or the head if another stage runs them."""
         self._first_holds, self._last_holds = (
             list(dict.fromkeys(each for module in modules for each in module.parameters(recurse=False)))
             for modules in (self._outline.prelude, self._outline.ending)
@@ -136,7 +142,8 @@ class Pipeline:
         for block in self._blocks.values():
             stop_paging(block)
             own.update(block.parameters())
-        self.parameters = {name: each for name, each in self._model.named_parameters() if each in own}
+        named = self.objective.model.named_parameters()
+        self.parameters = {name: each for name, each in named if each in own}
 
     def _mean(self, summed: Tensor, target: Tensor) -> Tensor:
         return summed.sum() / self._tokens

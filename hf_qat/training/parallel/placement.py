@@ -1,33 +1,42 @@
-"""What the loop needs of a way to spread a model over processes."""
+"""How a model is spread over processes: the base class of FSDP's and the pipeline's placements."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_qat.data.batching import Batch
 from hf_qat.formats.blocks import BlockFiles
+from hf_qat.training.objective import Objective
 
 
-class Placement(Protocol):
+class Placement(ABC):
+    kind: str
+    """The placement's name in its checkpoints."""
+    objective: Objective
     replicas: int
-    """How many groups of processes work on different rows."""
+    """How many data-parallel groups of processes there are, of which this process is in number `replica`."""
     replica: int
     part: int
-    """Processes that hold the same tensors have the same number."""
+    """The index of this process's shard or stage. Processes with the same one hold the same tensors."""
     parameters: dict[str, nn.Parameter]
-    """Those that this process holds."""
+    """The parameters that this process holds, by name."""
 
+    @abstractmethod
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
-        """Leaves the gradients of the mean loss over all replicas' `tokens`. Returns this rank's share."""
+        """Computes the gradients of the mean loss over all replicas' `tokens`. Returns this rank's loss."""
 
+    @abstractmethod
     def squared_norm(self) -> Tensor:
-        """This rank's share of the gradient's."""
+        """This rank's term in the sum that is the squared norm of the whole gradient."""
 
+    @abstractmethod
     def release(self, files: BlockFiles) -> PreTrainedModel:
-        """Ends the training, and gives a plain model that pages its blocks from `files`."""
+        """Ends training, and returns an unsplit model whose blocks are offloaded to `files`."""
 
 
 def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,4 +1,4 @@
-"""FSDP2: every process holds a slice of each weight, scale and optimizer state."""
+"""FSDP2: every process holds a shard of each weight, scale and optimizer state."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,14 +17,16 @@ from hf_qat.layers.base import find_blocks
 from hf_qat.layers.paging import holding, stop_paging
 from hf_qat.layers.sharding import Twin
 from hf_qat.training.objective import Objective
-from hf_qat.training.parallel.placement import local
+from hf_qat.training.parallel.placement import Placement, local
 
 
-class Sharded:
+class Sharded(Placement):
     """Parameters are gathered in fp32, so the codes do not depend on the precision of the computation."""
 
+    kind = "Sharded"
+
     def __init__(self, objective: Objective) -> None:
-        self._objective, model = objective, objective.model
+        self.objective, model = objective, objective.model
         self.replicas, self.replica, self.part = ranks.count(), ranks.index(), ranks.index()
         mesh = init_device_mesh(model.device.type, (self.replicas,))
         for block in find_blocks(model).values():
@@ -36,7 +38,7 @@ class Sharded:
     def backward(self, batches: Sequence[Batch], tokens: int) -> float:
         total = 0.0
         for batch in batches:
-            loss = self._objective(**batch) / tokens
+            loss = self.objective(**batch) / tokens
             with torch.autocast(loss.device.type, enabled=False):
                 (loss * self.replicas).backward()  # FSDP takes the mean over the ranks
             total += float(loss.detach())
@@ -47,7 +49,7 @@ class Sharded:
         return torch.nn.utils.get_total_norm(gradients).square()
 
     def release(self, files: BlockFiles) -> PreTrainedModel:
-        model = Twin(self._objective.model).model
+        model = Twin(self.objective.model).model
         model.save_pretrained = partial(save_pretrained, model)
         for name, block in find_blocks(model).items():
             with holding(block):
