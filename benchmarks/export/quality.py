@@ -13,9 +13,9 @@ from benchmarks.export import llama_cpp as llama
 from benchmarks.machine import describe_cpu
 from hf_qat.export.gguf.file import write_gguf
 from hf_qat.export.run import export
-from hf_qat.export.saved import SavedModel
 from hf_qat.formats.folder import require_manifest
 from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.reader import SavedModel
 from hf_qat.layers.summary import megabytes
 from hf_qat.loading.load import load_float
 from hf_qat.recipe import as_command

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.errors import QATError
-from hf_qat.export.saved import SavedModel
+from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
 from hf_qat.grid.targets import TargetDefaults

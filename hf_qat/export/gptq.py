@@ -22,14 +22,13 @@ from hf_qat.export.model_folder import (
     write_config,
     write_json,
 )
-from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec
 from hf_qat.formats.classes import language_model_class, load_config
 from hf_qat.formats.folder import config_file, read_json
-from hf_qat.formats.inventory import stored_tensors
 from hf_qat.formats.names import KeyMap
-from hf_qat.formats.soundness import require_readable
+from hf_qat.formats.reader import Entry, SavedModel, float_values
 from hf_qat.formats.source import Source
+from hf_qat.formats.weight_files import WeightFiles, require_readable
 from hf_qat.grid.packing import pack, packed_width, unpack
 from hf_qat.grid.quantize import QuantizedWeight
 from hf_qat.grid.scheme import Scheme
@@ -90,12 +89,13 @@ class GPTQ(ExportTarget):
         with model_folder(model, self.name, output, card, specs, pieces()) as draft:
             write_config(model, draft, model.manifest.dtype, quantization_config=settings)
             write_json(draft / "quantize_config.json", settings)
+            written = WeightFiles([draft / SAFE_WEIGHTS_NAME])
             for entry in progress(entries, "Checking", "tensor"):
                 if entry in packed:
-                    found = _decode(draft / SAFE_WEIGHTS_NAME, entry.stored_module, scheme)
+                    found = _decode(written, entry.stored_module, scheme)
                     require_same(entry.name, found, float_values(next(model.pieces(entry))))
                 else:
-                    check_float(model, entry, draft)
+                    check_float(model, entry, written)
 
     def open(self, location: Location) -> Export | None:
         name, subfolder, attention = location.name, location.subfolder, location.attn_implementation
@@ -157,13 +157,16 @@ def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme
 def _dequantize_all(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
     """The tensors of a GPTQ export as those of a float model. `settings` is its `quantization_config`."""
     scheme, names = Scheme(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
-    tensors = {}
-    for key in stored_tensors([file]):
+    stored, tensors = WeightFiles([file]), {}
+    for key in stored.specs:
         module, _, leaf = key.rpartition(".")
         if leaf not in _LEAVES:
-            tensors[key] = read_rows(file, key, None)
+            tensors[key] = stored.read(key)
         elif leaf == "qweight":
-            weight, layer = _decode(file, module, scheme), skeleton.get_submodule(names.module(module) or "")
+            weight, layer = (
+                _decode(stored, module, scheme),
+                skeleton.get_submodule(names.module(module) or ""),
+            )
             tensors[f"{module}.weight"] = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
     return tensors
 
@@ -224,9 +227,9 @@ def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
     }
 
 
-def _decode(file: Path, module: str, scheme: Scheme) -> Tensor:
+def _decode(stored: WeightFiles, module: str, scheme: Scheme) -> Tensor:
     """The `[out, in]` weight, dequantized as GPTQ's readers do it."""
-    qweight, qzeros, scales, g_idx = (read_rows(file, f"{module}.{leaf}", None) for leaf in _LEAVES)
+    qweight, qzeros, scales, g_idx = (stored.read(f"{module}.{leaf}") for leaf in _LEAVES)
     zeros = unpack(qzeros, scheme.bits, scales.shape[1]).float() + _zero_offset(scheme)
     codes = unpack(qweight.T, scheme.bits, len(g_idx)).float()
     return codes.sub_(zeros[g_idx].T).mul_(scales[g_idx].T)

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.export.base import require_same
-from hf_qat.export.saved import Entry, SavedModel, float_values, read_rows
 from hf_qat.export.tensor_file import Spec, write_tensors
 from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.folder import CARD_NAME, json_bytes
+from hf_qat.formats.reader import Entry, SavedModel, float_values
 from hf_qat.formats.side_files import write_files
+from hf_qat.formats.weight_files import WeightFiles
 
 # In the weight file and not the config, which a model trained further from the export would inherit.
 _MARK = "hf_qat_export"
@@ -65,16 +65,15 @@ def stock_pieces(model: SavedModel, entry: Entry) -> Iterator[Tensor]:
         yield values.T if entry.is_conv1d else values.reshape(values.shape[:1] + entry.stock_shape[1:])
 
 
-def check_float(model: SavedModel, entry: Entry, draft: Path) -> None:
-    """Compares a tensor that the draft holds in float with the model's."""
+def check_float(model: SavedModel, entry: Entry, written: WeightFiles) -> None:
+    """Compares a tensor that the export holds in float with the model's."""
     for rows, expected in zip(entry.spans(), stock_pieces(model, entry), strict=True):
-        require_same(entry.name, read_rows(draft / SAFE_WEIGHTS_NAME, entry.stored, rows), expected)
+        require_same(entry.name, written.read(entry.stored, rows), expected)
 
 
 def target_of(folder: Path) -> str | None:
     """The target that the folder was exported for. None if it is no export of ours."""
     try:
-        with safe_open(folder / SAFE_WEIGHTS_NAME, framework="pt") as tensors:
-            return (tensors.metadata() or {}).get(_MARK)
-    except (OSError, SafetensorError):
+        return WeightFiles([folder / SAFE_WEIGHTS_NAME]).metadata.get(_MARK)
+    except QATError:
         return None

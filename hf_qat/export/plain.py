@@ -4,10 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_qat.export.base import ExportTarget, Location
 from hf_qat.export.model_folder import check_float, model_folder, stock_pieces, write_config
-from hf_qat.export.saved import SavedModel
+from hf_qat.formats.reader import SavedModel
+from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.log import progress
 
 
@@ -30,8 +32,9 @@ class Float(ExportTarget):
         )
         with model_folder(model, self.name, output, card, specs, pieces) as draft:
             write_config(model, draft, "float32")
+            written = WeightFiles([draft / SAFE_WEIGHTS_NAME])
             for entry in progress(entries, "Checking", "tensor"):
-                check_float(model, entry, draft)
+                check_float(model, entry, written)
 
     def open(self, location: Location) -> None:
         """Always None: `from_pretrained` opens this export as it does every float model."""

@@ -13,12 +13,13 @@ from hf_qat.export.base import Export, ExportTarget, Location, Target, Unsupport
 from hf_qat.export.gguf.target import GGUF
 from hf_qat.export.gptq import GPTQ
 from hf_qat.export.plain import Float
-from hf_qat.export.saved import SavedModel, skeleton_of
 from hf_qat.export.vllm import VLLM
 from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.card import Outcome, export_card
+from hf_qat.formats.classes import saved_skeleton
 from hf_qat.formats.folder import CARD_NAME, require_manifest
+from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
 from hf_qat.grid.targets import TargetDefaults
@@ -84,7 +85,7 @@ def working_targets(folder: Path) -> list[str]:
     source = Source.open(folder)
     manifest = source.require_manifest()
     try:
-        model = skeleton_of(source)
+        model = saved_skeleton(source)
         split_experts(model)
     except Exception:  # a model may have code of its own, and no save may fail for its card's sake
         return list(manifest.settings.get("target") or ())
@@ -113,7 +114,7 @@ def export(
             else f"{runtime.title} cannot read the layout of {source.name}: train with --target {target}, "
             "which names the settings to change."
         )
-    skeleton = skeleton_of(source)
+    skeleton = saved_skeleton(source)
     with _naming_other_targets(target, skeleton, manifest.schemes, source):
         runtime.check(skeleton, manifest.schemes, None)  # writing finds out the rest, from the source
         saved = SavedModel(source, manifest)

@@ -10,11 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.formats.composite import skeleton_of
-from hf_qat.formats.inventory import Inventory, stored_tensors
+from hf_qat.formats.classes import skeleton_of
+from hf_qat.formats.inventory import Inventory
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
+from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.grid.scheme import DYNAMIC
+from hf_qat.integrations.private_names import keys_ignored_on_save
 from hf_qat.layers.experts import find_experts
 from hf_qat.layers.roles import OTHER_MODALITY
 
@@ -81,10 +83,10 @@ class Arrangement:
 
     def require_written(self, folder: Path) -> None:
         """Raises unless each tensor of the source is in the files, or is listed as dropped."""
-        written = stored_tensors(list(folder.glob("*.safetensors")))
+        written = WeightFiles(folder.glob("*.safetensors")).specs
         saved = {key for key, names in self._holders.items() if all(name in written for name in names)}
         saved |= {user for user, owner in self._ties.items() if owner in saved}
-        self._inventory.require_saved(self._model, {*saved, *(self._model._keys_to_ignore_on_save or ())})
+        self._inventory.require_saved(self._model, {*saved, *keys_ignored_on_save(self._model)})
         if lost := [key for key in self._inventory.carried if key not in written]:
             raise QATError(
                 f"{lost[0]} of the source was not written: take it out of _keys_to_ignore_on_save."

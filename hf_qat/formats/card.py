@@ -18,10 +18,9 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from hf_qat.errors import printable
 from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor
 from hf_qat.formats.folder import own_auto_class, read_config, read_json, read_metadata
-from hf_qat.formats.lineage import CONTINUED_FROM, LINEAGE, is_fine_tuned
+from hf_qat.formats.lineage import ADAPTED, CONTINUED_FROM, LINEAGE, is_fine_tuned
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public
-from hf_qat.layers.float_adapters import ADAPTED
 
 _NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED, *LINEAGE)
 _EXPORTS = {"gguf": "as GGUF", "gptq": "as GPTQ", "float": "expanded to fp32"}

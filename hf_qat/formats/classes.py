@@ -1,9 +1,11 @@
 """Which config and model class a source is opened with: transformers' own, or the code that came with it."""
 
+import json
 from typing import Any
 
+import torch
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.models.auto.modeling_auto import (
@@ -14,6 +16,8 @@ from transformers.models.auto.modeling_auto import (
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.folder import own_auto_class
 from hf_qat.formats.source import Source
+from hf_qat.integrations.private_names import meta_model
+from hf_qat.layers.experts import split_experts
 
 _MULTIMODAL = {
     *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
@@ -60,6 +64,33 @@ def language_model_class(source: Source, config: PreTrainedConfig) -> Any:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
+def saved_skeleton(source: Source) -> PreTrainedModel:
+    """The float model of the class that saved the source, in fp32 on the meta device."""
+    config = load_config(source)
+    vars(config).pop("quantization_config", None)
+    return meta_model(saved_class(source, config), config, dtype=torch.float32)
+
+
+def skeleton_of(config: dict[str, Any], model: PreTrainedModel) -> PreTrainedModel | None:
+    """The model that a config.json describes, on the meta device, with its experts split.
+
+    None if its class is neither that of `model` nor one that transformers can build here.
+    """
+    name = (config.get("architectures") or [""])[0]
+    kinds = (kind for kind in type(model).__mro__ if kind.__name__ == name)
+    kind: Any = next(kinds, None) or getattr(transformers, name, None)
+    if kind is None or kind.config_class is None:
+        return None
+    fields = json.loads(json.dumps(config), object_hook=_with_special_floats)
+    fields.pop("quantization_config", None)
+    try:
+        skeleton = meta_model(kind, kind.config_class.from_dict(fields), dtype=torch.float32)
+    except ImportError:  # a tower may need a package that its language model does not
+        return None
+    split_experts(skeleton)
+    return skeleton
+
+
 def _own_class(source: Source, auto_class: str | None) -> Any:
     reference = source.config().get("auto_map", {}).get(auto_class)
     if not (source.trust_remote_code and reference):
@@ -73,3 +104,8 @@ def _own_class(source: Source, auto_class: str | None) -> Any:
         ) from error
     found.register_for_auto_class(auto_class)  # so that saving copies the code
     return add_generation_mixin_to_remote_model(found)
+
+
+def _with_special_floats(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes it as an object."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

@@ -29,6 +29,7 @@ MERGE_ADAPTER = (
     "merge it first, with peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload(), "
     "and save that model and its tokenizer to a new folder."
 )
+GET_AGAIN = "copy or download the model again."
 _DEEPEST = 64
 
 
@@ -162,7 +163,7 @@ def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_opt
             shard: fetched(shard) for shard in sorted(set(read_json(file).get("weight_map", {}).values()))
         }
         if missing := [shard for shard, found in shards.items() if found is None]:
-            raise QATError(f"{name_or_path} lacks {missing[0]}: copy or download the model again.")
+            raise QATError(f"{name_or_path} lacks {missing[0]}: {GET_AGAIN}")
         return [found for found in shards.values() if found]
     return []
 

@@ -1,29 +1,52 @@
 """What becomes of each tensor of a source. It is noted on loading: the source may be gone by the save."""
 
+import copy
 import json
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 
 from hf_qat.errors import QATError
-from hf_qat.formats.composite import Composite, skeleton_of
+from hf_qat.formats.classes import skeleton_of
+from hf_qat.formats.layer_specs import LAYER_MARKS
 from hf_qat.formats.names import KeyMap, Place, layer_of
 from hf_qat.formats.source import Source
+from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.layers.sharding import empty_like, stock_class
 
 MASK = "a causal mask, which the model computes"
 NOT_ASKED_FOR = "part of the source's architecture, but not of the class and config that it was loaded with"
 _METADATA_KEY = "hf_qat_source"
 _CONSTANTS = ("inv_freq", "masked_bias", "_extra_state")
-_GRID_MARKS = ("weight_scale", "grid_bits")
+
+
+@dataclass(frozen=True)
+class Composite:
+    """A multimodal source of which only the language model was loaded. It is saved whole again."""
+
+    config: dict[str, Any]
+    part: str
+    """The key of the language model's config."""
+
+    @classmethod
+    def around(cls, model: PreTrainedModel, source: PreTrainedModel) -> "Composite | None":
+        """None unless `model` is the language model of `source`."""
+        for part in source.config.sub_configs:
+            if type(getattr(source.config, part, None)) is type(model.config):
+                return cls(json.loads(source.config.to_json_string()), part)
+        return None
+
+    def config_with(self, language: dict[str, Any]) -> dict[str, Any]:
+        """The whole model's config, with this one for its language model."""
+        outer = ("architectures", "quantization_config", "transformers_version")
+        config = {**self.config, self.part: {k: v for k, v in language.items() if k not in outer}}
+        if "tie_word_embeddings" in language:
+            config["tie_word_embeddings"] = language["tie_word_embeddings"]
+        return copy.deepcopy(config)
 
 
 @dataclass(frozen=True)
@@ -73,13 +96,12 @@ def take_inventory(
     with_values: bool = True,
 ) -> Inventory:
     """`conversions` are those that the loading used, if not the architecture's own."""
-    files, saved, config = source.weight_files(), source.manifest, source.config()
-    if not files:
+    files, saved, config = WeightFiles(source.weight_files()), source.manifest, source.config()
+    if not files.specs:
         return Inventory()
-    file_of = {key: file for file in files for key in stored_tensors([file])}
     earlier = set(saved.carried if saved else ())
-    own = [key for key in file_of if key not in earlier]
-    layers = {key.rpartition(".")[0] for key in own if saved and key.endswith(_GRID_MARKS)}
+    own = [key for key in files.specs if key not in earlier]
+    layers = {key.rpartition(".")[0] for key in own if saved and key.endswith(LAYER_MARKS)}
     own = list(dict.fromkeys(f"{layer}.weight" if (layer := layer_of(key, layers)) else key for key in own))
     keys = KeyMap(model, conversions=conversions)
     places = keys.places([*own, *earlier])
@@ -89,7 +111,7 @@ def take_inventory(
     is_same_class = own_class in (config.get("architectures") or [own_class])
     theirs = skeleton_of(config, model) if rest else None
     is_same_task = theirs is None or (not is_same_class and model.can_generate() and theirs.can_generate())
-    dropped = {key: MASK for key in rest if _is_causal_mask(file_of.get(key), key)}
+    dropped = {key: MASK for key in rest if _is_causal_mask(files, key)}
     if theirs is not None and not is_same_task:
         dropped |= dict.fromkeys(KeyMap(theirs).places(rest), NOT_ASKED_FOR)
     carried = [key for key in [*rest, *sorted(earlier - places.keys())] if key not in dropped]
@@ -104,52 +126,20 @@ def take_inventory(
     if saved and saved.version == 1:  # it has the names in memory, whatever its own source had
         named = ()
     elif saved and saved.layout == "checkpoint":
-        noted = _noted(files[0])
+        noted = json.loads(files.metadata.get(_METADATA_KEY, '{"keys": [], "composite": null}'))
         named, composite = noted["keys"], noted["composite"] and Composite(**noted["composite"])
         places |= keys.places(named)
         composite = composite if is_same_class else None
     # Under another head, the base model's prefix is that head's to give.
     named_places = keys.places(named, may_change_prefix=is_same_class or composite is not None)
     names = {place.keys[0]: key for key, place in named_places.items() if not place.is_converted}
-    return Inventory(places, _read(file_of, carried, with_values), dropped, names, composite)
+    tensors = dict(files.items(carried)) if with_values else {key: files.specs[key] for key in carried}
+    return Inventory(places, tensors, dropped, names, composite)
 
 
-def stored_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
-    """The tensors of safetensors or `.bin` files, without their values."""
-    contents = (load_state_dict(str(file), map_location="meta") for file in files)
-    return {key: each for content in contents for key, each in content.items() if isinstance(each, Tensor)}
-
-
-def main_dtype(files: Sequence[Path]) -> torch.dtype | None:
-    """The float dtype that most of the stored numbers have."""
-    counts = Counter[torch.dtype]()
-    for tensor in stored_tensors(files).values():
-        counts[tensor.dtype] += tensor.numel() if tensor.is_floating_point() else 0
-    return max(+counts, key=counts.__getitem__, default=None)
-
-
-def _noted(file: Path) -> dict[str, Any]:
-    with safe_open(file, framework="pt") as tensors:
-        return json.loads((tensors.metadata() or {}).get(_METADATA_KEY, '{"keys": [], "composite": null}'))
-
-
-def _read(file_of: dict[str, Path], keys: Sequence[str], with_values: bool = True) -> dict[str, Tensor]:
-    """Copies, not views of the files, which may yet be overwritten."""
-    tensors: dict[str, Tensor] = {}
-    for file in dict.fromkeys(file_of[key] for key in keys):
-        wanted = [key for key in keys if file_of[key] == file]
-        if with_values and file.suffix == ".safetensors":
-            with safe_open(file, framework="pt", backend="pread") as opened:
-                tensors |= {key: opened.get_tensor(key) for key in wanted}
-        else:
-            content = load_state_dict(str(file), map_location="cpu" if with_values else "meta")
-            tensors |= {key: content[key].clone(memory_format=torch.contiguous_format) for key in wanted}
-    return tensors
-
-
-def _is_causal_mask(file: Path | None, key: str) -> bool:
+def _is_causal_mask(files: WeightFiles, key: str) -> bool:
     """GPT-2 and its kin were saved with one for each layer, which add up to a tenth of the file."""
-    if file is None or not key.endswith((".attn.bias", ".attention.bias", ".causal_mask")):
+    if key not in files.specs or not key.endswith((".attn.bias", ".attention.bias", ".causal_mask")):
         return False
-    mask = _read({key: file}, [key])[key]
+    mask = files.read(key)
     return mask.ndim == 4 and torch.equal(mask, mask.bool().tril().to(mask.dtype))

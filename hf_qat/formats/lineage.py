@@ -13,7 +13,6 @@ from hf_qat.errors import QATError
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.source import Source
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.float_adapters import ADAPTED
 from hf_qat.layers.trainable import TrainableLayer
 
 FINE_TUNED = "fine_tuned"
@@ -22,6 +21,8 @@ FOLLOWS_ANCESTOR = "follows_ancestor"
 """The model was only ever calibrated and distilled towards its float ancestor."""
 CONTINUED_FROM = "continued_from"
 """The names of the quantized models that it came through, oldest first."""
+ADAPTED = "adapted"
+"""The model holds an adapter that its float ancestor lacks."""
 LINEAGE = (FINE_TUNED, FOLLOWS_ANCESTOR, CONTINUED_FROM)
 
 

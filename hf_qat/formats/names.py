@@ -17,6 +17,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from hf_qat.formats.layer_specs import CODES_LEAVES
+from hf_qat.integrations.private_names import with_weight_conversions
 from hf_qat.layers.base import QuantizedLayer, find_layers
 from hf_qat.layers.experts import fused_parts, fused_tensor, merges_experts
 
@@ -121,10 +123,10 @@ def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collect
     def is_loaded(name: str, key: str) -> bool:
         if layer_of(key, layers) is None:
             return keys.place(name) == Place((key,))
-        pairs = (
-            (name.removesuffix("weight"), key.removesuffix("weight"), x) for x in ("weight", "weight_packed")
+        stored, live = name.removesuffix("weight"), key.removesuffix("weight")
+        return name.endswith(".weight") and all(
+            keys.place(stored + leaf) == Place((live + leaf,)) for leaf in CODES_LEAVES
         )
-        return name.endswith(".weight") and all(keys.place(a + x) == Place((b + x,)) for a, b, x in pairs)
 
     return {
         key: next((name for name in candidates(key) if name == key or is_loaded(name, key)), key)
@@ -149,8 +151,8 @@ def unconverted(
     for key, place in places.items():
         if place.is_converted and all(each in tensors for each in place.keys):
             groups.setdefault(place, []).append(key)
-    view = copy.copy(model)
-    view._weight_conversions = get_model_conversion_mapping(model, add_legacy=False) if groups else []
+    conversions = get_model_conversion_mapping(model, add_legacy=False) if groups else []
+    view = with_weight_conversions(model, conversions)
     for place, keys in groups.items():
         loaded = dict.fromkeys(fused.get(key, key) for key in place.keys)
         parts = revert_weight_conversion(

@@ -1,5 +1,6 @@
 """What may be said in a file that can be shared: no token, and no local path."""
 
+import copy
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 from huggingface_hub import get_token
 
 from hf_qat.errors import printable
+from hf_qat.formats.manifest import MANIFEST_KEY
 
 _SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorization)$", re.IGNORECASE)
 _SECRET = re.compile(
@@ -122,6 +124,16 @@ class Token(str):
 
 def unsaved(token: str | bool | None) -> str | bool | None:
     return Token(token) if isinstance(token, str) else token
+
+
+def shareable_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a model's config.json without local paths or secrets, in its manifest too."""
+    config = copy.deepcopy(config)
+    if manifest := (config.get("quantization_config") or {}).get(MANIFEST_KEY):
+        manifest |= Public({"base_model": manifest["base_model"]}).settings
+        if "recipe" in (settings := manifest["settings"]):
+            settings["recipe"] = Public(settings["recipe"]).settings
+    return without_paths(config)
 
 
 def without_paths(config: Any) -> Any:

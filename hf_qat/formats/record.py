@@ -18,7 +18,6 @@ from transformers.utils import (
 
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import CARD_NAME, digest_of, json_bytes, read_json, read_metadata
-from hf_qat.formats.headers import Headers
 from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.side_files import (
     TOKENIZER,
@@ -28,6 +27,7 @@ from hf_qat.formats.side_files import (
     kinds_defined_by,
     settings_names,
 )
+from hf_qat.formats.weight_files import WeightFiles
 
 RECORD_NAME = "hf_qat_files.json"
 REPORT_NAME = "report.html"
@@ -182,7 +182,7 @@ def _index_beside_their_shards(
     )
     if not (SAFE_WEIGHTS_NAME in new and has_shards and place.has(SAFE_WEIGHTS_INDEX_NAME)):
         return {}
-    keys = Headers([str(draft.path(SAFE_WEIGHTS_NAME))]).files
+    keys = WeightFiles([draft.path(SAFE_WEIGHTS_NAME)]).specs
     index = {"metadata": {}, "weight_map": dict.fromkeys(keys, SAFE_WEIGHTS_NAME)}
     return {SAFE_WEIGHTS_INDEX_NAME: json_bytes(index)}
 

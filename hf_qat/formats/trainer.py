@@ -28,7 +28,8 @@ from hf_qat.formats.record import RECORD_NAME, holds_trainers_card, read_record,
 from hf_qat.formats.replacing import LocalFolder, staged
 from hf_qat.formats.side_files import is_side_file
 from hf_qat.formats.upload_plan import Commit, Upload
-from hf_qat.formats.writer import card_of, require_packed
+from hf_qat.formats.writer import require_packed
+from hf_qat.integrations.transformers.saving import card_of
 from hf_qat.layers.adapters import inner_model, is_from_peft
 from hf_qat.log import logger
 

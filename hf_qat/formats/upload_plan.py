@@ -7,12 +7,10 @@ from pathlib import Path
 
 from transformers.utils import CONFIG_NAME
 
-from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.card import added_tags, tagged
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
-from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.private import without_private
-from hf_qat.formats.public import Public
+from hf_qat.formats.public import shareable_config
 from hf_qat.formats.record import (
     RECORD_NAME,
     LocalFolder,
@@ -62,8 +60,10 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
         if name not in ours and kind_of(name) not in their_kinds:
             contents[name], ours[name] = content, _digest(content)
 
-    if (config := _config_without_paths(upload.folder)) is not None:
-        contents[CONFIG_NAME], ours[CONFIG_NAME] = config, _digest(config)
+    config = read_json(folder.path(CONFIG_NAME))
+    if (shareable := shareable_config(config)) != config:  # the first release saved local paths
+        contents[CONFIG_NAME] = json_bytes(shareable)
+        ours[CONFIG_NAME] = _digest(json_bytes(shareable))
 
     for name, local in contents.items():
         if isinstance(public := without_private(name, local), bytes) and public is not local:
@@ -95,18 +95,6 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
         deletions=[name for name in changes.delete if name not in additions],
         kept=[name for name in changes.kept if name not in additions and branch.has(name)],
     )
-
-
-def _config_without_paths(folder: Path) -> bytes | None:
-    """For a model of the first release, whose manifest may hold local paths. None for any other."""
-    config = read_json(folder / CONFIG_NAME)
-    manifest = config.get("quantization_config", {}).get(MANIFEST_KEY)
-    if not manifest or SOURCE_KEY in manifest["settings"]:
-        return None
-    manifest |= Public({"base_model": manifest["base_model"]}).settings
-    if "recipe" in manifest["settings"]:
-        manifest["settings"]["recipe"] = Public(manifest["settings"]["recipe"]).settings
-    return json_bytes(config)
 
 
 def _digest(content: bytes) -> str:

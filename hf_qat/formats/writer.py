@@ -1,179 +1,173 @@
-"""The one writer of finished models and checkpoints. It stands in for a prepared model's save_pretrained."""
+"""The one writer of finished models and checkpoints: their weights, config.json and side files."""
 
-import os
 import re
-import shutil
-import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from huggingface_hub import CommitInfo
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import CONFIG_NAME
 
-from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.formats.ancestor import SOURCE_KEY
-from hf_qat.formats.atomic import atomic_folder
-from hf_qat.formats.card import model_card, tagged
-from hf_qat.formats.contents import write_model
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
-from hf_qat.formats.hub import HubRepository
-from hf_qat.formats.lineage import note_own_loop
-from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.public import Public, without_paths
+from hf_qat.formats.arrangement import Arrangement
+from hf_qat.formats.folder import json_bytes, read_json
+from hf_qat.formats.inventory import take_inventory
+from hf_qat.formats.layer_specs import SCALE_LEAF, TIED_LEAF
+from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
+from hf_qat.formats.public import shareable_config
 from hf_qat.formats.side_files import add_stop_token, write_files
 from hf_qat.formats.source import Source
-from hf_qat.formats.upload_plan import Upload
-from hf_qat.layers.adapters import merged
+from hf_qat.formats.stock import stock_config, stock_obstacle
+from hf_qat.formats.tensors import pack_layer
+from hf_qat.integrations.private_names import strict_fp32_modules
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
-from hf_qat.layers.edits import follow_edits
-from hf_qat.layers.paging import holding
-from hf_qat.layers.sharding import Twin, is_sharded
+from hf_qat.layers.experts import expert_parts
+from hf_qat.layers.leftovers import is_rounded_on_saving
+from hf_qat.layers.paging import holding, is_paged
+from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.log import logger
 
-_OF_COMMITS = ("commit_message", "commit_description", "create_pr")
 _CHECKPOINT_FOLDER = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-\d+")
 
 
-def take_over_saving(model: PreTrainedModel) -> None:
-    model.save_pretrained = partial(save_pretrained, model)
-    model.push_to_hub = partial(push_to_hub, model)
-    for name, part in model.named_modules():
-        if name and isinstance(part, PreTrainedModel) and find_layers(part, QuantizedLayer):
-            part.save_pretrained = part.push_to_hub = partial(_refuse_part, name)
-    if model.hf_quantizer.is_trainable:  # the source may be gone by the time that training ends
-        model.hf_quantizer.source.hold()
+def write_model(
+    model: PreTrainedModel, folder: Path, as_checkpoint: bool, options: dict[str, Any]
+) -> Manifest:
+    """Writes a quantized model into an empty folder, and returns its manifest as written.
 
-
-def save_pretrained(
-    model: PreTrainedModel,
-    save_directory: str | os.PathLike[str],
-    is_main_process: bool = True,
-    state_dict: dict[str, Tensor] | None = None,
-    push_to_hub: bool = False,
-    **options: Any,
-) -> None:
-    """Writes the packed model, or a resumable checkpoint into a folder named like Trainer's."""
-    _save(model, Path(save_directory), is_main_process, state_dict, push_to_hub, options)
-
-
-def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> CommitInfo | None:
-    """Transformers' own would put an empty card in the place of ours, and leave an earlier model's files."""
-    # It stays if the upload fails, for the command that retries it.
-    folder = Path(tempfile.mkdtemp(prefix="hf_qat-"))
+    The model must be unsharded and have its adapters merged. `options` are those of `save_pretrained`.
+    """
+    if options.get("distributed_checkpoint"):
+        raise QATError("distributed_checkpoint=True cannot hold a quantized model: save without it.")
+    quantizer, ancestor = model.hf_quantizer, model.hf_quantizer.source.ancestor
+    manifest = replace(
+        quantizer.manifest,
+        layout=_layout(model, as_checkpoint),
+        base_model=ancestor.name if ancestor else None,
+        settings=quantizer.manifest.settings | ({SOURCE_KEY: asdict(ancestor)} if ancestor else {}),
+    )
+    is_latent, inventory = manifest.layout == "checkpoint", quantizer.inventory
+    # Trainer resumes by `load_state_dict`, which knows only the names in memory.
+    as_source = options.get("save_original_format", True) and not is_latent
+    stored = Arrangement(model, inventory, manifest, dict(_tensors(model, manifest)), as_source)
+    quantizer.to_save = stored.tensors, inventory.metadata() if is_latent else {}
     try:
-        result = _save(model, folder, True, None, True, {**options, "repo_id": repo_id})
-    except QATError as error:
-        if str(folder) not in str(error):
-            shutil.rmtree(folder)
-        raise
-    shutil.rmtree(folder)
-    return result
+        type(model).save_pretrained(model, folder, **{**options, "save_original_format": False})
+    finally:
+        quantizer.to_save = None
+    stored.require_written(folder)
+    _complete(folder, quantizer.source, _with_manifest(read_json(folder / CONFIG_NAME), model, stored))
+    return stored.manifest
+
+
+def write_float_model(model: PreTrainedModel, source: Source, folder: Path) -> None:
+    """Writes a float model with all the tensors and side files of its source, under the source's names."""
+    state, ties = model.state_dict(), model.all_tied_weights_keys
+    tensors = {key: tensor for key, tensor in state.items() if key not in ties}
+    nothing_quantized = Manifest("packed", {}, {}, {}, "float32", None)
+    stored = Arrangement(model, take_inventory(model, source), nothing_quantized, tensors, as_source=True)
+    model.save_pretrained(folder, state_dict=dict(stored.tensors), save_original_format=False)
+    stored.require_written(folder)
+    _complete(folder, source, read_json(folder / CONFIG_NAME))
 
 
 def is_checkpoint(folder: Path) -> bool:
+    """Whether the folder is named like a `Trainer`'s checkpoints, and so gets latent weights."""
     return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name))
 
 
 def require_packed(folder: Path) -> None:
-    """For a folder that is to be pushed."""
+    """Refuses to push from a folder that is named like a checkpoint."""
     if is_checkpoint(folder):
         raise QATError(f"{folder} would get latent weights, which are not for the Hub: use another name.")
 
 
-def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
-    """For the files that `model` has in `folder`."""
-    quantizer = model.hf_quantizer
-    trainer_card = getattr(quantizer, "trainer_card", None)
-    targets = quantizer.working_targets(folder)
-    card = model_card(folder, manifest, quantizer.source.ancestor, targets, trainer_card=trainer_card)
-    return tagged(card, model.model_tags or ())
-
-
-def add_side_files(source: Source, folder: Path) -> None:
-    """Completes the weights and the config in `folder`, and takes local paths out of the config."""
+def _complete(folder: Path, source: Source, config: dict[str, Any]) -> None:
+    """Adds the source's side files, and the config without its local paths."""
     write_files(folder, source.side_files)
     if source.stop_token is not None:
         add_stop_token(folder, source.stop_token)
-    (folder / CONFIG_NAME).write_bytes(json_bytes(without_paths(read_json(folder / CONFIG_NAME))))
+    (folder / CONFIG_NAME).write_bytes(json_bytes(shareable_config(config)))
 
 
-def _save(
-    model: PreTrainedModel,
-    folder: Path,
-    is_main_process: bool,
-    state_dict: dict[str, Tensor] | None,
-    pushes: bool,
-    options: dict[str, Any],
-) -> CommitInfo | None:
-    if folder.is_file():
-        raise QATError(f"{folder} is a file: give a folder to save the model in.")
-    if pushes:
-        require_packed(folder)
-    note_own_loop(model)
-    writes, result = is_main_process and ranks.is_first(), None
-    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
-        twin = Twin(model).model
-        if writes:
-            result = _write(twin, folder, pushes, options)
-        else:
-            for block in find_blocks(twin).values():
-                with holding(block):
-                    pass
-        ranks.wait()
-    elif writes:
-        if is_sharded(model):
-            model = Twin(model, state_dict).model
-        elif state_dict is not None:
-            _require_own_state(model, state_dict)
-        with merged(model):
-            result = _write(model, folder, pushes, options)
-    return result
+def _layout(model: PreTrainedModel, as_checkpoint: bool) -> Layout:
+    layers = find_layers(model, TrainableLayer).values()
+    if as_checkpoint and layers and all(layer.adapter is None for layer in layers):
+        if not model.training:
+            logger.info("A folder named checkpoint-N gets latent weights; any other name gets packed ones.")
+        return "checkpoint"
+    if stock_obstacle(model):
+        return "packed"
+    schemes = model.hf_quantizer.manifest.schemes.values()
+    return "int-quantized" if any(scheme.activations for scheme in schemes) else "compressed-tensors"
 
 
-def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str, Any]) -> CommitInfo | None:
-    follow_edits(model)
-    place = [options.pop(name, None) for name in ("repo_id", "token", "private", "revision")]
-    details = {name: options.pop(name) for name in _OF_COMMITS if name in options}
-    given_tags, source = options.pop("tags", None) or [], model.hf_quantizer.source
-    manifest, written = _shareable(model.hf_quantizer.manifest, source), dict(source.side_files)
-    with atomic_folder(folder) as scratch:
-        manifest = write_model(model, scratch, manifest, is_checkpoint(folder), options)
-        add_side_files(source, scratch)
-        if manifest.layout != "checkpoint":
-            written[CARD_NAME] = card_of(model, scratch, manifest).encode()
-            (scratch / CARD_NAME).write_bytes(written[CARD_NAME])
-    if not pushes:
-        return None
-    tags = [*(model.model_tags or ()), *([given_tags] if isinstance(given_tags, str) else given_tags)]
-    repository = HubRepository(place[0] or folder.resolve().name, *place[1:])
-    return repository.upload(Upload(folder, **details, tags=tags, written=written))
+def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+    """The tensors to store, by their names in memory. One block is held at a time: it may be offloaded."""
+    layers, state = find_layers(model, QuantizedLayer), model.state_dict(keep_vars=True)
+    rest, written, routed = dict(state), set(), expert_parts(model)
+    stay_fp32 = strict_fp32_modules(model)
+
+    def stored(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        module, _, leaf = key.rpartition(".")
+        module = module.removesuffix(".packed")
+        if module not in layers or leaf == "bias":
+            if state.get(model.all_tied_weights_keys.get(key)) is not tensor:
+                is_rounded = manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32)
+                yield key, tensor.to(getattr(torch, manifest.dtype)) if is_rounded else tensor
+        elif manifest.layout == "checkpoint":
+            if module not in manifest.tied_to or leaf == TIED_LEAF:
+                # Without our package a latent weight must not load, and an extra dimension sees to that.
+                yield key, tensor.unsqueeze(-1) if leaf == "weight" else tensor
+        elif module not in manifest.tied_to and module not in written:
+            written.add(module)
+            for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
+                # The stock loader leaves experts in the dtype of their scales, whatever the model's.
+                is_widened = name == SCALE_LEAF and manifest.is_stock and layers[module] in routed
+                yield (
+                    f"{module}.{name}",
+                    part.to("cpu", getattr(torch, manifest.dtype) if is_widened else None),
+                )
+
+    for name, block in [*find_blocks(model).items(), ("", model)]:
+        with holding(block):
+            for key in [key for key in rest if not name or key.startswith(f"{name}.")]:
+                for stored_key, tensor in stored(key, rest.pop(key)):
+                    # Even a bias would keep the whole file of an offloaded block mapped.
+                    yield (
+                        stored_key,
+                        tensor.detach().to("cpu", copy=True) if is_paged(block) else tensor.detach(),
+                    )
+        if is_paged(block):
+            release_freed_memory()
 
 
-def _shareable(manifest: Manifest, source: Source) -> Manifest:
-    settings = dict(manifest.settings)
-    if "recipe" in settings:
-        settings["recipe"] = Public(settings["recipe"]).settings
-    if (ancestor := source.ancestor) is not None:
-        settings[SOURCE_KEY] = asdict(ancestor)
-    return replace(manifest, base_model=ancestor.name if ancestor else None, settings=settings)
-
-
-def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> None:
-    live = model.state_dict()
-    if live.keys() != state_dict.keys() or not all(
-        torch.equal(tensor, state_dict[key].to(tensor.device)) for key, tensor in live.items()
-    ):
-        raise QATError("state_dict differs from the model's own weights: call load_state_dict, then save.")
-
-
-def _refuse_part(name: str, *args: Any, **options: Any) -> NoReturn:
-    raise QATError(
-        f"model.{name} cannot be packed on its own: save the whole model, and open that with the class of "
-        "the part, such as AutoModel."
-    )
+def _with_manifest(config: dict[str, Any], model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
+    """The config that transformers wrote, with what readers must know of the quantized files."""
+    manifest = stored.manifest
+    if manifest.layout == "checkpoint":
+        method = model.hf_quantizer.quantization_config.to_dict()
+    elif manifest.layout == "packed":
+        method = {"quant_method": PACKED_METHOD}
+    else:
+        method = stock_config(model, stored)
+    if manifest.tied_to and model.hf_quantizer.source_ties_embeddings:
+        config["tie_word_embeddings"] = True  # PEFT's merging takes two computed weights for untied ones
+    if model.hf_quantizer.source_uses_cache:
+        config["use_cache"] = True  # Trainer switches it off on the live model
+    if stored.composite:
+        config = stored.composite.config_with(config)
+    config["quantization_config"] = {**method, MANIFEST_KEY: manifest.to_dict()}
+    if isinstance(config.get("text_config"), dict):  # a text-only class reads nothing else
+        config["text_config"]["quantization_config"] = {**method, MANIFEST_KEY: None}
+    config["dtype"] = manifest.dtype
+    for part in stored.architecture.config.sub_configs:
+        if isinstance(config.get(part), dict):
+            config[part]["dtype"] = manifest.dtype
+    return config

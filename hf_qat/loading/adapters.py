@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError
 from hf_qat.formats import adapters as files
 from hf_qat.formats.folder import read_manifest
-from hf_qat.formats.writer import push_to_hub
+from hf_qat.integrations.transformers.saving import push_to_hub
 from hf_qat.layers.adapters import MERGE_FIRST, PACKED_REFUSAL, WAY_ROUND, adopt, inner_model, is_from_peft
 from hf_qat.layers.base import QuantizedLayer, find_layers
 from hf_qat.layers.sharding import is_sharded

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_qat.formats.headers import Headers
-from hf_qat.formats.inventory import stored_tensors
 from hf_qat.formats.names import KeyMap
 from hf_qat.formats.source import Source
+from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.layers.experts import find_experts, fused_parts
 from hf_qat.layers.plan import Plan
 
@@ -18,7 +17,7 @@ def are_stored_apart(split: nn.Module, files: Sequence[str] | None) -> bool:
     fused = [each for experts in find_experts(split).values() for each in experts.fused]
     if not (files and all(file.endswith(".safetensors") for file in files)):
         return False
-    stored = {".".join(key.split(".")[-4:]) for key in Headers(files).files}
+    stored = {".".join(key.split(".")[-4:]) for key in WeightFiles(files).specs}
     return all(each.is_stock and f"experts.0.{each.layers[0]}.weight" in stored for each in fused)
 
 
@@ -27,7 +26,7 @@ def are_saved_apart(split: PreTrainedModel, source: Source) -> bool:
     keys, experts = KeyMap(split), {key for keys in fused_parts(split).values() for key in keys}
     if not experts:
         return False
-    stored = (key.removesuffix("_packed") for key in stored_tensors(source.weight_files()))
+    stored = (key.removesuffix("_packed") for key in WeightFiles(source.weight_files()).specs)
     return any(
         place and not place.is_converted and place.keys[0] in experts for place in map(keys.place, stored)
     )

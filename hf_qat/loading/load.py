@@ -1,9 +1,10 @@
 """Opens saved models without the caller having to name their class."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.classes import language_model_class, load_config, saved_class
-from hf_qat.formats.soundness import require_readable
+from hf_qat.formats.folder import GET_AGAIN
 from hf_qat.formats.source import HUB_OPTIONS, Source
+from hf_qat.formats.weight_files import require_readable
 from hf_qat.layers.packed import decode_in_bf16
 from hf_qat.layers.states import make_float
 from hf_qat.loading.config import PackedConfig, QATConfig
@@ -42,7 +44,7 @@ def load_packed(name_or_path: str | os.PathLike[str] | Source, **options: Any) -
 def load_float(
     name: str | Source, model_class: Any = None, config: PreTrainedConfig | None = None
 ) -> PreTrainedModel:
-    """A float model, or one of ours expanded to float, in fp32. By default it is a language model."""
+    """A float model, or a saved one dequantized, in fp32. The default class is a causal language model."""
     source = Source.open(name)
     config = config or load_config(source, model_class)
     if source.manifest is not None:
@@ -52,7 +54,7 @@ def load_float(
 
 
 def load_narrow(name: str | Source) -> PreTrainedModel:
-    """A float model that computes in fp32, but holds its blocks' weights in fp16. Ours is loaded as usual."""
+    """As `load_float`, but a float model's blocks hold their weights in fp16. It still computes in fp32."""
     source = Source.open(name)
     if source.manifest is not None:
         return load_float(source)
@@ -62,15 +64,20 @@ def load_narrow(name: str | Source) -> PreTrainedModel:
     return model
 
 
-def load_trainable(name: str | Source, quantization: QATConfig) -> PreTrainedModel:
-    """A causal language model for training, from float weights or from ours."""
+def load_trainable(
+    name: str | Source, quantization: QATConfig, from_pretrained: Callable[..., Any] | None = None
+) -> PreTrainedModel:
+    """A causal language model that is prepared for training, from a float model or one that hf_qat saved.
+
+    `from_pretrained(model_class, name, **options)` replaces the call of the class's own method.
+    """
     source = Source.open(name)
     config = load_config(source)
     model_class = language_model_class(source, config)
     if source.manifest is not None:
         config.quantization_config = quantization
-        return _load_whole(model_class, source, config=config)
-    options = {"config": config, "quantization_config": quantization}
+        return _load_whole(model_class, source, from_pretrained, config=config)
+    options = {"config": config, "quantization_config": quantization, "from_pretrained": from_pretrained}
     files = source.weight_files()
     if quantization.train_mode != "full" and files and files[0].suffix == ".safetensors":
         return _load_unmapped(model_class, replace(source, files=tuple(files)), options)
@@ -78,7 +85,7 @@ def load_trainable(name: str | Source, quantization: QATConfig) -> PreTrainedMod
 
 
 def _load_unmapped(model_class: Any, source: Source, options: dict[str, Any]) -> PreTrainedModel:
-    """Transformers maps the files, and all their pages would stay resident beside the narrower copy."""
+    """Loads without mapping the files, all of whose pages would stay resident beside the frozen weights."""
     with _reading(source), ExitStack() as stack:
         opened = [
             stack.enter_context(safe_open(file, framework="pt", backend="pread")) for file in source.files
@@ -102,20 +109,21 @@ def _reading(source: Source) -> Iterator[None]:
             yield
     except (OSError, SafetensorError) as error:
         raise QATError(
-            f"The weights of {source.name} cannot be read ({first_line(error)}): "
-            "copy or download the model again."
+            f"The weights of {source.name} cannot be read ({first_line(error)}): {GET_AGAIN}"
         ) from error
 
 
-def _load_whole(model_class: Any, source: Source, **options: Any) -> PreTrainedModel:
+def _load_whole(
+    model_class: Any, source: Source, from_pretrained: Callable[..., Any] | None = None, **options: Any
+) -> PreTrainedModel:
+    """Refuses a source that lacks tensors, which transformers would fill with random numbers."""
+    load = partial(from_pretrained, model_class) if from_pretrained else model_class.from_pretrained
     wants_report = options.pop("output_loading_info", False)
     if source.attn_implementation:
         options["attn_implementation"] = source.attn_implementation
     place = {} if "state_dict" in options else {**source.options(), "variant": source.variant}
     with _reading(source):
-        model, report = model_class.from_pretrained(
-            source.location if place else None, output_loading_info=True, **place, **options
-        )
+        model, report = load(source.location if place else None, output_loading_info=True, **place, **options)
     if missing := sorted(report["missing_keys"]):
         raise QATError(
             f"{source.name} lacks {len(missing)} tensors of a {type(model).__name__}, such as {missing[0]}: "

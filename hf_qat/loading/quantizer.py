@@ -11,17 +11,17 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.export.run import check_target, working_targets
-from hf_qat.formats.inventory import Inventory, main_dtype, take_inventory
+from hf_qat.export.run import check_target
+from hf_qat.formats.inventory import Inventory, take_inventory
 from hf_qat.formats.lineage import inherited_lineage
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
-from hf_qat.formats.soundness import require_readable
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
 from hf_qat.formats.tensors import PackedRows, stored_latent
-from hf_qat.formats.writer import take_over_saving
+from hf_qat.formats.weight_files import WeightFiles, require_readable
 from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
+from hf_qat.integrations.transformers.saving import take_over_saving
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
 from hf_qat.layers import arrival
@@ -62,8 +62,6 @@ class _Quantizer(HfQuantizer):
     inventory: Inventory
     to_save: tuple[dict[str, Tensor], dict[str, str]] | None = None
     """The tensors and the metadata for the files, while the writer is at work."""
-    working_targets = staticmethod(working_targets)
-    """For the card: the writer cannot import the exports, which are built on it."""
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict):
@@ -326,7 +324,7 @@ class PackedQuantizer(_Quantizer):
 
 def _source_dtype(source: Source) -> torch.dtype:
     saved = source.manifest
-    dtype = getattr(torch, saved.dtype) if saved else main_dtype(source.weight_files())
+    dtype = getattr(torch, saved.dtype) if saved else WeightFiles(source.weight_files()).main_dtype()
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 

@@ -15,10 +15,9 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.evaluation.scores import Scores
 from hf_qat.evaluation.scoring import Reference
-from hf_qat.formats.contents import write_float_model
 from hf_qat.formats.folder import weight_bytes, writing_to
 from hf_qat.formats.source import Source
-from hf_qat.formats.writer import add_side_files
+from hf_qat.formats.writer import write_float_model
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.paging import holding, is_hollow
@@ -155,7 +154,6 @@ class Stages:
                 model.save_pretrained(self.folder(stage))
             else:
                 write_float_model(model, self._source, self.folder(stage))
-                add_side_files(self._source, self.folder(stage))
         return errors
 
     def _score(self, stage: str, device: torch.device, errors: dict[str, float]) -> dict[str, Any]:

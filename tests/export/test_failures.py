@@ -74,7 +74,7 @@ def test_a_damaged_model_is_refused(save, tmp_path):
         export(folder, "gguf", tmp_path / "out")
     del tensors["model.layers.1.mlp.up_proj.weight_scale"]
     save_file(tensors, file)
-    with pytest.raises(QATError, match=r"lacks the tensor model.layers.1.mlp.up_proj.weight_scale"):
+    with pytest.raises(QATError, match=r"lacks 1 .* model.layers.1.mlp.up_proj.weight_scale"):
         export(folder, "gguf", tmp_path / "out")
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(QATError, match="cannot be read"):

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ViTConfig, ViTMode
 from benchmarks.serving import saving
 from hf_qat import QATConfig, calibrate
 from hf_qat.errors import QATError
-from hf_qat.export import saved
 from hf_qat.export.run import export
+from hf_qat.formats import reader
 from hf_qat.loading.load import load_float
 from tests import tiny
 
@@ -92,7 +92,7 @@ def test_a_checkpoint_exports_as_its_finished_model(prepare, tmp_path, monkeypat
     calibrate(model, tiny.batches(1), reconstruction_passes=0)  # this makes a frozen base compact
     tiny.disturb(model).save_pretrained(checkpoint := tmp_path / "checkpoint-1")
     model.save_pretrained(tmp_path / "finished", max_shard_size="20KB")
-    monkeypatch.setattr(saved, "PIECE_SIZE", 4096)  # cuts the tables into five
+    monkeypatch.setattr(reader, "PIECE_SIZE", 4096)  # cuts the tables into five
     expected = load_float(str(tmp_path / "finished")).state_dict()
     for folder in (checkpoint, tmp_path / "finished"):
         export(folder, "float", tmp_path / "out")

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 from hf_qat import QATConfig, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.export.run import export
-from hf_qat.formats.contents import write_float_model
 from hf_qat.formats.source import Source
+from hf_qat.formats.writer import write_float_model
 from hf_qat.loading.load import load_float
 from tests import tiny
 from tests.tiny import assert_same

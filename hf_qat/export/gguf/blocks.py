@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from hf_qat.errors import QATError
-from hf_qat.export.saved import Entry, Piece
+from hf_qat.formats.reader import Entry, Piece
 from hf_qat.grid.quantize import QuantizedWeight, grouped
 from hf_qat.grid.scheme import Scheme
 

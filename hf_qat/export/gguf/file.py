@@ -41,12 +41,12 @@ from hf_qat.export.gguf.header import (
 )
 from hf_qat.export.gguf.rope import DIVISORS_NAME, frequency_divisors, interleave_halves
 from hf_qat.export.gguf.vocabulary import vocabulary_settings
-from hf_qat.export.saved import Entry, Piece, SavedModel, float_values
 from hf_qat.export.tensor_file import raw_bytes
 from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.atomic import atomic_file, atomic_folder
 from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.public import Public
+from hf_qat.formats.reader import Entry, Piece, SavedModel, float_values
 from hf_qat.formats.record import LocalFolder, read_record
 from hf_qat.formats.source import Source
 from hf_qat.grid.quantize import QuantizedWeight

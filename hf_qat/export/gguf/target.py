@@ -13,8 +13,8 @@ from hf_qat.export.gguf.file import text_settings, write_gguf
 from hf_qat.export.gguf.header import is_gguf
 from hf_qat.export.gguf.read_model import GGUFModel
 from hf_qat.export.gguf.read_tokenizer import read_tokenizer
-from hf_qat.export.saved import SavedModel
 from hf_qat.formats.folder import refuse_lfs_pointer
+from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import Scheme
 from hf_qat.grid.targets import TargetDefaults

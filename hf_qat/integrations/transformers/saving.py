@@ -1,0 +1,149 @@
+"""`save_pretrained` and `push_to_hub` of a quantized model, also under PEFT and FSDP."""
+
+import os
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from huggingface_hub import CommitInfo
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_qat import ranks
+from hf_qat.errors import QATError
+from hf_qat.export.run import working_targets
+from hf_qat.formats.atomic import atomic_folder
+from hf_qat.formats.card import model_card, tagged
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.lineage import note_own_loop
+from hf_qat.formats.manifest import Manifest
+from hf_qat.formats.upload_plan import Upload
+from hf_qat.formats.writer import is_checkpoint, require_packed, write_model
+from hf_qat.layers.adapters import merged
+from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
+from hf_qat.layers.edits import follow_edits
+from hf_qat.layers.paging import holding
+from hf_qat.layers.sharding import Twin, is_sharded
+
+_REPOSITORY_OPTIONS = ("token", "private", "revision")
+_COMMIT_OPTIONS = ("commit_message", "commit_description", "create_pr")
+
+
+def take_over_saving(model: PreTrainedModel) -> None:
+    """Replaces the two methods on this one object, and makes those of its inner models refuse."""
+    model.save_pretrained = partial(save_pretrained, model)
+    model.push_to_hub = partial(push_to_hub, model)
+    for name, part in model.named_modules():
+        if name and isinstance(part, PreTrainedModel) and find_layers(part, QuantizedLayer):
+            part.save_pretrained = part.push_to_hub = partial(_refuse_part, name)
+    if model.hf_quantizer.is_trainable:  # the source may be gone by the time that training ends
+        model.hf_quantizer.source.hold()
+
+
+def save_pretrained(
+    model: PreTrainedModel,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    **options: Any,
+) -> None:
+    """Writes the packed model, or a resumable checkpoint into a folder named like Trainer's.
+
+    Besides transformers' options, it takes `model_card=False`, to write no README.md.
+    """
+    _save(model, Path(save_directory), is_main_process, state_dict, push_to_hub, options)
+
+
+def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> CommitInfo | None:
+    """Uploads the packed model. Transformers' method would blank the card, and leave outdated files."""
+    # The folder stays if the upload fails, for the command that retries it.
+    folder = Path(tempfile.mkdtemp(prefix="hf_qat-"))
+    try:
+        result = _save(model, folder, True, None, True, {**options, "repo_id": repo_id})
+    except QATError as error:
+        if str(folder) not in str(error):
+            shutil.rmtree(folder)
+        raise
+    shutil.rmtree(folder)
+    return result
+
+
+def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
+    """The model card for the files that `model` has in `folder`."""
+    quantizer = model.hf_quantizer
+    trainer_card = getattr(quantizer, "trainer_card", None)
+    targets = working_targets(folder)
+    card = model_card(folder, manifest, quantizer.source.ancestor, targets, trainer_card=trainer_card)
+    return tagged(card, model.model_tags or ())
+
+
+def _save(
+    model: PreTrainedModel,
+    folder: Path,
+    is_main_process: bool,
+    state_dict: dict[str, Tensor] | None,
+    pushes: bool,
+    options: dict[str, Any],
+) -> CommitInfo | None:
+    if folder.is_file():
+        raise QATError(f"{folder} is a file: give a folder to save the model in.")
+    if pushes:
+        require_packed(folder)
+    note_own_loop(model)
+    writes, result = is_main_process and ranks.is_first(), None
+    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
+        twin = Twin(model).model
+        if writes:
+            result = _write(twin, folder, pushes, options)
+        else:
+            for block in find_blocks(twin).values():
+                with holding(block):
+                    pass
+        ranks.wait()
+    elif writes:
+        if is_sharded(model):
+            model = Twin(model, state_dict).model
+        elif state_dict is not None:
+            _require_own_state(model, state_dict)
+        with merged(model):
+            result = _write(model, folder, pushes, options)
+    return result
+
+
+def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str, Any]) -> CommitInfo | None:
+    """Saves, and perhaps uploads, a model that is whole and has its adapters merged."""
+    follow_edits(model)
+    access = {name: options.pop(name) for name in _REPOSITORY_OPTIONS if name in options}
+    details = {name: options.pop(name) for name in _COMMIT_OPTIONS if name in options}
+    repo_id, given_tags = options.pop("repo_id", None), options.pop("tags", None) or []
+    has_card, written = options.pop("model_card", True), dict(model.hf_quantizer.source.side_files)
+    with atomic_folder(folder) as draft:
+        manifest = write_model(model, draft, is_checkpoint(folder), options)
+        if has_card and manifest.layout != "checkpoint":
+            written[CARD_NAME] = card_of(model, draft, manifest).encode()
+            (draft / CARD_NAME).write_bytes(written[CARD_NAME])
+    if not pushes:
+        return None
+    tags = [*(model.model_tags or ()), *([given_tags] if isinstance(given_tags, str) else given_tags)]
+    repository = HubRepository(repo_id or folder.resolve().name, **access)
+    return repository.upload(Upload(folder, **details, tags=tags, written=written))
+
+
+def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) -> None:
+    live = model.state_dict()
+    if live.keys() != state_dict.keys() or not all(
+        torch.equal(tensor, state_dict[key].to(tensor.device)) for key, tensor in live.items()
+    ):
+        raise QATError("state_dict differs from the model's own weights: call load_state_dict, then save.")
+
+
+def _refuse_part(name: str, *args: Any, **options: Any) -> NoReturn:
+    raise QATError(
+        f"model.{name} cannot be packed on its own: save the whole model, and open that with the class of "
+        "the part, such as AutoModel."
+    )
