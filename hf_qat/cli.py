@@ -13,7 +13,7 @@ _COMMANDS = {
     "data": "prepare and show the data that train would use",
     "inspect": "show what a saved model holds",
     "eval": "score a saved model against a float one",
-    "export": "write a saved model as GGUF, GPTQ or plain float",
+    "export": "write a saved model in another runtime's format",
     "compare": "put the results of several runs in one table",
 }
 

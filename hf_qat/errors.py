@@ -6,7 +6,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 
 
 class QATError(ValueError):
-    """Its message is one line that names the cause and the fix; the command line prints it as it is."""
+    """A refusal, in one line that names the cause and the fix. The command line prints it as it is."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))

@@ -37,7 +37,7 @@ if logger.level == logging.NOTSET:
 
 @contextmanager
 def silenced(*names: str) -> Iterator[None]:
-    """The loggers of these names, or else ours."""
+    """Disables the loggers of these names or, without names, the package's."""
     before = {each: each.disabled for each in map(logging.getLogger, names or [logger.name])}
     for each in before:
         each.disabled = True
@@ -56,7 +56,7 @@ def say(*lines: str) -> None:
 
 
 def progress(items: Iterable[Item], label: str, unit: str, show: bool = True) -> Iterable[Item]:
-    """A bar with the time left. It redraws rarely when the output is a file."""
+    """Iterates with a progress bar, which redraws rarely when the output is a file."""
     interval = 0.2 if sys.stderr.isatty() else 20
     visible = show and logger.isEnabledFor(logging.INFO)
     return tqdm(items, desc=label, unit=unit, disable=not visible, mininterval=interval, maxinterval=60)

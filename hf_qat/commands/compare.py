@@ -26,11 +26,8 @@ def main(argv: Sequence[str]) -> None:
             raise QATError(f"--{flag} has nothing to apply to: add --text with a file to score on.")
     compared = _scored(arguments) if arguments.text else (_recorded(arguments, name) for name in names)
     short = [Path(name).absolute().name for name in names]
-    say(
-        *describe_comparison(
-            dict(zip(short if len(set(short)) == len(names) else names, compared, strict=True))
-        )
-    )
+    labels = short if len(set(short)) == len(names) else names
+    say(*describe_comparison(dict(zip(labels, compared, strict=True))))
 
 
 def _recorded(arguments: argparse.Namespace, name: str) -> Compared:
@@ -56,11 +53,8 @@ def _scored(arguments: argparse.Namespace) -> Iterator[Compared]:
     scorings = [Scoring(arguments, *pair, others=[model for model, _ in opened]) for pair in opened]
     reference = None
     for scoring in scorings:
-        if (
-            reference is None
-            or scoring.reference is None
-            or _digests(reference.files) != _digests(scoring.files)
-        ):
+        shared = reference and scoring.reference and _digests(reference.files) == _digests(scoring.files)
+        if reference is None or not shared:
             reference = None  # before another is loaded
             reference = scoring.run_reference()
         yield Compared(scoring.model.weight_bytes, scoring.tables(reference))

@@ -2,16 +2,20 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from hf_qat.commands.evidence import EvalEvidence
-from hf_qat.commands.scoring import Opened, Scoring, ScoringParser, open_models
+from hf_qat.commands.scoring import Opened, Scoring, ScoringParser, flags_of, open_models
+from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError, printable
-from hf_qat.evaluation.evidence import Evidence
+from hf_qat.evaluation.evidence import Evidence, Examiner
+from hf_qat.evaluation.findings import Findings
+from hf_qat.evaluation.scoring import require_same_vocabulary
 from hf_qat.formats.lineage import CONTINUED_FROM, is_fine_tuned
 from hf_qat.log import logger, say
-from hf_qat.reporting.table import Table, results_table
+from hf_qat.reporting.table import Table, answers_text, results_table, tasks_text
 from hf_qat.reporting.verdict import against, columns_legend
 
 
@@ -26,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
         raise QATError("There is nothing to score on: give --text, --prompts or --tasks.")
     model, reference = open_models(arguments, arguments.model)
     reference = reference or _ancestor(model)
-    evidence, figures = EvalEvidence(arguments, model, reference), {}
+    find_evidence, figures = _prepare_evidence(arguments, model, reference), {}
     if arguments.text:
         scoring = Scoring(arguments, model, reference, stride=arguments.stride)
         tables = scoring.tables(scoring.run_reference())
@@ -34,10 +38,35 @@ def main(argv: Sequence[str]) -> None:
         figures = {**files[0], "files": files}
         if not arguments.json:
             say(*describe_tables(scoring, tables))
+    findings = find_evidence()
     if arguments.json:
-        print(json.dumps({"reference": reference and reference.name} | figures | evidence.to_json()))
-    else:
-        evidence.show()
+        print(json.dumps({"reference": reference and reference.name} | figures | _evidence_json(findings)))
+        return
+    if findings.prompts:
+        say(answers_text(findings.prompts))
+    if findings.tasks:
+        say(tasks_text(findings.tasks))
+
+
+def _prepare_evidence(
+    arguments: Namespace, model: Opened, reference: Opened | None
+) -> Callable[[], Findings]:
+    """Checks --prompts and --tasks before any scoring, and returns the function that runs them."""
+    flags, other = flags_of(Evidence, arguments), reference or model
+    if reference is None and (flags.prompts or flags.tasks):
+        raise QATError("--prompts and --tasks compare two models: name the other with --reference.")
+    require_same_vocabulary(model, other, exactly=False)
+    examiner = Examiner(
+        flags, flags_of(Reading, arguments), model.tokenizer, [model.skeleton, other.skeleton]
+    )
+
+    def run() -> Findings:
+        findings = Findings()
+        for part in examiner.lacking(findings):
+            findings = examiner.add(part, findings, model.load, other.load)
+        return findings
+
+    return run
 
 
 def describe_tables(scoring: Scoring, tables: Sequence[Table]) -> Iterator[str]:
@@ -57,7 +86,7 @@ def _named(reference: Opened) -> str:
 
 
 def _has_learned_more(model: Opened, reference: Opened) -> bool:
-    """A fine-tune that was only taken to fewer bits has learned nothing that the earlier one has not."""
+    """Whether the model was fine-tuned since the reference, and not only taken to fewer bits."""
     if model.manifest is None or not is_fine_tuned(model.manifest):
         return False
     if reference.manifest is None or not is_fine_tuned(reference.manifest):
@@ -71,7 +100,7 @@ def _ancestor(model: Opened) -> Opened | None:
         return None
     try:
         ancestor = Opened.of(model.source.float_source())
-        model.require_same_vocabulary(ancestor)
+        require_same_vocabulary(model, ancestor, exactly=False)
     except QATError:
         logger.info("The float model that %s came from cannot be opened, so it is scored alone.", model.name)
         return None
@@ -82,7 +111,7 @@ def _ancestor(model: Opened) -> Opened | None:
 
 
 def _figures(table: Table) -> dict[str, Any]:
-    """A figure that is not finite is null, and so is one that needs a reference where there is none."""
+    """One file's scores for --json. Those that need a reference are null without one."""
     scores, before = table.results[-1].scores, table.reference.scores
     change = scores.change_from(before)
     compared = {
@@ -96,5 +125,17 @@ def _figures(table: Table) -> dict[str, Any]:
         **(compared if len(table.results) > 1 else dict.fromkeys(compared)),
         **{"weight_bytes": table.results[-1].weight_bytes, "tokens": sum(scores.tokens)},
     }
-    finite = {key: None if each is None or not math.isfinite(each) else each for key, each in figures.items()}
-    return {**finite, "file": table.scored_on, "measure": table.measure, "digest": table.digest}
+    return {**_finite(figures), "file": table.scored_on, "measure": table.measure, "digest": table.digest}
+
+
+def _evidence_json(findings: Findings) -> dict[str, Any]:
+    """The keys `prompts` and `tasks`, where they were asked for."""
+    keys = ("place", "prompt", "expected", "reference", "model")
+    prompts = [{key: each[key] for key in keys} for each in map(asdict, findings.prompts)]
+    tasks = [_finite(asdict(each)) for each in findings.tasks]
+    return {key: found for key, found in (("prompts", prompts), ("tasks", tasks)) if found}
+
+
+def _finite(figures: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures.items()}

@@ -10,9 +10,9 @@ from hf_qat.commands import SOURCE_FLAGS, open_sources
 from hf_qat.commands.eval import describe_tables
 from hf_qat.commands.scoring import Scoring, ScoringParser, open_models
 from hf_qat.errors import QATError, printable
-from hf_qat.evaluation.scored import compared
+from hf_qat.evaluation.scored import counted_positions
 from hf_qat.evaluation.scoring import WINDOWS
-from hf_qat.export.opening import open_export
+from hf_qat.export.run import open_export
 from hf_qat.layers.base import oriented
 from hf_qat.layers.summary import megabytes
 from hf_qat.log import say
@@ -62,7 +62,6 @@ def _rows(scoring: Scoring) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for file in scoring.files:
         chats = [index for index, _ in file.chats()]
         skipped = set(chats) - set(chats[:: -(-len(chats) // _MOST_CHATS) or 1])
-        for row in (
-            row for index in range(len(file.units)) if index not in skipped for row in file.rows(index)
-        ):
-            yield torch.from_numpy(row.ids).long(), torch.from_numpy(compared(row))
+        for index in sorted(set(range(len(file.units))) - skipped):
+            for each in file.sequences(index):
+                yield torch.from_numpy(each.ids).long(), torch.from_numpy(counted_positions(each))

@@ -15,8 +15,9 @@ from hf_qat.data.templating import Templating
 from hf_qat.errors import QATError
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES, Measure
 from hf_qat.evaluation.scored import Scored
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
-from hf_qat.export.opening import Export, open_export
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference, require_same_vocabulary
+from hf_qat.export.base import Export
+from hf_qat.export.run import open_export
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.source import Source
 from hf_qat.kernels.device import default_device
@@ -79,9 +80,9 @@ class Opened:
     tokenizer: PreTrainedTokenizerBase
     weight_bytes: int
     load: Callable[[], PreTrainedModel]
-    """In fp32, on the device that scores."""
+    """Loads the model in fp32, on the device that scores."""
     source: Source | None = None
-    """An export has none."""
+    """None for an export."""
 
     @classmethod
     def of(cls, found: Source | Export) -> "Opened":
@@ -94,21 +95,6 @@ class Opened:
     @property
     def manifest(self) -> Manifest | None:
         return None if self.source is None else self.source.manifest
-
-    @property
-    def vocabulary_size(self) -> int:
-        return self.skeleton.config.get_text_config().vocab_size
-
-    def require_same_vocabulary(self, other: "Opened") -> None:
-        """On the ids that both have: a GGUF file lists one token for each row of the embedding."""
-        theirs = {index: token for token, index in other.tokenizer.get_vocab().items()}
-        is_same = all(
-            theirs.get(index, token) == token for token, index in self.tokenizer.get_vocab().items()
-        )
-        if not is_same or self.vocabulary_size != other.vocabulary_size:
-            raise QATError(
-                f"{other.name} has another vocabulary than {self.name}: use a model of its family."
-            )
 
 
 def open_models(arguments: argparse.Namespace, name: str) -> tuple[Opened, Opened | None]:
@@ -143,14 +129,14 @@ class Scoring:
         others: Sequence[Opened] = (),
         stride: int | None = None,
     ) -> None:
-        """The windows also suit the `others`."""
+        """The windows are made short enough for the `others` too."""
         for name, least in ("windows", 1), ("max_length", 2), ("max_eval_samples", 1):
             if (value := getattr(arguments, name)) is not None and value < least:
                 raise QATError(f"--{name} {value} leaves nothing to score: use at least {least}.")
         if stride is not None and arguments.windows is not None:
             raise QATError("--stride scores the whole text, and --windows a sample of it: keep one.")
         if reference is not None:
-            model.require_same_vocabulary(reference)
+            require_same_vocabulary(model, reference, exactly=False)
         self.model, self.reference, self._is_whole = model, reference, stride is not None
         skeletons = [each.skeleton for each in (*others, model, reference or model)]
         for skeleton in skeletons:
@@ -160,7 +146,7 @@ class Scoring:
         self.files: list[Scored] = measure.read(arguments.text, flags_of(Reading, arguments))
 
     def run_reference(self, loaded: PreTrainedModel | None = None) -> Reference:
-        """Without a reference, the model stands in for it. A whole text's hidden states are not kept."""
+        """Runs the reference, or the model if there is none. With --stride it stays loaded instead."""
         loaded = loaded or (self.reference or self.model).load()
         return Reference(loaded, self.files, holds_model=self._is_whole or self.reference is None)
 

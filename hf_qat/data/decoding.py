@@ -1,4 +1,4 @@
-"""A cache and an attention function for decoding many rows, one token at a time."""
+"""A key-value cache and an attention function that speed up decoding of many sequences at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,17 +12,14 @@ from transformers.cache_utils import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from hf_qat.kernels.device import ambient_dtype, working_memory
+from hf_qat.integrations.private_names import attention_implementation
+from hf_qat.kernels.device import ambient_dtype
 
 _ATTENTION = "hf_qat_decoding"
 
 
-def rows_that_fit(model: PreTrainedModel, length: int) -> int:
-    return max(1, working_memory(model.device) // row_bytes(model, length, ambient_dtype(model.device)))
-
-
-def row_bytes(model: PreTrainedModel, length: int, dtype: torch.dtype) -> int:
-    """What writing one row of text holds in memory."""
+def decoding_bytes(model: PreTrainedModel, length: int, dtype: torch.dtype) -> int:
+    """The memory that decoding one sequence takes: its key-value cache, hidden states and logits."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -32,7 +29,7 @@ def row_bytes(model: PreTrainedModel, length: int, dtype: torch.dtype) -> int:
 
 
 def preallocated_cache(model: PreTrainedModel, length: int) -> DynamicCache:
-    """Sliding-window and recurrent layers keep their stock caches, which are bounded anyway."""
+    """A cache for `length` tokens. Sliding-window and recurrent layers keep their own, which are bounded."""
     cache = DynamicCache(config=model.config)
     cache.layers = [
         _PreallocatedLayer(length) if type(part) is DynamicLayer else part for part in cache.layers
@@ -67,11 +64,11 @@ class _PreallocatedLayer(DynamicLayer):
 
 @contextmanager
 def decoding_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Inside, a CPU model that uses SDPA with shared key heads reads each of them once."""
+    """Makes grouped-query SDPA on a CPU read each key head once, and not once for each query head."""
     config = model.config
     key_heads = getattr(config, "num_key_value_heads", None)
     shares_keys = key_heads is not None and key_heads < config.num_attention_heads
-    if not shares_keys or config._attn_implementation != "sdpa" or model.device.type != "cpu":
+    if not shares_keys or attention_implementation(config) != "sdpa" or model.device.type != "cpu":
         yield
         return
     model.set_attn_implementation(_ATTENTION)
@@ -90,14 +87,15 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Presents the heads that share a key as several queries of one head: four times as fast in bf16."""
-    rows, heads, tokens, width = query.shape
+    sequences, heads, tokens, width = query.shape
     extras = (attention_mask, options.get("position_bias"), options.get("softcap"))
     if tokens > 1 or any(extra is not None for extra in extras):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    query = query.reshape(rows, key.shape[1], -1, width)
+    query = query.reshape(sequences, key.shape[1], -1, width)
     output = scaled_dot_product_attention(query, key, value, scale=options.get("scaling"))
-    return output.reshape(rows, 1, heads, -1), None
+    return output.reshape(sequences, 1, heads, -1), None
 
 
 AttentionInterface.register(_ATTENTION, _attend)
 AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+row_bytes = decoding_bytes  # MOVING

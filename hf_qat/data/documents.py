@@ -1,4 +1,4 @@
-"""Reads files and Hub sets as sequences of documents."""
+"""Reads files and Hub data sets as documents, in their own order or shuffled."""
 
 import hashlib
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 
 from hf_qat.data.examples import Document, Record, Text
 from hf_qat.data.readers import tables
@@ -21,10 +22,11 @@ from hf_qat.data.readers.layouts import MAIN_NAMES, PROMPTS
 from hf_qat.data.readers.limits import lines_of
 from hf_qat.data.readers.passages import passages, trimmed
 from hf_qat.data.readers.reading import Reading
-from hf_qat.data.shuffling import random_order, spool
+from hf_qat.data.spool import spool
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError
 from hf_qat.formats.cache_folder import cache_root, private_folder
+from hf_qat.integrations.private_names import dataset_fingerprint
 
 _PASSAGE_CHARACTERS = 1 << 16
 _STREAM_BUFFER_ROWS = 10_000
@@ -32,14 +34,14 @@ _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 class Documents(ABC):
-    """Nothing is read until they are iterated."""
+    """The documents of one source of data. Nothing is read until they are iterated."""
 
     def __init__(self, name: str, reading: Reading | None, learns: bool) -> None:
         self.name, self.reading, self.tally = name, reading or Reading(), Tally()
         self.learns = learns
-        """A fine-tune refuses a row that it would learn only a part of. Otherwise the rest is listed."""
+        """True for a fine-tune, which refuses a row that it would learn only a part of."""
         self.size: int | None = None
-        """How many there are, once `shuffled` has given the first. None for a stream."""
+        """The number of documents, once `shuffled` has given the first. None for a stream."""
         self.shares_flags = False
         """Whether other data is read with the same flags, which may then name columns that this lacks."""
 
@@ -51,7 +53,12 @@ class Documents(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """It changes when the documents do."""
+        """A string that changes whenever the documents do."""
+
+    def _random_order(self, size: int, seed: int) -> Iterator[int]:
+        """`Dataset.shuffle` would lose the rows' numbers, which messages name."""
+        self.size = size
+        return map(int, torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy())
 
 
 class _Files(Documents):
@@ -69,14 +76,13 @@ class _Files(Documents):
         with spool(scratch) as stored:
             for document in self._documents(trims=True):
                 stored.append(document)
-            self.size = len(stored)
-            yield from (stored[index] for index in random_order(len(stored), seed))
+            yield from (stored[index] for index in self._random_order(len(stored), seed))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self._files, self._passage_characters)).encode())
         for path in dict.fromkeys(file.path for file in self._files):
             if path.is_dir():
-                digest.update(tables.load_saved(str(path), "train")._fingerprint.encode())
+                digest.update(dataset_fingerprint(tables.load_saved(str(path), "train")).encode())
                 continue
             with tables.reading_through_datasets(str(path), "check its permissions"), path.open("rb") as file:
                 while block := file.read(1 << 20):
@@ -133,8 +139,7 @@ class _Table(Documents):
         table = self._table
         if isinstance(table, datasets.IterableDataset):
             return self._read(enumerate(table.shuffle(seed, buffer_size=_STREAM_BUFFER_ROWS)), "shuffled row")
-        self.size = len(table)
-        return self._read(((index, table[index]) for index in random_order(len(table), seed)), "row")
+        return self._read(((index, table[index]) for index in self._random_order(len(table), seed)), "row")
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -166,7 +171,7 @@ def read_files(
     passage_characters: int = _PASSAGE_CHARACTERS,
     learns: bool = False,
 ) -> Documents:
-    """Files, folders or globs. Text comes in passages of about the given size, and all else by its rows."""
+    """Reads files, folders or globs: plain text in passages of about the given size, all else by row."""
     if len(paths) == 1 and tables.is_saved(paths[0]):
         return read_dataset(paths[0], None, "train", reading, learns=learns)
     return _Files(", ".join(paths), reading, learns, passage_characters, paths)
@@ -181,13 +186,14 @@ def read_dataset(
     streaming: bool = False,
     learns: bool = False,
 ) -> Documents:
+    """Reads a split of a data set on the Hub or in a folder."""
     if Path(name).is_file():
         raise QATError(f"{name} is a file: give it as --train_file.")
     if tables.is_saved(name):
         if config is not None:
             raise QATError(f"{name} was saved with one configuration: drop --dataset_config_name.")
         table = tables.load_saved(name, split)
-        return _Table(name, reading, learns, table, table._fingerprint)
+        return _Table(name, reading, learns, table, dataset_fingerprint(table))
     with tables.reading_through_datasets(name, tables.CHECK_FLAGS):
         builder = datasets.load_dataset_builder(name, config)
         files = builder.config.data_files or {}
@@ -197,16 +203,15 @@ def read_dataset(
             copies = str(private_folder(cache_root() / "datasets"))  # its own cache is readable by all
             builder = datasets.load_dataset_builder(name, config, data_files=files, cache_dir=copies)
         if streaming:  # the builder's folder is named for the files' revisions
-            return _Table(
-                name, reading, learns, builder.as_streaming_dataset(split), f"{builder.cache_dir} {split}"
-            )
+            stream = builder.as_streaming_dataset(split)
+            return _Table(name, reading, learns, stream, f"{builder.cache_dir} {split}")
         builder.download_and_prepare()
         table = builder.as_dataset(split)
-        return _Table(name, reading, learns, table, table._fingerprint)
+        return _Table(name, reading, learns, table, dataset_fingerprint(table))
 
 
 def read_records(path: str, reading: Reading) -> Iterator[Record]:
-    """Rows as they are, which may be prompts alone. Each line of plain text is a `text`."""
+    """Reads a file's rows without making documents of them. Each line of plain text is a `text`."""
     for file in _find([path], tally := Tally()):
         records, text = _open(file, MAIN_NAMES | {*PROMPTS}, reading, tally)
         lines = enumerate(lines_of(text, file.name), 1)
@@ -216,7 +221,7 @@ def read_records(path: str, reading: Reading) -> Iterator[Record]:
 
 
 def _find(paths: Iterable[str], tally: Tally) -> list[DataFile]:
-    """A file that several of the paths lead to is read once."""
+    """The files behind the paths. One that several of them lead to is listed once."""
     found: dict[tuple[Path, str | None], DataFile] = {}
     for path in paths:
         for file in [DataFile(Path(path))] if tables.is_saved(path) else find_files(path, tally):
@@ -228,9 +233,7 @@ def _open(
     file: DataFile, names: Set[str], reading: Reading, tally: Tally
 ) -> tuple[Iterator[Record] | None, Iterable[str]]:
     """A file's rows or, if it is plain text, None and that text."""
-    if file.path.is_dir():
-        return tables.saved_records(file.name), ()
-    if file.kind in ("parquet", "arrow"):
+    if file.path.is_dir() or file.kind in ("parquet", "arrow"):
         return tables.file_records(file), ()
     if (encoding := encoding_of(file.open, file.name, reading.encoding)) != "utf-8":
         tally.found(file.name, encoding)
@@ -244,6 +247,6 @@ def _open(
 
 
 def _is_plain_folder(name: str) -> bool:
-    """A data set's card may tell `datasets` how to read its files. Without one they are anyone's files."""
+    """Whether it is a folder without a data set card, which could tell `datasets` how to read its files."""
     card = Path(name, "README.md")
     return Path(name).is_dir() and not (card.is_file() and card.read_bytes().startswith(b"---"))

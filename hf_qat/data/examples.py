@@ -1,4 +1,4 @@
-"""The kinds of document, whatever file they came from. `place` names the file and line, for messages."""
+"""The kinds of document that a row can become. Each has a `place`: its file and line, for messages."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ class Text(NamedTuple):
     place: str
     text: str
     is_complete: bool = True
-    """Records are complete texts and get an end token. Passages of a text file run on."""
+    """True for a row's text, which gets an end token. False for a passage of a text file, which runs on."""
 
 
 class TokenIds(NamedTuple):
@@ -23,7 +23,11 @@ class Completion(NamedTuple):
     prompt: str
     completion: str
     is_dialogue: bool
-    """A question and its answer, which a chat template wraps. Otherwise the second continues the first."""
+    """True for a question and its answer, which a chat template wraps. False for a plain continuation."""
+
+    def as_chat(self) -> "Chat":
+        turns = [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.completion}]
+        return Chat(self.place, turns, None, [1])
 
 
 class Chat(NamedTuple):
@@ -37,9 +41,9 @@ class Chat(NamedTuple):
     columns: dict[str, str] | None = None
     """For each of reasoning_content, history, tools and chat_template_kwargs, the column that gave it."""
     plain: Completion | None = None
-    """For a model without a chat template, if the row is a prompt and its reply. It lacks the `columns`."""
+    """What a model without a chat template reads, if the row is a prompt and its reply: no `columns`."""
 
 
 Document = Text | TokenIds | Completion | Chat
 Record = tuple[str, dict[str, Any]]
-"""A row of a table or of JSON, after its place."""
+"""The place and the cells of a row of a table or of JSON."""

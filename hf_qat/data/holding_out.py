@@ -8,18 +8,19 @@ from hf_qat.data.tokenizing import Tokenized
 
 HELD_OUT_TOKENS = 4096
 ENOUGH_EXAMPLES = 16
-"""However long they are, fewer would be a poor basis for choosing a model."""
+"""Fewer held-out examples, however long, would be a poor basis for model selection."""
 _FEWEST_EXAMPLES = 8
 _CANDIDATES = 1024
 
 
-def held_out_rows(length: int, training_rows: int) -> int:
-    return max(1, min(HELD_OUT_TOKENS // length, training_rows // 4))
+def held_out_count(length: int, training: int) -> int:
+    """How many sequences of `length` tokens to hold out beside so many for `training`."""
+    return max(1, min(HELD_OUT_TOKENS // length, training // 4))
 
 
-def whole_texts(sizes: Iterable[tuple[int, int]], total: int, rows: int, length: int) -> dict[int, int]:
-    """Documents that fill `rows`, from pairs of an index and a size. Gives the tokens held out of each."""
-    wanted, held, count = min(rows * length, max(length, total // 4)), {}, 0
+def whole_texts(sizes: Iterable[tuple[int, int]], total: int, sequences: int, length: int) -> dict[int, int]:
+    """Chooses whole texts to fill `sequences`, from (index, size) pairs. Returns their sizes by index."""
+    wanted, held, count = min(sequences * length, max(length, total // 4)), {}, 0
     for index, size in sizes:
         if count >= wanted:
             break
@@ -29,8 +30,8 @@ def whole_texts(sizes: Iterable[tuple[int, int]], total: int, rows: int, length:
     return held
 
 
-def least_text(sizes: Iterable[tuple[int, int]], total: int, length: int) -> dict[int, int]:
-    """As `whole_texts`, for about a tenth of the text. Of a long document, it takes only the end."""
+def tenth_of_text(sizes: Iterable[tuple[int, int]], total: int, length: int) -> dict[int, int]:
+    """Chooses about a tenth of the text. Returns, by index, how many tokens to take from a text's end."""
     wanted = min(HELD_OUT_TOKENS, max(total // 10, min(length, total // 4)))
     held, lacking = {}, wanted
     for index, size in sizes:
@@ -42,7 +43,7 @@ def least_text(sizes: Iterable[tuple[int, int]], total: int, length: int) -> dic
 
 
 def content(examples: Sequence[Tokenized]) -> bytes:
-    """It is the same for exact copies of a chat."""
+    """A digest of a chat's tokens, by which its exact copies are recognized."""
     return hashlib.sha256(b"".join(each.ids.tobytes() for each in examples)).digest()
 
 
@@ -55,7 +56,7 @@ class _Candidate:
 
 
 class ExampleChooser:
-    """It sees the chats in a random order, and chooses among the first, so that its memory is bounded."""
+    """Chooses the examples to hold out. They arrive shuffled, so it need remember only the first."""
 
     def __init__(self) -> None:
         self._candidates: dict[bytes, _Candidate] = {}
@@ -74,7 +75,7 @@ class ExampleChooser:
         return len(self._candidates) == 1
 
     def choose(self) -> dict[bytes, int]:
-        """The content and index of up to a tenth of them. Those with the fewest copies cost the least."""
+        """Maps content to index for up to a tenth of the examples, preferring those with few copies."""
         distinct = len(self._candidates) if len(self._candidates) < _CANDIDATES else self.count
         most = max(distinct // 10, min(_FEWEST_EXAMPLES, distinct // 4), 1)
         with_reply = {key: each for key, each in self._candidates.items() if each.has_reply}
@@ -91,3 +92,6 @@ class ExampleChooser:
 
 def has_reply(example: Tokenized) -> bool:
     return example.mask is not None and bool(example.mask.any())
+
+
+held_out_rows = held_out_count  # MOVING

@@ -1,4 +1,4 @@
-"""How the rows that a model writes for itself begin."""
+"""The prompts from which a model writes its own training text."""
 
 from itertools import cycle
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.chat import ChatTemplate, TemplateRefusal
+from hf_qat.data.chats.template import ChatTemplate, TemplateRefusal
 from hf_qat.data.tokenizing import added_bos, with_one_bos
 
 FREE = -1
@@ -50,10 +50,10 @@ _LANGUAGES = (
 )
 
 
-def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, seed: int) -> Tensor:
-    """`[rows, length]` openings.
+def make_prompts(tokenizer: PreTrainedTokenizerBase, count: int, length: int, seed: int) -> Tensor:
+    """Makes prompts shaped `[count, length]`, in which all but the first few positions are `FREE`.
 
-    Of six rows, one opens a document, one code and one another language. The others open with a random token,
+    Of every six, one opens a document, one code and one another language. The others are a random token,
     which spreads the text over topics and shows calibration many first tokens, whose activations are unlike
     any other's. For a chat model, two of those open a user's turn instead.
     """
@@ -62,9 +62,9 @@ def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, see
     start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
     always_first = [] if (bos := added_bos(tokenizer)) is None else [bos]
     user_turn, texts = _user_turn(tokenizer), {2: cycle(_CODE), 4: cycle(_LANGUAGES)}
-    prompts = torch.full((rows, length), FREE)
-    for row, choice in enumerate(torch.randint(len(ordinary), (rows,), generator=generator).tolist()):
-        opening, kind = [*always_first, ordinary[choice]], row % 6
+    prompts = torch.full((count, length), FREE)
+    for index, choice in enumerate(torch.randint(len(ordinary), (count,), generator=generator).tolist()):
+        opening, kind = [*always_first, ordinary[choice]], index % 6
         if kind in texts:
             ids = tokenizer(next(texts[kind]), add_special_tokens=False)["input_ids"]
             opening = [*always_first, *ids][: max(1, length // 4)]
@@ -72,7 +72,7 @@ def make_prompts(tokenizer: PreTrainedTokenizerBase, rows: int, length: int, see
             opening = user_turn
         elif kind == 0 and start is not None:
             opening = [start]
-        prompts[row, : len(opening)] = torch.tensor(opening)
+        prompts[index, : len(opening)] = torch.tensor(opening)
     return prompts
 
 

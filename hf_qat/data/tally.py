@@ -15,12 +15,12 @@ _MOST_NAMES = 40
 
 @dataclass
 class Tally:
-    """It holds only what JSON can, because it is cached with the rows."""
+    """The notes of one pass over the data. It is cached as JSON with the sequences."""
 
     sources: dict[str, list[str]] = field(default_factory=dict)
     """For each file or data set, how it was read."""
     counts: dict[str, int] = field(default_factory=dict)
-    """For each thing that can befall a document, how many it befell."""
+    """For each event, such as being cut, the number of documents that it happened to."""
     first_places: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each reason to leave out a column or a field, their names, each with its first place."""
@@ -37,13 +37,13 @@ class Tally:
         self.first_places.setdefault(event, place)
 
     def leave_out(self, name: str, reason: str, place: str) -> None:
-        """The `reason` follows the words "Left out"."""
+        """Notes a column or field that is not used. The `reason` is printed after the words "Left out"."""
         names = self.left_out.setdefault(reason, {})
         label = repr(name[:60])
         names.setdefault(label if label in names or len(names) < _MOST_NAMES else "and more", place)
 
     def flag_to_ignore(self, *names: str) -> str:
-        """It keeps the names that are already given, so that it can take the place of the user's flag."""
+        """The --ignore_columns to suggest. It includes the names that the user has already given."""
         shown = (*self.ignored, *(name[:60] for name in names))
         return shlex.join(["--ignore_columns", *filter(str.isprintable, shown)])
 
@@ -55,7 +55,7 @@ class Tally:
         return counted + self._named(is_harmless=False) + self.remarks
 
     def harmless(self) -> list[str]:
-        """What is left out and holds nothing to learn."""
+        """A line for each kind of column that is left out and holds nothing to learn."""
         return self._named(is_harmless=True)
 
     def log(self, form: str = "%s.") -> None:

@@ -7,7 +7,7 @@ tokenizer, here or in a server, renders it as it was trained.
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.chat import TAG, ChatTemplate, TemplateRefusal, arguments_of
+from hf_qat.data.chats.template import TAG, ChatTemplate, TemplateRefusal, arguments_of
 from hf_qat.data.tokenizing import added_bos
 from hf_qat.errors import QATError, first_line
+from hf_qat.flags import flag
 from hf_qat.formats.folder import load_tokenizer
 from hf_qat.formats.source import Source
 
@@ -28,18 +29,12 @@ _ALWAYS_GIVEN = {"tools", "documents"}
 
 @dataclass
 class Templating:
-    chat_template: str | None = field(
-        default=None,
-        metadata={
-            "help": "A .jinja file, or a model to take the chat template from. It is saved with the model."
-        },
+    chat_template: str | None = flag(
+        "A .jinja file, or a model to take the chat template from. It is saved with the model."
     )
-    chat_template_kwargs: str | None = field(
-        default=None,
-        metadata={
-            "help": 'Arguments for the chat template, as JSON: {"enable_thinking": false}. A row\'s own win. '
-            "They become the saved template's defaults."
-        },
+    chat_template_kwargs: str | None = flag(
+        'Arguments for the chat template, as JSON: {"enable_thinking": false}. A row\'s own win. '
+        "They become the saved template's defaults."
     )
 
     def templated(self, source: Source, learns: bool = False) -> Source:
@@ -58,15 +53,12 @@ class Templating:
             raise QATError(
                 f"{source.name} has no chat template to take --chat_template_kwargs: pass --chat_template."
             )
-        flag = (
-            f"--chat_template {self.chat_template}"
-            if self.chat_template
-            else f"The chat template of {source.name}"
-        )
         if arguments or self.chat_template:
-            _require_read(arguments, templates, tokenizer, flag)
+            chosen = self.chat_template
+            subject = f"--chat_template {chosen}" if chosen else f"The chat template of {source.name}"
+            _require_read(arguments, templates, tokenizer, subject)
             tokenizer.chat_template = _with_defaults(templates, arguments)
-            _require_working(tokenizer, flag, must_end=learns and self.chat_template is not None)
+            _require_working(tokenizer, subject, must_end=learns and self.chat_template is not None)
         if learns and (bos := _missing_bos(tokenizer)):
             templates = {name: f"{{{{ {bos!r} }}}}{{# BOS #}}\n{text}" for name, text in templates.items()}
         templates = _with_defaults(templates, arguments)
@@ -94,65 +86,68 @@ def _by_name(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
 
 
 def _chosen(name: str, source: Source, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
-    flag, advice = f"--chat_template {name[:200]}", "give a .jinja file, or a model that has a chat template"
+    subject, advice = (
+        f"--chat_template {name[:200]}",
+        "give a .jinja file, or a model that has a chat template",
+    )
     try:
         if Path(name).is_file() or name.endswith((".jinja", ".j2")):
             if Path(name).stat().st_size > _TEMPLATE_BYTES:
-                raise QATError(f"{flag} holds over {_TEMPLATE_BYTES >> 20} MiB: {advice}.")
+                raise QATError(f"{subject} holds over {_TEMPLATE_BYTES >> 20} MiB: {advice}.")
             return {"default": Path(name).read_text(encoding="utf-8-sig")}
     except (OSError, ValueError) as error:
-        raise QATError(f"{flag} cannot be read ({first_line(error)}): {advice}.") from error
+        raise QATError(f"{subject} cannot be read ({first_line(error)}): {advice}.") from error
     try:
         donor = load_tokenizer(name, **source.hub_options, trust_remote_code=source.trust_remote_code)
     except QATError as error:
-        raise QATError(f"{flag} is neither a file nor a model with a tokenizer: {advice}.") from error
+        raise QATError(f"{subject} is neither a file nor a model with a tokenizer: {advice}.") from error
     if not (templates := _by_name(donor)):
-        raise QATError(f"{flag} has no chat template: {advice}.")
+        raise QATError(f"{subject} has no chat template: {advice}.")
     known, text = tokenizer.get_vocab(), "".join(templates.values())
     special = [token.content for token in donor.added_tokens_decoder.values() if token.special]
     if lacking := [token for token in special if token not in known and token in text]:
         raise QATError(
-            f"{flag} needs the special tokens {lacking[:5]}, which {source.name} lacks: take the template of "
-            "a model of its family, or add the tokens and save it after resize_token_embeddings."
+            f"{subject} needs the special tokens {lacking[:5]}, which {source.name} lacks: take the template "
+            "of a model of its family, or add the tokens and save it after resize_token_embeddings."
         )
     return {re.sub(r"[^\w-]", "_", key): template for key, template in templates.items()}  # they name files
 
 
 def _require_read(
-    arguments: dict[str, Any], templates: dict[str, str], tokenizer: PreTrainedTokenizerBase, flag: str
+    arguments: dict[str, Any], templates: dict[str, str], tokenizer: PreTrainedTokenizerBase, subject: str
 ) -> None:
     try:
         read = {name for template in templates.values() for name in arguments_of(template)}
     except (jinja2.TemplateSyntaxError, RecursionError) as error:
         line = f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise QATError(f"{flag} is not valid Jinja{line} ({first_line(error)}): correct it.") from error
+        raise QATError(f"{subject} is not valid Jinja{line} ({first_line(error)}): correct it.") from error
     read -= {*_ALWAYS_GIVEN, *tokenizer.special_tokens_map, "raise_exception", "strftime_now"}
     for name in arguments.keys() - read:
         close = get_close_matches(name, read, n=1)
         raise QATError(
-            f"{flag} takes no argument {name[:60]!r}: "
+            f"{subject} takes no argument {name[:60]!r}: "
             f"{f'use {close[0]!r} in' if close else 'take it out of'} --chat_template_kwargs."
         )
 
 
-def _require_working(tokenizer: PreTrainedTokenizerBase, flag: str, must_end: bool) -> None:
+def _require_working(tokenizer: PreTrainedTokenizerBase, subject: str, must_end: bool) -> None:
     template = ChatTemplate(tokenizer)
     try:
         closing = template.sample()[2]
     except TemplateRefusal as error:
         raise QATError(
-            f"{flag} cannot render a question and its answer ({first_line(error.__cause__ or error)}): "
+            f"{subject} cannot render a question and its answer ({first_line(error.__cause__ or error)}): "
             "correct it, or its --chat_template_kwargs."
         ) from error
     if must_end and template.end_token() is None and (tag := TAG.search(closing)):
         raise QATError(
-            f"{flag} ends a reply with {tag[0]}, which is no token of this model, so it could not stop "
+            f"{subject} ends a reply with {tag[0]}, which is no token of this model, so it could not stop "
             "there: end replies with {{ eos_token }}."
         )
 
 
 def _with_defaults(templates: dict[str, str], arguments: dict[str, Any]) -> dict[str, str]:
-    """Each default is a first line, in the place of any that an earlier run wrote."""
+    """Opens each template with a line that sets each argument's default, replacing an earlier run's."""
     for name, value in sorted(arguments.items(), reverse=True):
         opening = f"{{% if {name} is not defined %}}{{% set {name} = "
         earlier = re.compile(rf"^{re.escape(opening)}.* %\}}\{{% endif %\}}\{{# default #\}}\n", re.MULTILINE)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.chat import ChatTemplate, Span
+from hf_qat.data.chats.rendering import ChatRenderer
+from hf_qat.data.chats.replies import shared_start
+from hf_qat.data.chats.template import ChatTemplate, Span
 from hf_qat.data.examples import Chat, Completion, Document, Text, TokenIds
 from hf_qat.data.readers.passages import passages
-from hf_qat.data.rendering import ChatRenderer
-from hf_qat.data.replies import shared_start
 from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
 
@@ -24,21 +24,23 @@ NO_END = "whose replies the chat template gives no end token to learn"
 NO_TEMPLATE = "for want of a chat template"
 _BATCH_DOCUMENTS = 256
 _CHARACTERS_AT_ONCE = 1 << 18
-"""A tokenizer takes over 100 bytes of memory for each."""
+"""A tokenizer takes over 100 bytes of memory for each character."""
 _CHARACTERS_PER_TOKEN = 256
-"""More than any token has, so that text past this many for each token of a row cannot reach the row."""
+"""More than any token has, so that text past this many for each token of a cut example is never needed."""
 
 
 class Tokenized(NamedTuple):
+    """The tokens of a document, or of a sequence made from documents."""
+
     ids: np.ndarray
     mask: np.ndarray | None
-    """Which tokens are replies, never the first. Plain text has none."""
+    """True for the tokens of replies, but never for the first token. None for plain text."""
     place: str
-    """The examples that are made of one chat share it."""
+    """The file and line, which all examples of one chat share. Empty for packed text and its windows."""
 
 
 def unmasked(example: Tokenized) -> Tokenized:
-    """Still an example of its own, in which every token that can be predicted counts."""
+    """The example with a loss on every token but the first, and not only on its replies."""
     return example._replace(mask=np.arange(len(example.ids)) > 0)
 
 
@@ -55,7 +57,7 @@ def with_one_bos(ids: list[int], bos: int | None) -> list[int]:
 
 
 class DocumentTokenizer:
-    """Every document opens with exactly one BOS, if the tokenizer adds one."""
+    """Tokenizes documents. Each opens with exactly one BOS, if the tokenizer adds one."""
 
     def __init__(
         self,
@@ -120,8 +122,7 @@ class DocumentTokenizer:
     def _completion(self, document: Completion) -> Iterator[Tokenized]:
         place, prompt, completion, is_dialogue = document
         if is_dialogue and self._tokenizer.chat_template:
-            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-            return self._chat(Chat(place, turns, None, [1]))
+            return self._chat(document.as_chat())
         prompt += "\n" if is_dialogue else ""
         ids = self._ended(self._encode(self._clipped(prompt + completion), True))
         start = shared_start(ids, self._encode(self._clipped(prompt), True))
@@ -176,7 +177,7 @@ class DocumentTokenizer:
         return ids, mask
 
     def _example(self, place: str, ids: list[int], mask: np.ndarray, has_reply: bool) -> Iterator[Tokenized]:
-        """Only a fine-tune drops one that has no reply."""
+        """Gives an example its BOS and cuts it. A fine-tune drops it if no reply is left."""
         ids = with_one_bos(ids, self._bos)
         mask = np.pad(mask, (1, 0))[len(mask) + 1 - len(ids) :][: self._length]
         mask[:1] = False  # nothing of its own predicts the first token
@@ -211,7 +212,7 @@ def _pieces(text: str) -> Iterable[str]:
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """They start small and double, so that a small budget reads little more than it uses."""
+    """Batches for the tokenizer. They start small and double, so that a small budget reads little."""
     batch: list[Document] = []
     size, characters = 1, 0
     for document in documents:

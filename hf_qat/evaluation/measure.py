@@ -1,4 +1,4 @@
-"""The one measure of every command: examples count on their replies, and plain text in windows."""
+"""Decides what every command scores: the replies of examples, and windows of plain text."""
 
 import os
 import tempfile
@@ -17,14 +17,13 @@ from hf_qat.data.examples import Completion, Document, Text, TokenIds
 from hf_qat.data.readers.files import find_files
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.readers.tables import is_saved
-from hf_qat.data.shuffling import spool
+from hf_qat.data.spool import spool
 from hf_qat.data.tally import Tally
 from hf_qat.data.tokenizing import CUT, DocumentTokenizer, Tokenized, added_bos, unmasked
 from hf_qat.errors import QATError
-from hf_qat.evaluation.scored import Scored, Unit, compared
+from hf_qat.evaluation.scored import Scored, Unit, counted_positions
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, shared_context
-from hf_qat.evaluation.text import SpooledText
-from hf_qat.evaluation.windows import StridedWindows, require_stride
+from hf_qat.evaluation.text_windows import SpooledText, StridedWindows, require_stride
 from hf_qat.kernels.device import available_memory
 from hf_qat.log import logger
 
@@ -37,10 +36,12 @@ _MOST_FILES_APART = 10
 
 @dataclass(frozen=True)
 class Measure:
+    """Makes evaluation sets of files or held-out data, and refuses those that could not be scored."""
+
     tokenizer: PreTrainedTokenizerBase
-    """That of the model which is judged, with its chat template."""
+    """The tokenizer of the model that is judged, with its chat template."""
     models: Sequence[PreTrainedModel]
-    """All that will be scored, with or without their weights. The reference is last."""
+    """The models that will be scored, with or without their weights. The reference is last."""
     max_length: int | None = None
     max_eval_samples: int = MAX_EVAL_SAMPLES
     windows: int = WINDOWS
@@ -49,7 +50,7 @@ class Measure:
     def read(
         self, paths: Sequence[str], reading: Reading | None = None, shares_flags: bool = False
     ) -> list[Scored]:
-        """Each file on its own, under the last part of its path.
+        """Makes an evaluation set of each file, named by the last part of its path.
 
         With `shares_flags`, the columns that `reading` names may be those of the training data alone.
         """
@@ -65,9 +66,11 @@ class Measure:
         names = [Path(path).absolute().name for path in paths]
         names = [name + f" ({number})" * (names.count(name) > 1) for number, name in enumerate(names, 1)]
         files = [self._read(read(path), name) for path, name in zip(paths, names, strict=True)]
-        replies = sum(compared(each).sum() for file in files for _, unit in file.chats() for each in unit)
+        replies = sum(
+            counted_positions(each).sum() for file in files for _, unit in file.chats() for each in unit
+        )
         for file in files:
-            self._require_rows_for(file)
+            self._require_embedded(file)
         if replies > self._room():
             raise QATError(
                 f"The reference's outputs for {replies:,} tokens of replies cannot fit in memory: "
@@ -76,7 +79,7 @@ class Measure:
         return files
 
     def held_out(self, sequences: Sequence[Tokenized]) -> Scored:
-        """The rows of plain text and the examples that a run does not train on."""
+        """Makes an evaluation set of the sequences that a run holds out."""
         examples = (each for each in sequences if each.place)
         chats = [list(group) for _, group in groupby(examples, lambda each: each.place)]
         windows = [[each] for each in sequences if not each.place]
@@ -91,9 +94,9 @@ class Measure:
         width = self.models[-1].config.get_text_config().hidden_size
         return available_memory(torch.device("cpu")) // (2 * 4 * width)
 
-    def _require_rows_for(self, file: Scored) -> None:
+    def _require_embedded(self, file: Scored) -> None:
         rows = self.models[-1].config.get_text_config().vocab_size
-        if (largest := file.largest_token()) >= rows:
+        if (largest := max(int(each.ids.max()) for each in file.all_sequences())) >= rows:
             token = self.tokenizer.convert_ids_to_tokens(largest)
             raise QATError(
                 f"{file.name} has the token {token!r} at {largest}, and the embedding only {rows} rows: "
@@ -111,10 +114,8 @@ class Measure:
                 f"{scratch} cannot hold a copy of {documents.name} ({error.strerror}): set TMPDIR to a "
                 "folder with more room."
             ) from error
-        chosen, tokenize = (
-            sample.chosen(),
-            DocumentTokenizer(self.tokenizer, documents.tally, self.max_length),
-        )
+        chosen = sample.chosen()
+        tokenize = DocumentTokenizer(self.tokenizer, documents.tally, self.max_length)
         chats = [list(tokenize([document])) for document in chosen]
         if CUT in documents.tally.counts and not _replies(chats):
             raise QATError(
@@ -185,7 +186,7 @@ class _Sample:
 
 
 def _apart(path: str, read: Callable[[str], Documents]) -> list[str]:
-    """The files of a folder or glob of examples. Those of plain text are the documents of one text."""
+    """The paths to score apart: the files of a folder or glob of examples, or else `path` as a whole."""
     if is_saved(path):
         return [path]
     tally = Tally()
@@ -205,7 +206,7 @@ def _is_plain(document: Document) -> TypeGuard[Text | TokenIds]:
 
 
 def _replies(chats: list[Unit]) -> list[Unit]:
-    units = ([each for each in chat if compared(each).any()] for chat in chats)
+    units = ([each for each in chat if counted_positions(each).any()] for chat in chats)
     return [unit for unit in units if unit]
 
 

@@ -1,22 +1,26 @@
-"""Reads the user's prompts: lines of text, or rows that hold a prompt or a chat, with or without a reply."""
+"""The questions that a model and its reference answer: the user's prompts, and the worst-scored chats."""
 
 import json
+import math
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_qat.data.documents import read_records
 from hf_qat.data.examples import Chat, Completion, Record
-from hf_qat.data.readers.cells import cell, is_blank
+from hf_qat.data.readers.cells import Row, is_blank
+from hf_qat.data.readers.chats import is_chat
 from hf_qat.data.readers.columns import RowReader
 from hf_qat.data.readers.layouts import CHATS, PROMPTS, REPLIES
-from hf_qat.data.readers.messages import is_chat
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.tally import Tally
 from hf_qat.data.tokenizing import DocumentTokenizer, added_bos, with_one_bos
 from hf_qat.errors import QATError
 from hf_qat.evaluation.findings import Question
+from hf_qat.evaluation.scored import Scored
+from hf_qat.evaluation.scores import Scores, exp
 from hf_qat.formats.public import last_part
 from hf_qat.log import logger
 
@@ -24,11 +28,13 @@ MOST_PROMPTS, MOST_TOKENS = 100, 8192
 _LEAST_ANSWER = 16
 _NO_REPLY = "\ue001"
 """Stands in for a missing reply, so that the row is read just as a row to train on would be."""
+WORST_CHATS = 5
 
 
 def read_prompts(
     path: str, reading: Reading, tokenizer: PreTrainedTokenizerBase, context: int
 ) -> list[Question]:
+    """Reads lines of text, or rows that hold a prompt or a chat, with or without the expected reply."""
     records = (each for each in read_records(path, reading) if not all(map(is_blank, each[1].values())))
     rows, tally = list(islice(records, MOST_PROMPTS + 1)), Tally()
     if not rows:
@@ -56,11 +62,12 @@ def _example(
     record: Record, path: str, reading: Reading, tokenizer: PreTrainedTokenizerBase, tally: Tally
 ) -> Chat | Completion:
     place, row = record
+    cells = Row(place, row)
 
     def has(*names: str | None) -> bool:
-        return all(name and not is_blank(cell(row, name, place)) for name in names)
+        return all(name and not is_blank(cells.get(name)) for name in names)
 
-    chats = (name for name in (reading.text_column, *CHATS) if name and is_chat(cell(row, name, place)))
+    chats = (name for name in (reading.text_column, *CHATS) if name and is_chat(cells.get(name)))
     prompts = [
         reading.prompt_column or [""],
         *([name or ""] for name in (*PROMPTS, "text", reading.text_column)),
@@ -91,11 +98,7 @@ def _question(example: Chat | Completion, tokenizer: PreTrainedTokenizerBase, ta
         if not example.is_dialogue:
             ids = with_one_bos(tokenizer(example.prompt, verbose=False)["input_ids"], added_bos(tokenizer))
             return Question(place, example.prompt, ids, _expected(example.completion))
-        turns = [
-            {"role": "user", "content": example.prompt},
-            {"role": "assistant", "content": example.completion},
-        ]
-        example = Chat(example.place, turns, None, [1])
+        example = example.as_chat()
     turns, expected = example.messages, None
     if turns[-1]["role"] == "assistant":
         turns, expected = turns[:-1], _expected(_said(turns[-1]))
@@ -113,3 +116,29 @@ def _said(turn: dict[str, Any]) -> str:
 
 def _expected(reply: str) -> str | None:
     return None if reply == _NO_REPLY else reply or None
+
+
+def worst_chats(
+    scored: Scored, model: Scores, reference: Scores, objective: str, tokenizer: PreTrainedTokenizerBase
+) -> list[Question]:
+    """The chats with the highest KL or loss, by the `objective`. Each asks for the chat's last reply."""
+    measure = model.kls if objective == "distill" else model.losses
+    chats = sorted(scored.chats(), key=lambda chat: -np.nan_to_num(measure[chat[0]], nan=math.inf))
+    questions = []
+    for index, examples in chats[:WORST_CHATS]:
+        ids, mask, place = examples[-1]
+        assert mask is not None
+        start, end = np.flatnonzero(np.diff(mask, prepend=False, append=False))[-2:]
+        prompt, reply = ids[:start].tolist(), ids[start:end].tolist()
+        room = scored.context and scored.context - min(len(reply), scored.context // 4)
+        if room and len(prompt) > room:
+            opening = [] if scored.bos is None else [scored.bos]
+            prompt = opening + prompt[len(opening) - room :]
+        figures = {
+            "perplexity": exp(model.losses[index]),
+            "reference_perplexity": exp(reference.losses[index]),
+            "kl": model.kls[index],
+        }
+        shown, expected = tokenizer.decode(prompt), tokenizer.decode(reply)
+        questions.append(Question(last_part(place), shown, prompt, expected, scored.name, figures))
+    return questions

@@ -1,12 +1,12 @@
-"""Greedy generations, for reading beside the reference's."""
+"""Greedy generation, for reading a model's answers beside its reference's."""
 
 from collections.abc import Collection, Sequence
-from itertools import groupby
 
 import torch
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_qat.data.batching import group_by_length
 from hf_qat.evaluation.findings import Answer
 from hf_qat.evaluation.scoring import context_limit, evaluating
 from hf_qat.kernels.device import computing_in
@@ -24,7 +24,7 @@ _GREEDY = {
 
 
 def generate_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, str]]:
-    """(prompt, what follows) for fixed prompts. Models with one tokenizer and context get the same ones."""
+    """Returns (prompt, answer) for built-in prompts, which depend only on the tokenizer and the context."""
     context = context_of(model)
     new_tokens = min(_NEW_TOKENS, context // 4)
     prompts = _prompts(tokenizer, room=context - new_tokens)
@@ -45,17 +45,17 @@ def generate_answers(
     With a `label`, it shows a progress bar.
     """
     stops, context = stop_tokens(model, tokenizer) | set(other_stops), context_of(model)
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    # Prompts share a batch only if they have the same room, so that none is cut short by another.
-    batches = []
-    for room, group in groupby(order, lambda index: min(new_tokens, context - len(prompts[index]))):
-        indices = list(group)
-        size = max(1, min(_BATCH_PROMPTS, _BATCH_TOKENS // (len(prompts[indices[-1]]) + room)))
-        batches += [(room, indices[at : at + size]) for at in range(0, len(indices), size)]
-    answers = {}
-    for room, batch in progress(batches, label or "", "batch", show=bool(label)):
-        rows = _generate(model, [prompts[index] for index in batch], room, stops)
-        for index, tokens in zip(batch, rows, strict=True):
+
+    def capacity(length: int) -> int:
+        # A prompt near the end of the context runs alone, so that it cuts no other's answer short.
+        is_alone = length + new_tokens > context
+        return 1 if is_alone else min(_BATCH_PROMPTS, _BATCH_TOKENS // (length + new_tokens))
+
+    answers, batches = {}, group_by_length(list(map(len, prompts)), capacity)
+    for batch in progress(batches, label or "", "batch", show=bool(label)):
+        room = min(new_tokens, context - len(prompts[batch[0]]))
+        generated = _generate(model, [prompts[index] for index in batch], room, stops)
+        for index, tokens in zip(batch, generated, strict=True):
             end = next((at for at, token in enumerate(tokens) if token in stops), None)
             answers[index] = Answer(tokenizer.decode(tokens[:end]), is_cut=end is None)
     return [answers[index] for index in range(len(prompts))]
@@ -78,13 +78,13 @@ def _generate(
     config, length = model.config.get_text_config(), max(map(len, prompts))
     # A tokenizer's own pad token may have no row in the model.
     padding = min((token for token in stops if token < config.vocab_size), default=0)
-    rows = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts])
+    padded = torch.tensor([[padding] * (length - len(ids)) + ids for ids in prompts])
     mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts])
-    # The load-balancing loss would be worked out from one token's routing and the whole row's mask.
+    # The load-balancing loss would be worked out from one token's routing and the whole sequence's mask.
     routing = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
     with evaluating(model), computing_in(torch.float32, model.device):
         outputs = model.generate(
-            input_ids=rows.to(model.device),
+            input_ids=padded.to(model.device),
             attention_mask=mask.to(model.device),
             max_new_tokens=new_tokens,
             eos_token_id=sorted(stops) or None,

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.data.batching import TOKENS_IN_A_PASS, group_by_length
 from hf_qat.data.examples import IGNORED_LABEL
-from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
-from hf_qat.evaluation.scored import Scored, compared
+from hf_qat.evaluation.scored import Scored, counted_positions
 from hf_qat.evaluation.scores import Scores
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import Head, HeadSplit
@@ -26,13 +27,12 @@ _CONTEXT_NAMES = (
     *("max_position_embeddings", "max_seq_len", "max_target_positions"),
     *("n_positions", "max_sequence_length", "seq_length"),  # in models that bring their own code
 )
-_TOKENS_IN_A_PASS = 1024
 
 
 class Batch(NamedTuple):
-    """Rows that are padded on the right, where no token of a causal model looks."""
+    """Sequences that are padded on the right, where no token of a causal model looks."""
 
-    rows: Tensor
+    input_ids: Tensor
     counted: Tensor
     """The positions whose predictions count. The next two have an entry for each of them."""
     targets: Tensor
@@ -40,10 +40,10 @@ class Batch(NamedTuple):
 
 
 class Reference:
-    """What a model makes of some files, for scoring others against it.
+    """A reference model's outputs on some files, against which other models are scored.
 
     Args:
-        shared: Each rank of `torch.distributed` runs a share of the rows. All must call, and get one result.
+        shared: Each rank of `torch.distributed` runs a share of the units. All must call; all get one result.
         holds_model: Runs the model again beside each that is scored. By default its last hidden states are
             kept instead, so that it can be let go.
     """
@@ -57,18 +57,18 @@ class Reference:
         self._run = run if holds_model else None
         # A loaded weight is a view of the model's file, and keeps all of it mapped.
         self.head = run.head() if holds_model else run.head().copied()
-        self._device, self._features = model.device, []
-        for file in () if holds_model else files:
-            self._features.append(
-                [run(each)[0].cpu() for each in self._batches(file, "Running the reference")]
-            )
+        self._device = model.device
+        self._hidden_states = [
+            [run(each)[0].cpu() for each in self._batches(file, "Running the reference")]
+            for file in (() if holds_model else files)
+        ]
 
     def own_scores(self) -> list[Scores]:
-        """For each file. They come at no cost once another model has been scored."""
+        """The reference's own scores on each file. They cost nothing once another model has been scored."""
         return self._own or self._score(None, "Scoring")
 
     def score(self, model: PreTrainedModel, label: str = "Scoring") -> list[Scores]:
-        """For each file."""
+        """The scores of `model` on each file."""
         return self._score(Runner(model), label)
 
     def _score(self, run: "Runner | None", label: str) -> list[Scores]:
@@ -78,10 +78,10 @@ class Reference:
 
     @torch.no_grad()
     def _sums(self, index: int, run: "Runner | None", label: str) -> np.ndarray:
-        """By unit: tokens, positions, the reference's loss, and the model's loss, KL and agreements."""
+        """Six sums for each unit: tokens, positions, reference's loss; model's loss, KL and agreements."""
         sums = torch.zeros(6, len(self.files[index].units), dtype=torch.float64)
         for number, batch in enumerate(self._batches(self.files[index], label)):
-            theirs = self._run(batch)[0] if self._run else self._features[index][number].to(self._device)
+            theirs = self._run(batch)[0] if self._run else self._hidden_states[index][number].to(self._device)
             ours, head = run(batch) if run else (theirs, self.head)
             size = head.tokens_per_chunk(ours)
             for start in range(0, len(ours), size):
@@ -89,11 +89,8 @@ class Reference:
                 targets = batch.targets[part].to(self._device)
                 with computing_in(torch.float32, self._device):
                     expected = self.head.logits(theirs[part])
-                    figures = [
-                        targets != IGNORED_LABEL,
-                        torch.ones_like(targets),
-                        token_loss(expected, targets),
-                    ]
+                    counts = [targets != IGNORED_LABEL, torch.ones_like(targets)]
+                    figures = [*counts, token_loss(expected, targets)]
                     if run:
                         actual = head.logits(ours[part])
                         require_same_classes(expected.shape[-1], actual.shape[-1])
@@ -118,43 +115,30 @@ class Runner:
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> tuple[Tensor, Head]:
-        """The features of the counted positions, and the head that turns them into logits."""
+        """The final hidden states of the counted positions, and the head that turns them into logits."""
         model = self._model
         with evaluating(model), computing_in(torch.float32, model.device):
-            inputs = {"input_ids": batch.rows.to(model.device), "use_cache": False}
-            features, head = self._split.run(model, inputs)
-        return features[batch.counted.to(features.device)], head.detached()
+            inputs = {"input_ids": batch.input_ids.to(model.device), "use_cache": False}
+            hidden_states, head = self._split.run(model, inputs)
+        return hidden_states[batch.counted.to(hidden_states.device)], head.detached()
 
     def head(self) -> Head:
-        row = torch.ones(1, 2, dtype=torch.long)
-        return self(Batch(row, row.bool(), row[0], row[0]))[1]
+        ids = torch.ones(1, 2, dtype=torch.long)
+        return self(Batch(ids, ids.bool(), ids[0], ids[0]))[1]
 
 
 def batches(file: Scored, label: str, share: slice = slice(None)) -> Iterator[Batch]:
-    """Short chats share a pass, because a packed model expands its weights in each."""
-    sizes = {index: len(unit[0].ids) for index, unit in file.chats()}
-    indices = sorted(range(len(file.units))[share], key=lambda index: -sizes.get(index, 0))
-    some: list[tuple[int, Tokenized]] = []
-    width = 0
-    for index in progress(indices, label, "item"):
-        for row in file.rows(index):
-            if some and (len(some) + 1) * max(width, len(row.ids)) > _TOKENS_IN_A_PASS:
-                yield _padded(some, width)
-                some, width = [], 0
-            some.append((index, row))
-            width = max(width, len(row.ids))
-    if some:
-        yield _padded(some, width)
-
-
-def _padded(numbered: Sequence[tuple[int, Tokenized]], width: int) -> Batch:
-    rows = torch.from_numpy(np.stack([np.resize(row.ids, width) for _, row in numbered])).long()
-    counted, targets = torch.zeros_like(rows, dtype=torch.bool), next_tokens(rows, None)
-    for at, (_, row) in enumerate(numbered):
-        counted[at, : len(row.ids)] = torch.from_numpy(compared(row))
-        targets[at, len(row.ids) - 1] = IGNORED_LABEL
-    units = torch.tensor([[index] for index, _ in numbered]).expand_as(rows)
-    return Batch(rows, counted, targets[counted], units[counted])
+    """Batches a `share` of the file's units. Their tokens are read a batch at a time."""
+    units = range(len(file.units))[share]
+    listed = [(unit, at, len(each.ids)) for unit in units for at, each in enumerate(file.sequences(unit))]
+    groups = group_by_length([size for *_, size in listed], lambda size: TOKENS_IN_A_PASS // size)
+    for group in progress(groups, label, "batch"):
+        owners, places, sizes = zip(*(listed[index] for index in group), strict=True)
+        sequences = [file.sequences(unit)[at] for unit, at in zip(owners, places, strict=True)]
+        ids = torch.from_numpy(np.stack([np.resize(each.ids, sizes[0]) for each in sequences])).long()
+        counted = pad_sequence([torch.from_numpy(counted_positions(each)) for each in sequences], True)
+        targets = next_tokens(ids, torch.arange(sizes[0]) < torch.tensor(sizes)[:, None])
+        yield Batch(ids, counted, targets[counted], torch.tensor(owners)[:, None].expand_as(ids)[counted])
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -180,6 +164,18 @@ def require_same_classes(teacher: int, student: int) -> None:
         )
 
 
+def require_same_vocabulary(model: Any, other: Any, exactly: bool = True) -> None:
+    """Refuses two opened models, each with a `name`, `skeleton` and `tokenizer`, whose token ids differ.
+
+    Unless `exactly`, either may have ids that the other lacks, as a GGUF file has for spare embedding rows.
+    """
+    ours, theirs = model.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    by_id = {index: token for token, index in theirs.items()}
+    is_same = ours == theirs if exactly else all(by_id.get(at, token) == token for token, at in ours.items())
+    if not is_same or len({each.skeleton.config.get_text_config().vocab_size for each in (model, other)}) > 1:
+        raise QATError(f"{other.name} has another vocabulary than {model.name}: use a model of its family.")
+
+
 def context_limit(config: object) -> int | None:
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -190,14 +186,15 @@ def shared_context(*models: PreTrainedModel) -> int | None:
     return min(filter(None, (context_limit(each.config.get_text_config()) for each in models)), default=None)
 
 
-def next_tokens(rows: Tensor, mask: Tensor | None) -> Tensor:
-    """For each position, the token that it should predict, if that one counts."""
-    labels = rows.long() if mask is None else rows.long().where(mask.to(rows.device), IGNORED_LABEL)
+def next_tokens(ids: Tensor, mask: Tensor) -> Tensor:
+    """For each position, the token that it should predict, or `IGNORED_LABEL` if `mask` excludes that."""
+    labels = ids.long().where(mask, IGNORED_LABEL)
     return nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts a model in eval mode, and then gives each module back the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -23,7 +23,6 @@ import yaml
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.evaluation.evidence import Evidence
 from hf_qat.evaluation.findings import TaskScore
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import logger, silenced
@@ -35,7 +34,7 @@ _BOOTSTRAP_SAMPLES = 1000
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one model, on one metric of a task or group."""
+    """One model's result on one metric of a task or group."""
 
     value: float
     stderr: float | None
@@ -45,22 +44,24 @@ class Outcome:
 
 
 Outcomes = dict[tuple[str, str], Outcome]
-"""By task and metric."""
+"""One model's outcomes, by task and metric."""
 
 
 class Tasks:
-    """Making one loads the tasks' data and writes their questions, so that a fault shows at once."""
+    """The tasks to run. Making one loads their data and builds their requests, so faults show at once."""
 
-    def __init__(self, flags: Evidence, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, names: Sequence[str], limit: int | None, as_chats: bool, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         if find_spec("lm_eval") is None:
             raise QATError("--tasks needs lm-evaluation-harness: run `pip install 'hf-qat[tasks]'`.")
-        if flags.task_chat_template and not tokenizer.chat_template:
+        if as_chats and not tokenizer.chat_template:
             raise QATError("--task_chat_template needs a model that has a chat template: drop the flag.")
-        self._flags, self._tokenizer = flags, tokenizer
+        self._limit, self._as_chats, self._tokenizer = limit, as_chats, tokenizer
         logger.info("Loading the tasks.")
-        with _harness():
-            self._loaded = _load(flags.tasks or [])
-            digest = hashlib.sha256(repr((flags.task_chat_template, [*self._loaded["groups"]])).encode())
+        with redirect_stdout(sys.stderr):  # the harness prints its progress
+            self._loaded = _load(names)
+            digest = hashlib.sha256(repr((as_chats, [*self._loaded["groups"]])).encode())
             for name, task in self._loaded["tasks"].items():
                 digest.update(self._described(name, task).encode(errors="replace"))
         self.digest = digest.hexdigest()
@@ -69,7 +70,11 @@ class Tasks:
         from lm_eval import evaluate
         from lm_eval.models.huggingface import HFLM
 
-        with _harness(), silenced(HFLM.__module__), computing_in(torch.float32, model.device):
+        with (
+            redirect_stdout(sys.stderr),
+            silenced(HFLM.__module__),
+            computing_in(torch.float32, model.device),
+        ):
             wrapped = HFLM(
                 model,
                 backend="causal",
@@ -82,9 +87,9 @@ class Tasks:
             results = evaluate(
                 lm=wrapped,
                 task_dict=self._loaded,
-                limit=self._flags.task_limit,
+                limit=self._limit,
                 bootstrap_iters=_BOOTSTRAP_SAMPLES,
-                apply_chat_template=self._flags.task_chat_template,
+                apply_chat_template=self._as_chats,
                 fewshot_as_multiturn=True,
             )
         return dict(self._outcomes(results))
@@ -94,7 +99,7 @@ class Tasks:
         for key, before in reference.items():
             after = model[key]
             figures = (before.questions, before.value, before.stderr, after.value, after.stderr)
-            score = TaskScore(key[0], key[1], *figures, has_chat_template=self._flags.task_chat_template)
+            score = TaskScore(key[0], key[1], *figures, has_chat_template=self._as_chats)
             if before.marks and after.marks and before.marks.keys() == after.marks.keys():
                 pairs = [(mark, after.marks[question]) for question, mark in before.marks.items()]
                 lost, won = (pairs.count(pair) / len(pairs) for pair in ((True, False), (False, True)))
@@ -109,7 +114,7 @@ class Tasks:
                 raise QATError(f"The task {name} {trait}: drop it from --tasks, and run it with `lm_eval`.")
         with _loading(name):
             task.set_fewshot_seed(_SEED)
-            task.build_all_requests(limit=self._flags.task_limit)
+            task.build_all_requests(limit=self._limit)
             questions = [(each.args, task.doc_to_target(each.doc)) for each in task.instances]
         return repr((name, questions, task.dump_config()))
 
@@ -135,7 +140,7 @@ class Tasks:
 
 
 def _marks(results: Any, task: str, metric: str, answer_filter: str) -> dict[tuple[str, int], bool]:
-    """Empty unless the metric is an accuracy: the mean of a 0 or 1 for each question, where 1 is better."""
+    """Whether each answer was right. Empty unless the metric is an accuracy: a mean of 0s and 1s."""
     samples = [each for each in results["samples"][task] if each["filter"] == answer_filter]
     values = {(task, each["doc_id"]): each[metric] for each in samples if metric in each}
     is_accuracy = (
@@ -147,7 +152,7 @@ def _marks(results: Any, task: str, metric: str, answer_filter: str) -> dict[tup
 
 
 def _load(words: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The tasks and groups, by name. One that is asked for twice, as in a group and alone, is run once."""
+    """Loads the tasks and groups. One that is asked for twice, as in a group and alone, is run once."""
     from lm_eval.tasks import TaskManager
 
     paths = {word: Path(word).expanduser() for word in words if _is_path(word)}
@@ -184,15 +189,15 @@ class _Definitions:
     """What a local file or folder defines."""
 
     names: list[str]
-    """What the harness loads it by, groups first."""
+    """The names that the harness loads, groups first."""
     members: list[Any]
-    """Of its groups."""
+    """The members of its groups."""
     has_index: bool
-    """The harness must list the folder to find it, or its members."""
+    """Whether the harness must index the folder to find these names."""
 
 
 def _is_path(word: str) -> bool:
-    """A folder that only shares a task's name, such as one with its data, is not meant."""
+    """Whether a word names local definitions, and not just a folder that shares a task's name."""
     path = Path(word).expanduser()
     return path.suffix in (".yaml", ".yml") or len(path.parts) > 1 or any(path.rglob("*.yaml"))
 
@@ -223,10 +228,3 @@ def _loading(name: str) -> Iterator[None]:
             f"The task {name} cannot be loaded ({type(error).__name__}: {first_line(error)}): check its "
             "definition and that its data can be reached, or drop it from --tasks."
         ) from error
-
-
-@contextmanager
-def _harness() -> Iterator[None]:
-    """The harness prints its progress, and standard output is for results."""
-    with redirect_stdout(sys.stderr):
-        yield

@@ -3,36 +3,31 @@
 from pathlib import Path
 
 from hf_qat.export.run import EXPORT_NAMES, working_targets
+from hf_qat.export.run import describe_exports as describe_export_folders
 from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.card import Figures, Outcome, ScoredFile, export_card, model_card
-from hf_qat.formats.folder import CARD_NAME, read_manifest, require_manifest
+from hf_qat.formats.card import Figures, Outcome, ScoredFile, model_card
+from hf_qat.formats.folder import read_manifest
 from hf_qat.formats.lineage import FINE_TUNED
 from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.replacing import staged
-from hf_qat.reporting.findings import TASKS_LEGEND, task_rows
 from hf_qat.reporting.run import Run
-from hf_qat.reporting.table import SHIPPED, TRAINED, Table, results_rows
+from hf_qat.reporting.table import SHIPPED, TASKS_LEGEND, TRAINED, Table, results_rows, task_rows
 from hf_qat.reporting.verdict import legend, verdict
 
 
 def run_card(folder: Path, run: Run, ancestor: Ancestor | None) -> str:
-    """For the model in `folder`, which may be a float baseline."""
+    """The card of the model in `folder`, which may be a float baseline."""
     manifest = read_manifest(folder)
     targets = working_targets(folder) if manifest else []
     return model_card(folder, manifest, ancestor, targets, outcome_of(run, manifest))
 
 
 def describe_exports(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
-    """Adds the run's results to the card of its GPTQ export, unless the user has edited that."""
-    if (name := EXPORT_NAMES["gptq"]) in run.exports and (folder / name).is_dir():
-        manifest = require_manifest(folder)
-        card = export_card(folder, manifest, ancestor, "gptq", name, outcome_of(run, manifest))
-        with staged(folder / name) as scratch:
-            (scratch / CARD_NAME).write_bytes(card.encode())
+    """Adds the run's results to the cards of its exports."""
+    describe_export_folders(folder, ancestor, outcome_of(run, read_manifest(folder)))
 
 
 def outcome_of(run: Run, manifest: Manifest | None) -> Outcome:
-    """Figures only: the user's chats and prompts are never in a card."""
+    """What a card says of a run. It has figures only, and never the user's chats or prompts."""
     has_learned = run.objective == "finetune" and run.kept == TRAINED
     tasks = run.findings.tasks
     return Outcome(

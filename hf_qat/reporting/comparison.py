@@ -80,7 +80,7 @@ def _figures(model: Compared, table: Table, first: Compared) -> list[str]:
 
 def _against(table: Table, others: list[Table]) -> str:
     for other in others:
-        # Records of the first releases have no digest, so a file's name has to do among them.
+        # Between two records that have no digest, the file's name has to do.
         is_named_alike = (table.scored_on, table.measure) == (other.scored_on, other.measure)
         if table.digest == other.digest and (
             table.digest or (is_named_alike and table.scored_on != HELD_OUT)

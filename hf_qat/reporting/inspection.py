@@ -16,7 +16,7 @@ _READERS = {
 
 
 def describe_grids(source: Source | None) -> str:
-    """In a few words. An export has no source."""
+    """Counts a model's layers by their scheme, in one line. `source` is None for an export."""
     if source is None:
         return "an export's weights"
     if source.manifest is None:

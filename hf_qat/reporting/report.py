@@ -4,57 +4,65 @@ import json
 import math
 import re
 from collections import Counter
-from importlib.resources import files
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2.runtime import Context
 
 from hf_qat.evaluation.findings import Answered
 from hf_qat.formats.public import Public
 from hf_qat.formats.record import REPORT_NAME
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting import charts
-from hf_qat.reporting.findings import TASKS_LEGEND, task_rows
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import (
     FLOAT,
-    SHIPPED,
+    TASKS_LEGEND,
     Result,
     Table,
     agreement_text,
     kl_text,
     perplexity_text,
     results_rows,
+    size_change_text,
+    task_rows,
 )
 from hf_qat.reporting.verdict import legend, name_of, verdict
 
 _SHOWN_CHARACTERS = 2000
-"""Of a long prompt's end."""
+"""Of a longer prompt, only this much of its end is shown."""
 
 
 class _Verbatim(str):
     """The user's own text, which is never uploaded, and so keeps what looks like a path."""
 
 
+@jinja2.pass_context
+def _made_public(context: Context, value: Any) -> Any:
+    """Every value that the template prints passes through here, so no path or secret can be forgotten."""
+    return context["public"].text(value) if type(value) is str else value
+
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, ""),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_made_public,
+)
+_PAGES.filters["verbatim"] = lambda text, public: _Verbatim(public.without_secrets(text))
+_PAGES.filters["split_detail"] = lambda cell: re.split(r" (?=± |\()", cell, maxsplit=1)
+
+
 def write_report(folder: Path, run: Run) -> None:
     public = Public(run.settings)
-    environment = jinja2.Environment(
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        # Every value passes through here, so none can be forgotten.
-        finalize=lambda value: public.text(value) if type(value) is str else value,
-    )
-    environment.filters["name"] = public.name
-    environment.filters["verbatim"] = lambda text: _Verbatim(public.without_secrets(text))
-    environment.filters["split_detail"] = lambda cell: re.split(r" (?=± |\()", cell, maxsplit=1)
-    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
     reference = name_of(run, run.tables[0].reference)
     label = reference.removeprefix("the ").capitalize()
-    page = template.render(
+    page = _PAGES.get_template("report.html.jinja").render(
+        public=public,
         run=run,
         headline=_headline(run),
         files=[
@@ -80,30 +88,21 @@ def write_report(folder: Path, run: Run) -> None:
         samples=[(s.prompt, *_parted(public.text(s.float_text), public.text(s.text))) for s in run.samples],
         # A model that was fine-tuned, now or earlier, may answer any prompt with its training data.
         may_recite=run.objective == "finetune" or run.tables[0].reference.stage != FLOAT,
-        settings={key: _shown(value) for key, value in public.settings.items()},
+        settings={key: v if isinstance(v, str) else json.dumps(v) for key, v in public.settings.items()},
         command=public.command(run.script),
     )
     (folder / REPORT_NAME).write_text(page, encoding="utf-8")
 
 
-def _start(table: Table) -> Result:
-    """What the user had before the run."""
-    return table.find(SHIPPED) or table.reference
-
-
 def _headline(run: Run) -> str:
     if run.shortfall:
         return run.shortfall.partition(":")[0]
-    pairs = [(_start(table), table[run.kept]) for table in run.tables]
+    pairs = [(table.start, table[run.kept]) for table in run.tables]
     if not all(math.isfinite(kept.scores.perplexity) for _, kept in pairs):
         return "The model's perplexity is not finite"
     start, kept = pairs[0]
     quality = _quality(start, kept) if len(pairs) == 1 else _quality_on_several(pairs)
-    ratio = start.weight_bytes / max(1, kept.weight_bytes)
-    if run.is_baseline or 1 / 1.05 < ratio < 1.05:
-        size = "A float baseline" if run.is_baseline else "The same size"
-    else:
-        size = f"{max(ratio, 1 / ratio):.1f} times {'smaller' if ratio > 1 else 'larger'}"
+    size = "A float baseline" if run.is_baseline else size_change_text(kept, start) or "The same size"
     return f"{size}, with {quality}"
 
 
@@ -128,7 +127,7 @@ def _quality_on_several(pairs: list[tuple[Result, Result]]) -> str:
 
 
 def _tiles(run: Run, table: Table) -> list[tuple[str, str, str]]:
-    start, kept, reference = _start(table), table[run.kept], name_of(run, table.reference)
+    start, kept, reference = table.start, table[run.kept], name_of(run, table.reference)
     tiles = [
         ("Perplexity", perplexity_text(kept.scores), f"from {perplexity_text(start.scores)}"),
         ("Weights", megabytes(kept.weight_bytes), f"from {megabytes(start.weight_bytes)}"),
@@ -139,7 +138,7 @@ def _tiles(run: Run, table: Table) -> list[tuple[str, str, str]]:
 
 
 def _bars(run: Run, table: Table) -> tuple[str, list[tuple[str, str, float]]]:
-    """The figure that the objective lowers: its name, and each stage's value and share of the largest."""
+    """The figure that the objective lowers: its name, and each model's value and share of the largest."""
     if _is_distilled(run):
         name = f"KL from {name_of(run, table.reference)}"
         values = [(each.stage, kl_text(each.scores), abs(each.scores.kl)) for each in table.results[1:]]
@@ -149,7 +148,7 @@ def _bars(run: Run, table: Table) -> tuple[str, list[tuple[str, str, float]]]:
             (each.stage, perplexity_text(each.scores), each.scores.perplexity) for each in table.results
         ]
     largest = max((value for *_, value in values if math.isfinite(value)), default=0) or 1
-    return name, [(stage, text, v / largest if math.isfinite(v) else 1) for stage, text, v in values]
+    return name, [(label, text, v / largest if math.isfinite(v) else 1) for label, text, v in values]
 
 
 def _is_distilled(run: Run) -> bool:
@@ -167,7 +166,3 @@ def _parted(theirs: str, ours: str) -> tuple[str, str, str]:
     if theirs != ours:
         shared = shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1]
     return shared, theirs[len(shared) :], ours[len(shared) :]
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

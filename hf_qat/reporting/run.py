@@ -43,8 +43,9 @@ class Run:
     """The float ancestor's Hub id, or the last part of its folder."""
     objective: str
     tables: list[Table]
-    """One for each scored file."""
+    """A table for each scored file."""
     kept: str
+    """The candidate that model selection chose."""
     window_length: int
     gates: list[Gate] = field(default_factory=list)
     log_history: list[dict[str, Any]] = field(default_factory=list)
@@ -53,9 +54,9 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)
     """The recipe's flags, from which the command is written."""
     script: str = "hf-qat train"
-    """Or a recipe, such as `recipes/int4.py`."""
+    """The command that was run, or a script such as `recipes/int4.py`."""
     hardware: str | None = None
-    """The device and the version of torch. Runs of the first releases have none."""
+    """The device and the version of torch, if the record has them."""
     exports: list[str] = field(default_factory=list)
     is_baseline: bool = False
     ran_away_at: int | None = None
@@ -64,12 +65,12 @@ class Run:
 
     @property
     def results(self) -> list[Result]:
-        """On the first file."""
+        """The results on the first file."""
         return self.tables[0].results
 
     @property
     def result(self) -> Result:
-        """Of the stage that was kept, on the first file."""
+        """The result of the candidate that was kept, on the first file."""
         return self.tables[0][self.kept]
 
     @property

@@ -13,6 +13,7 @@ from hf_qat.reporting.table import (
     Table,
     change_text,
     perplexity_text,
+    size_change_text,
 )
 
 _NAMES = {FLOAT: "the float model", SHIPPED: "the model as shipped", TWIN: "the same fine-tune in float"}
@@ -20,7 +21,7 @@ _NAMES = {FLOAT: "the float model", SHIPPED: "the model as shipped", TWIN: "the 
 
 def verdict(run: Run, table: Table) -> str:
     """A few sentences about one scored file. They hold no name or text of the user's."""
-    kept, start = table[run.kept], table.find(SHIPPED) or table.reference
+    kept, start = table[run.kept], table.start
     sentences = [against(kept, start, table.measure, name_of(run, start))]
     if run.kept == TRAINED and (twin := table.find(TWIN)):
         sentences.append(_cost_of_grid(kept, twin))
@@ -28,7 +29,7 @@ def verdict(run: Run, table: Table) -> str:
 
 
 def name_of(run: Run, result: Result) -> str:
-    """What a sentence calls a row's model."""
+    """What a sentence calls the model behind a result."""
     if run.is_baseline and result.stage == FLOAT:
         return "the model before fine-tuning"
     return _NAMES.get(result.stage, f"the {result.stage}")
@@ -51,16 +52,14 @@ def columns_legend(reference: str, is_fine_tune: bool, tables: Sequence[Table]) 
 def against(result: Result, other: Result, measure: str, name: str) -> str:
     """One sentence that sets a model against another, which is called `name`."""
     ours, theirs = (perplexity_text(each.scores, with_error=False) for each in (result, other))
-    change, ratio = result.scores.change_from(other.scores), other.weight_bytes / max(1, result.weight_bytes)
+    change = result.scores.change_from(other.scores)
     if not math.isfinite(result.scores.perplexity):
         ours = "not finite"
     outcome = ""
     if math.isfinite(change.share):
         word = "no clear change" if change.is_within_error else "better" if change.share < 0 else "worse"
         outcome = f": {word} ({change_text(change)}{', error unknown' * (change.error is None)})"
-    size = ""
-    if not 1 / 1.05 < ratio < 1.05:
-        size = f", with weights {max(ratio, 1 / ratio):.1f} times {'smaller' if ratio > 1 else 'larger'}"
+    size = f", with weights {text}" if (text := size_change_text(result, other)) else ""
     return f"Perplexity on {measure} is {ours}, against {theirs} for {name}{outcome}{size}."
 
 

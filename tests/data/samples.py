@@ -3,9 +3,9 @@
 import json
 
 from hf_qat.data.documents import read_file
-from hf_qat.data.prepared import prepare_rows
+from hf_qat.data.pool import SequencePlan
+from hf_qat.data.prepared import prepare_sequences
 from hf_qat.data.readers.reading import Reading
-from hf_qat.data.rows import RowPlan
 from tests import tiny
 
 TEMPLATE = (
@@ -45,6 +45,6 @@ def texts(path, **flags):
 
 def prepared(path, length=32, rows=None, tokenizer=None, masks=False, seed=0, **flags):
     documents = read_file(str(path), Reading(**flags), length, masks)
-    return prepare_rows(
-        documents, tokenizer or tiny.tokenizer(), RowPlan(length, rows and rows * length, seed, masks)
+    return prepare_sequences(
+        documents, tokenizer or tiny.tokenizer(), SequencePlan(length, rows and rows * length, seed, masks)
     )

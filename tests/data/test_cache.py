@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from hf_qat.cli import main
-from hf_qat.data import features, sampler
-from hf_qat.data.cache import TEACHER_FEATURES
-from hf_qat.data.scratch import writing
+from hf_qat.data import sampler, teacher_cache
+from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
 from hf_qat.errors import QATError
+from hf_qat.formats.cache_folder import cache_entry
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import HeadSplit
 from hf_qat.recipe.corpus import Corpus
@@ -22,16 +22,16 @@ from tests.data.samples import chat, chat_tokenizer, write
 
 @pytest.fixture
 def made(monkeypatch):
-    """The first row of each batch that is made. Batches are of two rows."""
+    """The first sequence of each batch that is made. A batch has two."""
     firsts = []
-    for maker in (sampler.Sampler, features.FeatureReader):
+    for maker in (sampler.Sampler, teacher_cache.HiddenStateReader):
 
         def recording(self, rows, label, make=maker.__call__):
             firsts.append(int(rows[0]))
             return make(self, rows, label)
 
         monkeypatch.setattr(maker, "__call__", recording)
-        monkeypatch.setattr(maker, "rows_at_once", lambda self: 2)
+        monkeypatch.setattr(maker, "sequences_at_once", lambda self: 2)
     return firsts
 
 
@@ -54,11 +54,13 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob("teacher-*/*")}
 
 
-def test_each_row_gets_its_own_features(any_corpus, made):
+def test_each_sequence_gets_its_own_hidden_states(any_corpus, made):
     model = tiny.build("llama")
     parts = any_corpus.complete(model)
     expected, _ = HeadSplit(model).run(model, {"input_ids": stacked(parts, "input_ids")})
-    torch.testing.assert_close(stacked(parts, TEACHER_FEATURES).float(), expected[:, :-1], atol=5e-3, rtol=0)
+    torch.testing.assert_close(
+        stacked(parts, TEACHER_HIDDEN_STATES).float(), expected[:, :-1], atol=5e-3, rtol=0
+    )
     assert made == [0, 2, 4, 6, 8]
 
 
@@ -75,8 +77,8 @@ def test_a_killed_run_loses_one_batch_and_leaves_no_scratch(any_corpus, made, ca
     process.join()
     assert list(cache.glob(".writing-*"))
     with monkeypatch.context() as patch:  # as if more memory were free this time
-        for maker in (sampler.Sampler, features.FeatureReader):
-            patch.setattr(maker, "rows_at_once", lambda self: 100)
+        for maker in (sampler.Sampler, teacher_cache.HiddenStateReader):
+            patch.setattr(maker, "sequences_at_once", lambda self: 100)
         any_corpus.complete(model)
     assert made == [4, 6, 8]
     assert not list(cache.glob(".*"))
@@ -86,16 +88,16 @@ def test_a_killed_run_loses_one_batch_and_leaves_no_scratch(any_corpus, made, ca
 
 
 def test_scratch_that_is_in_use_is_left_alone(cache):
-    with writing(cache / "slow") as slow:
+    with cache_entry(cache / "slow") as slow:
         slow.write_text("a")
-        with writing(cache / "quick") as quick:
+        with cache_entry(cache / "quick") as quick:
             quick.write_text("b")
     assert {path.name: path.read_text() for path in cache.iterdir()} == {"slow": "a", "quick": "b"}
 
 
 def test_processes_share_the_batches_and_all_read_the_whole(any_corpus, made, monkeypatch):
-    for maker in (sampler.Sampler, features.FeatureReader):
-        monkeypatch.setattr(maker, "rows_at_once", lambda self: 100)
+    for maker in (sampler.Sampler, teacher_cache.HiddenStateReader):
+        monkeypatch.setattr(maker, "sequences_at_once", lambda self: 100)
     models, barrier, results = [tiny.build("llama") for _ in range(3)], threading.Barrier(3, timeout=60), {}
 
     def run(rank):
@@ -105,12 +107,12 @@ def test_processes_share_the_batches_and_all_read_the_whole(any_corpus, made, mo
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert sorted(made) == [0, 4, 7]
-    alone = stacked(any_corpus.complete(models[0]), TEACHER_FEATURES)
+    alone = stacked(any_corpus.complete(models[0]), TEACHER_HIDDEN_STATES)
     for rank in range(3):
-        torch.testing.assert_close(stacked(results[rank], TEACHER_FEATURES), alone, atol=5e-3, rtol=0)
+        torch.testing.assert_close(stacked(results[rank], TEACHER_HIDDEN_STATES), alone, atol=5e-3, rtol=0)
 
 
-def test_features_are_reused_until_what_they_depend_on_changes(made):
+def test_hidden_states_are_reused_until_what_they_depend_on_changes(made):
     model = tiny.build("llama")
 
     def is_made(seed=0, **arguments):
@@ -128,7 +130,7 @@ def test_features_are_reused_until_what_they_depend_on_changes(made):
         assert is_made()
 
 
-def test_the_fingerprint_follows_the_rows(tmp_path):
+def test_the_fingerprint_follows_the_sequences(tmp_path):
     def rows(word):
         return [{"messages": chat(f"{word}{n}", f"a{n}"), "other": "Some words. " * n} for n in range(40)]
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from transformers import ByT5Tokenizer
 
+from hf_qat.data.chats.rendering import HIDDEN_IN_PROMPT, NOT_IN_LOSS, SPLIT
 from hf_qat.data.documents import read_file
 from hf_qat.data.examples import Chat, Completion, Text, TokenIds
 from hf_qat.data.openings import make_prompts
-from hf_qat.data.readers.messages import REASONING_NAMES
-from hf_qat.data.rendering import HIDDEN_IN_PROMPT, NOT_IN_LOSS, SPLIT
+from hf_qat.data.packing import split_example
+from hf_qat.data.readers.chats import REASONING_NAMES
 from hf_qat.data.tally import METADATA, Tally
 from hf_qat.data.tokenizing import CUT, NO_END, NO_REPLY, NOTHING_LEFT, DocumentTokenizer, Tokenized
-from hf_qat.data.windows import windows
 from tests import tiny
 from tests.data.samples import TEMPLATE, chat, chat_tokenizer, write
 
@@ -203,7 +203,7 @@ def test_every_document_opens_with_one_bos(template, tmp_path):
 def test_windows_hold_each_reply_token_once_after_what_led_to_it(bos):
     ids = np.arange(300)
     mask = (ids > 90) & (ids % 70 > 20)
-    parts = list(windows(Tokenized(ids, mask, "here"), 32, bos))
+    parts = list(split_example(Tokenized(ids, mask, "here"), 32, bos))
     assert np.concatenate([part.ids[part.mask] for part in parts]).tolist() == ids[mask].tolist()
     for part in parts:
         assert len(part.ids) == 32 and not part.mask[:16].any() and (np.diff(part.ids[1:]) == 1).all()

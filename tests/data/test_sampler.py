@@ -10,19 +10,19 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2", "opt"])
-def test_features_are_those_of_a_plain_forward_pass(architecture):
+def test_hidden_states_are_those_of_a_plain_forward_pass(architecture):
     model, prompts = tiny.build(architecture), make_prompts(tiny.tokenizer(), 5, 24, seed=0)
     attention = model.config._attn_implementation
-    [(rows, features)] = sample(model, prompts, seed=0)
+    [(tokens, hidden_states)] = sample(model, prompts, seed=0)
     assert model.config._attn_implementation == attention
-    assert torch.equal(rows[prompts != FREE], prompts[prompts != FREE])
-    expected, _ = HeadSplit(model).run(model, {"input_ids": rows})
-    torch.testing.assert_close(torch.stack(features), expected[:, :-1], atol=1e-4, rtol=0)
+    assert torch.equal(tokens[prompts != FREE], prompts[prompts != FREE])
+    expected, _ = HeadSplit(model).run(model, {"input_ids": tokens})
+    torch.testing.assert_close(torch.stack(hidden_states), expected[:, :-1], atol=1e-4, rtol=0)
 
 
 def test_tokens_follow_the_models_distribution():
     model, prompts = tiny.build("llama", initializer_range=0.3), torch.tensor([[5, FREE]]).repeat(20_000, 1)
-    drawn = torch.cat([rows for rows, _ in sample(model, prompts, seed=0)])[:, 1]
+    drawn = torch.cat([tokens for tokens, _ in sample(model, prompts, seed=0)])[:, 1]
     expected = tiny.logits(model, prompts[:1, :1])[0, 0].softmax(-1)
     torch.testing.assert_close(
         drawn.bincount(minlength=tiny.VOCABULARY) / len(drawn), expected, atol=0.01, rtol=0

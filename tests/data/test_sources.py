@@ -8,6 +8,7 @@ import zipfile
 import datasets
 import pyarrow
 import pytest
+import torch
 
 from hf_qat.data.documents import read_dataset, read_file
 from hf_qat.errors import QATError
@@ -50,6 +51,9 @@ def test_compressed_files(suffix, compress, tmp_path):
     for name in f"a.jsonl.{suffix}", "a.jsonl":
         assert texts(write(tmp_path / name, compress(jsonl(ROWS).encode()))) == TEXTS
     assert texts(write(tmp_path / f"unpacked.jsonl.{suffix}", ROWS)) == TEXTS
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr(f"a.jsonl.{suffix}", compress(jsonl(ROWS).encode()))
+    assert texts(tmp_path / "a.zip") == TEXTS
 
 
 def test_folders_globs_and_zips(tmp_path):
@@ -113,6 +117,15 @@ def test_a_data_set_by_config_and_split(streaming, tmp_path):
     for config, split in ("third", "test"), ("first", "test"):
         with pytest.raises(QATError, match="--dataset_config_name and --dataset_split"):
             read(config, split)
+
+
+def test_a_seed_gives_files_and_tables_one_order_that_keeps_each_rows_number(tmp_path):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    for path in write(tmp_path / "a.jsonl", ROWS), str(tmp_path / "saved"):
+        for seed in 0, 1:
+            order = torch.randperm(len(ROWS), generator=torch.Generator().manual_seed(seed)).tolist()
+            drawn = [(each.text, each.place.split()[-1]) for each in read_file(path).shuffled(seed, tmp_path)]
+            assert drawn == [(TEXTS[index], str(index + 1)) for index in order]
 
 
 def test_no_code_is_run_from_a_data_set(tmp_path):

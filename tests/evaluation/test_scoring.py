@@ -2,11 +2,13 @@ import gc
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from hf_qat.evaluation.scoring import Reference
+from hf_qat.errors import QATError
+from hf_qat.evaluation.scoring import Reference, require_same_vocabulary
 from tests import tiny
 from tests.evaluation.rows import scored
 
@@ -36,6 +38,20 @@ def test_a_mask_scores_only_the_predictions_of_its_tokens(prepare):
     expected, actual = (tiny.logits(m, rows)[:, :-1][mask[:, 1:]].log_softmax(-1) for m in (original, model))
     assert scores.perplexity == pytest.approx(loss.exp().item(), 1e-4)
     assert scores.kl == pytest.approx((expected.exp() * (expected - actual)).sum(-1).mean().item(), 1e-4)
+
+
+def test_a_token_that_only_one_model_has_is_refused_only_where_vocabularies_must_match_exactly():
+    model, other = (
+        SimpleNamespace(name=name, skeleton=tiny.build("llama"), tokenizer=tiny.tokenizer()) for name in "ab"
+    )
+    require_same_vocabulary(model, other)
+    other.tokenizer.add_tokens(["<one>"])
+    require_same_vocabulary(model, other, exactly=False)
+    with pytest.raises(QATError, match="b has another vocabulary than a"):
+        require_same_vocabulary(model, other)
+    model.tokenizer.add_tokens(["<another>"])
+    with pytest.raises(QATError, match="b has another vocabulary than a"):
+        require_same_vocabulary(model, other, exactly=False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -16,6 +16,11 @@ from tests.evaluation.local_tasks import CHOICES, QUESTIONS, write_task
 TOKENIZER = tiny.chat_tokenizer("{{ messages[0].content }} A:")
 
 
+def load(**flags):
+    flags = Evidence(**flags)
+    return Tasks(flags.tasks, flags.task_limit, flags.task_chat_template, TOKENIZER)
+
+
 def next_logits(model, text):
     return tiny.logits(model, torch.tensor([TOKENIZER.encode(text)]))[0, -1]
 
@@ -32,7 +37,7 @@ def flips(before, after):
 
 
 def compared(reference, model, **flags):
-    tasks = Tasks(Evidence(**flags), TOKENIZER)
+    tasks = load(**flags)
     return {score.task: score for score in tasks.compare(tasks.run(reference), tasks.run(model))}
 
 
@@ -92,7 +97,7 @@ def test_the_limit_and_the_chat_template_are_applied(tmp_path):
 )
 def test_a_task_that_cannot_run_is_refused_without_a_model(tmp_path, changes, words):
     with pytest.raises(QATError, match=words):
-        Tasks(Evidence(tasks=[write_task(tmp_path, **changes)]), TOKENIZER)
+        load(tasks=[write_task(tmp_path, **changes)])
 
 
 def test_the_harness_s_own_tasks_are_found_by_name(tmp_path, monkeypatch):
@@ -104,12 +109,12 @@ def test_the_harness_s_own_tasks_are_found_by_name(tmp_path, monkeypatch):
 
     monkeypatch.setattr("lm_eval.tasks.TaskManager", small_manager)
     write_task(tmp_path), write_task(tmp_path, "read")
-    tasks = Tasks(Evidence(tasks=["pick,re*"], task_limit=2), TOKENIZER)
+    tasks = load(tasks=["pick,re*"], task_limit=2)
     assert list(tasks.run(tiny.build("llama"))) == [("pick", "acc"), ("read", "bits_per_byte")]
     with pytest.raises(QATError, match="--tasks pik is no task: use pick"):
-        Tasks(Evidence(tasks=["read", "pik"]), TOKENIZER)
+        load(tasks=["read", "pik"])
     with pytest.raises(QATError, match="name of another task"):
-        Tasks(Evidence(tasks=["pick", write_task(tmp_path / "mine")]), TOKENIZER)
+        load(tasks=["pick", write_task(tmp_path / "mine")])
 
 
 @pytest.mark.parametrize(
@@ -124,4 +129,4 @@ def test_flags_that_cannot_work_are_refused(flags):
 def test_without_the_harness_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(QATError, match=r"hf-qat\[tasks\]"):
-        Tasks(Evidence(tasks=["piqa"]), TOKENIZER)
+        load(tasks=["piqa"])

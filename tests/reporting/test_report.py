@@ -24,7 +24,7 @@ _MEASURE = """<script>onload = () => {
   const pages = [...document.querySelectorAll("iframe")].map(({name, contentDocument: page}) => [name, {
     title: page.title,
     text: page.body.innerText,
-    overflow: Math.max(...Array.from(page.querySelectorAll("html, .stages"), hidden)),
+    overflow: Math.max(...Array.from(page.querySelectorAll("html, .figures"), hidden)),
     parts: [...page.querySelectorAll("body > [id]")].map(part => part.id),
     active: page.querySelectorAll("script, img, link, iframe, [src], [href]").length,
     requests: page.defaultView.performance.getEntriesByType("resource").length,

@@ -9,7 +9,7 @@ from typing import Any
 from hf_qat.data.readers.limits import check_nesting, too_deep
 from hf_qat.errors import QATError, first_line
 
-_SWITCHES = {"true": True, "on": True, "1": True, "1.0": True} | dict.fromkeys(
+_SWITCHES = dict.fromkeys(["true", "on", "1", "1.0"], True) | dict.fromkeys(
     ["false", "off", "0", "0.0"], False
 )
 _NAME = re.compile(r"[^\W\d][\w .:()/#%&-]{0,39}(?<![.:])")
@@ -34,7 +34,7 @@ class Row:
         self.used: set[str] = set()
 
     def key(self, name: str) -> str | None:
-        """The name as this row spells it. Case and stray spaces count only where two names differ by them."""
+        """A column's name as this row spells it. Case and spaces matter only if two names differ by them."""
         if name in self.cells:
             return name
         if (wanted := plain_name(name)) not in self.names:
@@ -48,6 +48,7 @@ class Row:
         return None if (key := self.key(name)) is None else self.cells[key]
 
     def take(self, name: str) -> Any:
+        """Gets a cell, and marks its column as used."""
         if (key := self.key(name)) is not None:
             self.used.add(key)
         return self.get(name)
@@ -66,11 +67,6 @@ def looks_like_a_name(text: str) -> bool:
     return len(text.split()) <= 4 and _NAME.fullmatch(text.strip()) is not None
 
 
-def cell(row: dict[str, Any], name: str, place: str) -> Any:
-    """None if the row lacks it."""
-    return Row(place, row).get(name)
-
-
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
@@ -79,7 +75,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str | None:
-    """Numbers and booleans are text too, such as the answer to a sum."""
+    """A cell as text, or None. Numbers and booleans are text too, such as the answer to a sum."""
     if isinstance(value, bool):
         return json.dumps(value)
     return str(value) if isinstance(value, str | int | float | Decimal) else None
@@ -91,7 +87,7 @@ def as_switch(value: Any) -> bool | None:
 
 
 def parsed(value: Any, place: str) -> Any:
-    """Tables hold lists and objects as JSON text."""
+    """Parses a cell that must be a list or an object, which a table holds as JSON text."""
     if not isinstance(value, str):
         return value
     try:

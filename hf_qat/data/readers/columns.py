@@ -7,20 +7,19 @@ from typing import Any
 
 from hf_qat.data.examples import IGNORED_LABEL, Chat, Completion, Document, Record, Text, TokenIds
 from hf_qat.data.readers.cells import Row, as_switch, as_text, is_blank, parsed, plain_name
-from hf_qat.data.readers.chats import CHAT_COLUMNS, make_chat
+from hf_qat.data.readers.chats import CHAT_COLUMNS, is_chat, is_turns, make_chat
 from hf_qat.data.readers.layouts import (
     PROMPTS,
     TOKEN_COLUMN,
-    Layout,
+    ColumnLayout,
     chosen_layout,
     known_layout,
     no_layout,
     usual_layout,
 )
-from hf_qat.data.readers.leftovers import MASKS, Leftovers
-from hf_qat.data.readers.messages import is_chat, is_turns
 from hf_qat.data.readers.metadata import is_named_as_metadata
 from hf_qat.data.readers.reading import Reading
+from hf_qat.data.readers.unused import MASKS, UnusedFields
 from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
 
@@ -29,11 +28,11 @@ _PROMPT_PARTS = ("context", "input")
 
 
 class RowReader:
-    """For one pass over one or `several` sources. Columns that the flags name need be in only one of them."""
+    """Makes documents of rows, in one pass. Of `several` sources, only one need have the named columns."""
 
     def __init__(self, reading: Reading, tally: Tally, learns: bool, several: bool = False) -> None:
         self._tally, self._several, self._chosen = tally, several, chosen_layout(reading)
-        self._leftovers, self._learns = Leftovers(reading, tally, learns), learns
+        self._unused, self._learns = UnusedFields(reading, tally, learns), learns
         self._lacking: QATError | None = None
         self._has_met_chosen = False
 
@@ -48,7 +47,7 @@ class RowReader:
         for row in chain(sample, rows):
             layout = usual if is_chosen else known_layout(row) or usual
             document = self._document(row, layout)
-            self._leftovers.check(row, document, is_chosen, asks and isinstance(document, Text), worded)
+            self._unused.check(row, document, is_chosen, asks and isinstance(document, Text), worded)
             if is_blank(row.get(layout.main)) or (isinstance(document, Chat) and not document.messages):
                 self._tally.count(EMPTY, row.place)
             else:
@@ -58,16 +57,16 @@ class RowReader:
     def finish(self, name: str) -> None:
         if self._lacking and not self._has_met_chosen:
             raise self._lacking
-        self._leftovers.remark_on_absent(name)
+        self._unused.remark_on_absent(name)
 
     def _filled(self, records: Iterable[Record]) -> Iterator[Row]:
         for place, cells in records:
             if all(map(is_blank, cells.values())):
                 self._tally.count(EMPTY, place)
             else:
-                yield self._leftovers.row(place, cells)
+                yield self._unused.row(place, cells)
 
-    def _layout(self, sample: list[Row], name: str) -> Layout:
+    def _layout(self, sample: list[Row], name: str) -> ColumnLayout:
         if self._chosen:
             if self._chosen.is_among(frozenset().union(*(row.names for row in sample))):
                 self._has_met_chosen = True
@@ -77,25 +76,25 @@ class RowReader:
             raise no_layout(sample, name, self._chosen)
         return layout
 
-    def _describe(self, name: str, row: Row, layout: Layout) -> None:
+    def _describe(self, name: str, row: Row, layout: ColumnLayout) -> None:
         self._tally.found(name, str(layout))
         for key in sorted(row.used - set(map(row.key, (layout.main, *layout.prompt)))):
             self._tally.found(name, f"with {key!r}")
 
-    def _document(self, row: Row, layout: Layout) -> Document:
-        """Also of a row that lacks its main column, so that the others are accounted for."""
+    def _document(self, row: Row, layout: ColumnLayout) -> Document:
+        """Makes a row's document, even if its main column is empty, so that the other columns are checked."""
         main = "" if is_blank(value := row.take(layout.main)) else value
         if layout.prompt:
             return self._pair(row, layout, main)
         if main == "":
-            return make_chat(row, [], [], self._leftovers)
+            return make_chat(row, [], [], self._unused)
         if plain_name(layout.main) == TOKEN_COLUMN:
             return _token_ids(row, parsed(main, row.place))
         if is_chat(main) and (layout.main != "text" or isinstance(main, list)):
-            return make_chat(row, [], main, self._leftovers)
+            return make_chat(row, [], main, self._unused)
         return Text(row.place, _string(main, layout.main, row.place))
 
-    def _pair(self, row: Row, layout: Layout, reply: Any) -> Document:
+    def _pair(self, row: Row, layout: ColumnLayout, reply: Any) -> Document:
         parts = {name: part for name in layout.prompt if not is_blank(part := row.take(name))}
         place, plain = row.place, None
         if any(map(is_turns, parts.values())):
@@ -110,7 +109,7 @@ class RowReader:
                 plain = Completion(place, prompt, _string(reply, layout.main, place), is_dialogue)
                 if row.names.isdisjoint(CHAT_COLUMNS):
                     return plain
-        chat = make_chat(row, context, _turns(reply, "assistant", layout.main, place), self._leftovers)
+        chat = make_chat(row, context, _turns(reply, "assistant", layout.main, place), self._unused)
         if plain is None:
             return chat
         system = [each["content"] for each in chat.messages[:1] if each["role"] == "system"]
@@ -119,7 +118,7 @@ class RowReader:
         return chat._replace(plain=plain._replace(prompt="\n\n".join([*system, plain.prompt])))
 
 
-def _holds_only_questions(sample: Sequence[Row], layout: Layout) -> bool:
+def _holds_only_questions(sample: Sequence[Row], layout: ColumnLayout) -> bool:
     if layout.prompt or layout.main == "text":
         return False
     asked = sum(str(row.get(layout.main)).rstrip().endswith(("?", "\uff1f", "=")) for row in sample)
@@ -127,7 +126,7 @@ def _holds_only_questions(sample: Sequence[Row], layout: Layout) -> bool:
 
 
 def _worded_columns(sample: Sequence[Row]) -> set[str]:
-    """Those of single words that mostly differ from row to row, where a category's would repeat."""
+    """The columns of single words that mostly differ from row to row, and so are text, not categories."""
     columns = defaultdict(list)
     for row in sample:
         for name, value in row.cells.items():
@@ -144,7 +143,7 @@ def _worded_columns(sample: Sequence[Row]) -> set[str]:
 
 
 def _with_context(row: Row, parts: dict[str, Any]) -> dict[str, Any]:
-    """It follows an instruction, as in Alpaca and Dolly, and comes before a question."""
+    """Adds the row's context to a prompt: after an instruction, as in Alpaca, and before a question."""
     context, follows = {}, "instruction" in map(plain_name, parts)
     for key in filter(None, map(row.spare, _PROMPT_PARTS)):
         value = row.get(key)
@@ -182,7 +181,7 @@ def _token_ids(row: Row, ids: Any) -> TokenIds:
 
 
 def _beside(ids: list[int], row: Row, name: str) -> list[Any] | None:
-    """A field with a value for each token. A single label is a classifier's, and of no use here."""
+    """Takes a column with a value for each token. A single label is a classifier's, and is not taken."""
     value = row.get(name)
     if isinstance(value, str) and value.startswith("["):
         value = parsed(value, row.place)

@@ -16,7 +16,7 @@ from hf_qat.errors import QATError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-"""A spreadsheet of one column does not quote the separators of other locales."""
+"""The delimiter for a table of one column, whose writer quotes only its own locale's separator."""
 _FIRST_LINES = 40
 _FIRST_CHARACTERS = 1 << 20
 _FENCE = "```"
@@ -26,7 +26,7 @@ class _Row(NamedTuple):
     """One of a file's first rows, under one separator."""
 
     line: int
-    """The one that it ends on."""
+    """The number of the line that the row ends on."""
     delimiter: str
     cells: list[str]
 
@@ -46,7 +46,7 @@ class _Row(NamedTuple):
         return not names.isdisjoint(map(plain_name, self.names))
 
     def lies_under(self, headers: list["_Row"], lines: list[str]) -> "_Row | None":
-        """The first whose table it is in: as wide, and with no empty row between them."""
+        """The first of `headers` that this row could belong to: as wide, with no empty row between."""
         for above in headers:
             is_alike = (above.delimiter, above.width) == (self.delimiter, self.width)
             between = (each.replace(self.delimiter, "").strip() for each in lines[above.line : self.line])
@@ -58,7 +58,7 @@ class _Row(NamedTuple):
 def csv_records(
     chunks: Iterator[str], name: str, names: Set[str], reading: Reading, tally: Tally
 ) -> Iterator[Record]:
-    """`names` are what the column to train on may be called."""
+    """Reads the rows of a file's text. `names` are what the column to train on may be called."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))
     lines = lines_of(chunks, name)
     sample = _sample(lines)
@@ -115,7 +115,7 @@ def csv_records(
 
 
 def _header(lines: list[str], name: str, names: Set[str], reading: Reading) -> _Row:
-    """The first row with the requested column; or with a known one; or of names that fit the next row."""
+    """Finds the header: the first row with the requested column, else a known one, else only names."""
     declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', lines[0])  # Excel's convention
     rows, fitting, unknown = list[_Row](), list[_Row](), list[_Row]()
     for delimiter in reading.delimiter or (declared[1] if declared else _SEPARATORS):
@@ -179,7 +179,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Columns of one name are numbered, so that neither is taken unasked."""
+    """Numbers the columns that share a name, so that none of them is taken unasked."""
     counts = Counter(map(plain_name, names))
     return [
         name if counts[plain_name(name)] == 1 else f"{name} ({index})" for index, name in enumerate(names, 1)

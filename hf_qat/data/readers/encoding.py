@@ -25,7 +25,7 @@ class _UndecodableError(QATError):
 
 
 def encoding_of(open_file: Opener, name: str, given: str | None) -> str:
-    """One `--encoding` serves a run's config and all its files, so it spares those that are Unicode."""
+    """A file's encoding. The `given` one serves all of a run's files, so it spares Unicode ones."""
     with open_file() as stream:
         start = stream.read(4)
     for encoding, marks in _MARKS.items():
@@ -35,7 +35,7 @@ def encoding_of(open_file: Opener, name: str, given: str | None) -> str:
 
 
 def decoded(open_file: Opener, name: str, encoding: str) -> Iterator[str]:
-    """In chunks, with `\\n` for every kind of line end."""
+    """Yields a file's text in chunks, with `\\n` for every kind of line end."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     with open_file() as stream:
@@ -44,9 +44,8 @@ def decoded(open_file: Opener, name: str, encoding: str) -> Iterator[str]:
                 text = decoder.decode(chunk, not chunk)
             except UnicodeError as error:
                 if isinstance(error, UnicodeDecodeError):
-                    line += (
-                        len((error.object[: error.start].decode(encoding, "ignore") + ".").splitlines()) - 1
-                    )
+                    before = error.object[: error.start].decode(encoding, "ignore")
+                    line += len(f"{before}.".splitlines()) - 1
                 raise _UndecodableError(
                     f"{name}, line {line} is not valid {encoding}: pass --encoding with the file's encoding, "
                     "such as cp1252 or cp949, or save it as UTF-8."

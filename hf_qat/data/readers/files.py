@@ -1,21 +1,20 @@
 """Finds the files behind a path, folder, glob or zip, and opens them whether compressed or not."""
 
+import bz2
 import glob
+import gzip
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 
-import fsspec
 import pyarrow
 from datasets.utils.extract import Extractor
-from fsspec.compression import register_compression
-from fsspec.core import OpenFile
 
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError, first_line
@@ -27,7 +26,13 @@ _KINDS = {
     "parquet": "parquet",
     "arrow": "arrow",
 }
-_COMPRESSED = {"gz", "bz2", "xz", "zst", "lz4", "gzip", "zstd"}
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys(["gz", "gzip"], gzip.open),
+    **dict.fromkeys(["zst", "zstd"], partial(pyarrow.CompressedInputStream, compression="zstd")),
+    "lz4": partial(pyarrow.CompressedInputStream, compression="lz4"),
+    "bz2": bz2.open,
+    "xz": lzma.open,
+}
 _UNREAD = {
     **dict.fromkeys(["xlsx", "xls", "ods"], "save it as CSV"),
     **dict.fromkeys(["pdf", "doc", "docx", "odt", "rtf"], "save it as plain text"),
@@ -35,17 +40,6 @@ _UNREAD = {
     **dict.fromkeys(["pkl", "pickle", "pt", "npy", "npz"], "save its rows as JSONL or Parquet"),
 }
 _ABOUT_THE_DATA = ("readme", "license", "licence")
-
-
-def _through_pyarrow(file: IO[bytes], mode: str, compression: str) -> IO[bytes]:
-    stream = pyarrow.CompressedInputStream if "r" in mode else pyarrow.CompressedOutputStream
-    return stream(file, compression)
-
-
-# fsspec has these only with further packages, and pyarrow always.
-for _name, _suffix in ("zstd", "zst"), ("lz4", "lz4"):
-    if _name not in fsspec.available_compressions():
-        register_compression(_name, partial(_through_pyarrow, compression=_name), _suffix)
 
 
 @dataclass(frozen=True)
@@ -60,28 +54,25 @@ class DataFile:
 
     @property
     def kind(self) -> str | None:
-        """None for a suffix that says nothing. In `a.csv.txt` and `a.jsonl.1`, the one before it tells."""
+        """The format that the suffix names, if any. In `a.csv.txt` and `a.jsonl.1`, the one before it."""
         kinds = [_KINDS[suffix] for suffix in _suffixes(self.name)[-2:] if suffix in _KINDS]
         return next((kind for kind in reversed(kinds) if kind != "text"), "text" if kinds else None)
 
-    @cached_property
-    def _compression(self) -> str | None:
-        """A file's signature tells, since a download often keeps a name that no longer does."""
-        found = Extractor.infer_extractor_format(self.path) if self.member is None else "infer"
-        return found if found in {*_COMPRESSED, "infer"} else None
-
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        """Opens the file, decompressed as it is read."""
         try:
             with ExitStack() as stack:
-                system, path = fsspec.filesystem("file"), str(self.path.absolute())
-                if self.member is not None:
-                    archive = stack.enter_context(self.path.open("rb"))
-                    system, path = (
-                        stack.enter_context(closing(fsspec.filesystem("zip", fo=archive))),
-                        self.member,
-                    )
-                yield stack.enter_context(OpenFile(system, path, compression=self._compression))
+                if self.member is None:
+                    # By its signature, since a browser may unpack a download and keep the name.
+                    compression = Extractor.infer_extractor_format(self.path)
+                    stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
+                else:
+                    compression = self.member.rpartition(".")[2].lower()
+                    archive = stack.enter_context(zipfile.ZipFile(self.path))
+                    stream = stack.enter_context(archive.open(self.member))
+                decompress = _DECOMPRESSORS.get(compression or "")
+                yield stack.enter_context(decompress(stream)) if decompress else stream
         except RuntimeError as error:  # a password, or a method that Python lacks
             raise QATError(
                 f"{self.name} cannot be unzipped ({first_line(error)}): unpack it first."
@@ -104,9 +95,8 @@ def find_files(name: str, tally: Tally) -> list[DataFile]:
     if not files:
         raise QATError(f"The file {name} does not exist: check the path.")
     for file in files:
-        for suffix in _suffixes(file.name)[-1:]:
-            if suffix in _UNREAD:
-                raise QATError(f"{file.name} is a .{suffix} file, which is not read: {_UNREAD[suffix]}.")
+        if (suffix := "".join(_suffixes(file.name)[-1:])) in _UNREAD:
+            raise QATError(f"{file.name} is a .{suffix} file, which is not read: {_UNREAD[suffix]}.")
     return files
 
 
@@ -138,7 +128,7 @@ def _data_among(files: list[DataFile], folder: str, tally: Tally) -> list[DataFi
 
 def _suffixes(name: str) -> list[str]:
     parts = (part.strip() for part in Path(name).name.lower().split(".")[1:])
-    return [part for part in parts if part not in _COMPRESSED]
+    return [part for part in parts if part not in _DECOMPRESSORS]
 
 
 def _is_hidden(path: PurePath) -> bool:

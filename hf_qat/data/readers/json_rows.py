@@ -11,11 +11,10 @@ import ijson
 
 from hf_qat.data.examples import Record
 from hf_qat.data.readers.cells import WrittenFloat, as_text, plain_name
-from hf_qat.data.readers.chats import CHAT_COLUMNS
-from hf_qat.data.readers.leftovers import UNUSED
+from hf_qat.data.readers.chats import CHAT_COLUMNS, is_chat
 from hf_qat.data.readers.limits import NESTING, ROW_CHARACTERS, check_nesting, lines_of, too_deep, too_long
-from hf_qat.data.readers.messages import is_chat
 from hf_qat.data.readers.metadata import is_metadata
+from hf_qat.data.readers.unused import UNUSED
 from hf_qat.data.tally import METADATA, Tally
 from hf_qat.errors import QATError, first_line
 
@@ -23,16 +22,13 @@ _MOST_HELD = ROW_CHARACTERS + (1 << 17)
 """A row is measured with the rest of the chunks that it starts and ends in."""
 _DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _SHARED = CHAT_COLUMNS | {"instruction", "prompt", "context"}
-"""Beside the list of rows, these belong to each row."""
+"""Keys beside a wrapped list of rows that become columns of every row."""
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
-# Python writes these, where ijson takes only strict JSON.
-_NOT_A_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
-_LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 
 
 def json_records(chunks: Iterator[str], name: str, names: Set[str], tally: Tally) -> Iterator[Record]:
-    """`names` are what the column to train on may be called."""
+    """Reads the rows of a file's text. `names` are what the column to train on may be called."""
     text = chain([opening := next(chunks, "")], chunks)
     if opening.lstrip().startswith("["):  # the list may be one line of any length
         yield from starmap(_record, _streamed(text, name, 1))
@@ -52,47 +48,38 @@ def json_records(chunks: Iterator[str], name: str, names: Set[str], tally: Tally
 
 
 def _by_line(chunks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
-    """From the first line that is not one whole row, the streaming parser reads on."""
-    lines = lines_of(chunks, name)
+    """Parses JSONL. A file whose first line is not a whole value is indented JSON, and is streamed."""
+    lines, is_jsonl = lines_of(chunks, name), False
     for number, line in enumerate(lines, 1):
-        if not (row := line.strip().strip(",")):
+        if not line.strip():
             continue
+        place = f"{name}, line {number}"
         try:
-            value = _DECODER.decode(row)
-        except (ValueError, RecursionError):
+            value, is_jsonl = _DECODER.decode(line.strip()), True
+        except RecursionError:
+            raise too_deep(place) from None
+        except ValueError as error:
+            if is_jsonl:
+                raise _invalid(place, getattr(error, "msg", first_line(error))) from error
             yield from _streamed(chain([line], lines), name, number)
             return
-        place = f"{name}, line {number}"
-        if row.count("[") + row.count("{") > NESTING:
+        if line.count("[") + line.count("{") > NESTING:
             check_nesting(value, place)
-        if isinstance(value, list):
-            yield from ((f"{place}, row {count}", each) for count, each in enumerate(value, 1))
-        else:
-            yield place, value
+        yield place, value
 
 
 def _streamed(chunks: Iterable[str], name: str, line: int) -> Iterator[tuple[str, Any]]:
-    """ijson gets a line at a time, or less, so that each row's first line is known.
-
-    A line between rows starts it afresh, so commas there are as optional as they are in JSONL.
-    """
-    events, parser = ijson.sendable_list(), None
-    builder, place, open_list = ijson.ObjectBuilder(), "", None
+    """Parses top-level values, or the items of top-level lists, with ijson. The text starts on `line`."""
+    events = ijson.sendable_list()
+    parser, place, open_list = ijson.basic_parse_coro(events, multiple_values=True), "", None
     depth = size = rows_in_line = 0
-    for piece in chain(_without_nan(_pieces(chunks)), [""]):
+    for piece in chain(_pieces(chunks), [""]):
         here = f"{name}, line {line}"
         if not piece and open_list and not depth:
             raise QATError(f"{open_list} opens a list that is never closed: check that the file is whole.")
         if (size := size + len(piece)) > _MOST_HELD:
             raise too_long(place if depth else here)
-        if parser is None:
-            if not (piece := piece.lstrip(", \t")):
-                continue
-            parser = ijson.basic_parse_coro(events, multiple_values=True)
-            parser.send(b"[" if open_list else b" ")
-            events.clear()
-        if depth or piece != ",\n":
-            _send(parser, piece, place if depth else here, line)
+        _send(parser, piece, place if depth else here, line)
         for event, value in events:
             if not depth and event == ("end_array" if open_list else "start_array"):
                 open_list = None if open_list else here
@@ -108,48 +95,23 @@ def _streamed(chunks: Iterable[str], name: str, line: int) -> Iterator[tuple[str
                 yield place, builder.value
         events.clear()
         if piece.endswith("\n"):
-            line, rows_in_line, parser = line + 1, 0, parser if depth else None
+            line, rows_in_line = line + 1, 0
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """They end at a line's end or before a comma, which cuts no word or escape."""
-    held: list[str] = []
-    size = 0
-    for chunk in chunks:
-        end = chunk.rfind(",")
-        if end < 0 and chunk.strip(" \t\n]"):
-            end = chunk.rfind("\n")
-        if end < 0 and (size := size + len(chunk)) <= _MOST_HELD:
-            held.append(chunk)
-        else:
-            yield from _split("".join([*held, chunk[:end]]))
-            held, size = [chunk[end:]], 0
-    yield from _split(_LAST_COMMA.sub("", "".join(held)))
-
-
-def _split(text: str) -> list[str]:
-    """At the ends of lines, and before a comma that ends one after a bracket."""
-    *whole, rest = text.split("\n")
-    pieces = []
-    for line in whole:
-        pieces += [line[:-1], ",\n"] if line.endswith(("},", "],")) else [f"{line}\n"]
-    return pieces + [rest] * bool(rest)
-
-
-def _without_nan(pieces: Iterable[str]) -> Iterator[str]:
-    """With null in its place, but not in a string, which may have begun in an earlier piece."""
-    quote = ""
-    for piece in pieces:
-        text = quote + piece
-        if "NaN" in piece or "Infinity" in piece:
-            piece = _NOT_A_NUMBER.sub(lambda match: match[1] or "null", text)[len(quote) :]
-        yield piece
-        quote = "" if text[-1] == "\n" else '"' * (text.replace("\\\\", "").replace('\\"', "").count('"') % 2)
+    """Cuts text into lines, to number the rows. A long line is cut at commas, which splits no escape."""
+    held = ""
+    for chunk in chain(chunks, [""]):
+        end = 1 + max(chunk.rfind(","), chunk.rfind("\n"))
+        if end or not chunk or len(held) > _MOST_HELD:
+            yield from re.findall(r".+\n?|\n", held + chunk[:end])
+            held = ""
+        held += chunk[end:]
 
 
 def _send(parser: Any, piece: str, place: str, line: int) -> None:
-    """An empty piece ends the text."""
-    # ijson would read half of a character as a question mark.
+    """Gives ijson the next piece of text. An empty one ends the text."""
+    # ijson would read a lone surrogate as a question mark.
     if "\\u" in piece and (half := next(filter(None, _ESCAPE.findall(piece)), None)):
         raise QATError(f"{place} holds '\\{half}', which is half of a character: remove it.")
     try:
@@ -160,11 +122,15 @@ def _send(parser: Any, piece: str, place: str, line: int) -> None:
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:  # the last for huge numbers
         cause = first_line(error).removeprefix("b'").split("\\n")[0].rstrip(".")
         where = "" if place.endswith(f" {line}") or not piece else f" on line {line}"
-        raise QATError(f"{place} is not valid JSON ({cause}{where}): correct or remove that row.") from error
+        raise _invalid(place, cause + where + "; write null for NaN" * ("NaN" in str(error))) from error
+
+
+def _invalid(place: str, cause: str) -> QATError:
+    return QATError(f"{place} is not valid JSON ({cause}): correct or remove that row.")
 
 
 def _key_of_rows(value: Any, names: Set[str]) -> str | None:
-    """As in `{"version": 1, "data": [...]}`, but not the tags of a file that is itself one row."""
+    """The key that holds the rows, as in `{"version": 1, "data": [...]}`. None if `value` is one row."""
     fields = value if isinstance(value, dict) else {}
     lists = {key: each for key, each in fields.items() if isinstance(each, list) and each}
     texts = {plain_name(key): text for key, each in fields.items() if (text := as_text(each)) is not None}

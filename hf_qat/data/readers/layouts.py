@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from hf_qat.data.readers.cells import Row, as_text, is_blank, looks_like_a_name, plain_name
-from hf_qat.data.readers.messages import is_chat
+from hf_qat.data.readers.chats import is_chat
 from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError
 
@@ -17,9 +17,9 @@ CHATS = ("messages", "conversations", "conversation")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     main: str
-    """The text, chat or token ids or, if there is a prompt, the reply."""
+    """The column with the text, chat or token ids or, if there is a prompt, with the reply."""
     prompt: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -31,24 +31,24 @@ class Layout:
 
 
 _KNOWN = [
-    *map(Layout, CHATS),
-    Layout("completion", ("prompt",)),
-    Layout("response", ("prompt",)),
-    Layout("output", ("instruction",)),
-    Layout("text"),
-    Layout(TOKEN_COLUMN),
-    *(Layout(reply, (prompt,)) for prompt in PROMPTS for reply in REPLIES),
+    *map(ColumnLayout, CHATS),
+    ColumnLayout("completion", ("prompt",)),
+    ColumnLayout("response", ("prompt",)),
+    ColumnLayout("output", ("instruction",)),
+    ColumnLayout("text"),
+    ColumnLayout(TOKEN_COLUMN),
+    *(ColumnLayout(reply, (prompt,)) for prompt in PROMPTS for reply in REPLIES),
 ]
 MAIN_NAMES = frozenset(layout.main for layout in _KNOWN)
 
 
-def chosen_layout(reading: Reading) -> Layout | None:
+def chosen_layout(reading: Reading) -> ColumnLayout | None:
     name = reading.text_column or reading.completion_column
-    return Layout(name, tuple(reading.prompt_column or ())) if name else None
+    return ColumnLayout(name, tuple(reading.prompt_column or ())) if name else None
 
 
-def known_layout(row: Row) -> Layout | None:
-    """The first that the row fills. A `text` does not stand in for a reply that is missing."""
+def known_layout(row: Row) -> ColumnLayout | None:
+    """The first known layout that the row fills. A `text` does not stand in for a reply that is missing."""
     lacks_reply = False
     for layout in _known_among(row.names):
         main = row.get(layout.main)
@@ -63,8 +63,8 @@ def known_layout(row: Row) -> Layout | None:
     return None
 
 
-def usual_layout(rows: Sequence[Row], learns: bool) -> Layout | None:
-    """That of a file's first rows: a known one, or else their only column with words.
+def usual_layout(rows: Sequence[Row], learns: bool) -> ColumnLayout | None:
+    """The layout of a file's first rows: a known one, or else their only column with words.
 
     Where no reply is text, only a fine-tune insists on the replies.
     """
@@ -72,12 +72,12 @@ def usual_layout(rows: Sequence[Row], learns: bool) -> Layout | None:
     filled = next(filter(None, map(known_layout, rows)), None)
     named = next((layout for layout in _known_among(names) if layout.main not in CHATS), None)
     usable = _usable(rows)
-    only = Layout(usable[0]) if len(usable) == 1 and looks_like_a_name(usable[0]) else None
-    plain = Layout("text") if "text" in map(plain_name, usable) else only
+    only = ColumnLayout(usable[0]) if len(usable) == 1 and looks_like_a_name(usable[0]) else None
+    plain = ColumnLayout("text") if "text" in map(plain_name, usable) else only
     return filled or ((named or plain) if learns else (plain or named))
 
 
-def no_layout(rows: Sequence[Row], name: str, chosen: Layout | None) -> QATError:
+def no_layout(rows: Sequence[Row], name: str, chosen: ColumnLayout | None) -> QATError:
     if not (usable := _usable(rows)):
         names = sorted({key for row in rows for key in row.names})
         return QATError(f"{name} has no column of text among {names[:20]}: give rows with a 'text'.")
@@ -92,7 +92,7 @@ def no_layout(rows: Sequence[Row], name: str, chosen: Layout | None) -> QATError
 
 
 @lru_cache(maxsize=64)
-def _known_among(names: frozenset[str]) -> list[Layout]:
+def _known_among(names: frozenset[str]) -> list[ColumnLayout]:
     return [layout for layout in _KNOWN if layout.is_among(names)]
 
 

@@ -21,7 +21,7 @@ def too_deep(place: str) -> QATError:
 
 
 def lines_of(chunks: Iterable[str], name: str) -> Iterator[str]:
-    """With their ends. A line that is too long is refused before all of it is held."""
+    """Yields lines with their ends. One that is too long is refused before all of it is held."""
     parts: list[str] = []
     size = count = 0
     for chunk in chunks:

@@ -83,7 +83,7 @@ def _kind(name: str) -> re.Pattern[str] | None:
 
 
 def _is_prose(text: str, is_label: bool) -> bool:
-    """Two words are, unless the name announces a label. Then it takes a sentence, as a `source` may hold."""
+    """Whether a value is text to learn: two words or more, or a sentence if its name suggests a label."""
     start = text[:_JUDGED_CHARACTERS]
     words = len(_WORD.findall(start))
     if words < 2 or _DATE.fullmatch(start):

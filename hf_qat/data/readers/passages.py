@@ -12,7 +12,7 @@ _MOST_TRIMMED = 1 << 16
 
 
 def trimmed(chunks: Iterable[str]) -> Iterator[str]:
-    """With one line break at its end, in place of however many an editor left."""
+    """Yields the text with one line break at its end, in place of however many an editor left."""
     blank = ""
     for chunk in chunks:
         text = blank + chunk
@@ -23,7 +23,7 @@ def trimmed(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def passages(chunks: Iterable[str], characters: int) -> Iterator[str]:
-    """Joined, they are the text again. Where they end does not depend on where the chunks do."""
+    """Cuts text into passages of about `characters`, losing nothing, and regardless of where chunks end."""
     text, reach, used = "", _LONGEST * characters, len(_BREAKS)
     for chunk in chain(chunks, [None]):
         text, start = text + (chunk or ""), 0

@@ -12,7 +12,7 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 
 @dataclass
 class Reading:
-    """Each is found from the data, and needed only where that is ambiguous."""
+    """How to read data. Each setting is inferred, and needs its flag only where the data is ambiguous."""
 
     text_column: str | None = flag("The column that holds the text, chat or token ids, if it is not clear.")
     prompt_column: list[str] | None = field(
@@ -48,9 +48,9 @@ class Reading:
                 ) from error
 
     def main_names(self) -> set[str]:
-        """The column to train on, if it is named."""
+        """The name of the column to train on, if a flag gives it."""
         return {plain_name(name) for name in (self.text_column, self.completion_column) if name}
 
     def reading_flags(self) -> dict[str, Any]:
-        """Those that are given."""
+        """The flags of this class that are set, by name."""
         return {each.name: value for each in fields(Reading) if (value := getattr(self, each.name))}

@@ -47,18 +47,18 @@ def load_saved(name: str, split: str) -> datasets.Dataset:
 
 
 def file_records(file: DataFile) -> Iterator[Record]:
+    """The rows of a Parquet or Arrow file, or of a folder that `save_to_disk` wrote."""
     if file.member is not None:
         raise QATError(f"{file.name} cannot be read from inside a zip: unpack it first.")
-    with reading_through_datasets(file.name, "check that the file is whole"):
-        path = glob.escape(str(file.path.absolute()))
-        table = datasets.load_dataset(str(file.kind), data_files=path, split="train", streaming=True)
+    is_folder, path = file.path.is_dir(), glob.escape(str(file.path.absolute()))
+    with reading_through_datasets(
+        file.name, "save it again" if is_folder else "check that the file is whole"
+    ):
+        if is_folder:
+            table = load_saved(file.name, "train")
+        else:
+            table = datasets.load_dataset(str(file.kind), data_files=path, split="train", streaming=True)
         yield from table_records(enumerate(as_plain_rows(table)), f"{file.name}, row", media_of(table))
-
-
-def saved_records(name: str) -> Iterator[Record]:
-    table = load_saved(name, "train")
-    with reading_through_datasets(name, "save it again"):
-        yield from table_records(enumerate(as_plain_rows(table)), f"{name}, row", media_of(table))
 
 
 def media_of(table: Any) -> list[str]:
@@ -66,7 +66,7 @@ def media_of(table: Any) -> list[str]:
 
 
 def as_plain_rows(table: Any) -> Any:
-    """Without a saved format such as torch's, and without pictures and sound, which would be decoded."""
+    """The table without a saved format such as torch's, and without media, which would be decoded."""
     media = media_of(table)
     return (table.remove_columns(media) if media else table).with_format(None)
 
@@ -74,7 +74,7 @@ def as_plain_rows(table: Any) -> Any:
 def table_records(
     rows: Iterable[tuple[int, dict[str, Any]]], label: str, media: list[str]
 ) -> Iterator[Record]:
-    """Empty bytes stand for each column of `media`, so that it is accounted for."""
+    """Makes records of numbered rows. Empty bytes stand for each `media` column, so that it is reported."""
     for index, row in rows:
         place = f"{label} {index + 1}"
         if sum(len(value) for value in row.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
@@ -83,7 +83,7 @@ def table_records(
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the keys of all of them, and a template would print those."""
+    """Drops the null keys that Arrow adds to give a column's objects one schema. Templates print them."""
     if isinstance(value, dict):
         return {
             key: _without_nulls(each) for key, each in value.items() if each is not None or key == "content"

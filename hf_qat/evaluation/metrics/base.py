@@ -8,6 +8,7 @@ import torch
 from datasets import Features, Value
 from torch import Tensor
 
+from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import require_same_classes
 
@@ -42,7 +43,7 @@ class TokenMean(evaluate.Metric, ABC):
         super().add_batch(predictions=[total], references=[int(counted.sum())])
 
     def add(self, *, prediction: Any, reference: Any, **options: Any) -> None:
-        """Adds one row."""
+        """Adds one sequence."""
         self.add_batch(predictions=prediction, references=reference, **options)
 
     def compute(
@@ -51,7 +52,7 @@ class TokenMean(evaluate.Metric, ABC):
         """The score of all that was added. With `shared`, every rank gets that of all ranks' tokens."""
         if predictions is not None:
             self.add_batch(predictions=predictions, references=references, **options)
-        super().add_batch(predictions=[0.0], references=[0])  # a rank may have had no rows
+        super().add_batch(predictions=[0.0], references=[0])  # a rank may have had no tokens
         return super().compute(shared=shared)
 
     @abstractmethod
@@ -67,13 +68,11 @@ class TokenMean(evaluate.Metric, ABC):
         return mean
 
     def _compute(self, predictions: list[float], references: list[int], shared: bool) -> dict[str, float]:
-        sums = [(sum(predictions), sum(references))]
-        if shared and torch.distributed.is_available() and torch.distributed.is_initialized():
-            own, sums = sums[0], sums * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(sums, own)
+        own = (sum(predictions), sum(references))
+        sums = ranks.gathered(own) if shared else [own]
         total, tokens = map(sum, zip(*sums, strict=True))
         if not tokens:
-            raise QATError(f"No token counts towards {self.key}: add rows, or mask fewer tokens.")
+            raise QATError(f"No token counts towards {self.key}: add sequences, or mask fewer tokens.")
         return {self.key: self._from_mean(total / tokens)}
 
     def _info(self) -> evaluate.MetricInfo:

@@ -12,7 +12,7 @@ from hf_qat.evaluation.metrics.base import TokenMean
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import exp
 from hf_qat.evaluation.scoring import Runner, batches, next_tokens, token_loss
-from hf_qat.evaluation.windows import StridedWindows
+from hf_qat.evaluation.text_windows import StridedWindows
 
 
 class Perplexity(TokenMean):
@@ -33,9 +33,9 @@ class Perplexity(TokenMean):
         windows = StridedWindows(ids, max_length, stride, bos if ids[:1].tolist() == [bos] else None)
         run = Runner(model)
         for batch in batches(Scored("", "", windows), "Scoring"):
-            features, head = run(batch)
-            size = head.tokens_per_chunk(features)
-            for part, labels in zip(features.split(size), batch.targets.split(size), strict=True):
+            hidden_states, head = run(batch)
+            size = head.tokens_per_chunk(hidden_states)
+            for part, labels in zip(hidden_states.split(size), batch.targets.split(size), strict=True):
                 self.add_batch(predictions=head.logits(part), references=labels, shift=False)
 
     def _aligned(

@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from hf_qat.data.chat import TAG, ChatTemplate, Span, TemplateRefusal
+from hf_qat.data.chats.template import TAG, ChatTemplate, Span, TemplateRefusal
 from hf_qat.data.examples import Chat
-from hf_qat.data.readers.messages import REASONING_NAMES
+from hf_qat.data.readers.chats import REASONING_NAMES
 from hf_qat.data.readers.metadata import is_media, texts_in
 
 # Letters and digits pass through `tojson`, escaping and `trim` unchanged.
@@ -23,6 +23,8 @@ _BETWEEN_TAGS = re.compile(f"({TAG.pattern})")
 
 
 class Part(NamedTuple):
+    """One field of one message, such as its content, reasoning or tool calls."""
+
     turn: int | None
     """The index of its message. None for the chat's tools."""
     field: str
@@ -40,7 +42,7 @@ def unmarked(rendering: str) -> tuple[str, dict[int, int]]:
 
 
 class Marked:
-    """A chat, rendered as it is and with marks."""
+    """A chat that is rendered twice: as it is, and with marks around each of its texts."""
 
     def __init__(self, template: ChatTemplate, chat: Chat) -> None:
         self.template, self.chat, self.text = template, chat, template.render(chat)
@@ -110,7 +112,7 @@ class Marked:
         return bool(switches) and all(word in self.template.text(self.chat) for word in switches)
 
     def _mark(self, part: Part, value: Any) -> Any:
-        """Tags and outer spaces stay outside the marks, since templates cut and trim there."""
+        """Marks a text. Tags and outer spaces stay outside the marks, since templates cut and trim there."""
         pieces = self._pieces.setdefault(part, {})
         if part.is_metadata or part.is_number:
             return value
@@ -134,7 +136,7 @@ def _altered(parts: set[Part], part: Part, value: Any) -> Any:
 
 
 def _changed(chat: Chat, change: Callable[[Part, Any], Any]) -> Chat:
-    """With `change` applied to each text and number in it. Of a tool, only the name has to be shown."""
+    """Applies `change` to each text and number in a chat. Of a tool's definition, only to its name."""
 
     def within(value: Any, turn: int | None, field: str, texts: set[str] | None = None) -> Any:
         if isinstance(value, dict):

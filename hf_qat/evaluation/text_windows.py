@@ -1,21 +1,21 @@
-"""Finds the windows of a text of any size, in the same memory: the text and its tokens wait on disk."""
+"""Chooses the windows of plain text that are scored. The text and its tokens wait on disk, not in memory."""
 
 import re
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_qat.data.examples import Document, Text, TokenIds
-from hf_qat.data.shuffling import Spool
+from hf_qat.data.spool import Spool
 from hf_qat.data.tally import Tally
-from hf_qat.data.tokenizing import DocumentTokenizer, added_bos
+from hf_qat.data.tokenizing import DocumentTokenizer, Tokenized, added_bos
+from hf_qat.errors import QATError
 from hf_qat.evaluation.scored import Unit
-from hf_qat.evaluation.windows import spread_windows, window
 from hf_qat.log import progress
 
 _CHARACTERS_IN_A_PART = 1 << 16
@@ -44,7 +44,7 @@ class TokenFile:
 
 
 class SpooledText:
-    """The plain documents of a file, in order."""
+    """The plain documents of a file, in their order, stored in parts of a similar size."""
 
     def __init__(
         self,
@@ -71,13 +71,14 @@ class SpooledText:
         )
 
     def windows(self, length: int, count: int) -> list[Unit]:
+        """Up to `count` windows of `length` tokens, spread evenly over the text."""
         parts = len(self._parts)
         parts_in_a_window = 1 + 2 * _CHARACTERS_PER_TOKEN * length // _CHARACTERS_IN_A_PART
         if parts <= max(_MOST_PARTS_TOKENIZED, count * parts_in_a_window):
             tokens = self.tokens()
-            return spread_windows(tokens, length, count, self._bos) if len(tokens) > 1 else []
+            return _spread_windows(tokens, length, count, self._bos) if len(tokens) > 1 else []
         found = (self._opening(range(parts * index // count, parts), length) for index in range(count))
-        return [[window(ids, None, self._bos)] for ids in found if len(ids) > 1]
+        return [[_window(ids, None, self._bos)] for ids in found if len(ids) > 1]
 
     def _opening(self, parts: range, length: int) -> np.ndarray:
         ids = np.empty(0, np.int32)
@@ -118,3 +119,56 @@ class SpooledText:
 
 def _runs_on(document: Document) -> bool:
     return isinstance(document, Text) and not document.is_complete
+
+
+def _spread_windows(tokens: TokenFile, length: int, count: int, bos: int | None) -> list[Unit]:
+    """Windows whose starts are evenly spaced from the text's first token to the last possible one.
+
+    In a short text they overlap, and those that start within one length of it make one unit.
+    """
+    last = max(0, len(tokens) - length)
+    count = min(count, last + 1)
+    starts = sorted({last * index // max(1, count - 1) for index in range(count)})
+    groups = groupby(starts, lambda start: start // length)
+    return [[_window(tokens[start : start + length], None, bos) for start in group] for _, group in groups]
+
+
+class StridedWindows(Sequence[Unit]):
+    """Windows over a whole text, read when they are wanted. The last one ends with the text.
+
+    A token counts in the first window that has it and something before it. At `stride == length`, a window's
+    first token is never scored, as in the usual protocol of separate windows.
+    """
+
+    def __init__(self, tokens: np.ndarray | TokenFile, length: int, stride: int, bos: int | None) -> None:
+        require_stride(stride, length)
+        if len(tokens) < 2:
+            raise QATError("The text has fewer than two tokens: give more text to score on.")
+        self._tokens, self._length, self._bos = tokens, min(length, len(tokens)), bos
+        self._last = len(tokens) - self._length
+        self._starts = range(0, self._last + stride, stride)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = min(self._starts[index], self._last)
+        scored_until = self._starts[index - 1] + self._length if start else 0
+        mask = np.arange(start, start + self._length) >= max(scored_until, start + 1)
+        return [_window(self._tokens[start : start + self._length], mask, self._bos)]
+
+
+def require_stride(stride: int, length: int) -> None:
+    if length < 2 or not 0 < stride <= length:
+        raise QATError(f"A stride of {stride} cannot work in windows of {length}: use 1 to {length}.")
+
+
+def _window(ids: np.ndarray, mask: np.ndarray | None, bos: int | None) -> Tokenized:
+    """Makes a window open with exactly one BOS, in the place of its first token, which is never scored."""
+    if bos is None:
+        return Tokenized(ids, mask, "")
+    start = 1
+    while start < len(ids) - 1 and ids[start] == bos:
+        start += 1
+    mask = None if mask is None else np.insert(mask[start:], 0, 0)
+    return Tokenized(np.insert(ids[start:], 0, bos), mask, "")

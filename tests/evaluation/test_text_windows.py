@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_qat.evaluation import text as text_module
+from hf_qat.evaluation import text_windows
 from hf_qat.evaluation.measure import Measure
 from tests import tiny
 
@@ -16,7 +16,7 @@ MODELS = [tiny.build("llama")]
 
 def rows_of(path, tokenizer, **settings):
     (file,) = Measure(tokenizer, MODELS, 32, **settings).read([str(path)])
-    return file, [row.ids.tolist() for row in file.all_rows()]
+    return file, [row.ids.tolist() for row in file.all_sequences()]
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "space before a string"])
@@ -60,7 +60,7 @@ def test_windows_that_overlap_are_not_taken_for_independent(tmp_path):
     ("name", "settings"), [("a.txt", {}), ("a.txt", {"stride": 32}), ("a.jsonl", {}), ("chats.jsonl", {})]
 )
 def test_a_longer_file_is_scored_from_end_to_end_in_the_same_memory(name, settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_module, "_MOST_PARTS_TOKENIZED", 2)
+    monkeypatch.setattr(text_windows, "_MOST_PARTS_TOKENIZED", 2)
     core = Tokenizer(models.WordLevel({"x" * 499: 1, "last": 2, "?": 3}, "?"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=tiny.TEMPLATE)

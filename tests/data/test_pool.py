@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hf_qat.data.overlap import overlap
+from hf_qat.data.preview import overlap
 from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from tests import tiny
@@ -19,14 +19,15 @@ DOCUMENTS = [f"<{index}> a " * 8 for index in range(60)]
 def test_whole_documents_are_held_out(name, content, tmp_path):
     rows = prepared(write(tmp_path / name, content), rows=40)
     training, held_out = (
-        set(re.findall(r"<\d+>", tiny.tokenizer().decode(part.tokens))) for part in rows.rows.split_at(40)
+        set(re.findall(r"<\d+>", tiny.tokenizer().decode(part.tokens)))
+        for part in rows.sequences.split_at(40)
     )
-    assert rows.training.rows == 40
+    assert rows.training.sequences == 40
     assert training and held_out and not training & held_out
 
 
 def test_too_little_data_is_refused_and_leaves_nothing(tmp_path, cache):
-    with pytest.raises(QATError, match="one training row and one held-out row"):
+    with pytest.raises(QATError, match="one training sequence and one held-out sequence"):
         prepared(write(tmp_path / "one.jsonl", [{"text": "long " * 100}]))
     assert not list(cache.iterdir())
 
@@ -42,15 +43,15 @@ def test_a_small_budget_tokenizes_little_and_draws_from_everywhere(tmp_path, mon
 
     monkeypatch.setattr(type(tokenizer), "__call__", counting)
     rows = prepared(path, rows=40, tokenizer=tokenizer)
-    assert 40 * 32 < sum(characters) < 3 * len(rows.rows.tokens)
-    days = map(int, re.findall(r"day (\d+)\.", tokenizer.decode(rows.rows.tokens)))
+    assert 40 * 32 < sum(characters) < 3 * len(rows.sequences.tokens)
+    days = map(int, re.findall(r"day (\d+)\.", tokenizer.decode(rows.sequences.tokens)))
     assert {day // 5000 for day in days} == {0, 1, 2, 3}
 
 
 def test_token_ids_are_used_as_they_are(tmp_path):
     rows = tiny.tokens(10, 8).tolist()
     made = prepared(write(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows]), 8)
-    assert sorted(made.rows.tokens.view(-1, 8).tolist()) == sorted(rows)
+    assert sorted(made.sequences.tokens.view(-1, 8).tolist()) == sorted(rows)
     with pytest.raises(QATError, match=r"b\.jsonl, line 1 has ids that the model's tokenizer lacks"):
         prepared(write(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), 8)
 

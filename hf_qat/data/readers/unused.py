@@ -1,4 +1,4 @@
-"""What a row holds beside its document is listed or, if a fine-tune would lose text, refused."""
+"""Accounts for the columns and message fields that no document uses, so that none is lost silently."""
 
 import re
 from collections.abc import Container, Iterator, Sequence
@@ -20,8 +20,8 @@ _FRAME_CHARACTERS = 1000
 _NAME_THEM = ", or name the columns to learn with --prompt_column and --completion_column, or --text_column"
 
 
-class Leftovers:
-    """For one pass over the data."""
+class UnusedFields:
+    """Notes unused fields in the tally or, where a fine-tune would lose text, refuses them."""
 
     def __init__(self, reading: Reading, tally: Tally, learns: bool) -> None:
         self._tally, self._learns = tally, learns
@@ -38,7 +38,7 @@ class Leftovers:
         return is_ignored
 
     def ignores_role(self, role: str, place: str) -> bool:
-        """Where a column has the same name, as `system` may, the column is what the user meant."""
+        """Whether to leave out a role's messages. If a column has its name, the user meant the column."""
         return role not in self._ignored_columns and self.ignores(role, place)
 
     def kept(self, fields: dict[str, Any], place: str) -> dict[str, Any]:
@@ -63,9 +63,10 @@ class Leftovers:
     def check(
         self, row: Row, document: Document, is_chosen: bool, lacks_answer: bool, worded: Container[str]
     ) -> None:
-        """`lacks_answer` says that the document is only a question, which any bare value may answer.
+        """Accounts for each column of the row that its document did not use.
 
-        In the `worded` columns, a single word is text.
+        `lacks_answer` says that the document is only a question, which any bare value may answer. In the
+        `worded` columns, a single word is text.
         """
         lost = []
         for name, given in row.cells.items():
@@ -81,9 +82,8 @@ class Leftovers:
             if may_answer or _is_needed(name, value, document):
                 reason = None
             elif name in worded:
-                reason = (
-                    REPEATED if _holds(_squeezed(" ".join(_texts(document))), _squeezed(str(given))) else None
-                )
+                whole = _squeezed(" ".join(_texts(document)))
+                reason = REPEATED if _holds(whole, _squeezed(str(given))) else None
             elif is_metadata(name, value):
                 reason = METADATA
             else:
@@ -108,7 +108,7 @@ class Leftovers:
         return isinstance(value, str) and bool(parts) and self._renders(name, _squeezed(value), parts)
 
     def _renders(self, name: str, text: str, parts: list[str]) -> bool:
-        """Whether it is all the parts in a frame, such as "### Instruction:", of which a column has few."""
+        """Whether `text` is just the `parts` in a frame, such as "### Instruction:". A column has few."""
         for part in sorted(parts, key=len, reverse=True):
             if part not in text:
                 return False
@@ -122,7 +122,7 @@ class Leftovers:
 
 
 def _rejects(name: str, value: Any, document: Document) -> bool:
-    """As in data for KTO. A `label` of 0 is more often the first of several classes."""
+    """Whether a column marks the reply as bad, as in KTO's data. A `label` of 0 is more often a class."""
     if not isinstance(document, Chat | Completion) or as_switch(value) is not False:
         return False
     return plain_name(name) in ("kto_tag", "weight") or (
@@ -131,7 +131,7 @@ def _rejects(name: str, value: Any, document: Document) -> bool:
 
 
 def _is_needed(name: str, value: Any, document: Document) -> bool:
-    """What is not text, and yet bears on what is learned: a picture that is asked about, or a loss mask."""
+    """Whether a value is not text and yet affects what is learned: a chat's picture, or a loss mask."""
     if isinstance(document, Chat | Completion):
         return is_media(name, value)
     if not isinstance(document, Text) or not isinstance(value, list):
@@ -154,7 +154,7 @@ def _texts(document: Document) -> Iterator[str]:
 
 
 def _holds(whole: str, text: str) -> bool:
-    """A short text has to be there as whole words: the answer 4 is not in "42"."""
+    """Whether `whole` contains `text`. A short text must match whole words: 4 is not in "42"."""
     return (
         text in whole if len(text) > 20 else re.search(rf"(?<!\w){re.escape(text)}(?!\w)", whole) is not None
     )

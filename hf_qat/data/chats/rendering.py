@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from hf_qat.data.chat import ChatTemplate, arguments_of
+from hf_qat.data.chats.marks import Marked, Part
+from hf_qat.data.chats.replies import Rendered, recent, with_replies
+from hf_qat.data.chats.template import ChatTemplate, arguments_of
 from hf_qat.data.examples import Chat
-from hf_qat.data.parts import Marked, Part
 from hf_qat.data.readers.cells import is_blank
-from hf_qat.data.readers.messages import REASONING, REASONING_NAMES
-from hf_qat.data.replies import Rendered, recent, with_replies
+from hf_qat.data.readers.chats import REASONING, REASONING_NAMES
 from hf_qat.data.tally import METADATA, Tally
 from hf_qat.errors import QATError
 
@@ -19,11 +19,11 @@ HIDDEN_IN_PROMPT = "of a prompt's earlier turns by the chat template, as at infe
 
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, tally: Tally, learns: bool) -> None:
-        """A fine-tune (`learns`) refuses what the template leaves out. Otherwise it is listed."""
+        """A fine-tune (`learns`) refuses what the template leaves out. Other runs note it in the `tally`."""
         self._template, self._tally, self._learns = template, tally, learns
 
     def __call__(self, chat: Chat) -> Iterator[Rendered]:
-        """One example, or several if some replies are shown whole only while they end the chat."""
+        """Yields one example, or several if some replies are shown whole only while they end the chat."""
         adapted = self._template.adapted(chat)
         marked = Marked(self._template, adapted)
         self._check_arguments(chat)
@@ -45,7 +45,7 @@ class ChatRenderer:
             self._tally.count(SPLIT, chat.place)
 
     def _hidden_parts(self, chat: Chat, marked: Marked) -> set[Part]:
-        """What replies lose only because other turns follow. Any other loss is listed or refused."""
+        """The parts of replies that later turns hide. Any other missing part is noted or refused."""
         hidden, replies = set(), set(chat.replies)
         for part, is_partial in marked.left_out().items():
             if part.is_metadata:

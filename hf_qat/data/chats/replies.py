@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from hf_qat.data.chat import TAG, Span
+from hf_qat.data.chats.marks import Marked, unmarked
+from hf_qat.data.chats.template import TAG, Span
 from hf_qat.data.examples import Chat
-from hf_qat.data.parts import Marked, unmarked
 
 _RECENT_MESSAGES = 8
 """A reply's header and closing are rendered after about this many, so that a long chat takes linear time."""
@@ -29,7 +29,7 @@ def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def with_replies(marked: Marked, replies: list[int]) -> Iterator[Rendered]:
-    """`replies` are the indices of the messages to learn."""
+    """Yields renderings with the spans to learn. `replies` are the indices of those messages."""
     chat = marked.chat
     blocks = marked.template.generation_spans(chat)
     if blocks is not None and len(replies) == sum(each["role"] == "assistant" for each in chat.messages):
@@ -49,7 +49,7 @@ def with_replies(marked: Marked, replies: list[int]) -> Iterator[Rendered]:
 
 
 def _without(spans: Iterable[Span], holes: list[Span]) -> Iterator[Span]:
-    """Some templates write a tool's result in the middle of the reply that called it."""
+    """Cuts `holes` out of `spans`. Some templates write a tool's result inside the reply that called it."""
     for start, end in spans:
         bounds = [start, *chain(*holes[bisect_left(holes, (start,)) : bisect_left(holes, (end,))]), end]
         yield from zip(bounds[::2], bounds[1::2], strict=True)
@@ -66,7 +66,7 @@ def _overlapping(blocks: list[Span], spans: list[Span]) -> list[Span]:
 
 
 def _by_prefixes(marked: Marked, replies: list[int]) -> Iterator[tuple[str, Span]]:
-    """Each reply at the end of the chat so far."""
+    """Finds each reply by rendering the chat up to it, and through it. Yields that text with the span."""
     chat, render = marked.chat, marked.template.render
     for turn in replies:
         before = render(chat._replace(messages=chat.messages[:turn]), prompts=True) if turn else ""
@@ -75,6 +75,7 @@ def _by_prefixes(marked: Marked, replies: list[int]) -> Iterator[tuple[str, Span
 
 
 def _by_marks(marked: Marked, replies: list[int]) -> Iterator[Span]:
+    """Finds each reply in the whole chat's rendering, from the places of the marks."""
     starts, messages = marked.starts(), marked.marked_chat.messages
     for turn in replies:
         before, message = recent(messages, turn), messages[turn]

@@ -1,4 +1,4 @@
-"""Renders a chat with the model's template."""
+"""A model's chat template: rendering with it, and probing what it expects."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from hf_qat.data.examples import Chat
-from hf_qat.data.readers.messages import REASONING_NAMES
+from hf_qat.data.readers.chats import REASONING_NAMES
 from hf_qat.errors import QATError, first_line
 
 Span = tuple[int, int]
@@ -38,15 +38,17 @@ def arguments_of(template: str) -> frozenset[str]:
 
 
 class ChatTemplate:
+    """Renders chats. The template's conventions are found by rendering small samples with it."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
 
     def text(self, chat: Chat) -> str:
-        """The template itself. A tokenizer may have another for chats with tools."""
+        """The template's Jinja source. A tokenizer may have a separate one for chats with tools."""
         return self._tokenizer.get_chat_template(tools=chat.tools)
 
     def render(self, chat: Chat, prompts: bool = False) -> str:
-        """With `prompts`, the header of the next reply follows."""
+        """The chat as text. With `prompts`, it ends with the generation prompt for the next reply."""
         try:
             messages, arguments = self._inputs(chat)
             return self._tokenizer.apply_chat_template(
@@ -76,7 +78,7 @@ class ChatTemplate:
 
     @cached_property
     def closing(self) -> str:
-        """What follows a last reply. Empty if the template cannot render a plain exchange."""
+        """What the template writes after the last reply. Empty if it cannot render a plain exchange."""
         with suppress(TemplateRefusal):
             return self.sample()[2]
         return ""
@@ -95,7 +97,7 @@ class ChatTemplate:
         return min(marks, key=lambda index: not added[index].special, default=None)
 
     def adapted(self, chat: Chat) -> Chat:
-        """With each message's reasoning in one field, and "system" for a "developer" that is unknown."""
+        """The chat without repeated reasoning, and with "system" for "developer" if the template needs it."""
         messages = []
         for message in chat.messages:
             reasoning = {name: message[name] for name in REASONING_NAMES if name in message}

@@ -1,0 +1,153 @@
+"""Caches the teacher's final hidden states on disk, with any text that it wrote, a batch to a file."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_qat.data.batching import TOKENS_IN_A_PASS, collated, group_by_length
+from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.data.sequences import Sequences
+from hf_qat.errors import QATError, first_line
+from hf_qat.formats.cache_folder import cache_entry, cache_root
+from hf_qat.layers.head import HeadSplit
+from hf_qat.log import logger, progress
+
+_TOKENS_IN_A_FILE = 8192
+_CACHE_VERSION = 3
+
+
+class BatchMaker(Protocol):
+    """Runs the teacher on batches of sequences, in any order."""
+
+    def sequences_at_once(self) -> int: ...
+
+    def __call__(self, indices: Tensor, label: str) -> tuple[Tensor | None, Sequence[Tensor]]:
+        """Returns the sequences' tokens, if the teacher wrote them, and for each sequence the final hidden
+        states that predict its tokens with a loss."""
+
+
+class HiddenStateReader:
+    """The `BatchMaker` for sequences that are given. `Sampler` is the one that writes its own."""
+
+    def __init__(self, model: PreTrainedModel, sequences: Sequences) -> None:
+        self._model, self._sequences = model, sequences
+
+    def sequences_at_once(self) -> int:
+        return max(1, _TOKENS_IN_A_FILE * len(self._sequences) // len(self._sequences.tokens))
+
+    @torch.no_grad()
+    def __call__(self, indices: Tensor, label: str) -> tuple[None, Sequence[Tensor]]:
+        model, given = self._model, [self._sequences[index] for index in indices.tolist()]
+        found: dict[int, Tensor] = {}
+        sizes = [len(each["input_ids"]) for each in given]
+        for group in group_by_length(sizes, lambda size: TOKENS_IN_A_PASS // size):
+            batch = collated([given[index] for index in group])
+            inputs = {"input_ids": batch["input_ids"].to(model.device), "use_cache": False}
+            hidden_states = self._split.read(model, inputs)[0].cpu()
+            for index, each, labels in zip(group, hidden_states, batch["labels"], strict=True):
+                found[index] = each[:-1][labels[1:] != IGNORED_LABEL]
+        return None, [found[index] for index in range(len(given))]
+
+    @cached_property
+    def _split(self) -> HeadSplit:
+        return HeadSplit(self._model)
+
+
+def with_teacher_outputs(
+    key: str,
+    given: Sequences,
+    maker: BatchMaker,
+    share: tuple[int, int] = (0, 1),
+    wait: Callable[[], object] = lambda: None,
+) -> Sequences:
+    """Adds the teacher's outputs to the `given` sequences, from the cache entry that `key` identifies.
+
+    Each process makes its `share`, (rank, world size), of the missing batches. `wait` is their barrier.
+    """
+    count = len(given)
+    rank, world = share
+    folder = cache_root() / f"teacher-{cache_key((_CACHE_VERSION, key, count, world))}"
+    # Free memory sets the batch size, which affects rounding, so the first run's size is kept for later ones.
+    plan = folder / "batches.txt"
+    if rank == 0 and not plan.is_file():
+        with cache_entry(plan) as scratch:
+            scratch.write_text(str(min(count, -(-count // (world * maker.sequences_at_once())) * world)))
+    wait()
+    try:
+        parts = torch.arange(count).tensor_split(int(plan.read_text()))
+    except (OSError, ValueError) as error:
+        raise _unreadable(folder, error) from error
+    files = [folder / f"{number}-of-{len(parts)}.safetensors" for number in range(1, len(parts) + 1)]
+
+    mine = range(rank, len(parts), world)
+    missing = [index for index in mine if not files[index].is_file()]
+    if len(missing) < len(mine):
+        logger.info("Reusing %d of %d batches in %s.", len(mine) - len(missing), len(mine), folder)
+    for index in progress(missing, "Running the teacher", "batch", show=len(missing) > 1):
+        _write(files[index], *maker(parts[index], f"{index + 1}/{len(parts)}"))
+    wait()
+    try:
+        written = [tokens for tokens in map(_tokens, files) if tokens is not None]
+    except (OSError, SafetensorError) as error:
+        raise _unreadable(folder, error) from error
+    read = partial(_hidden_states, files, [0, *accumulate(map(len, parts))])
+    return replace(given, tokens=torch.cat(written) if written else given.tokens, hidden_states=read)
+
+
+def weights_digest(model: PreTrainedModel) -> str:
+    """Identifies a model by its weights, since a folder may be trained again, and a Hub model updated."""
+    digest = hashlib.sha256()
+    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def cache_key(described: object) -> str:
+    """Names a cache entry after all that it depends on."""
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def _write(path: Path, tokens: Tensor | None, hidden_states: Sequence[Tensor]) -> None:
+    largest = torch.finfo(torch.float16).max
+    tensors = {
+        "features": torch.cat([each.float() for each in hidden_states])
+        .clamp_(-largest, largest)
+        .half()
+        .cpu(),
+        "bounds": torch.tensor([0, *accumulate(map(len, hidden_states))]),
+    }
+    with cache_entry(path) as scratch:
+        save_file(tensors if tokens is None else {**tensors, "tokens": tokens.flatten()}, scratch)
+
+
+def _hidden_states(files: list[Path], starts: list[int], index: int) -> Tensor:
+    """Reads those of one sequence. `starts` has the index of each file's first sequence."""
+    batch = bisect_right(starts, index) - 1
+    index -= starts[batch]
+    # Mapped anew each time: a map that stayed open would grow resident, and be copied to workers.
+    with safe_open(files[batch], "pt") as file:
+        start, end = file.get_slice("bounds")[index : index + 2].tolist()
+        return file.get_slice("features")[start:end].clone()
+
+
+def _tokens(path: Path) -> Tensor | None:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor("tokens").clone() if "tokens" in file.keys() else None  # noqa: SIM118
+
+
+def _unreadable(folder: Path, error: Exception) -> QATError:
+    return QATError(
+        f"The cache in {folder} cannot be read ({first_line(error)}): delete that folder, and give all "
+        "processes the same HF_QAT_CACHE."
+    )
