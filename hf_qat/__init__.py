@@ -12,12 +12,15 @@ _require_version(_TRANSFORMERS, f'hf_qat needs it: run pip install "{_TRANSFORME
 with _silenced("torchao", "torch.utils._pytree"):
     import hf_qat.loading.quantizer  # noqa: F401
     from hf_qat.calibration.calibrate import calibrate
+    from hf_qat.integrations.peft.wrapping import watch_for_peft as _watch_for_peft
+    from hf_qat.integrations.transformers.trainer import watch_for_trainers as _watch_for_trainers
     from hf_qat.loading.config import QATConfig
     from hf_qat.loading.load import load_packed
-    from hf_qat.training.handover import watch_for_trainers as _watch_for_trainers
+    from hf_qat.training.plugin import DefaultCalibration as _DefaultCalibration
     from hf_qat.training.plugin import QuantizerPlugin
     from hf_qat.training.trainer import QATTrainer
 
-_watch_for_trainers()
+_watch_for_peft()
+_watch_for_trainers(_DefaultCalibration)
 
 __all__ = ["QATConfig", "QATTrainer", "QuantizerPlugin", "calibrate", "load_packed"]

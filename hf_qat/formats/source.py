@@ -1,9 +1,8 @@
 """Where a model came from, so that all which is opened later belongs to the same one."""
 
-import inspect
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import is_offline_mode, snapshot_download
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_qat.errors import QATError, first_line
@@ -73,36 +72,16 @@ class Source:
         """Pins a branch or tag to its commit. It reads no weights."""
         if isinstance(name, Source):
             return name
-        subfolder, hub_options = (subfolder or "").strip("/"), _kept(hub_options)
+        subfolder, hub_options = (subfolder or "").strip("/"), kept_hub_options(hub_options)
         file = config_file(os.fspath(name), revision=revision, subfolder=subfolder, **hub_options)
         how = (subfolder, variant, bool(trust_remote_code), attn_implementation, hub_options)
         Manifest.from_config(read_json(file), os.fspath(name))  # for its errors
         return cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
 
-    @classmethod
-    def of_loading(cls, model: PreTrainedModel, checkpoint_files: Sequence[str] | None) -> "Source":
-        """The source of a model that `from_pretrained` is loading."""
-        is_own_code = not type(model).__module__.startswith("transformers.")
-        files = tuple(Path(file).absolute() for file in checkpoint_files or ())
-        if (source := _OPENING.get()) is None:
-            given, name, folder = _arguments_of_from_pretrained(), model.name_or_path if files else "", None
-            download = given.get("download_kwargs", {})
-            place = {"revision": download.get("revision"), "subfolder": download.get("subfolder") or ""}
-            with suppress(QATError):  # the caller has given a config
-                folder = config_file(name, **place, **_kept(download)).parent.absolute() if name else None
-            source = cls(
-                name,
-                folder,
-                is_on_hub=not Path(name).exists(),
-                subfolder=place["subfolder"].strip("/"),
-                variant=given.get("variant"),
-                trust_remote_code=is_own_code and model.is_remote_code(),
-                attn_implementation=model.config._attn_implementation,
-                hub_options=_kept(download),
-            )
-        if not is_own_code:
-            source.require_trust()
-        return replace(source, files=files) if files else source
+    @staticmethod
+    def being_opened() -> "Source | None":
+        """The source whose `opening` is under way, if any."""
+        return _OPENING.get()
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -299,15 +278,8 @@ class Source:
         return self._root
 
 
-def _arguments_of_from_pretrained() -> Mapping[str, Any]:
-    """A quantizer is not told of the token, the cache folder or the subfolder."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "from_pretrained" and "download_kwargs" in frame.f_locals):
-        frame = frame.f_back
-    return frame.f_locals if frame else {}
-
-
-def _kept(options: Mapping[str, Any]) -> dict[str, Any]:
+def kept_hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that a `Source` keeps for later downloads."""
     kept = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
     return {**kept, "token": unsaved(kept.get("token"))}
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 
 def meta_model(model_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
@@ -42,6 +43,11 @@ def with_weight_conversions(model: PreTrainedModel, conversions: list[Any]) -> P
     return view
 
 
+def cached_file_if_present(name_or_path: Any, file: str, **hub_options: Any) -> str | None:
+    """The local path of a model's file, or None if it has no such file. A failing Hub still raises."""
+    return cached_file(name_or_path, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
 def expert_gate(experts: Any) -> Any:
     """The function from joined gate and up projections to activations, or None if the module has none."""
     return getattr(experts, "_apply_gate", None)
@@ -52,9 +58,19 @@ def apply_post_expert_norm(experts: Any, outputs: Tensor, expert_indices: Tensor
     return experts._apply_post_expert_norm(outputs, expert_indices)
 
 
+def train_batch_size(trainer: Any) -> int:
+    """The batch size of one process, which `auto_find_batch_size` may have lowered."""
+    return trainer._train_batch_size
+
+
 def dataset_fingerprint(dataset: Any) -> str:
     """The hash by which `datasets` identifies a `Dataset` and the transforms applied to it."""
     return dataset._fingerprint
+
+
+def version_counter(tensor: Tensor) -> int:
+    """A number that grows whenever the tensor is changed in place."""
+    return tensor._version
 
 
 def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:

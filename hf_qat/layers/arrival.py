@@ -1,10 +1,10 @@
-"""Lets the training code, which the layers cannot import, know that a model may have reached a `Trainer`."""
+"""Hooks that run whenever a trainable layer is moved or cast."""
 
 from collections.abc import Callable
 
-listeners: list[Callable[[], None]] = []
+move_hooks: list[Callable[[], None]] = []
 
 
 def announce() -> None:
-    for listener in listeners:
-        listener()
+    for hook in move_hooks:
+        hook()

@@ -1,6 +1,6 @@
 """Turns the fused tensors of a mixture of experts into one Linear for each projection of each expert.
 
-Planning, calibration, LoRA, paging and packing then treat those like any other layer.
+Planning, calibration, LoRA, offloading and packing then treat those like any other layer.
 """
 
 import inspect
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
+from hf_qat.integrations.private_names import apply_post_expert_norm, expert_gate
 from hf_qat.layers.base import combined
 from hf_qat.layers.paging import hollow, is_hollow
 
@@ -32,10 +33,10 @@ class Fused:
 
 
 class SplitExperts(nn.Module):
-    """Its children `0`, `1`, ... are the experts. The gating is still the architecture's own."""
+    """A mixin that runs an experts module on its children `0`, `1`, ..., with the architecture's gating."""
 
     fused: tuple[Fused, Fused]
-    """The first projections, then the last."""
+    """The gate and up projections (stage 0), then the down projection (stage 1)."""
     experts: tuple[nn.Module, ...]
     calibration_tokens: list[int] | None = None
     """How many tokens each expert got."""
@@ -44,15 +45,15 @@ class SplitExperts(nn.Module):
         return [getattr(self.experts[index], name) for name in self.fused[stage].layers]
 
     def activations(self, index: int, rows: Tensor) -> Tensor:
-        """What an expert's last projection receives."""
+        """The input of an expert's down projection, for these hidden states."""
         stock: Any = self
         parts = [layer(rows) for layer in self.layers(index, 0)]
-        if stock.has_gate and hasattr(stock, "_apply_gate"):
-            return stock._apply_gate(_join(self, parts, -1))
+        if stock.has_gate and (gate := expert_gate(stock)) is not None:
+            return gate(_join(self, parts, -1))
         return stock.act_fn(parts[0]) * parts[1] if stock.has_gate else stock.act_fn(parts[0])
 
     def routing(self, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, ...]:
-        """The tokens, their experts and the weights of those. The index after the last expert's is none."""
+        """The hidden states, chosen experts and routing weights. Expert `len(self.experts)` means none."""
         hidden, *choices = *args, *kwargs.values()
         if choices:
             return hidden, *choices
@@ -74,7 +75,7 @@ class SplitExperts(nn.Module):
         ]
         outputs = torch.cat(parts) if parts else hidden_states[:0]
         if getattr(self, "has_post_expert_norm", False):
-            outputs = self._apply_post_expert_norm(outputs, chosen[: len(outputs)])  # type: ignore[operator]
+            outputs = apply_post_expert_norm(self, outputs, chosen[: len(outputs)])
         outputs = nn.functional.pad(outputs, (0, 0, 0, unrouted)) if unrouted else outputs
         outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
         outputs = outputs.sum(1).to(hidden_states.dtype)
@@ -95,7 +96,7 @@ def expert_parts(model: nn.Module) -> set[nn.Module]:
 
 
 def fused_parts(model: nn.Module) -> dict[str, list[str]]:
-    """The keys that have taken the place of each fused parameter."""
+    """For each fused parameter's name, the state-dict keys of the layers that it was split into."""
     return {
         f"{name}.{whole}".lstrip("."): [key for keys in _keys(name, each, fused, leaf) for key in keys]
         for name, each in find_experts(model).items()
@@ -121,7 +122,7 @@ def fused_experts(model: nn.Module) -> list[Any]:
 
 
 def split_experts(model: nn.Module) -> None:
-    """In place, with or without values. The model's function stays the same."""
+    """Gives each expert its own layers, in place, also on the meta device. The outputs stay the same."""
     modules = fused_experts(model)
     on_disk = dict(_names_on_disk(model)) if modules else {}
     for module in modules:
@@ -202,7 +203,7 @@ def _leaves(module: Any, fused: Fused) -> dict[str, str]:
 
 
 def _join(module: Any, parts: list[Tensor], dim: int) -> Tensor:
-    """Gate and up, one after the other or interleaved."""
+    """Joins gate and up projections as the module lays them out: concatenated or interleaved."""
     dim %= parts[0].ndim
     return (
         torch.cat(parts, dim) if module.is_concatenated else torch.stack(parts, dim + 1).flatten(dim, dim + 1)

@@ -1,13 +1,13 @@
-"""What a quantized layer shows as its weight, and the parameters that must never train."""
+"""The read-only tensor that a quantized layer shows as its weight, and parameters that never train."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hf_qat.errors import QATError
+from hf_qat.integrations.private_names import mark_as_parameter, tree_map_only
 
 EDIT_IN_FLOAT = "change the float model, save it, and load that with your QATConfig."
 _WRITING_OPERATORS = {
@@ -22,7 +22,7 @@ _WRITING_OPERATORS = {
 
 
 class FixedParameter(nn.Parameter):
-    """A grid or a frozen base. It stays frozen when a script unfreezes every parameter."""
+    """A frozen scale, zero point or base weight. It stays frozen when a script unfreezes every parameter."""
 
     @property
     def requires_grad(self) -> bool:
@@ -37,6 +37,7 @@ class FixedParameter(nn.Parameter):
 
 
 def fix(parameter: Tensor | None) -> None:
+    """Turns a parameter into a `FixedParameter`, in place."""
     if type(parameter) is nn.Parameter:  # a sharded one has a class of its own
         parameter.requires_grad_(False).__class__ = FixedParameter
 
@@ -44,10 +45,9 @@ def fix(parameter: Tensor | None) -> None:
 class ComputedWeight(Tensor):
     """A weight worked out from codes, or a view of one. Writing to it would change nothing, so it raises."""
 
-    _is_param: bool
     plain: Tensor
     sources: Sequence[Tensor]
-    """The parameters that it is learned through. Freezing the weight freezes those."""
+    """The parameters that the weight is computed from. Freezing the weight freezes those."""
 
     @classmethod
     def __torch_function__(
@@ -58,7 +58,7 @@ class ComputedWeight(Tensor):
         first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
         target = first if is_writing else kwargs.get("out")
         if isinstance(target, cls):
-            # One that changes nothing is harmless, as when Gemma 3n clamps its weights in each forward pass.
+            # A write that changes nothing is allowed: Gemma 3n clamps its weights in each forward pass.
             trial = target.plain.detach().clone()
             args, kwargs = tree_map_only(
                 cls, lambda each: trial if each is target else each.plain, (args, kwargs)
@@ -89,7 +89,7 @@ class ComputedWeight(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        """That of the latent weight, if it trains."""
+        """The gradient of the latent weight, if that trains."""
         return (self.sources[0] if self.sources else self.plain).grad
 
     @grad.setter
@@ -109,11 +109,12 @@ class ComputedWeight(Tensor):
 
 
 def computed(weight: Tensor, sources: Sequence[Tensor] = (), is_weight: bool = True) -> Tensor:
+    """Wraps a tensor as a `ComputedWeight`. With `is_weight` it also counts as an `nn.Parameter`."""
     if torch.compiler.is_compiling() or type(weight) is not Tensor or weight.is_meta:
         return weight
     guarded = weight.as_subclass(ComputedWeight)
     guarded.plain, guarded.sources = weight, sources
-    guarded._is_param = is_weight  # torch's mark for a subclass that is to count as a Parameter
+    mark_as_parameter(guarded, is_weight)
     return guarded
 
 

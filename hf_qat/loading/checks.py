@@ -1,4 +1,4 @@
-"""What loading for training refuses."""
+"""Checks on a model that `from_pretrained` is loading for QAT."""
 
 from typing import Any
 

@@ -22,7 +22,7 @@ def are_stored_apart(split: nn.Module, files: Sequence[str] | None) -> bool:
 
 
 def are_saved_apart(split: PreTrainedModel, source: Source) -> bool:
-    """The same for a model that we saved. Only experts that are all in float may be fused there."""
+    """Whether a model that hf_qat saved holds its experts apart. They may be fused only if all are float."""
     keys, experts = KeyMap(split), {key for keys in fused_parts(split).values() for key in keys}
     if not experts:
         return False

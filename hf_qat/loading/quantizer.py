@@ -11,31 +11,32 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.export.run import check_target
+from hf_qat.export.run import check_target, require_compressed_tensors
 from hf_qat.formats.inventory import Inventory, take_inventory
-from hf_qat.formats.lineage import inherited_lineage
+from hf_qat.formats.lineage import ADAPTED, inherited_lineage
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
 from hf_qat.formats.tensors import PackedRows, stored_latent
-from hf_qat.formats.weight_files import WeightFiles, require_readable
+from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.grid.activations import HALF_RANGE
 from hf_qat.grid.latent import compact
+from hf_qat.integrations.peft.float_adapters import note_adapted
+from hf_qat.integrations.peft.wrapping import refuse_builtin_adapter_calls
 from hf_qat.integrations.transformers.saving import take_over_saving
+from hf_qat.integrations.transformers.source import source_of
+from hf_qat.integrations.transformers.trainer import notice_trainer
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
-from hf_qat.layers import arrival
 from hf_qat.layers.experts import fuse_experts, fused_experts, merges_experts, split_experts
-from hf_qat.layers.float_adapters import ADAPTED, note_adapted
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.leftovers import use_all_as_saved
 from hf_qat.layers.packed import make_packed
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.roles import UNSUPPORTED
-from hf_qat.layers.sharding import is_sharded
+from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
-from hf_qat.loading.adapters import watch_for_adapters
 from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.continuing import continuing
@@ -86,10 +87,9 @@ class _Quantizer(HfQuantizer):
 
     def _open_source(self, model: PreTrainedModel, files: list[str] | None) -> Manifest | None:
         """The manifest comes from the folder: the caller may have put another config in its place."""
-        self.source = Source.of_loading(model, files)
+        self.source = source_of(model, files)
         if (text := getattr(model.config, "text_config", None)) is not None:
             vars(text).pop("quantization_config", None)  # the copy that is saved for text-only classes
-        require_readable(self.source.weight_files())
         return self.source.manifest
 
     def _take_inventory(self, model: PreTrainedModel) -> None:
@@ -113,7 +113,7 @@ class _Quantizer(HfQuantizer):
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         self.source_ties_embeddings = getattr(model.config, "tie_word_embeddings", False)
-        watch_for_adapters(model)
+        refuse_builtin_adapter_calls(model)
         take_over_saving(model)
 
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
@@ -138,7 +138,7 @@ class TrainableQuantizer(_Quantizer):
 
     @property
     def is_qat_trainable(self) -> bool:
-        arrival.announce()  # only a Trainer that is being built asks
+        notice_trainer()  # only a Trainer that is being built asks
         return True
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -228,11 +228,7 @@ class TrainableQuantizer(_Quantizer):
             note_adapted(model)
         self._take_over_saving(model)
         if obstacle := stock_obstacle(model):
-            if "vllm" in self._targets:
-                raise QATError(
-                    "vLLM reads only the compressed-tensors layout, which cannot hold this model because "
-                    f"{obstacle}: drop target 'vllm', or change those settings."
-                )
+            require_compressed_tensors(self._targets, obstacle)
             logger.info("Loading the saved model will need `import hf_qat`, because %s.", obstacle)
         return model
 

@@ -1,4 +1,4 @@
-"""Makes `from_pretrained` read only this process's share of the blocks."""
+"""Sharded loading: makes `from_pretrained` read only the blocks that this process owns."""
 
 import re
 from collections.abc import Iterator
@@ -13,31 +13,33 @@ from hf_qat import ranks
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.paging import hollow
 
-_IS_SHARED = ContextVar("is_shared", default=False)
+_IS_SHARDED = ContextVar("is_sharded", default=False)
 
 
 @contextmanager
 def only_own_blocks() -> Iterator[None]:
-    """A model that is loaded for training inside has no values in the other blocks."""
-    token = _IS_SHARED.set(True)
+    """A context in which a model loaded for QAT gets placeholders for the blocks of other processes."""
+    token = _IS_SHARDED.set(True)
     try:
         yield
     finally:
-        _IS_SHARED.reset(token)
+        _IS_SHARDED.reset(token)
 
 
 def own_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The blocks that this process loads. They are dealt to the processes in turn."""
     return dict(list(find_blocks(model).items())[ranks.index() :: ranks.count()])
 
 
 class OthersBlocks:
-    """They are out of the model while it loads, so that their tensors are never read."""
+    """The blocks of other processes. They are out of the model while it loads, and so are never read."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, own = model, own_blocks(model)
-        self._blocks = {n: b for n, b in find_blocks(model).items() if n not in own and _IS_SHARED.get()}
+        self._blocks = {n: b for n, b in find_blocks(model).items() if n not in own and _IS_SHARDED.get()}
 
     def hold(self, name: str) -> bool:
+        """Whether a module or tensor of this name lies inside one of the blocks."""
         return any(name.startswith(f"{block}.") for block in self._blocks)
 
     def take_out(self) -> None:

@@ -12,26 +12,29 @@ from hf_qat import ranks
 from hf_qat.calibration.batches import count_tokens, holds_inputs
 from hf_qat.calibration.calibrate import undisturbing
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.read_ahead import read_ahead
 from hf_qat.layers.inputs import float_inputs
-from hf_qat.layers.sharding import is_sharded
+from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import progress
-from hf_qat.training.read_ahead import read_ahead
 
 _LONGEST_COMPLETION = 256
 _COMPLETIONS_OF_A_PROMPT = 8
-_ROWS_AT_ONCE = 16
+_SEQUENCES_PER_BATCH = 16
+_PLAIN_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1}
 
 
 def calibration_batches(model: PreTrainedModel, trainer: Trainer, loader: Any, tokens: int) -> list[Any]:
-    """This rank's share. Trainer still gets every batch of the loader."""
+    """Batches with this rank's part of `tokens`. The trainer still gets every batch of the loader."""
     reader = _Reader(model, trainer, tokens / ranks.count())
     read_ahead(trainer, loader, reader.take)
-    return reader.inputs or reader.written()
+    return reader.inputs or reader.generated()
 
 
 class _Reader:
+    """Collects model inputs from a loader's batches, or prompts from which it can generate some."""
+
     def __init__(self, model: PreTrainedModel, trainer: Trainer, tokens: float) -> None:
         self._model, self._trainer, self._wanted, self._read = model, trainer, tokens, 0
         self.inputs: list[Mapping[str, Any]] = []
@@ -40,7 +43,7 @@ class _Reader:
         self._completion = min(longest, _LONGEST_COMPLETION)
 
     def take(self, batch: Any) -> bool:
-        """Returns whether there is enough."""
+        """Adds a batch, and returns whether reading can stop."""
         if parts := list(_model_inputs(self._model, batch)):
             self.inputs += parts
             self._read += sum(count_tokens(self._model, part) for part in parts)
@@ -52,13 +55,13 @@ class _Reader:
             return True
         return self._read >= self._wanted
 
-    def written(self) -> list[dict[str, Tensor]]:
-        """The float model completes the prompts, as in training, or else writes from random tokens."""
+    def generated(self) -> list[dict[str, Tensor]]:
+        """Batches in which the float model has completed the prompts, or random tokens if there are none."""
         model, prompts = self._model, self._prompts
-        can_write = model.can_generate() and not (model.config.is_encoder_decoder or is_sharded(model))
-        if not can_write and prompts:
+        can_generate = model.can_generate() and not (model.config.is_encoder_decoder or is_sharded(model))
+        if not can_generate and prompts:
             return [_padded(list(map(torch.tensor, rows)), "right") for rows in _grouped(prompts)]
-        if not can_write:
+        if not can_generate:
             raise QATError(
                 f"The training batches hold no {model.main_input_name} to calibrate on: call "
                 "hf_qat.calibrate(model, batches) with the model's own inputs before train()."
@@ -73,7 +76,7 @@ class _Reader:
         return batches
 
     def _random_openings(self) -> list[tuple[int, ...]]:
-        """Enough of them even if the model ends most rows early."""
+        """One-token prompts, enough of them even if the model ends most sequences early."""
         classes, count = self._model.config.get_text_config().vocab_size, 1 + int(self._wanted) // 16
         tokens = torch.randint(classes, (count,), generator=torch.Generator().manual_seed(ranks.index()))
         return [(token,) for token in tokens.tolist()]
@@ -84,19 +87,9 @@ class _Reader:
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if (length := min(self._completion, context - width if context else self._completion)) > 0:
             inputs = {name: each.to(model.device) for name, each in _padded(rows, "left").items()}
-            plainly = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_beams": 1}
-            written = (
-                model.generate(
-                    **inputs,
-                    **plainly,
-                    max_new_tokens=length,
-                    pad_token_id=0,
-                    use_cache=True,
-                    return_dict_in_generate=True,
-                )
-                .sequences[:, width:]
-                .cpu()
-            )
+            options = {"max_new_tokens": length, "pad_token_id": 0, "return_dict_in_generate": True}
+            output = model.generate(**inputs, **_PLAIN_SAMPLING, **options, use_cache=True)
+            written = output.sequences[:, width:].cpu()
             stops = model.generation_config.eos_token_id
             is_stop = torch.isin(written, torch.tensor([] if stops is None else stops)).long()
             is_kept = is_stop.cumsum(-1) - is_stop == 0
@@ -123,7 +116,7 @@ class _Reader:
 
 
 def _model_inputs(model: PreTrainedModel, batch: Any) -> Iterator[Mapping[str, Any]]:
-    """A batch of pairs has several, under names such as `chosen_input_ids`."""
+    """The model inputs in a batch. Preference pairs hold two, under names such as `chosen_input_ids`."""
     if holds_inputs(model, batch):
         yield batch
     elif isinstance(batch, Mapping):
@@ -135,20 +128,17 @@ def _model_inputs(model: PreTrainedModel, batch: Any) -> Iterator[Mapping[str, A
 
 
 def _prompts(batch: Any) -> list[Any]:
-    """Trainers that generate, such as GRPO's, get their rows as they are or as columns."""
+    """The prompts in a batch of a generating trainer, such as GRPO's: a list of rows or a dict of columns."""
     if isinstance(batch, Mapping):
         prompts = batch.get("prompt", ())
     else:
-        prompts = (
-            [row.get("prompt") for row in batch if isinstance(row, Mapping)]
-            if isinstance(batch, list)
-            else ()
-        )
+        rows = batch if isinstance(batch, list) else ()
+        prompts = [row.get("prompt") for row in rows if isinstance(row, Mapping)]
     return [prompt for prompt in prompts if isinstance(prompt, str | list)]
 
 
 def _grouped(rows: list[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
-    return [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
+    return [rows[start : start + _SEQUENCES_PER_BATCH] for start in range(0, len(rows), _SEQUENCES_PER_BATCH)]
 
 
 def _padded(rows: list[Tensor], side: str) -> dict[str, Tensor]:

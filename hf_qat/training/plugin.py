@@ -4,18 +4,18 @@ import math
 from typing import Any
 
 from torch import nn
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS
 from hf_qat.errors import QATError
+from hf_qat.integrations.peft.wrapping import check_adapters
+from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.kernels.device import working_memory
 from hf_qat.layers.inputs import start_observing, update_ranges
-from hf_qat.layers.sharding import is_sharded
+from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
-from hf_qat.training.companions import check_adapters
 from hf_qat.training.monitor import MonitorCallback
-from hf_qat.training.running import running_trainer
 from hf_qat.training.scale_rate import ScaleRate
 from hf_qat.training.start import prepare_start, prepared_models
 
@@ -74,10 +74,7 @@ class QuantizerPlugin(MonitorCallback):
     ) -> None:
         model, trainer = context["model"], running_trainer()
         check_optimizer(args)
-        if (
-            trainer
-            and sum(isinstance(each, QuantizerPlugin) for each in trainer.callback_handler.callbacks) > 1
-        ):
+        if trainer and _count_plugins(trainer) > 1:
             raise QATError(
                 "The trainer has two QuantizerPlugins, and each would act on the scales: keep one."
             )
@@ -126,7 +123,7 @@ class QuantizerPlugin(MonitorCallback):
         self._end_step()
 
     def _scales_share(self, state: TrainerState) -> float:
-        """It depends on the calibrated start, so checkpoints keep it, in Trainer's form for a callback."""
+        """`ScaleRate.measure_share` at the calibrated start. Checkpoints keep it, for a resumed run."""
         kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": self._options})
         if "scales_share" not in kept:
             kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
@@ -137,12 +134,26 @@ class QuantizerPlugin(MonitorCallback):
             layer.held, layer.seen, layer.rounds_inputs = None, None, True
 
 
+class DefaultCalibration(TrainerCallback):
+    """Calibrates with the default settings in a `Trainer` that was given no `QuantizerPlugin`."""
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
+        if not _count_plugins(running_trainer()):
+            prepare_start(context["model"], args, state, context["train_dataloader"])
+
+
+def _count_plugins(trainer: Any) -> int:
+    return sum(isinstance(each, QuantizerPlugin) for each in trainer.callback_handler.callbacks)
+
+
 def _has_come(moment: float, state: TrainerState) -> bool:
     return state.global_step >= (moment if moment >= 1 else moment * state.max_steps)
 
 
 def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableLayer]:
-    """Micro-batches share one quantized copy of the weights, if there is room and none is being spared."""
+    """The layers that cache their quantized weight across micro-batches. None do where memory is short."""
     if args.gradient_accumulation_steps == 1 or args.torch_compile:
         return []
     if is_sharded(model) or any(part.is_activation_checkpointing for part in prepared_models(model)):

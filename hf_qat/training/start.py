@@ -1,4 +1,4 @@
-"""Gets a model ready for its first step, with the plugin or without."""
+"""Checks and calibrates a model before the first step of a `Trainer`, with the plugin or without."""
 
 from typing import Any
 
@@ -8,14 +8,15 @@ from transformers import PreTrainedModel, TrainerState, TrainingArguments
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
 from hf_qat.calibration.ranges import OBSERVED_TOKENS, lacks_ranges
 from hf_qat.formats.lineage import note_training
+from hf_qat.integrations.peft.wrapping import check_adapters
+from hf_qat.integrations.transformers.call_stack import running_trainer
+from hf_qat.integrations.transformers.edits import take_in_new_modules
+from hf_qat.integrations.trl import prepare_reference_model
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.edits import take_in_new_modules
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.training.arguments import check_arguments, compute_dtype
 from hf_qat.training.calibration_data import calibration_batches
-from hf_qat.training.companions import check_adapters, settle_reference
-from hf_qat.training.running import running_trainer
 
 
 def prepared_models(model: nn.Module) -> list[PreTrainedModel]:
@@ -42,7 +43,7 @@ def prepare_start(
         take_in_new_modules(part)
         note_training(part, learns_data=not only_distils)
         is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
-        settle_reference(args, will_calibrate=bool(tokens) and not is_calibrated)
+        prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)
         will_calibrate = tokens and not is_calibrated and state.global_step == 0
         if not (will_calibrate or lacks_ranges(part)):
             continue

@@ -61,6 +61,17 @@ def test_the_saved_and_the_merged_model_are_the_trained_one(architecture, settin
         torch.testing.assert_close(tiny.logits(loaded), logits, atol=1e-4, rtol=0)
 
 
+def test_we_notice_each_layer_that_peft_builds(prepare):
+    """It fails when PEFT changes how its layers and its model take hold of ours."""
+    model = adapted(prepare(), target_modules=["q_proj"])
+    wrappers = [each for each in model.modules() if isinstance(each, peft.tuners.lora.Linear)]
+    assert len(wrappers) == 2 and all(each.base_layer.adapter is each for each in wrappers)
+    assert {"save_pretrained", "load_adapter", "add_adapter", "push_to_hub"} <= vars(model).keys()
+    assert type(adapted(tiny.build("llama")).model.model.layers[0].mlp.up_proj) is peft.tuners.lora.Linear
+    model.disable_adapter_layers()
+    assert all(each._disable_adapters for each in wrappers)
+
+
 def test_the_update_is_the_one_that_peft_computes(prepare):
     options = {"init_lora_weights": False, "use_rslora": True, "rank_pattern": {"q_proj": 2}}
     original, ours = adapted(tiny.build("llama"), **options), adapted(prepare(bits=8), **options)

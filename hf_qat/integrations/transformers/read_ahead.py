@@ -24,12 +24,13 @@ def read_ahead(trainer: Trainer, loader: Iterable[Any], is_enough: Callable[[Any
 
 
 def stop_handing_back(trainer: Trainer) -> None:
+    """Undoes `read_ahead`, so that a later run starts from the loader's first batch."""
     if isinstance(trainer.get_batch_samples, _FirstEpoch):
         trainer.get_batch_samples = trainer.get_batch_samples.stock
 
 
 class _FirstEpoch:
-    """Stands in for `get_batch_samples`, and gives it our iterator in the place of the first that it gets."""
+    """Wraps `Trainer.get_batch_samples`, so that the first epoch reads from the iterator that we started."""
 
     def __init__(self, stock: Callable[..., Any], batches: Iterator[Any]) -> None:
         self.stock, self._batches = stock, batches

@@ -1,4 +1,4 @@
-"""Saves and restores a `PeftModel` of ours. An adapter means nothing without its calibrated base."""
+"""Saves and restores a quantized `PeftModel`, whose adapters fit only their own calibrated base."""
 
 import json
 import os
@@ -11,26 +11,23 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    SAFE_WEIGHTS_NAME,
-    cached_file,
-    find_adapter_config_file,
-)
+from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, give_usual_permissions, writing_to
+from hf_qat.formats.atomic import atomic_file, give_usual_permissions, writing_to
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.lineage import ADAPTED
 from hf_qat.formats.writer import is_checkpoint
-from hf_qat.layers.adapters import MERGE_FIRST, inner_model
-from hf_qat.layers.channel_scales import knows_scaling
-from hf_qat.layers.float_adapters import (
-    ADAPTED,
+from hf_qat.integrations.peft.float_adapters import (
     is_adapted,
     note_adapted,
     replaces_scaled_parts,
     widen_first_grids,
 )
+from hf_qat.integrations.peft.lora import MERGE_FIRST, inner_model
+from hf_qat.integrations.private_names import cached_file_if_present
+from hf_qat.layers.channel_scales import knows_scaling
 from hf_qat.layers.trainable import trainable_layers
 
 _MARK = "hf_qat_adapter_checkpoint"
@@ -45,7 +42,7 @@ def save_pretrained(
     state_dict: dict[str, Tensor] | None = None,
     **options: Any,
 ) -> None:
-    """The merged, packed model. A checkpoint gets the adapters, and the whole state for resuming."""
+    """Writes the merged, packed model. A checkpoint folder gets the adapters and the whole state instead."""
     folder = Path(save_directory)
     if not (is_main_process and ranks.is_first()):
         return
@@ -65,10 +62,9 @@ def save_pretrained(
         for file in folder.rglob(ADAPTER_CONFIG_NAME):  # it must not load on the float model by itself
             config = {**json.loads(file.read_text(encoding="utf-8")), "base_model_name_or_path": None}
             file.write_text(json.dumps(config, indent=2), encoding="utf-8")
-        draft = folder / f"{SAFE_WEIGHTS_NAME}.partial"
         marks = [_MARK, ADAPTED] if is_adapted(inner_model(wrapper)) else [_MARK]
-        save_file(_unshared(wrapper.state_dict()), draft, {"format": "pt", **dict.fromkeys(marks, "1")})
-        draft.replace(folder / SAFE_WEIGHTS_NAME)
+        with atomic_file(folder / SAFE_WEIGHTS_NAME) as draft:
+            save_file(_unshared(wrapper.state_dict()), draft, {"format": "pt", **dict.fromkeys(marks, "1")})
         for file in list(folder.rglob("*.safetensors")):
             give_usual_permissions(file)
 
@@ -76,7 +72,7 @@ def save_pretrained(
 def load_adapter(
     wrapper: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **options: Any
 ) -> Any:
-    """From one of our checkpoints, the calibrated base comes with it. Any other is the float model's."""
+    """Loads an adapter of the float model, or that of a QAT checkpoint together with its calibrated base."""
     model, hub_options = inner_model(wrapper), {key: options[key] for key in options.keys() & _HUB_OPTIONS}
     load = partial(type(wrapper).load_adapter, wrapper, model_id, adapter_name, *args, **options)
     config = wrapper.peft_config.get(adapter_name)  # one that the caller gave need not be in the folder
@@ -105,7 +101,7 @@ def load_adapter(
 
 
 def _base_file(name: str, hub_options: dict[str, Any]) -> str | None:
-    """The whole state of the checkpoint that holds an adapter. PEFT puts named adapters in subfolders."""
+    """The weight file of the QAT checkpoint that holds an adapter. A named adapter lies one folder deeper."""
     subfolder = Path(hub_options.get("subfolder") or "")
     places = [(name, subfolder), (name, subfolder.parent)]
     if Path(name).is_dir():
@@ -113,7 +109,7 @@ def _base_file(name: str, hub_options: dict[str, Any]) -> str | None:
         places = [(str(folder), Path()), (str(folder.parent), Path())]
     for place, within in places:
         looking = {**hub_options, "subfolder": "/".join(within.parts)}
-        file = cached_file(place, SAFE_WEIGHTS_NAME, **looking, _raise_exceptions_for_missing_entries=False)
+        file = cached_file_if_present(place, SAFE_WEIGHTS_NAME, **looking)
         if file is not None:
             with safe_open(file, framework="pt") as tensors:
                 if _MARK in (tensors.metadata() or {}):
@@ -124,7 +120,7 @@ def _base_file(name: str, hub_options: dict[str, Any]) -> str | None:
 
 
 def _restore_base(wrapper: Any, file: str, adapter_name: str) -> None:
-    """The model may have wrappers around other layers than the checkpoint's had."""
+    """Loads a checkpoint's calibrated base, even if other layers have adapters now than had them then."""
     model, live = inner_model(wrapper), wrapper.state_dict()
     keys = {_unwrapped(key): key for key in live if not _OF_ADAPTERS.search(key)}
     with safe_open(file, framework="pt") as tensors:
@@ -149,6 +145,6 @@ def _unwrapped(key: str) -> str:
 
 
 def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Safetensors refuses two names for one tensor."""
+    """Copies tied tensors, because safetensors refuses two names for one tensor."""
     first = {tensor.data_ptr(): key for key, tensor in reversed(state.items())}
     return {key: (t if first[t.data_ptr()] == key else t.clone()).contiguous() for key, t in state.items()}

@@ -1,4 +1,7 @@
-"""Notices PEFT as it wraps a model of ours, so that there is no step for the user to forget."""
+"""Notices PEFT as it wraps a quantized model, so that there is no step for the user to forget.
+
+PEFT has no public hook for its new layers, so we use torch's, which runs whenever a module gains a child.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -7,19 +10,44 @@ from typing import Any, NoReturn
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 
 from hf_qat.errors import QATError
-from hf_qat.formats import adapters as files
 from hf_qat.formats.folder import read_manifest
+from hf_qat.integrations.peft import saving
+from hf_qat.integrations.peft.lora import (
+    MERGE_FIRST,
+    PACKED_REFUSAL,
+    USE_PLAIN_LORA,
+    inner_model,
+    is_from_peft,
+    quantize_wrapper,
+)
 from hf_qat.integrations.transformers.saving import push_to_hub
-from hf_qat.layers.adapters import MERGE_FIRST, PACKED_REFUSAL, WAY_ROUND, adopt, inner_model, is_from_peft
 from hf_qat.layers.base import QuantizedLayer, find_layers
-from hf_qat.layers.sharding import is_sharded
+from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.trainable import TrainableLayer
 
+_WRAPPED_AS = ("base_layer", "original_module", "model", "base_model")
+"""The child's name in a LoRA layer, a `modules_to_save` wrapper, a tuner and a `PeftModel`."""
 
-def watch_for_adapters(model: PreTrainedModel) -> None:
+
+def watch_for_peft() -> None:
+    """Installs the process-wide hook. It ignores every module that is not PEFT's."""
+    register_module_module_registration_hook(_on_registration)
+
+
+def check_adapters(model: nn.Module, args: TrainingArguments) -> None:
+    """Refuses the uses of PEFT that a `Trainer` with these arguments cannot train or save."""
+    if not any(map(is_from_peft, model.modules())):
+        return
+    if inner_model(model) is model:
+        raise QATError("An injected adapter cannot be saved in checkpoints: use peft.get_peft_model.")
+    if args.fsdp:
+        raise QATError('PEFT with QAT does not run under FSDP: use DDP, or QATConfig(train_mode="lora").')
+
+
+def refuse_builtin_adapter_calls(model: PreTrainedModel) -> None:
     """Transformers' own adapter calls leave no `PeftModel`, and save the adapter without its base."""
     model.load_adapter, model.add_adapter = _refuse_loading, _refuse_adding
 
@@ -36,14 +64,10 @@ def _refuse_adding(*args: Any, **options: Any) -> NoReturn:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if (
-        name not in ("base_layer", "original_module", "model", "base_model")
-        or child is None
-        or not is_from_peft(parent)
-    ):
+    if name not in _WRAPPED_AS or child is None or not is_from_peft(parent):
         return
     if name == "base_layer" and isinstance(child, QuantizedLayer):
-        adopt(parent, child)
+        quantize_wrapper(parent, child)
     elif name == "original_module" and find_layers(child, QuantizedLayer):
         raise QATError(
             "modules_to_save and trainable_token_indices cannot cover quantized layers: add those to "
@@ -62,7 +86,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
 
 
 def _refuse_other_models_adapter(name: str, configs: list[Any]) -> None:
-    """For a saved model that stock code has loaded. An adapter trained on that very model is fine."""
+    """Refuses the float model's adapter on a saved model that was loaded as a float one."""
     bases = {str(config.base_model_name_or_path or name) for config in configs}
     others = [base for base in bases if Path(base).resolve() != Path(name).resolve()]
     if others and _is_saved_by_us(name):
@@ -79,11 +103,12 @@ def _is_saved_by_us(name: str) -> bool:
 
 
 def _take_over(wrapper: Any, model: PreTrainedModel, configs: list[Any]) -> None:
+    """Makes a `PeftModel` save merged models, and load adapters together with their calibrated base."""
     if not configs or any(config.peft_type != "LORA" for config in configs):
-        raise QATError(f"Of PEFT's methods, only LoRA can be merged into the packed model: {WAY_ROUND}")
+        raise QATError(f"Of PEFT's methods, only LoRA can be merged into the packed model: {USE_PLAIN_LORA}")
     _require_mergeable(model, configs)
-    wrapper.save_pretrained = partial(files.save_pretrained, wrapper)
-    wrapper.load_adapter = partial(files.load_adapter, wrapper)
+    wrapper.save_pretrained = partial(saving.save_pretrained, wrapper)
+    wrapper.load_adapter = partial(saving.load_adapter, wrapper)
     wrapper.add_adapter = partial(_add_adapter, wrapper)
     wrapper.push_to_hub = partial(push_to_hub, model)
 
@@ -110,13 +135,10 @@ def _require_mergeable(model: Any, configs: list[Any]) -> None:
     parameters = [name.replace(".base_layer", "") for name, _ in model.named_parameters()]
     for config in configs:
         if config.layer_replication:
-            raise QATError(f"layer_replication changes the architecture that is saved: {WAY_ROUND}")
+            raise QATError(f"layer_replication changes the architecture that is saved: {USE_PLAIN_LORA}")
         for target in config.target_parameters or ():
             if not any(name.endswith(target) for name in parameters):
                 raise QATError(
                     f"target_parameters has {target!r}, but under QAT each expert has Linear layers: name "
                     f'those in target_modules, or use "all-linear". For a trained adapter, {MERGE_FIRST}'
                 )
-
-
-register_module_module_registration_hook(_on_registration)

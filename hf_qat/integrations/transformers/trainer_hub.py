@@ -1,13 +1,13 @@
-"""Makes a `Trainer`'s cards and pushes those of a packed model.
+"""The `Trainer` methods that write the model card and push to the Hub, for a quantized model.
 
-Its own would copy a checkpoint's latent weights to the root of the repository, and replace our card.
+The stock ones would copy a checkpoint's latent weights to the root of the repository, and replace our card.
 """
 
 import re
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +20,26 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PushInProgress
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.formats.atomic import DRAFT_PREFIX, atomic_folder
 from hf_qat.formats.card import without_source
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_manifest, writing_to
+from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_manifest
 from hf_qat.formats.hub import RETRY_NAME, HubRepository
-from hf_qat.formats.public import last_part, unsaved
-from hf_qat.formats.record import RECORD_NAME, holds_trainers_card, read_record, refuse_shadows
-from hf_qat.formats.replacing import LocalFolder, staged
+from hf_qat.formats.public import last_part
+from hf_qat.formats.record import RECORD_NAME, LocalFolder, holds_trainers_card, read_record, refuse_shadows
 from hf_qat.formats.side_files import is_side_file
 from hf_qat.formats.upload_plan import Commit, Upload
 from hf_qat.formats.writer import require_packed
+from hf_qat.integrations.peft.lora import inner_model, is_from_peft
 from hf_qat.integrations.transformers.saving import card_of
-from hf_qat.layers.adapters import inner_model, is_from_peft
 from hf_qat.log import logger
 
-_NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", ".saving-*", f"{RETRY_NAME}/*", RECORD_NAME]
+_NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", f"{DRAFT_PREFIX}*", f"{RETRY_NAME}/*", RECORD_NAME]
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[-.][^/]*(safetensors|bin)[^/]*")
 
 
-def take_over_trainer(trainer: Trainer) -> None:
-    """Changes this one object. A subclass's own methods still run, and reach ours through `super()`."""
-    if isinstance(trainer, _Pushes):
-        return
-    trainer.__class__ = _with_our_methods(trainer.__class__)
-    trainer.args.hub_token = unsaved(trainer.args.hub_token)
-    if trainer.args.push_to_hub:
-        ranks.first_does(trainer._check_push)
-
-
-class _Cards:
-    args: Any
-
+class ModelCardMixin:
     def create_model_card(self: Any, *args: Any, **details: Any) -> None:
-        """The trainer's card, followed by what ours says of the grid."""
+        """Writes the trainer's own card, followed by our sections on the quantization."""
         model = _own_model(self)
         if model is None or not self.is_world_process_zero():
             return super().create_model_card(*args, **details)  # type: ignore[misc]
@@ -65,17 +53,17 @@ class _Cards:
             finally:
                 self.args.output_dir = output_dir
         source = model.hf_quantizer.source
-        if not source.is_on_hub and source.ancestor:  # it is named, and linked, if the folder is gone
+        if not source.is_on_hub and source.ancestor:  # the card must not show a local path
             theirs = without_source(theirs, model.config.name_or_path, source.ancestor.name)
         model.hf_quantizer.trainer_card = theirs  # later saves keep it
         saved = read_manifest(folder) if (folder / CONFIG_NAME).is_file() else None
         if holds_trainers_card(LocalFolder(folder)):
             (folder / CARD_NAME).unlink()
-        with writing_to(folder), staged(folder) as scratch:
+        with atomic_folder(folder) as scratch:
             (scratch / CARD_NAME).write_bytes((card_of(model, folder, saved) if saved else theirs).encode())
 
 
-class _Pushes(Trainer):
+class PushMixin(Trainer):
     def push_to_hub(
         self,
         commit_message: str | None = "End of training",
@@ -132,7 +120,8 @@ class _Pushes(Trainer):
                 "push_to_hub off, and call push_to_hub on the quantized model itself."
             )
 
-    def _check_push(self) -> None:
+    def check_push(self) -> None:
+        """Raises now, before training, if pushing the output folder would fail."""
         self._require_packing()
         refuse_shadows(LocalFolder(Path(self.args.output_dir)), [ADAPTER_CONFIG_NAME])
         self._repository()
@@ -170,7 +159,7 @@ class _Pushes(Trainer):
 
 
 def _shareable_files(folder: Path, ignored: Sequence[str] = ()) -> dict[str, Path | bytes]:
-    """Without local paths. Nothing needs the pickled arguments to load or to resume."""
+    """The files to upload, without local paths or the pickled arguments, which resuming does not need."""
     names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
     patterns = [*ignored, *DEFAULT_IGNORE_PATTERNS, f"*{TRAINING_ARGS_NAME}"]
     files: dict[str, Path | bytes] = {}
@@ -182,15 +171,8 @@ def _shareable_files(folder: Path, ignored: Sequence[str] = ()) -> dict[str, Pat
     return files
 
 
-@cache
-def _with_our_methods(kind: Any) -> type:
-    """TRL's cards do not call `super()`, so ours goes in front. Our pushes go just before `Trainer`'s."""
-    bases = (_Cards, _Pushes) if kind is Trainer else (_Cards, kind, _Pushes)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})
-
-
 def _own_model(trainer: Trainer) -> PreTrainedModel | None:
-    """None if the trainer has a module of the user's around it, which it saves as a plain state dict."""
+    """The trainer's QAT model. None inside a module of the user's, which is saved as a plain state dict."""
     outer = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     model = inner_model(outer)
     is_ours = hasattr(getattr(model, "hf_quantizer", None), "manifest")

@@ -1,0 +1,66 @@
+"""Reads and writes models and tensors in the same way whether or not FSDP2 has sharded them.
+
+They are recognized by their methods, because not every build of torch has `torch.distributed`.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat.grid.latent import latent_weight
+from hf_qat.layers.base import oriented
+from hf_qat.layers.trainable import TrainableLayer
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(module, "reshard") for module in model.modules())
+
+
+def stock_class(model: nn.Module) -> Any:
+    """The model's class without the subclass that FSDP gives it."""
+    return next(kind for kind in type(model).__mro__ if not hasattr(kind, "reshard"))
+
+
+def whole(tensor: Any) -> Tensor:
+    """The full tensor, detached. If it is sharded, all ranks must call this."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+
+
+def _whole(parameter: Any) -> Any:
+    return None if parameter is None else whole(parameter)
+
+
+def sampled_rows(layer: TrainableLayer, weights: int) -> list[Any]:
+    """The weight, step, gain and zero of evenly spaced rows. If they are sharded, all ranks must call it."""
+    base = oriented(layer, _whole(layer.latent))
+    count = min(len(base), max(4, weights // base.shape[1]))
+    stride = len(base) // count
+    chosen = slice(stride // 2, stride * count, stride)
+    others = map(_whole, (layer.base_scale, layer.scale_log_gain, layer.zero_point, layer.lora_b))
+    rows: list[Any] = [None if tensor is None else tensor[chosen].clone() for tensor in (base, *others)]
+    base, step, log_gain, zero, lora_b = rows
+    return [latent_weight(base, step, zero, layer.scheme, _whole(layer.lora_a), lora_b), step, log_gain, zero]
+
+
+def fill_shard(tensor: Any, value: Tensor) -> None:
+    """Copies `value` into a tensor, or this rank's part of it into a sharded one."""
+    if hasattr(tensor, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor  # not every build of torch has it
+
+        value = distribute_tensor(value.detach(), tensor.device_mesh, tensor.placements, src_data_rank=None)
+    with torch.no_grad():
+        tensor.copy_(value)
+
+
+def empty_like(model: PreTrainedModel) -> PreTrainedModel:
+    """An unquantized, unsharded model of the same architecture, in fp32 on the meta device."""
+    config = copy.deepcopy(model.config)
+    vars(config).pop("distributed_config", None)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = torch.float32  # saving leaves a string there
+    with torch.device("meta"):
+        return stock_class(model)(config)
