@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats.inventory import Inventory
+from hf_qat.formats.weight_files import require_finite
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.trainable import STATE
@@ -19,21 +20,14 @@ def refuse_offloading(device_map: dict[str, Any]) -> None:
         )
 
 
-def require_finite(model: PreTrainedModel, inventory: Inventory, source: str) -> None:
-    """A vector may hold infinity on purpose, as a bias that masks a class does."""
+def require_finite_parameters(model: PreTrainedModel, inventory: Inventory, source: str) -> None:
+    """Checks the values that this process has loaded. The error names the tensor as the source does."""
     names = {key: name for name, place in inventory.places.items() for key in place.keys}
     for key, parameter in model.named_parameters():
-        if key.rpartition(".")[2] in STATE[1:]:  # grids that were announced, and have no values yet
-            continue
-        values = parameter.detach()
-        values = values.to_local() if hasattr(values, "to_local") else values
-        if not values.is_floating_point() or not values.numel() or values.is_meta or is_hollow(values):
-            continue
-        if any(x.isnan() or (x.isinf() and values.ndim > 1) for x in values.aminmax()):
-            raise QATError(
-                f"{names.get(key, key)} of {source or 'the state_dict'} holds NaN or infinity: "
-                "download the model again, or use an earlier checkpoint of it."
-            )
+        values = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        is_grid = key.rpartition(".")[2] in STATE[1:]  # announced for FSDP, and not filled in yet
+        if not (is_grid or values.is_meta or is_hollow(values)):
+            require_finite([(names.get(key, key), values.detach())], source or "the state_dict")
 
 
 def require_some_loaded(model: PreTrainedModel, inventory: Inventory, plan: Plan) -> None:

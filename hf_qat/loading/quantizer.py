@@ -37,7 +37,7 @@ from hf_qat.layers.roles import UNSUPPORTED
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
 from hf_qat.layers.trainable import FROZEN_FLOAT
-from hf_qat.loading.checks import refuse_offloading, require_finite, require_some_loaded
+from hf_qat.loading.checks import refuse_offloading, require_finite_parameters, require_some_loaded
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.continuing import continuing
 from hf_qat.loading.experts import are_saved_apart, are_stored_apart, fused_weights
@@ -207,7 +207,7 @@ class TrainableQuantizer(_Quantizer):
         del self.stored, self._others
         self._take_inventory(model)
         require_some_loaded(model, self.inventory, self.plan)
-        require_finite(model, self.inventory, self.source.name)
+        require_finite_parameters(model, self.inventory, self.source.name)
         tied_to = add_grids(model, self.plan, self.quantization_config, grids)
         use_all_as_saved(model, self.saved_dtype)
 
