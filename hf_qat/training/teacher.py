@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.formats.classes import load_config, saved_class
 from hf_qat.formats.lineage import CONTINUED_FROM, default_teacher, is_fine_tuned
 from hf_qat.formats.source import Source
 from hf_qat.layers.float_adapters import ADAPTED, absorb_adapters, adapt_like
@@ -55,7 +56,7 @@ def make_teacher(
         if source.manifest is None or ADAPTED not in source.manifest.settings:
             adapt_like(student, model)
     elif isinstance(teacher, str | os.PathLike):
-        model = load_float(student.hf_quantizer.source.beside(os.fspath(teacher)), stock_class(student))
+        model = _load_named(student, student.hf_quantizer.source.beside(os.fspath(teacher)))
     else:
         model = teacher
     return LiveTeacher(model.to(student.device) if model.device.type == "cpu" else model)
@@ -79,6 +80,15 @@ def _default_source(student: PreTrainedModel, only_distils: bool) -> Source:
     if (teacher := default_teacher(source)) is source:
         logger.info("The teacher is %s, as it was saved.", source.name)
     return teacher
+
+
+def _load_named(student: PreTrainedModel, source: Source) -> PreTrainedModel:
+    """Loads a teacher with the student's class or, if it is of another architecture, with its own."""
+    saved = source.config()
+    text_part = saved.get("text_config") or saved
+    if student.config.model_type in (saved.get("model_type"), text_part.get("model_type")):
+        return load_float(source, stock_class(student))
+    return load_float(source, None if is_causal_lm(student) else saved_class(source, load_config(source)))
 
 
 def _load_like(student: PreTrainedModel, source: Source) -> PreTrainedModel:

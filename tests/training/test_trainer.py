@@ -1,6 +1,11 @@
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, DataCollatorWithFlattening, default_data_collator
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    DataCollatorWithFlattening,
+    default_data_collator,
+)
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin
 from hf_qat.errors import QATError
@@ -108,6 +113,17 @@ def test_a_classifier_distils(source, tmp_path):
     before = trainer.evaluate(data)["eval_loss"]
     trainer.train()
     assert 0 < trainer.evaluate(data)["eval_loss"] < 0.5 * before
+
+
+@pytest.mark.parametrize("kind", [AutoModelForCausalLM, AutoModelForSequenceClassification])
+def test_a_named_teacher_may_be_of_another_architecture(kind, source, tmp_path):
+    (teacher := kind.from_pretrained(source("llama"))).save_pretrained(tmp_path / "teacher")
+    model = kind.from_pretrained(source("gpt2"), quantization_config=QATConfig()).eval()
+    trainer = QATTrainer(model, tiny.arguments(tmp_path), teacher=tmp_path / "teacher")
+    batch = {"input_ids": tiny.tokens(1)}
+    ours, theirs = (each(**batch).logits.flatten(0, -2).log_softmax(-1) for each in (model, teacher))
+    expected = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    torch.testing.assert_close(trainer.compute_loss(model, batch), expected)
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(prepare, tmp_path):
