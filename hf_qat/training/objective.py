@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from hf_qat.calibration.batches import without_cache
 from hf_qat.calibration.stacks import recomputing, wrapped
-from hf_qat.data.cache import TEACHER_FEATURES
 from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
 from hf_qat.errors import QATError
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.head import Head, HeadSplit
@@ -70,7 +70,7 @@ class Objective(nn.Module):
         teacher, teacher_head = (
             self.teacher(inputs)
             if isinstance(self.teacher, LiveTeacher)
-            else (batch.get(TEACHER_FEATURES), self.teacher)
+            else (batch.get(TEACHER_HIDDEN_STATES), self.teacher)
         )
         counted = self.counted(batch)
         with wrapped(self.blocks if counted.numel() > self._recomputes_beyond else [], recomputing):
@@ -132,7 +132,7 @@ class Objective(nn.Module):
 
     def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of a forward pass whose own loss is not needed."""
-        unused = {"labels", TEACHER_FEATURES} if self._is_causal else set()
+        unused = {"labels", TEACHER_HIDDEN_STATES} if self._is_causal else set()
         is_balanced = getattr(self.model.config.get_text_config(), "output_router_logits", False)
         if not (self._uses_model_loss or is_balanced):
             unused.add("attention_mask")  # our batches are padded on the right, where no token attends

@@ -13,9 +13,9 @@ from hf_qat.errors import QATError
 from hf_qat.formats.classes import load_config, saved_class
 from hf_qat.formats.lineage import CONTINUED_FROM, default_teacher, is_fine_tuned
 from hf_qat.formats.source import Source
-from hf_qat.layers.float_adapters import ADAPTED, absorb_adapters, adapt_like
+from hf_qat.integrations.peft.float_adapters import ADAPTED, absorb_adapters, adapt_like
 from hf_qat.layers.head import Head, HeadSplit
-from hf_qat.layers.sharding import is_sharded, stock_class
+from hf_qat.layers.shards import is_sharded, stock_class
 from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.load import load_float

@@ -19,7 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
 from hf_qat.data.batching import Batch, Batches
-from hf_qat.data.cache import Rows
+from hf_qat.data.sequences import Sequences
 from hf_qat.kernels.device import computing_in
 from hf_qat.training.arguments import compute_dtype, data_seed, skip_warmup_of_single_step
 from hf_qat.training.parallel.checkpoint import ShardedCheckpoints
@@ -34,12 +34,12 @@ class ParallelLoop:
         model: PreTrainedModel,
         placement: Placement,
         args: TrainingArguments,
-        rows: Rows,
+        sequences: Sequences,
         callbacks: Sequence[TrainerCallback],
     ) -> None:
         self.model, self.placement, self.args = model, placement, args
         self._per_step = args.gradient_accumulation_steps * placement.replicas
-        self._batches = Batches(rows, args.per_device_train_batch_size, data_seed(args), self._per_step)
+        self._batches = Batches(sequences, args.per_device_train_batch_size, data_seed(args), self._per_step)
         self._steps_per_epoch = len(self._batches) // self._per_step
         in_epochs = math.ceil(args.num_train_epochs * self._steps_per_epoch)
         self._steps = args.max_steps if args.max_steps > 0 else in_epochs

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.data.batching import Batch
 from hf_qat.formats.blocks import BlockFiles
+from hf_qat.integrations.fsdp import Twin
 from hf_qat.integrations.transformers.saving import save_pretrained
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.paging import holding, stop_paging
-from hf_qat.layers.sharding import Twin
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.placement import Placement, local
 
