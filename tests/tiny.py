@@ -14,6 +14,8 @@ from transformers import (
     TrainingArguments,
 )
 
+from hf_qat.grids.quantize import quantize
+from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.layers.base import QuantizedLayer, find_layers
 
 VOCABULARY = 257
@@ -218,6 +220,11 @@ def weights(model):
     return {
         name: layer.quantized().dequantize() for name, layer in find_layers(model, QuantizedLayer).items()
     }
+
+
+def round_to_nearest(weight, scheme):
+    params = scheme.grid.round_to_nearest(weight)
+    return QuantizedWeight(quantize(weight, scheme.grid.rounding_scales(params)), params, scheme)
 
 
 def assert_same(first, second):

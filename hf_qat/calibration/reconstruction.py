@@ -4,18 +4,21 @@ Unlike rounding layer by layer, it sees through attention and gating (as in BREC
 Cheng et al. 2024, and EfficientQAT, Chen et al. 2024).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
-from hf_qat.grid.quantize import from_steps, learned_scale, step_limits, to_steps
+from hf_qat.grids.grid import GridParams
+from hf_qat.grids.levels import Levels
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
 _CODE_RATE = 0.003
-"""In steps of the grid."""
+"""In positions: from one level of the grid to the next is 1."""
 _OUTERMOST_LEVEL_RATE = 0.008
 """The same for the scales, by how far they move the outermost level."""
 _CHECKED_BATCHES = 4
@@ -44,11 +47,11 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     before = checked_error()
     if not 0 < before < torch.inf:
         return
-    gain_rates = {grid: _OUTERMOST_LEVEL_RATE / -layer.scheme.min_code for layer, grid in grids.items()}
+    gain_rates = {grid: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach for layer, grid in grids.items()}
     optimizer = torch.optim.Adam(
         [
-            {"params": [grid.steps for grid in grids.values()], "lr": _CODE_RATE},
-            *({"params": [grid.log_gain], "lr": rate} for grid, rate in gain_rates.items()),
+            {"params": [grid.positions for grid in grids.values()], "lr": _CODE_RATE},
+            *({"params": [gain], "lr": rate} for grid, rate in gain_rates.items() for gain in grid.gains),
             *({"params": [v], "lr": max(gain_rates.values()) * float(v.abs().median())} for v in vectors),
         ],
         betas=(0.9, 0.99),
@@ -71,7 +74,7 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         optimizer.zero_grad()
         schedule.step()
         for grid in grids.values():
-            grid.steps.clamp_(*grid.limits)
+            grid.positions.clamp_(*grid.limits)
 
     if checked_error() < before:
         for grid in grids.values():
@@ -82,27 +85,64 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
 
 
 class _Grid:
-    """A layer's weight in steps of its grid, so that one learning rate suits every group."""
+    """A layer's weight as positions on its grid, less any zero point, so that one rate suits every group."""
 
     def __init__(self, layer: TrainableLayer) -> None:
-        self._layer = layer
-        self.limits = step_limits(layer.zero_point, layer.scheme)
-        self.steps = (
-            to_steps(layer.matrix.contiguous(), layer.base_scale).clamp_(*self.limits).requires_grad_()
-        )
-        self.log_gain = torch.zeros_like(layer.base_scale, requires_grad=True)
+        self._layer, levels, state = layer, layer.grid.levels, layer.state()
+        weight, scales = layer.grid.rounding_scales(layer.params).by_group(layer.matrix.contiguous())
+        shift: Any = 0 if scales.zero is None else scales.zero
+        self.limits = levels.min_code - 0.49 - shift, levels.max_code + 0.49 - shift
+        self.positions = levels.position(scales.in_steps(weight)).clamp_(*self.limits).requires_grad_()
+        self._signs = scales.step.sign() if (scales.step < 0).any() else None
+        self._gains = [
+            None if gain is None else torch.zeros_like(gain.detach(), requires_grad=True)
+            for gain in (state.scale_log_gain, state.minimum_log_gain)
+        ]
+        self.gains = [gain for gain in self._gains if gain is not None]
 
     def weight(self) -> Tensor:
-        scale = learned_scale(self._layer.base_scale, self.log_gain)
-        return from_steps(self.steps, scale, ambient_dtype(scale.device))
+        levels, step, offset, _ = self._layer.grid.scales(self._params())
+        return _FromPositions.apply(
+            self.positions, step, offset, levels, self._signs, ambient_dtype(step.device)
+        )
 
     def store(self) -> None:
-        scale = learned_scale(self._layer.base_scale, self.log_gain)
-        self._layer.set_grid(scale, self._layer.zero_point)
+        layer, params = self._layer, self._params()
         # Descent leaves many weights on the edge between two codes, where any later update would flip them.
-        levels = self.steps.round()
-        steps = levels + (self.steps - levels).clamp_(-_LARGEST_OFFSET, _LARGEST_OFFSET)
-        self._layer.matrix.copy_((steps * scale.unsqueeze(-1)).flatten(-2))
+        codes = self.positions.round()
+        positions = codes + (self.positions - codes).clamp_(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        scales = layer.grid.rounding_scales(params).map(lambda each: each.unsqueeze(-1))
+        layer.matrix.copy_(scales.from_steps(scales.levels.value(positions)).flatten(-2))
+        layer.set_grid(params)
+
+    def _params(self) -> GridParams:
+        return self._layer.grid.with_gains(self._layer.params, *self._gains)
+
+
+class _FromPositions(torch.autograd.Function):
+    """The weight for positions within their limits. Its gradient reaches them up to a positive factor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        positions: Tensor,
+        step: Tensor,
+        offset: Tensor | None,
+        levels: Levels,
+        signs: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.levels, ctx.signs = levels.value(positions.round()).to(dtype), signs
+        weight = ctx.levels * step.to(dtype).unsqueeze(-1)
+        return (weight if offset is None else weight.sub_(offset.unsqueeze(-1))).flatten(-2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad, (_, needs_step, needs_offset, *_) = grad.contiguous().view_as(ctx.levels), ctx.needs_input_grad
+        position_grad = grad.float() if ctx.signs is None else grad * ctx.signs
+        step_grad = (grad * ctx.levels).sum(-1).float() if needs_step else None
+        offset_grad = -grad.sum(-1).float() if needs_offset else None
+        return position_grad, step_grad, offset_grad, None, None, None
 
 
 def _shuffled(count: int, steps: int, generator: torch.Generator) -> list[int]:

@@ -4,14 +4,14 @@ Errors pass from input to input as in GPTQ (Frantar et al. 2023), and from one b
 in YAQA (Tseng et al. 2025).
 """
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 
 from hf_qat.calibration.fisher import damped_fisher
 from hf_qat.calibration.statistics import cholesky
-from hf_qat.grid.quantize import nearest_level
-from hf_qat.grid.scales import search_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.quantize import Scales
 from hf_qat.layers.trainable import TrainableLayer
 
 _COLUMNS_AT_ONCE = 64
@@ -47,9 +47,8 @@ def round_layer(
         stride = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
         for part in (slice(start, start + stride) for start in range(0, len(weight), stride)):
             if inputs is None:
-                layer.set_grid(
-                    *search_grid(weight[part], weight.new_ones(weight.shape[1]), layer.scheme), part
-                )
+                importance = weight.new_ones(weight.shape[1])
+                layer.set_grid(layer.grid.fit(weight[part], importance, layer.shared_scale), part)
             else:
                 _round_rows(layer, part, weight[part], inputs)
         return
@@ -66,20 +65,19 @@ def round_layer(
 
 
 def _round_rows(layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: Compensation) -> Tensor:
-    scale, zero = search_grid(weight, inputs.uncompensated, layer.scheme)
-    latent, errors = compensated(weight, inputs, scale, zero, layer.scheme)
-    layer.set_grid(scale, zero, rows)
+    params = layer.grid.fit(weight, inputs.uncompensated, layer.shared_scale)
+    latent, errors = compensated(weight, inputs, layer.grid.rounding_scales(params))
+    layer.set_grid(params, rows)
     layer.matrix[rows] = latent
     return errors
 
 
-def compensated(
-    weight: Tensor, inputs: Compensation, scale: Tensor, zero: Tensor | None, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
+def compensated(weight: Tensor, inputs: Compensation, scales: Scales) -> tuple[Tensor, Tensor]:
     """Latent weights whose plain rounding is the compensated one, and that rounding's errors."""
     order, feedback = inputs.order, inputs.feedback
-    groups = (order // (weight.shape[1] // scale.shape[1])).tolist()
-    scales, zeros = scale.T.contiguous().unbind(), None if zero is None else zero.T.contiguous().unbind()
+    groups = (order // (weight.shape[1] // scales.step.shape[1])).tolist()
+    transposed = scales.map(lambda each: each.T.contiguous())
+    by_group = [transposed.map(itemgetter(group)) for group in range(len(transposed.step))]
 
     original = weight.T[order].contiguous()
     latent, errors = original.clone(), torch.empty_like(original)
@@ -88,7 +86,6 @@ def compensated(
         latent[start:stop].addmm_(feedback[:start, start:stop].T, errors[:start])
         for column, group in enumerate(groups[start:stop], start):
             wanted = latent[column].addmv_(errors[start:column].T, feedback[start:column, column])
-            level = nearest_level(wanted, scales[group], None if zeros is None else zeros[group], scheme)
-            torch.sub(original[column], level, out=errors[column])
+            torch.sub(original[column], by_group[group].nearest_weight(wanted), out=errors[column])
     restored = order.argsort()
     return latent[restored].T, errors[restored].T

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hf_qat.grid.quantize import grouped
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.quantize import grouped
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.trainable import TrainableLayer
 
 _HIGHEST_LEVEL = {2: 1.0, 3: 1.8}
@@ -22,15 +22,15 @@ _COST_OF_A_SHARED_ERROR = 100
 
 
 def is_lopsided(scheme: Scheme) -> bool:
-    return scheme.symmetric and scheme.bits in _HIGHEST_LEVEL
+    return scheme.grid.is_lopsided and scheme.grid.bits in _HIGHEST_LEVEL
 
 
 def gains_from_negating(layer: TrainableLayer, output_costs: Tensor, input_costs: Tensor) -> Tensor:
     """`[out, in]`: how much less each weight would lose to clipping with the other sign."""
     if not is_lopsided(layer.scheme):
         return torch.zeros_like(layer.matrix)
-    groups = grouped(layer.matrix, layer.base_scale.shape[-1])
-    highest = _HIGHEST_LEVEL[layer.scheme.bits] * groups.square().mean(-1, keepdim=True).sqrt()
+    groups = grouped(layer.matrix, layer.grid.groups(layer.matrix.shape[1]))
+    highest = _HIGHEST_LEVEL[layer.grid.bits] * groups.square().mean(-1, keepdim=True).sqrt()
     gains = groups.abs().sub_(highest).clamp_min_(0).square_().copysign_(groups).flatten(-2)
     return gains.mul_(output_costs.unsqueeze(-1)).mul_(input_costs)
 

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from hf_qat.errors import QATError
-from hf_qat.grid.activations import DYNAMIC_V1
-from hf_qat.grid.scheme import DYNAMIC, Scheme
+from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest."""
 MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
@@ -33,13 +34,18 @@ class Manifest:
     carried: list[str] = field(default_factory=list)
     """The stored tensors that the architecture does not model. Version 1 has none."""
 
+    def __post_init__(self) -> None:
+        # Readers of earlier versions ignore the fields of a scheme that they do not know.
+        if any(scheme.grid.name in NAMED_GRIDS for scheme in self.schemes.values()):
+            vars(self)["version"] = max(self.version, 3)
+
     @property
     def is_stock(self) -> bool:
         """Whether stock transformers loads it, with the compressed-tensors package."""
         return self.layout in ("compressed-tensors", "int-quantized")
 
     def to_dict(self) -> dict[str, Any]:
-        groups = [{**asdict(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
+        groups = [{**_fields(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
         fields = {**asdict(self), "schemes": groups}
         if self.version == 1:
             del fields["carried"]
@@ -84,7 +90,9 @@ class Manifest:
                     f"up to {FORMAT_VERSION}: upgrade it."
                 )
             schemes = {
-                name: _scheme(group, version) for group in fields.pop("schemes") for name in group["layers"]
+                name: _scheme(group, version, source)
+                for group in fields.pop("schemes")
+                for name in group["layers"]
             }
             return cls(schemes=schemes, version=version, **fields)
         except (KeyError, TypeError) as error:
@@ -93,9 +101,21 @@ class Manifest:
             ) from error
 
 
-def _scheme(group: dict[str, Any], version: int) -> Scheme:
+def _fields(scheme: Scheme) -> dict[str, Any]:
+    grid = scheme.grid
+    return {
+        **(asdict(grid) if isinstance(grid, IntegerGrid) else {"grid": grid.name}),
+        "activations": scheme.activations,
+    }
+
+
+def _scheme(group: dict[str, Any], version: int, source: str) -> Scheme:
     activations = group.get("activations")
-    is_earlier = version == 1 and activations == DYNAMIC
-    return Scheme(
-        group["bits"], group["group_size"], group["symmetric"], DYNAMIC_V1 if is_earlier else activations
-    )
+    activations = DYNAMIC_V1 if version == 1 and activations == DYNAMIC else activations
+    if "grid" not in group:
+        return Scheme(IntegerGrid(group["bits"], group["group_size"], group["symmetric"]), activations)
+    if group["grid"] not in NAMED_GRIDS:
+        raise QATError(
+            f"{source} has the grid {group['grid']!r}, which this hf_qat does not know: upgrade it."
+        )
+    return Scheme(NAMED_GRIDS[group["grid"]], activations)

@@ -13,11 +13,16 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_qat.formats.arrangement import Arrangement
 from hf_qat.formats.manifest import Manifest
-from hf_qat.grid.scheme import PER_CHANNEL, STATIC, Scheme
+from hf_qat.grids.activations import STATIC
+from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.grid import PER_CHANNEL, Grid
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts, fused_experts
 from hf_qat.layers.sharding import empty_like
 
+_FORMATS: dict[type, str] = {IntegerGrid: "pack-quantized", NVFP4Grid: "nvfp4-pack-quantized"}
 # They all have one scheme. Transformers gives them the group whose pattern has the word "experts".
 _ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 
@@ -25,6 +30,11 @@ _ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 def stock_obstacle(model: PreTrainedModel) -> str | None:
     """Why stock transformers would misread this model, or None."""
     layers = find_layers(model, QuantizedLayer).values()
+    grids = {layer.scheme.grid for layer in layers}
+    if foreign := sorted(str(grid) for grid in grids if type(grid) not in _FORMATS):
+        return f"compressed-tensors has no {foreign[0]} grid"
+    if len(set(map(type, grids))) > 1:
+        return "it mixes FP4 with integer layers"
     if any(isinstance(layer, Conv1D) for layer in layers):
         return "it has Conv1D layers"
     if any(isinstance(layer, CONVOLUTIONS) for layer in layers):
@@ -42,8 +52,8 @@ def stock_obstacle(model: PreTrainedModel) -> str | None:
         return "transformers cannot cut its fused weights apart unless it keeps all of them packed"
     # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
     schemes = {layer.scheme for layer in layers}
-    expands_exactly = len(schemes) == 1 and all(s.symmetric and s.bits <= 4 for s in schemes)
-    needed = "one symmetric scheme of at most 4 bits for all layers"
+    expands_exactly = len(schemes) == 1 and all(_is_symmetric(s.grid) and s.grid.bits <= 4 for s in schemes)
+    needed = "one symmetric integer scheme of at most 4 bits for all layers"
     if not expands_exactly and _has_quantized_embedding(model):
         return f"it has quantized embeddings without {needed}"
     if not expands_exactly and _initialises_packed_weights(model):
@@ -76,12 +86,14 @@ def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
     ignore.append(_outside_the_blocks(spellings(manifest.schemes)))
     return {
         "quant_method": "compressed-tensors",
-        "format": "int-quantized" if manifest.layout == "int-quantized" else "pack-quantized",
+        "format": "int-quantized"
+        if manifest.layout == "int-quantized"
+        else _FORMATS[type(next(iter(groups)).grid)],
         "quantization_status": "compressed",
         "config_groups": {
             f"group_{index}": {
                 "targets": targets(names),
-                "weights": _weights_entry(scheme),
+                "weights": _weights_entry(scheme.grid),
                 **_inputs_entry(scheme),
             }
             for index, (scheme, names) in enumerate(groups.items())
@@ -144,8 +156,8 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
         return "transformers reads the experts of this architecture only as fused float tensors"
     linears = [module for module in expert_parts(model) if isinstance(module, nn.Linear)]
     schemes = {layer.scheme if isinstance(layer, QuantizedLayer) else None for layer in linears}
-    if len(schemes) > 1 or any(s is None or s.activations or not s.symmetric for s in schemes):
-        return "its experts do not all have one symmetric scheme without activations"
+    if len(schemes) > 1 or any(s is None or s.activations or not _is_symmetric(s.grid) for s in schemes):
+        return "its experts do not all have one symmetric integer scheme without activations"
     return None
 
 
@@ -184,14 +196,25 @@ def _has_quantized_embedding(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.Embedding) for layer in find_layers(model, QuantizedLayer).values())
 
 
-def _weights_entry(scheme: Scheme) -> dict[str, Any]:
-    per_channel = scheme.group_size == PER_CHANNEL
+def _is_symmetric(grid: Grid) -> bool:
+    return isinstance(grid, IntegerGrid) and grid.symmetric
+
+
+def _weights_entry(grid: Grid) -> dict[str, Any]:
+    if isinstance(grid, NVFP4Grid):
+        scales = {
+            "strategy": "tensor_group",
+            "group_size": grid.group_size,
+            "scale_dtype": "torch.float8_e4m3fn",
+        }
+        return {"num_bits": grid.bits, "type": "float", "symmetric": True, **scales}
+    per_channel = grid.group_size == PER_CHANNEL
     return {
-        "num_bits": scheme.bits,
+        "num_bits": grid.bits,
         "type": "int",
-        "symmetric": scheme.symmetric,
+        "symmetric": _is_symmetric(grid),
         "strategy": "channel" if per_channel else "group",
-        "group_size": None if per_channel else scheme.group_size,
+        "group_size": None if per_channel else grid.group_size,
     }
 
 

@@ -1,49 +1,63 @@
-"""The tensors that stand for one quantized layer in a file."""
+"""The tensors that stand for one quantized layer in a file, by their names within the layer ("leaves")."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from hf_qat.formats.manifest import Layout
-from hf_qat.grid.activations import HALF_RANGE
-from hf_qat.grid.latent import latent_weight
-from hf_qat.grid.observers import BINS
-from hf_qat.grid.packing import pack, packed_width, unpack
-from hf_qat.grid.quantize import QuantizedWeight, learned_scale, quantize, round_scale
-from hf_qat.grid.scheme import STATIC, Scheme
+from hf_qat.formats.manifest import Layout, Manifest
+from hf_qat.grids.activations import STATIC, static_scale
+from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.grid import PER_TENSOR, GridParams
+from hf_qat.grids.latent import BASES, GAINS, LatentState
+from hf_qat.grids.observers import BINS
+from hf_qat.grids.packing import pack, packed_width, unpack
+from hf_qat.grids.quantize import quantize
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
+
+SCALE_LEAF = "weight_scale"
+TIED_LEAF = "grid_bits"
+"""All that a checkpoint holds of a layer that uses another's weight."""
+LAYER_MARKS = (SCALE_LEAF, TIED_LEAF)
+"""Every quantized layer has one of these, and no float layer does."""
+CODES_LEAVES = ("weight", "weight_packed")
+BAND_ROWS = 32
+"""A band of rows starts at a multiple of this, since zero points are packed down the rows."""
+_GLOBAL_SCALE = "weight_global_scale"
+_Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
-    bits = weight.scheme.bits
-    tensors = {
-        _codes_name(layout): weight.codes.contiguous()
-        if layout == "int-quantized"
-        else pack(weight.codes, bits),
-        # As exact as bf16 for our scales, and its product with a symmetric 4-bit code is exact too.
-        "weight_scale": weight.scale.to(torch.float16).contiguous(),
-    }
-    if layout != "int-quantized":
+    grid, params = weight.scheme.grid, weight.params.by_name()
+    if _is_stock_fp4(weight.scheme, layout):
+        signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
+        return {
+            "weight_packed": (signs_and_sizes[:, ::2] | signs_and_sizes[:, 1::2] << 4).contiguous(),
+            SCALE_LEAF: params["sub_scale"].to(grid.specs["sub_scale"].dtype).contiguous(),
+            _GLOBAL_SCALE: 1 / params["scale"][0],
+        }
+    if layout == "int-quantized":
+        tensors = {"weight": weight.codes}
+    else:
+        tensors = {_codes_leaf(layout): pack(weight.codes, grid.bits)}
         tensors["weight_shape"] = torch.tensor(weight.codes.shape)
+    for name, spec in grid.specs.items():
+        stored = (params[name][0] if spec.block == PER_TENSOR else params[name]).to(spec.dtype, copy=True)
+        tensors[f"weight_{name}"] = pack(stored.T, grid.bits).T if name == "zero_point" else stored
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.to(torch.float16)
-    if weight.zero is not None:
-        tensors["weight_zero_point"] = pack(weight.zero.T, bits).T.contiguous()
-    return tensors
+    return {leaf: tensor.contiguous() for leaf, tensor in tensors.items()}
 
 
 def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> QuantizedWeight:
     """For a checkpoint, `tensors["weight"]` is the latent weight or frozen base as `[out, in]`."""
     if layout == "checkpoint":
-        zero = tensors.get("zero_point")
-        codes = quantize(stored_latent(tensors, scheme), tensors["base_scale"], zero, scheme)
-        scale = learned_scale(tensors["base_scale"], tensors["scale_log_gain"])
-        input_scale = round_scale(tensors["input_range"] / HALF_RANGE) if "input_range" in tensors else None
-        return QuantizedWeight(codes, scale, zero, scheme, input_scale)
+        state, grid = LatentState.of(tensors), scheme.grid
+        codes = quantize(state.latent(grid), grid.rounding_scales(state.frozen))
+        input_scale = static_scale(tensors["input_range"]) if "input_range" in tensors else None
+        return QuantizedWeight(codes, state.learned(grid), scheme, input_scale)
     stored = PackedRows(tensors, scheme, layout)
-    return QuantizedWeight(
-        stored.code_rows(slice(None)), stored.scale, stored.zero, scheme, stored.input_scale
-    )
+    return QuantizedWeight(stored.code_rows(slice(None)), stored.params, scheme, stored.input_scale)
 
 
 class PackedRows:
@@ -52,48 +66,136 @@ class PackedRows:
     width: int
 
     def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> None:
-        self._packed = tensors[_codes_name(layout)]
-        rows, self.width = (
-            self._packed.shape if layout == "int-quantized" else tensors["weight_shape"].tolist()
-        )
+        self.scheme, self._packed = scheme, tensors[_codes_leaf(layout)]
         self.input_scale = tensors["input_scale"].float() if "input_scale" in tensors else None
-        self.scheme, self.scale = scheme, tensors["weight_scale"].float()
-        self.zero = None if scheme.symmetric else unpack(tensors["weight_zero_point"].T, scheme.bits, rows).T
+        rows, columns = self._packed.shape
+        if _is_stock_fp4(scheme, layout):
+            self.width = 2 * columns
+            scale = (1 / tensors[_GLOBAL_SCALE].float()).repeat(rows, 1)
+            self.params = GridParams(scale, sub_scale=tensors[SCALE_LEAF].float())
+            return
+        self.width = columns if layout == "int-quantized" else int(tensors["weight_shape"][1])
+        params = {}
+        for name, spec in scheme.grid.specs.items():
+            stored = tensors[f"weight_{name}"]
+            stored = unpack(stored.T, scheme.grid.bits, rows).T if name == "zero_point" else stored
+            params[name] = (stored.repeat(rows, 1) if spec.block == PER_TENSOR else stored).float()
+        self.params = GridParams(**params)
 
     def code_rows(self, rows: slice) -> Tensor:
         packed = self._packed[rows]
-        return packed if packed.dtype == torch.int8 else unpack(packed, self.scheme.bits, self.width)
-
-
-def stored_latent(tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:
-    zero, lora_a, lora_b = map(tensors.get, ("zero_point", "lora_a", "lora_b"))
-    return latent_weight(tensors["weight"], tensors["base_scale"], zero, scheme, lora_a, lora_b)
+        if packed.dtype == torch.uint8:  # FP4: a sign bit and the index of a size, even columns lowest
+            nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(torch.int8)
+            return nibbles.where(nibbles < 8, 8 - nibbles)
+        return packed if packed.dtype == torch.int8 else unpack(packed, self.scheme.grid.bits, self.width)
 
 
 def placeholders(rows: int, width: int, scheme: Scheme, layout: Layout) -> dict[str, Tensor]:
     """Empty tensors with the names, shapes and dtypes in the file, but for those that train_mode decides."""
-    groups = scheme.groups(width)
-    specs: dict[str, tuple[tuple[int, ...], torch.dtype]]
-    if layout == "checkpoint":
-        names = ["scale_log_gain", "base_scale"] + ([] if scheme.symmetric else ["zero_point"])
-        specs = {**dict.fromkeys(names, ((rows, groups), torch.float32)), "grid_bits": ((), torch.int64)}
-        if scheme.activations == STATIC:
-            specs |= {"input_range": ((1,), torch.float32), "input_histogram": ((BINS,), torch.float32)}
-    elif layout == "int-quantized":
-        specs = {"weight": ((rows, width), torch.int8), "weight_scale": ((rows, groups), torch.float16)}
-    else:
-        specs = {
-            _codes_name(layout): ((rows, packed_width(width, scheme.bits)), torch.int32),
-            "weight_scale": ((rows, groups), torch.float16),
-            "weight_shape": ((2,), torch.int64),
+    is_checkpoint = layout == "checkpoint"
+    return _empty(
+        _checkpoint_specs(rows, width, scheme) if is_checkpoint else _specs(rows, width, scheme, layout)
+    )
+
+
+def expected_tensors(
+    weight_shape: Sequence[int],
+    rows: int,
+    width: int,
+    scheme: Scheme,
+    manifest: Manifest,
+    is_tied: bool,
+    found: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    """Meta tensors with the leaves and shapes that a layer must have in its file, where it has `found`."""
+    tensors = placeholders(rows, width, scheme, manifest.layout)
+    if is_tied:
+        return {leaf: tensor for leaf, tensor in tensors.items() if leaf == TIED_LEAF}
+    if manifest.layout != "checkpoint":
+        return tensors
+    # A latent weight has an extra dimension, except in checkpoints of format version 1.
+    is_wrapped = "weight" in found and found["weight"].ndim > len(weight_shape)
+    shapes = {"weight": (*weight_shape, 1) if is_wrapped else tuple(weight_shape)}
+    if manifest.settings.get("train_mode") == "lora":
+        rank = manifest.settings["lora_rank"]
+        shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}
+    return {leaf: torch.empty(shape, device="meta") for leaf, shape in shapes.items()} | tensors
+
+
+def read_band(
+    read: Callable[[str, slice | None], Tensor], leaves: Iterable[str], rows: slice, scheme: Scheme
+) -> dict[str, Tensor]:
+    """The tensors that stand for some rows of a layer. `read` gives rows of one leaf, or all for None."""
+    leaves, wholes = list(leaves), {TIED_LEAF, "lora_a", _GLOBAL_SCALE}
+    if scheme.grid.specs["scale"].block == PER_TENSOR and _GLOBAL_SCALE not in leaves:
+        wholes.add(SCALE_LEAF)
+    tensors = {}
+    for leaf in leaves:
+        if leaf == "weight_shape":
+            tensors[leaf] = torch.tensor([rows.stop - rows.start, int(read(leaf, None)[1])])
+        elif leaf == "weight_zero_point":
+            words = (packed_width(row, scheme.grid.bits) for row in (rows.start, rows.stop))
+            tensors[leaf] = read(leaf, slice(*words))
+        else:
+            tensors[leaf] = read(leaf, None if leaf in wholes or leaf.startswith("input_") else rows)
+    return tensors
+
+
+def damaged_leaf(tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> tuple[str, str] | None:
+    """A leaf whose values cannot be those of a layer of this `[out, in]` shape, and what it holds."""
+    for leaf, tensor in tensors.items():
+        is_scale = tensor.is_floating_point() and leaf not in ("weight", "lora_a", "lora_b")
+        if is_scale and not tensor.float().isfinite().all():
+            return leaf, "NaN or infinity"
+        if leaf == "weight_shape" and tuple(tensor.tolist()) != shape:
+            return leaf, "the wrong shape"
+    return None
+
+
+def _specs(rows: int, width: int, scheme: Scheme, layout: Layout) -> _Specs:
+    grid = scheme.grid
+    if _is_stock_fp4(scheme, layout):
+        return {
+            "weight_packed": ((rows, width // 2), torch.uint8),
+            SCALE_LEAF: ((rows, grid.groups(width)), grid.specs["sub_scale"].dtype),
+            _GLOBAL_SCALE: ((1,), torch.float32),
         }
-        if not scheme.symmetric:
-            specs["weight_zero_point"] = ((packed_width(rows, scheme.bits), groups), torch.int32)
-    if scheme.activations == STATIC and layout != "checkpoint":
-        specs["input_scale"] = ((1,), torch.float16)
-    return {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in specs.items()}
+    specs: _Specs = {"weight": ((rows, width), torch.int8)}
+    if layout != "int-quantized":
+        words = packed_width(width, grid.bits)
+        specs = {_codes_leaf(layout): ((rows, words), torch.int32), "weight_shape": ((2,), torch.int64)}
+    for name, spec in grid.specs.items():
+        specs[f"weight_{name}"] = (1,) if spec.block == PER_TENSOR else (rows, spec.blocks(width)), spec.dtype
+    if "zero_point" in grid.specs:
+        specs["weight_zero_point"] = (packed_width(rows, grid.bits), grid.groups(width)), torch.int32
+    if scheme.activations == STATIC:
+        specs["input_scale"] = (1,), torch.float16
+    return specs
 
 
-def _codes_name(layout: Layout) -> str:
+def _checkpoint_specs(rows: int, width: int, scheme: Scheme) -> _Specs:
+    specs: _Specs = {TIED_LEAF: ((), torch.int64)}
+    for name, spec in scheme.grid.specs.items():
+        for leaf in [BASES[name], GAINS[name]] if spec.is_learned else [BASES[name]]:
+            specs[leaf] = (rows, spec.blocks(width)), torch.float32
+    if scheme.activations == STATIC:
+        specs |= {"input_range": ((1,), torch.float32), "input_histogram": ((BINS,), torch.float32)}
+    return specs
+
+
+def _empty(specs: _Specs) -> dict[str, Tensor]:
+    return {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
+
+
+def _is_stock_fp4(scheme: Scheme, layout: Layout) -> bool:
+    """Whether the layer takes compressed-tensors' `nvfp4-pack-quantized` bytes, and not a stream of codes."""
+    return layout == "compressed-tensors" and isinstance(scheme.grid, NVFP4Grid)
+
+
+def _codes_leaf(layout: Layout) -> str:
     """Under the name `weight` the codes make a loader that lacks our method fail, on their shape."""
     return "weight_packed" if layout == "compressed-tensors" else "weight"
+
+
+def stored_latent(tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:  # TRANSITION
+    return LatentState.of(tensors).latent(scheme.grid)

@@ -3,13 +3,13 @@
 Weights are `[..., out, in]`; scales and zero points are `[..., out, groups]`. A symmetric grid has no zero.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.scheme import QuantizedWeight  # noqa: F401
 
 # Inside this range every bf16 number is an fp16 number too, so formats of either kind hold our scales.
 MIN_SCALE = 2.0**-17
@@ -96,32 +96,6 @@ def step_limits(zero: Tensor | None, scheme: Scheme) -> tuple[Any, Any]:
 def from_steps(steps: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight for steps within their limits. Its gradient reaches them up to a positive factor."""
     return _FromSteps.apply(steps, scale, dtype)
-
-
-@dataclass(frozen=True)
-class QuantizedWeight:
-    """All that a saved layer holds: int8 codes, fp32 scales, and int8 zero points if asymmetric."""
-
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None
-    scheme: Scheme
-    input_scale: Tensor | None = None
-    """For static activations."""
-
-    @property
-    def width(self) -> int:
-        return self.codes.shape[-1]
-
-    def code_rows(self, rows: slice) -> Tensor:
-        return self.codes[rows]
-
-    def dequantize(self) -> Tensor:
-        return dequantize(self.codes, self.scale, self.zero)
-
-    def to(self, device: torch.device) -> "QuantizedWeight":
-        zero, input_scale = (None if t is None else t.to(device) for t in (self.zero, self.input_scale))
-        return QuantizedWeight(self.codes.to(device), self.scale.to(device), zero, self.scheme, input_scale)
 
 
 def _grouped_levels(weight: Tensor, step: Tensor, zero: Tensor | None, scheme: Scheme) -> Tensor:

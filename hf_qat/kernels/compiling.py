@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.errors import first_line
+from hf_qat.integrations.private_names import compile_error, recompile_limit
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import logger
 
@@ -17,19 +18,19 @@ _MOST_VARIANTS = 64
 """Of one kernel. Each width of code, dtype and order in memory is one, and torch stops compiling at eight."""
 
 
-def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any) -> Any:
+def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any, **named: Any) -> Any:
     with computing_in(torch.float32, first.device):
         if first.device.type in FUSING_DEVICES:
             try:
-                with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-                    return _compiled(kernel)(first, *others)
-            except torch._dynamo.exc.TorchDynamoException as error:
+                with recompile_limit(_MOST_VARIANTS):
+                    return _compiled(kernel)(first, *others, **named)
+            except compile_error() as error:
                 FUSING_DEVICES.discard(first.device.type)
                 logger.warning(
                     "The fused kernels cannot be compiled, so steps are slower, with the same codes. %s",
                     first_line(error),
                 )
-        return kernel(first, *others)
+        return kernel(first, *others, **named)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""`fake_quantize` in one pass over the weight each way. `grid.quantize` has its plain reference."""
+"""`fake_quantize` in one pass over the weight each way. `grids.quantize` has its plain reference."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-from hf_qat.grid.quantize import MAX_SCALE, MIN_SCALE, fake_quantize, learned_scale, to_levels
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.levels import Levels
+from hf_qat.grids.quantize import Scales, fake_quantize
 from hf_qat.kernels import compiling
 from hf_qat.kernels.device import computing_in
 
@@ -18,35 +18,25 @@ _SMALLEST_FUSED = 1 << 16
 
 
 def fused_fake_quantize(
-    weight: Tensor,
-    scale: Tensor,
-    zero: Tensor | None,
-    scheme: Scheme,
-    step: Tensor,
-    dtype: torch.dtype,
-    known: Tensor | None = None,
+    weight: Tensor, learned: Scales, frozen: Scales, dtype: torch.dtype, known: Tensor | None = None
 ) -> Tensor:
     """In `dtype`. If the result is `known` from an earlier call, only its gradient is set up."""
     if torch.compiler.is_compiling() or weight.ndim != 2 or not (known is not None or _pays(weight)):
-        return fake_quantize(weight, scale, zero, scheme, step).to(dtype)
-    return _Fused.apply(weight, scale, zero, scheme, step, dtype, known)
+        return fake_quantize(weight, learned, frozen).to(dtype)
+    return _Fused.apply(dtype, known, frozen.levels, weight, learned.step, learned.offset, *frozen[1:])
 
 
 def can_project(weight: Tensor) -> bool:
+    """Whether `quantized_linear` takes this latent weight."""
     return weight.dtype == torch.float32 and _pays(weight) and not torch.compiler.is_compiling()
 
 
 def quantized_linear(
-    inputs: Tensor,
-    weight: Tensor,
-    log_gain: Tensor,
-    zero: Tensor | None,
-    scheme: Scheme,
-    step: Tensor,
-    bias: Tensor | None,
+    inputs: Tensor, weight: Tensor, learned: Scales, frozen: Scales, bias: Tensor | None
 ) -> Tensor:
-    """`project` for a weight that is rounded as it is. One node in the graph costs less than its several."""
-    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), bias, scheme, weight, log_gain, zero, step)
+    """A linear layer on the fake-quantized weight. It is quicker than `project`: it has one node."""
+    tensors = weight, learned.step, learned.offset, *frozen[1:]
+    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), bias, frozen.levels, *tensors)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -54,46 +44,42 @@ def _pays(weight: Tensor) -> bool:
     return weight.numel() >= _SMALLEST_FUSED and weight.device.type in compiling.FUSING_DEVICES
 
 
+# The kernels take the weight, its learned step and offset, and the tensors of its frozen `Scales`.
+
+
 def _forward(
-    weight: Tensor, scale: Tensor, zero: Tensor | None, step: Tensor, scheme: Scheme, dtype: torch.dtype
+    weight: Tensor, step: Tensor, offset: Tensor | None, *fixed: Any, levels: Levels, dtype: torch.dtype
 ) -> Tensor:
-    return (to_levels(weight, step, zero, scheme) * scale).to(dtype)
+    return Scales(levels, step, offset).from_steps(Scales(levels, *fixed).nearest_level(weight)).to(dtype)
 
 
 def _backward(
-    weight: Tensor, scale: Tensor, zero: Tensor | None, step: Tensor, scheme: Scheme, grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    levels = to_levels(weight, step, zero, scheme)
-    is_inside = (weight / step).round() == levels
-    return torch.where(is_inside, grad * (scale / step), 0), (levels * grad).sum(1)
+    weight: Tensor, step: Tensor, offset: Tensor | None, *fixed: Any, levels: Levels, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    frozen, grad = Scales(levels, *fixed), grad.float()
+    level = frozen.nearest_level(weight)
+    offset_grad = None if offset is None else -grad.sum(1)
+    return frozen.weight_gradient(weight, level, step, grad), (level * grad).sum(1), offset_grad
 
 
-def _both_ways(
-    grad: Tensor,
-    log_gain: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    zero: Tensor | None,
-    step: Tensor,
-    scheme: Scheme,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The quantized weight, and the gradients of `weight` and `log_gain`."""
-    weight_grad, scale_grad = _backward(weight, scale, zero, step, scheme, grad)
-    unrounded = (step * log_gain.exp()).squeeze(1)
-    gain_grad = torch.where(unrounded == unrounded.clamp(MIN_SCALE, MAX_SCALE), scale_grad * unrounded, 0)
-    return _forward(weight, scale, zero, step, scheme, grad.dtype), weight_grad, gain_grad
+def _both_ways(*tensors: Any, levels: Levels, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The quantized weight, then the gradients."""
+    quantized = _forward(*tensors, levels=levels, dtype=grad.dtype)
+    return quantized, *_backward(*tensors, levels=levels, grad=grad)
 
 
-def _run(kernel: Callable[..., Any], weight: Tensor, *others: Any) -> Any:
-    return compiling.run_fused(kernel, weight, *others) if _pays(weight) else kernel(weight, *others)
+def _run(kernel: Callable[..., Any], *tensors: Any, **others: Any) -> Any:
+    return (
+        compiling.run_fused(kernel, *tensors, **others) if _pays(tensors[0]) else kernel(*tensors, **others)
+    )
 
 
 class _Groups:
     """Views with each group along dimension 1, in the order of memory. Conv1D's weight is transposed."""
 
-    def __init__(self, weight: Tensor, scale: Tensor) -> None:
+    def __init__(self, weight: Tensor, step: Tensor) -> None:
         self.is_transposed = not weight.is_contiguous() and weight.T.is_contiguous()
-        self._rows, self._groups = scale.shape
+        self._rows, self._groups = step.shape
 
     def split(self, tensor: Tensor | None) -> Any:
         if tensor is None:
@@ -102,58 +88,48 @@ class _Groups:
             return tensor.T.contiguous().view(self._groups, -1, self._rows).detach()
         return tensor.contiguous().view(self._rows * self._groups, -1).detach()
 
-    def join(self, tensor: Tensor) -> Tensor:
+    def join(self, tensor: Tensor | None) -> Any:
+        if tensor is None:
+            return None
         return tensor.view(-1, self._rows).T if self.is_transposed else tensor.view(self._rows, -1)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        weight: Tensor,
-        scale: Tensor,
-        zero: Tensor | None,
-        scheme: Scheme,
-        step: Tensor,
-        dtype: torch.dtype,
-        known: Tensor | None,
-    ) -> Tensor:
-        ctx.save_for_backward(weight, scale, zero, step)
-        ctx.scheme, groups = scheme, _Groups(weight, scale)
+    def forward(ctx: Any, dtype: torch.dtype, known: Tensor | None, levels: Levels, *tensors: Any) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.levels, groups = levels, _Groups(*tensors[:2])
         if known is not None:
             return known.detach()
-        return groups.join(_run(_forward, *map(groups.split, (weight, scale, zero, step)), scheme, dtype))
+        return groups.join(_run(_forward, *map(groups.split, tensors), levels=levels, dtype=dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        groups = _Groups(*saved[:2])
-        grads = _run(_backward, *map(groups.split, saved), ctx.scheme, groups.split(grad))
-        return *map(groups.join, grads), None, None, None, None, None
+        tensors = ctx.saved_tensors
+        groups = _Groups(*tensors[:2])
+        grads = _run(_backward, *map(groups.split, tensors), levels=ctx.levels, grad=groups.split(grad))
+        return None, None, None, *map(groups.join, grads), None, None, None
 
 
 class _Linear(torch.autograd.Function):
     """Quantizes again in the backward pass, so that no copy of the weight is kept for it."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, scheme: Scheme, *state: Any) -> Tensor:
-        weight, log_gain, zero, step = state
-        ctx.scheme, ctx.groups = scheme, _Groups(weight, step)
-        # Not inside the kernel, whose exp may differ in the last bit from the one that saving uses.
-        scale = learned_scale(step, log_gain)
-        grid = list(map(ctx.groups.split, (weight, scale, zero, step)))
-        ctx.save_for_backward(inputs, ctx.groups.split(log_gain), *grid)
-        quantized = compiling.run_fused(_forward, *grid, scheme, inputs.dtype)
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, levels: Levels, *tensors: Any) -> Tensor:
+        ctx.levels, ctx.groups = levels, _Groups(*tensors[:2])
+        split = list(map(ctx.groups.split, tensors))
+        ctx.save_for_backward(inputs, *split)
+        quantized = compiling.run_fused(_forward, *split, levels=levels, dtype=inputs.dtype)
         return linear(inputs, ctx.groups.join(quantized), bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, *state = ctx.saved_tensors
+        inputs, *split = ctx.saved_tensors
         groups, (needs_input, needs_bias, *_) = ctx.groups, ctx.needs_input_grad
         with computing_in(torch.float32, grad.device):
             weight_grad = groups.split((inputs.T @ grad).T if groups.is_transposed else grad.T @ inputs)
-            results = compiling.run_fused(_both_ways, weight_grad, *state, ctx.scheme)
+            results = compiling.run_fused(_both_ways, *split, levels=ctx.levels, grad=weight_grad)
             quantized, *grads = map(groups.join, results)
             input_grad = grad @ quantized if needs_input else None
-        return input_grad, grad.sum(0) if needs_bias else None, None, *grads, None, None
+        return input_grad, grad.sum(0) if needs_bias else None, None, *grads, None, None, None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_qat.grid.packing import pack, unpack
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.grid import Grid
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.packing import pack, unpack
 from hf_qat.kernels.device import fastest_dtype
 
 _KERNEL_GROUP_SIZES = (256, 128, 64, 32)
@@ -18,21 +19,21 @@ ROW_TILE = 64
 
 @dataclass(frozen=True)
 class PlainLayout:
-    """The order of the saved file. It has no kernel, holds any scheme, and is the others' reference."""
+    """The order of the saved file. It has no kernel, holds any grid, and is the others' reference."""
 
-    scheme: Scheme
+    grid: Grid
     width: int
 
     def pack(self, codes: Tensor) -> Tensor:
-        return pack(codes, self.scheme.bits)
+        return pack(codes, self.grid.bits)
 
     def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
         """The codes of a run of rows. Padding rows may follow the last real one."""
-        return unpack(data[start:stop], self.scheme.bits, self.width)
+        return unpack(data[start:stop], self.grid.bits, self.width)
 
     def gather(self, data: Tensor, rows: Tensor) -> Tensor:
         """The codes of the rows with these indices."""
-        return unpack(data[rows], self.scheme.bits, self.width)
+        return unpack(data[rows], self.grid.bits, self.width)
 
     def floats(self, data: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """`rows` in `dtype`, in whichever order of memory is the quickest to make."""
@@ -48,12 +49,16 @@ class PlainLayout:
     @property
     def kernel_group_size(self) -> int:
         """Scales repeat to match it."""
-        return self.width // self.scheme.groups(self.width)
+        return self.width // self.grid.groups(self.width)
 
 
 @dataclass(frozen=True)
 class Int8Layout(PlainLayout):
     """A byte for each code, and one symmetric scale for each row."""
+
+    @staticmethod
+    def takes(grid: Grid, width: int) -> bool:
+        return grid == IntegerGrid(8, grid.group_size) and grid.groups(width) == 1 and width % 16 == 0
 
     def pack(self, codes: Tensor) -> Tensor:
         return pad(codes, (0, 0, 0, -len(codes) % ROW_TILE))
@@ -74,6 +79,15 @@ class Int8Layout(PlainLayout):
 @dataclass(frozen=True)
 class _Int4Layout(PlainLayout):
     """It holds narrower codes too, in four bits each."""
+
+    @staticmethod
+    def takes(grid: Grid, width: int) -> bool:
+        """The kernels compute code * scale + offset, with scales that are exact in 16 bits."""
+        return (
+            isinstance(grid, IntegerGrid)
+            and grid.bits <= 4
+            and _Int4Layout(grid, width).kernel_group_size > 0
+        )
 
     @cached_property
     def kernel_group_size(self) -> int:
@@ -140,23 +154,22 @@ class CudaInt4Layout(_Int4Layout):
 
 
 def choose_layout(
-    scheme: Scheme, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool, may_widen: bool
+    grid: Grid, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool, may_widen: bool
 ) -> PlainLayout:
     """The layout with a kernel for this case, if any.
 
     `looked_up` says that an embedding reads rows, and `may_widen` that narrower codes may take four bits.
     """
-    plain = PlainLayout(scheme, width)
-    if scheme.bits == 8:
-        has_kernel = scheme.symmetric and scheme.groups(width) == 1 and width % 16 == 0
-        return Int8Layout(scheme, width) if has_kernel else plain
-    if (scheme.bits < 4 and not may_widen) or not _Int4Layout(scheme, width).kernel_group_size:
+    plain = PlainLayout(grid, width)
+    if Int8Layout.takes(grid, width):
+        return Int8Layout(grid, width)
+    if not _Int4Layout.takes(grid, width) or (grid.bits < 4 and not may_widen):
         return plain
     if device.type == "cpu" and (block_rows := _cpu_block_rows()):
-        return CpuInt4Layout(scheme, width, block_rows)
+        return CpuInt4Layout(grid, width, block_rows)
     has_cuda_kernel = device.type == "cuda" and torch.version.hip is None
     if has_cuda_kernel and dtype == fastest_dtype(device) == torch.bfloat16 and not looked_up:
-        return CudaInt4Layout(scheme, width)
+        return CudaInt4Layout(grid, width)
     return plain
 
 
@@ -173,7 +186,7 @@ def _cpu_block_rows() -> int | None:
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(-8, 8, (2 * ROW_TILE, 32), dtype=torch.int8, generator=generator, device="cpu")
     for block_rows in (32, 64):
-        layout = CpuInt4Layout(Scheme(4, 32), 32, block_rows)
+        layout = CpuInt4Layout(IntegerGrid(4, 32), 32, block_rows)
         if torch.equal(layout.rows(layout.pack(codes), 0, len(codes)), codes):
             return block_rows
     return None

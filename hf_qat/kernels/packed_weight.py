@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from hf_qat.grid.activations import fake_quantize_inputs, round_inputs
-from hf_qat.grid.quantize import QuantizedWeight, dequantize, from_codes
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.activations import fake_quantize_inputs, round_inputs
+from hf_qat.grids.grid import GridParams
+from hf_qat.grids.quantize import dequantize, from_positions
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.integer import integer_product
 from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_layout
@@ -24,9 +25,7 @@ class Stored(Protocol):
     @property
     def scheme(self) -> Scheme: ...
     @property
-    def scale(self) -> Tensor: ...
-    @property
-    def zero(self) -> Tensor | None: ...
+    def params(self) -> GridParams: ...
     @property
     def input_scale(self) -> Tensor | None: ...
     @property
@@ -39,12 +38,12 @@ class PackedWeight(nn.Module):
 
     codes: Tensor
     scales_and_offsets: Tensor
-    zero: Tensor | None
+    """The table that a layout's kernel reads, in the dtype of the outputs. It is empty without a kernel."""
     input_scale: Tensor | None
 
     def __init__(self, weight: Stored, dtype: torch.dtype, looked_up: bool, may_widen: bool = False) -> None:
         super().__init__()
-        self.scheme, self.rows, self.width = weight.scheme, len(weight.scale), weight.width
+        self.scheme, self.rows, self.width = weight.scheme, len(weight.params.scale), weight.width
         self.looked_up, self.may_widen = looked_up, may_widen
         self.decodes_in_bf16 = self.is_head = False
         self._store(weight, dtype)
@@ -60,8 +59,8 @@ class PackedWeight(nn.Module):
             self._store(self.quantized(), self.dtype)
 
     def quantized(self) -> QuantizedWeight:
-        codes = self.layout.rows(self.codes, 0, self.scales_and_offsets.shape[1])[: self.rows]
-        return QuantizedWeight(codes, *self._grid(slice(0, self.rows)), self.scheme, self.input_scale)
+        codes = self.layout.rows(self.codes, 0, self.rows + -self.rows % ROW_TILE)[: self.rows]
+        return QuantizedWeight(codes, self._params(slice(0, self.rows)), self.scheme, self.input_scale)
 
     def expanded(self) -> Tensor:
         weight = self.scales_and_offsets.new_empty(self.rows, self.width)
@@ -72,8 +71,10 @@ class PackedWeight(nn.Module):
     def lookup(self, indices: Tensor) -> Tensor:
         rows = indices.flatten()
         # Unlike plain indexing, this rejects negative and padding rows as a float embedding would.
-        torch.index_select(self.scales_and_offsets[0, : self.rows], 0, rows)
-        weights = dequantize(self.layout.gather(self.codes, rows), *self._grid(rows))
+        torch.index_select(self.codes.new_empty(1).expand(self.rows), 0, rows)
+        weights = dequantize(
+            self.layout.gather(self.codes, rows), self.scheme.grid.scales(self._params(rows))
+        )
         return weights.to(self.dtype).view(*indices.shape, self.width)
 
     def matmul(self, inputs: Tensor) -> Tensor:
@@ -130,32 +131,48 @@ class PackedWeight(nn.Module):
         return (slice(start, start + stride) for start in range(0, self.rows, stride))
 
     def _expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        """Levels and scales are exact in 16 bits, so only their product is rounded."""
-        codes = self.layout.floats(self.codes, rows.start, rows.stop, dtype)[: self.rows - rows.start]
-        scale, zero = self._grid(slice(rows.start, rows.start + len(codes)))
-        return from_codes(codes, scale.to(dtype), zero)
+        """The weight is rounded to `dtype` once. Only a kernel's levels and steps are exact in 16 bits."""
+        exact = dtype if self._has_kernel else torch.float32
+        codes = self.layout.floats(self.codes, rows.start, rows.stop, exact)[: self.rows - rows.start]
+        scales = self.scheme.grid.scales(self._params(slice(rows.start, rows.start + len(codes))))
+        return from_positions(codes, scales.map(lambda each: each.to(exact))).to(dtype)
 
-    def _grid(self, rows: slice | Tensor) -> tuple[Tensor, Tensor | None]:
-        scale = self.scales_and_offsets[:: self._scale_repeats, rows, 0].T.float()
-        return scale, None if self.zero is None else self.zero[rows]
+    @property
+    def _has_kernel(self) -> bool:
+        return type(self.layout) is not PlainLayout
+
+    def _params(self, rows: slice | Tensor) -> GridParams:
+        stored = {name: getattr(self, name) for name in self.scheme.grid.specs}
+        if self._has_kernel:
+            stored["scale"] = self.scales_and_offsets[:: self._scale_repeats, :, 0].T
+        return GridParams(**stored).map(lambda each: each[rows].float())
 
     def _layout_for(self, device: torch.device, dtype: torch.dtype) -> PlainLayout:
         operand = torch.bfloat16 if self.decodes_in_bf16 else dtype
         is_looked_up = self.looked_up or (self.is_head and operand != dtype)
-        return choose_layout(self.scheme, self.width, device, operand, is_looked_up, self.may_widen)
+        return choose_layout(self.scheme.grid, self.width, device, operand, is_looked_up, self.may_widen)
 
     def _store(self, weight: Stored, dtype: torch.dtype) -> None:
-        self.layout = self._layout_for(weight.scale.device, dtype)
-        self._scale_repeats = self.width // weight.scale.shape[-1] // self.layout.kernel_group_size
-        # The kernels compute code * scale + offset, from a table shaped [groups, out, 2].
-        offset = torch.zeros_like(weight.scale) if weight.zero is None else -weight.zero * weight.scale
-        table = torch.stack([weight.scale.T, offset.T], -1).repeat_interleave(self._scale_repeats, 0)
-        self.register_buffer(
-            "codes", torch.cat([self.layout.pack(weight.code_rows(r)) for r in self._slices()])
-        )
-        self.register_buffer("scales_and_offsets", pad(table, (0, 0, 0, -self.rows % ROW_TILE)).to(dtype))
-        self.register_buffer("zero", weight.zero)
-        self.register_buffer("input_scale", weight.input_scale)
+        """The parameters keep their stored dtypes: 16 bits would not hold the products of some grids'."""
+        params, specs = weight.params, self.scheme.grid.specs
+        self.layout = self._layout_for(params.scale.device, dtype)
+        codes = torch.cat([self.layout.pack(weight.code_rows(rows)) for rows in self._slices()])
+        buffers: dict[str, Tensor | None] = {"codes": codes, "input_scale": weight.input_scale}
+        buffers |= {name: each.to(specs[name].dtype) for name, each in params.by_name().items()}
+        if self._has_kernel:
+            buffers |= {"scale": None, "scales_and_offsets": self._kernel_table(params).to(dtype)}
+        else:
+            buffers["scales_and_offsets"] = params.scale.new_empty(0, dtype=dtype)
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+
+    def _kernel_table(self, params: GridParams) -> Tensor:
+        """`[groups, out, 2]`, for code * scale + offset."""
+        scale, zero = params.scale, params.zero_point
+        self._scale_repeats = self.width // scale.shape[-1] // self.layout.kernel_group_size
+        offset = torch.zeros_like(scale) if zero is None else -zero * scale
+        table = torch.stack([scale.T, offset.T], -1).repeat_interleave(self._scale_repeats, 0)
+        return pad(table, (0, 0, 0, -self.rows % ROW_TILE))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         """A layout is valid on one kind of device, so `.to()` packs the codes again."""

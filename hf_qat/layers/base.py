@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_qat.grid.quantize import QuantizedWeight
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
 
 PROJECTIONS = (nn.Linear, Conv1D)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)

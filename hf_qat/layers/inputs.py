@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.grid.activations import HALF_RANGE, fake_quantize_inputs
-from hf_qat.grid.observers import BINS, histogram_of, next_range
-from hf_qat.grid.quantize import round_scale
-from hf_qat.grid.scheme import STATIC, Scheme
+from hf_qat.grids.activations import STATIC, fake_quantize_inputs, static_scale
+from hf_qat.grids.observers import BINS, histogram_of, next_range
+from hf_qat.grids.scheme import Scheme
 
 OBSERVED = ("input_range", "input_histogram")
 
@@ -44,7 +43,7 @@ class QuantizesInputs(nn.Module):
                 "Static activations have no ranges yet: add QuantizerPlugin() to the Trainer's callbacks, "
                 "or call hf_qat.calibrate first."
             )
-        return round_scale(self.input_range / HALF_RANGE)
+        return static_scale(self.input_range)
 
     def quantize_inputs(self, inputs: Tensor) -> Tensor:
         if self.seen is not None:

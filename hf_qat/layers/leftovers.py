@@ -9,9 +9,24 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.grid.quantize import round_through
+from hf_qat.integrations.private_names import strict_fp32_modules
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.trainable import STATE, TrainableLayer
+
+
+class _RoundThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return values.to(dtype).to(values.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def round_through(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values that `dtype` would hold, in their own dtype, with an unrounded gradient."""
+    return _RoundThrough.apply(values, dtype) if values.requires_grad else values.to(dtype).to(values.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,7 +73,7 @@ def use_all_as_saved(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 def use_as_saved(model: PreTrainedModel, module_name: str, module: nn.Module, dtype: torch.dtype) -> None:
     """Makes the module's forward pass see its own float parameters rounded to `dtype`."""
-    stay_fp32 = model._keep_in_fp32_modules_strict or ()
+    stay_fp32 = strict_fp32_modules(model)
     on_grid = STATE if isinstance(module, TrainableLayer) else ()
     names = tuple(
         name

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.kernels.packed_weight import PackedWeight
 from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers
 from hf_qat.layers.weights import computed

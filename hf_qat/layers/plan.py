@@ -9,9 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.grid import targets
-from hf_qat.grid.activations import DYNAMIC_V1
-from hf_qat.grid.scheme import DYNAMIC, PER_CHANNEL, Scheme
+from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
+from hf_qat.grids.grid import PER_CHANNEL, Grid
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme, require_agreement
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
@@ -21,18 +22,29 @@ _PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
 _AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
 
 
+@dataclass(frozen=True)
+class TargetDefaults:
+    """What the named targets choose for the settings that the user leaves open."""
+
+    group_sizes: tuple[int, ...] | None = None
+    """The candidates for `group_size="auto"`, best first. None leaves the usual ones."""
+    embedding_bits: int | None = None
+
+
 class Request(Protocol):
     """The fields of `QATConfig` that a plan follows."""
 
+    grid: str
     bits: int
     group_size: int | str
     symmetric: bool
     embedding_bits: int | None
     conv_bits: int | None
     activations: str | None
-    target: list[str]
     modules_to_not_convert: list[str]
     overrides: dict[str, dict[str, Any]]
+
+    def target_defaults(self, model_type: str | None = None) -> TargetDefaults: ...
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,8 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
         if is_convolution:
             chosen = _conv_options(owner, request)
         else:
-            bits = _table_bits(model, request, owner in stored) if is_table else request.bits
+            defaults = request.target_defaults(None if owner in stored else model.config.model_type)
+            bits = (request.embedding_bits or defaults.embedding_bits) if is_table else request.bits
             chosen = _options(names, request, bits, is_table)
         if chosen["activations"] == DYNAMIC and owner in stored and stored[owner].activations == DYNAMIC_V1:
             chosen["activations"] = DYNAMIC_V1
@@ -94,8 +107,12 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     if not options:
         raise QATError("No layer is left to quantize: shorten modules_to_not_convert, or set conv_bits.")
     widths = {name: oriented(modules[name], modules[name].weight).shape[1] for name in options}
-    widths = {name: width for name, width in widths.items() if not isinstance(modules[name], CONVOLUTIONS)}
-    by_owner = {name: _scheme(name, chosen, widths, request.target) for name, chosen in options.items()}
+    grouped = {width for name, width in widths.items() if not isinstance(modules[name], CONVOLUTIONS)}
+    sizes = request.target_defaults().group_sizes
+    by_owner = {
+        name: Scheme(_grid(name, chosen, widths[name], grouped, sizes), chosen["activations"])
+        for name, chosen in options.items()
+    }
     schemes = {name: by_owner[tied_to.get(name, name)] for name in modules if name not in left_in_float}
     for pattern in request.overrides:
         if not any(matches(name, pattern) for name in schemes):
@@ -127,48 +144,65 @@ def _weight_ties(model: PreTrainedModel) -> dict[str, str]:
 
 
 def _is_given_bits(name: str, request: Request) -> bool:
-    return any(matches(name, pattern) and "bits" in given for pattern, given in request.overrides.items())
-
-
-def _table_bits(model: PreTrainedModel, request: Request, is_stored: bool) -> int | None:
-    suits_target = is_stored or not targets.rounds_head_badly(model.config.model_type)
-    return request.embedding_bits or (targets.embedding_bits(request.target) if suits_target else None)
+    return any(
+        matches(name, each) and given.keys() & {"bits", "grid"} for each, given in request.overrides.items()
+    )
 
 
 def _options(names: list[str], request: Request, bits: int | None, is_table: bool) -> dict[str, Any]:
     """Later overrides win. One that names either side of a tie applies to both."""
     options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
-    options |= {"follows_bits": not is_table, "activations": None if is_table else request.activations}
+    options |= {"grid": IntegerGrid.name if is_table else request.grid, "follows_bits": not is_table}
+    options["activations"] = None if is_table else request.activations
     for pattern, override in request.overrides.items():
         if bits is not None and any(matches(name, pattern) for name in names):
-            options |= {**override, "follows_bits": options["follows_bits"] and "bits" not in override}
+            options = _overridden(options, override, pattern)
     return options
 
 
 def _conv_options(name: str, request: Request) -> dict[str, Any]:
-    """Always per output channel. An override that gives bits opts a convolution in too."""
-    options: dict[str, Any] = {"bits": request.conv_bits, "symmetric": request.symmetric}
+    """Integers are always per output channel. An override with bits or a grid opts a convolution in."""
+    options: dict[str, Any] = {"grid": IntegerGrid.name, "bits": request.conv_bits, "follows_bits": False}
+    options["symmetric"] = request.symmetric
     for pattern, override in request.overrides.items():
-        options |= override if matches(name, pattern) else {}
-    return {**options, "group_size": PER_CHANNEL, "follows_bits": False, "activations": None}
+        options = _overridden(options, override, pattern) if matches(name, pattern) else options
+    return {**options, "group_size": PER_CHANNEL, "activations": None}
 
 
-def _scheme(name: str, options: dict[str, Any], widths: dict[str, int], target: list[str]) -> Scheme:
+def _overridden(options: dict[str, Any], override: dict[str, Any], pattern: str) -> dict[str, Any]:
+    """An override that gives bits, and no grid, means the integer grid."""
+    grid = override.get("grid", IntegerGrid.name if "bits" in override else options["grid"])
+    require_agreement(grid, override, f"overrides[{pattern!r}].")
+    follows_bits = options["follows_bits"] and not override.keys() & {"bits", "grid"}
+    bits = {"bits": NAMED_GRIDS[grid].bits} if grid in NAMED_GRIDS else {}
+    return {**options, **override, **bits, "grid": grid, "follows_bits": follows_bits}
+
+
+def _grid(
+    name: str, options: dict[str, Any], width: int, widths: set[int], steered: tuple[int, ...] | None
+) -> Grid:
+    """`widths` are those of all layers that may have groups, and `steered` the targets' group sizes."""
+    if (named := NAMED_GRIDS.get(options["grid"])) is not None:
+        if not named.fits(width):
+            others = [grid.name for grid in NAMED_GRIDS.values() if all(map(grid.fits, {width, *widths}))]
+            raise QATError(
+                f"The blocks of {named.block_size} in grid={named.name!r} do not divide the {width} inputs "
+                f"of {name}: use grid={' or '.join(map(repr, [*others, IntegerGrid.name]))}, for the model "
+                "or in overrides."
+            )
+        return named
     group_size = options["group_size"]
     if group_size == "auto":
         # A width that no group divides goes per channel, and does not drag the others with it.
-        groupable = [width for width in widths.values() if width % 32 == 0]
-        steered = targets.group_sizes(target, options["bits"])
+        groupable = [each for each in widths if each % 32 == 0]
         sizes = _AUTO_GROUP_SIZES[options["bits"]] if steered is None else steered
-        sizes = sizes if widths[name] in groupable else ()
-        group_size = next((s for s in sizes if all(width % s == 0 for width in groupable)), PER_CHANNEL)
-    scheme = Scheme(options["bits"], group_size, options["symmetric"], options["activations"])
-    if group_size != PER_CHANNEL and not scheme.fits(widths[name]):
-        fitting = [
-            str(size) for size in (16, 32, 64, 128, 256) if all(w % size == 0 for w in widths.values())
-        ]
+        sizes = sizes if width in groupable else ()
+        group_size = next((s for s in sizes if all(each % s == 0 for each in groupable)), PER_CHANNEL)
+    grid = IntegerGrid(options["bits"], group_size, options["symmetric"])
+    if not grid.fits(width):
+        fitting = [str(size) for size in (16, 32, 64, 128, 256) if all(each % size == 0 for each in widths)]
         raise QATError(
-            f"group_size={group_size} does not divide the {widths[name]} inputs of {name}: "
+            f"group_size={group_size} does not divide the {width} inputs of {name}: "
             f"use {', '.join([*fitting, '-1 (per channel)'])} or 'auto'."
         )
-    return scheme
+    return grid

@@ -1,13 +1,15 @@
-"""The parts of a model that stay in float because of what they do, each with its reason."""
+"""What a model's layers do: which stay in float because of it, and which a runtime fuses."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import STOCK_TYPES, find_blocks
 
 NAMED = "named in modules_to_not_convert"
@@ -17,6 +19,17 @@ ROUTER = "router of experts"
 OTHER_MODALITY = "outside the language model, and overrides gives it no bits"
 OPTIONAL = (OTHER_MODALITY,)
 """The roles that an override with bits opts in."""
+FUSED = (
+    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wk", "weights_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+"""Layers of one parent that vLLM makes one matrix, with one scheme and one scale for the tensor."""
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)($|\.)")
 _LARGEST_BARE_SHARE = 1 / 3
@@ -25,6 +38,15 @@ _LARGEST_BARE_SHARE = 1 / 3
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern covers whole, consecutive parts of the name: `mlp` but not `ml`."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def fused_sets(schemes: Mapping[str, Scheme]) -> list[list[str]]:
+    """The layers' names in sets that can be fused. Most are alone in theirs."""
+    sets = defaultdict(list)
+    for name, scheme in schemes.items():
+        parent, _, leaf = name.rpartition(".")
+        sets[parent, next((fused for fused in FUSED if leaf in fused), leaf), scheme].append(name)
+    return list(sets.values())
 
 
 def float_roles(model: PreTrainedModel) -> dict[str, str]:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor, nn
 
-from hf_qat.grid.quantize import grouped
+from hf_qat.grids.quantize import grouped
+from hf_qat.layers.roles import fused_sets
 from hf_qat.layers.trainable import StandIn, TrainableLayer, trainable_layers
 
 
@@ -29,7 +30,7 @@ def unquantized(layers: Iterable[TrainableLayer]) -> AbstractContextManager[None
 
 
 def make_float(model: nn.Module) -> None:
-    """The same for good, which turns a model fresh from float weights into its own teacher."""
+    """Makes every layer use its latent weight from now on, so that a fresh model serves as the teacher."""
     model.requires_grad_(False)
     for layer in trainable_layers(model).values():
         layer.stand_in = StandIn.LATENT
@@ -51,10 +52,28 @@ def editable(layers: Iterable[TrainableLayer]) -> Iterator[None]:
 
 @torch.no_grad()
 def forget_grid(layer: TrainableLayer) -> None:
-    """Leaves a latent weight that stands for the layer by itself, ready for a new grid."""
+    """Merges the learned gains and the low-rank update into the latent weight, ready for a new grid."""
     has_update = layer.lora_b is not None and bool(layer.lora_b.any())
-    if has_update or layer.scale_log_gain.any() or not layer.latent.is_floating_point():
-        with editable([layer]):
-            gain = layer.scale_log_gain.exp().unsqueeze(-1)
-            grouped(layer.matrix, gain.shape[-2]).mul_(gain)
-            layer.set_grid(layer.scale, layer.zero_point)
+    if not (has_update or any(gain.any() for gain in layer.gains) or not layer.latent.is_floating_point()):
+        return
+    with editable([layer]):
+        state = layer.state()
+        learned = state.learned(layer.grid)
+        weight, scales = layer.grid.scales(state.frozen).by_group(layer.matrix)
+        if scales.offset is not None:
+            weight.add_(scales.offset)
+        if (gain := state.scale_log_gain) is not None:
+            grouped(layer.matrix, gain.shape[-1]).mul_(gain.exp().unsqueeze(-1))
+        if (offset := layer.grid.scales(learned).offset) is not None:
+            weight.sub_(offset.unsqueeze(-1))
+        layer.set_grid(learned)
+
+
+@torch.no_grad()
+def share_tensor_scales(layers: Mapping[str, TrainableLayer]) -> None:
+    """Fits any scale of a whole tensor anew, alike for layers that a runtime fuses. Call it in `editable`."""
+    for names in fused_sets({name: layer.scheme for name, layer in layers.items()}):
+        members = [layers[name] for name in names]
+        if (shared := members[0].grid.fit_shared(layer.matrix for layer in members)) is not None:
+            for layer in members:
+                layer.set_grid(layer.grid.round_to_nearest(layer.matrix, shared))

@@ -7,17 +7,14 @@ from collections.abc import Mapping
 import torch
 from transformers import PreTrainedModel
 
-from hf_qat.grid.packing import packed_width
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import oriented
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import Plan
 
 
 def layer_bytes(rows: int, width: int, scheme: Scheme) -> int:
-    groups = scheme.groups(width)
-    zero_words = 0 if scheme.symmetric else packed_width(rows, scheme.bits) * groups
-    return 4 * (rows * packed_width(width, scheme.bits) + zero_words) + 2 * rows * groups
+    return scheme.grid.stored_bytes(rows, width)  # TRANSITION
 
 
 def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype) -> int:
@@ -29,9 +26,10 @@ def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype
             continue
         if plan is not None and module_name in plan.schemes:
             rows, width = oriented(model.get_submodule(module_name), parameter).shape
-            total += layer_bytes(rows, width, plan.schemes[module_name])
+            grid = plan.schemes[module_name].grid
+            total += grid.stored_bytes(rows, width)
             if model.get_submodule(module_name) in routed:  # their scales may have the model's dtype
-                total += rows * plan.schemes[module_name].groups(width) * (dtype.itemsize - 2)
+                total += rows * grid.specs["scale"].blocks(width) * (dtype.itemsize - 2)
         else:
             total += parameter.numel() * dtype.itemsize
     return total

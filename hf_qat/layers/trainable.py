@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.errors import QATError
-from hf_qat.grid.latent import compact, latent_weight
-from hf_qat.grid.quantize import QuantizedWeight, learned_scale, quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams
+from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
+from hf_qat.grids.quantize import Scales, quantize
+from hf_qat.grids.scheme import NAMED_GRIDS, QuantizedWeight, Scheme
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
@@ -25,8 +25,8 @@ from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
 from hf_qat.layers.paging import hollow, is_hollow
 from hf_qat.layers.weights import ComputedWeight, FixedParameter, computed, fix, weight_edit_error
 
-STATE = ("weight", "scale_log_gain", "base_scale", "zero_point", "lora_b", "lora_a")
-"""The parameters that give a layer's weight. All but the last have a row for each output."""
+STATE = LatentState._fields
+"""The parameters that give a layer's weight. A layer has None for those that its grid or mode lacks."""
 FROZEN_FLOAT = torch.float16
 """The dtype of a frozen base that is not calibrated yet."""
 
@@ -41,19 +41,18 @@ class Adapter(Protocol):
 
 
 class TrainableLayer(QuantizedLayer, QuantizesInputs):
-    """code = round(latent / base_scale) + zero_point, and weight = scale * (code - zero_point).
+    """Rounds a latent weight by its grid's frozen parameters, and scales the codes by the learned ones.
 
     The latent weight is the parameter named `weight`, so state dicts keep their usual keys. The attribute
     `weight` is the quantized value, so a parent that bypasses `forward` still gets what will be saved.
     Where that parameter is a frozen base, `lora_b @ lora_a` may be added to it.
     """
 
-    scale_log_gain: nn.Parameter
     base_scale: nn.Parameter
-    zero_point: nn.Parameter | None
     adapter: Adapter | None = None
     """Gives the update in the place of the layer's own. It is no submodule: it holds this layer."""
     grid_bits: Tensor
+    """The grid's `checkpoint_id`."""
     output_like: Tensor
     calibrated: bool
     has_frozen_base: bool
@@ -61,7 +60,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
     held: dict[torch.dtype, Tensor] | None
     """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
-    _is_loading = False
+    _is_loading = _has_made_a_graph = False
 
     @property
     def latent(self) -> nn.Parameter:
@@ -81,22 +80,49 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self._update()[1]
 
     @property
-    def scale(self) -> Tensor:
-        return learned_scale(self.base_scale, self.scale_log_gain)
+    def grid(self) -> Grid:
+        return self.scheme.grid
+
+    @property
+    def params(self) -> GridParams:
+        """The frozen parameters of the grid, from which the codes come."""
+        return LatentState.of(self._parameters).frozen
+
+    @property
+    def gains(self) -> list[nn.Parameter]:
+        """The learned logarithms of factors on those. A grid of 8-bit scales has none."""
+        return [gain for gain in map(self._parameters.get, GAINS.values()) if gain is not None]
+
+    @property
+    def shared_scale(self) -> Tensor | None:
+        """The scale of the whole tensor, if the grid has one. `fit` and `round_to_nearest` must keep it."""
+        return self.base_scale[0, 0].clone() if self.grid.specs["scale"].block == PER_TENSOR else None
+
+    @property
+    def may_have_learned(self) -> bool:
+        """Calibration leaves the gains at zero. Without gains, any pass that kept a graph counts."""
+        shards = [gain.to_local() if hasattr(gain, "to_local") else gain for gain in self.gains]
+        return any(bool(shard.any()) for shard in shards) or self._has_made_a_graph
+
+    @property
+    def scale(self) -> Tensor:  # TRANSITION
+        return self.state().learned(self.grid).scale
 
     @property
     def weight(self) -> Tensor:
         if (substitute := self._substitute) is not None:
             return as_stock(self, substitute).to(self._compute_dtype)
-        weight = as_stock(self, self._weight_from(self.output_like.dtype, *self._state()))
+        weight = as_stock(self, self._weight_from(self.output_like.dtype, *self._tensors()))
         return computed(weight, [each for each in map(self._parameters.get, STATE) if each is not None])
 
     @torch.no_grad()
     def float_weight(self) -> Tensor:
         """The `[out, in]` fp32 weight that is rounded."""
-        return latent_weight(
-            self.matrix, self.base_scale, self.zero_point, self.scheme, self.lora_a, self.lora_b
-        )
+        return self.state().latent(self.grid)
+
+    def state(self) -> LatentState:
+        """With the weight as `[out, in]`, and the update that is in force."""
+        return LatentState(self.matrix, *self._tensors()[1:])
 
     @torch.no_grad()
     def quantized(self) -> QuantizedWeight:
@@ -107,21 +133,24 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self._quantized_weight().dequantize()
 
     def _quantized_weight(self) -> QuantizedWeight:
-        weight = self.float_weight()
-        if not all(extreme.isfinite() for t in (weight, self.scale_log_gain) for extreme in t.aminmax()):
+        state = self.state()
+        weight = state.latent(self.grid)
+        if not all(extreme.isfinite() for t in (weight, *self.gains) for extreme in t.aminmax()):
             raise QATError(
                 "The weights hold NaN or infinity: go back to a checkpoint and lower the learning rate."
             )
-        codes = quantize(weight, self.base_scale, self.zero_point, self.scheme)
-        zero = None if self.zero_point is None else self.zero_point.to(torch.int8)
-        return QuantizedWeight(codes, self.scale, zero, self.scheme)
+        codes = quantize(weight, self.grid.rounding_scales(state.frozen))
+        return QuantizedWeight(codes, state.learned(self.grid).map(torch.clone), self.scheme)
 
     @torch.no_grad()
-    def set_grid(self, scale: Tensor, zero: Tensor | None, rows: Tensor | slice = slice(None)) -> None:
-        self.base_scale[rows] = scale
-        self.scale_log_gain[rows] = 0
-        if self.zero_point is not None and zero is not None:
-            self.zero_point[rows] = zero
+    def set_grid(self, params: GridParams, rows: Tensor | slice = slice(None)) -> None:
+        """Gives these rows new frozen parameters, on which nothing has been learned."""
+        if isinstance(params, Tensor):  # TRANSITION
+            params, rows = GridParams(params, rows), slice(None)  # TRANSITION
+        for name, values in params.by_name().items():
+            getattr(self, BASES[name])[rows] = values
+        for gain in self.gains:
+            gain[rows] = 0
 
     def widen_base(self) -> None:
         """Puts a frozen base in fp32, with its update merged in."""
@@ -132,7 +161,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     def narrow_base(self) -> None:
         """Undoes `widen_base`. Once the grid is final, one byte a weight is enough."""
         if self.calibrated:
-            base = compact(self.matrix, self.base_scale, self.zero_point, self.scheme)
+            base = compact(self.matrix, self.grid, self.params)
         else:
             base = self.matrix.to(FROZEN_FLOAT)
         self.latent.data = as_stock(self, base).contiguous()
@@ -162,7 +191,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
             return self.stand_in
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
-    def _state(self) -> list[Any]:
+    def _tensors(self) -> list[Any]:
+        """Those of STATE, as the forward pass uses them."""
         own = (self._parameters[name] for name in STATE[:-2])
         return [
             *(each.detach() if isinstance(each, FixedParameter) else each for each in own),
@@ -174,26 +204,21 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
             return self.adapter.factors()
         return self._parameters["lora_b"], self._parameters["lora_a"]
 
-    def _weight_from(
-        self,
-        dtype: torch.dtype,
-        base: Tensor,
-        log_gain: Tensor,
-        step: Tensor,
-        zero: Tensor | None,
-        lora_b: Tensor | None,
-        lora_a: Tensor | None,
-    ) -> Tensor:
-        """`[..., out, in]`, from the state or from some of its rows."""
-        if step.dtype != torch.float32:
+    def _scales(self, state: LatentState) -> tuple[Scales, Scales]:
+        """The learned ones and the frozen ones."""
+        if state.base_scale.dtype != torch.float32:
             raise QATError(
                 "FSDP casts the weights before they are quantized, so the saved codes would differ: "
                 "keep its parameters in fp32 (no fsdp_mixed_precision), and compute under autocast."
             )
-        latent = latent_weight(oriented(self, base), step, zero, self.scheme, lora_a, lora_b)
+        return self.grid.scales(state.learned(self.grid)), self.grid.rounding_scales(state.frozen)
+
+    def _weight_from(self, dtype: torch.dtype, base: Tensor, *others: Any) -> Tensor:
+        """`[..., out, in]`, from the tensors of STATE or from some of their rows."""
+        state = LatentState(oriented(self, base), *others)
+        learned, frozen = self._scales(state)
         known = None if self.held is None else self.held.get(dtype)
-        scale = learned_scale(step, log_gain)
-        weight = fused_fake_quantize(latent, scale, zero, self.scheme, step, dtype, known)
+        weight = fused_fake_quantize(state.latent(self.grid), learned, frozen, dtype, known)
         if self.held is not None:
             self.held[dtype] = weight.detach()
         return weight
@@ -220,14 +245,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
                     f"The weights given for {prefix[:-1]} are float or packed, not a QAT checkpoint: "
                     "resume from a checkpoint-N folder of a QAT run, or open them with from_pretrained."
                 )
-            bits = int(state_dict[prefix + "grid_bits"])
-            # A tied layer stores its bits alone.
-            symmetric = "zero_point" not in stored if "base_scale" in stored else self.scheme.symmetric
-            if (bits, symmetric) != (self.scheme.bits, self.scheme.symmetric):
-                raise QATError(
-                    f"The checkpoint holds {prefix[:-1]} with bits={bits} and symmetric={symmetric}, but "
-                    f"the model has {self.scheme}: load it with the QATConfig of the run being resumed."
-                )
+            self._require_same_grid(int(state_dict[prefix + "grid_bits"]), stored, prefix[:-1])
             if "weight" in stored:
                 state_dict[prefix + "weight"] = self._accept_base(state_dict[prefix + "weight"], stored)
         self._is_loading = True
@@ -239,18 +257,30 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         if stored:
             self.calibrated = not self._is_round_to_nearest()
 
+    def _require_same_grid(self, checkpoint_id: int, stored: set[str], name: str) -> None:
+        # A tied layer stores its id alone.
+        has_zero = "zero_point" in (stored if "base_scale" in stored else self.grid.specs)
+        if (checkpoint_id, has_zero) != (self.grid.checkpoint_id, "zero_point" in self.grid.specs):
+            named = {grid.checkpoint_id: f"grid={grid.name!r}" for grid in NAMED_GRIDS.values()}
+            settings = named.get(checkpoint_id, f"bits={checkpoint_id} and symmetric={not has_zero}")
+            raise QATError(
+                f"The checkpoint holds {name} with {settings}, but the model has {self.scheme}: load it "
+                "with the QATConfig of the run being resumed."
+            )
+
     @torch.no_grad()
     def _is_round_to_nearest(self) -> bool:
         """A state dict does not say whether it is from before calibration, but the grid shows it."""
         is_at_hand = not (
             hasattr(self.latent, "full_tensor") or self.latent.is_meta or is_hollow(self.latent)
         )
-        if not (is_at_hand and self.latent.is_floating_point()) or self.scale_log_gain.any():
+        if not (is_at_hand and self.latent.is_floating_point()) or any(gain.any() for gain in self.gains):
             return False
-        return torch.equal(min_max_grid(self.matrix, self.scheme)[0], self.base_scale)
+        spanning = self.grid.round_to_nearest(self.matrix, self.shared_scale)
+        return torch.equal(self.grid.scales(spanning).step, self.grid.scales(self.params).step)
 
     def _fix_constants(self) -> None:
-        for parameter in self.base_scale, self.zero_point, self.latent if self.has_frozen_base else None:
+        for parameter in *self.params, self.latent if self.has_frozen_base else None:
             fix(parameter)
 
     def _accept_base(self, base: Tensor, stored: set[str]) -> Tensor:
@@ -274,9 +304,11 @@ class _TrainableProjection(TrainableLayer):
             return inputs[..., :1].expand(*inputs.shape[:-1], len(self.base_scale))
         if (substitute := self._substitute) is None:
             inputs = self.quantize_inputs(input).to(dtype) if self.scheme.activations else inputs
-            state = base, log_gain, step, zero, lora_b, _ = self._state()
-            if self.held is None and lora_b is None and can_project(base):
-                return quantized_linear(inputs, oriented(self, base), log_gain, zero, self.scheme, step, bias)
+            state = LatentState(*self._tensors())
+            if state.scale_log_gain is None and torch.is_grad_enabled():
+                self._has_made_a_graph = True
+            if self.held is None and state.lora_b is None and can_project(state.weight):
+                return quantized_linear(inputs, oriented(self, state.weight), *self._scales(state), bias)
             return project(inputs, partial(self._weight_from, dtype), state, bias)
         if self.has_frozen_base and substitute.dtype == FROZEN_FLOAT and not substitute.requires_grad:
             return project_widening(inputs, substitute, bias)
@@ -309,9 +341,8 @@ class TrainableEmbedding(TrainableLayer, nn.Embedding):  # type: ignore[override
         if (substitute := self._substitute) is not None:
             weight = rows(substitute).to(self.output_like.dtype)
         else:
-            *tables, lora_a = self._state()
-            base, log_gain, step, zero, lora_b = map(rows, tables)
-            weight = self._weight_from(self.output_like.dtype, base, log_gain, step, zero, lora_b, lora_a)
+            *tables, lora_a = self._tensors()
+            weight = self._weight_from(self.output_like.dtype, *[*map(rows, tables), lora_a])
         return weight.view(*input.shape, self.embedding_dim)
 
 
@@ -327,29 +358,30 @@ def make_trainable(
         layer._parameters[name] = state.get(name)
     layer._fix_constants()
     device = layer.latent.device
-    layer.register_buffer("grid_bits", torch.tensor(scheme.bits, device=device))
+    layer.register_buffer("grid_bits", torch.tensor(scheme.grid.checkpoint_id, device=device))
     layer.register_buffer("output_like", torch.empty(0, device=device), persistent=False)
     layer.add_observer(device)
     return layer
 
 
-def grid_parameters(matrix: Tensor, scheme: Scheme, lora_rank: int) -> dict[str, nn.Parameter]:
+def grid_parameters(
+    matrix: Tensor, grid: Grid, lora_rank: int, shared: Tensor | None = None
+) -> dict[str, nn.Parameter]:
     """All of STATE but the weight, for round-to-nearest. A matrix without values gets none either."""
     rows, width = matrix.shape
     if is_hollow(matrix) or matrix.is_meta:
         new = partial(hollow, dtype=torch.float32, device=matrix.device)
-        scale, lora_a = new((rows, scheme.groups(width))), new((lora_rank, width))
-        zero = None if scheme.symmetric else new(scale.shape)
+        params = {name: new((rows, spec.blocks(width))) for name, spec in grid.specs.items()}
+        lora_a = new((lora_rank, width))
     else:
         new = partial(torch.zeros, dtype=torch.float32, device=matrix.device)
-        scale, zero = min_max_grid(matrix, scheme)
-        scale, zero = scale.contiguous(), None if zero is None else zero.contiguous()
+        params = grid.round_to_nearest(matrix, shared).map(Tensor.contiguous).by_name()
         # At this size, an update of Adam moves the weights as far as it would in full training.
         lora_a = torch.randn(lora_rank, width, generator=torch.Generator().manual_seed(0), device="cpu")
-        lora_a = (lora_a / lora_rank**0.5).to(scale)
-    state = {"scale_log_gain": nn.Parameter(new(scale.shape)), "base_scale": nn.Parameter(scale, False)}
-    if zero is not None:
-        state["zero_point"] = nn.Parameter(zero, False)
+        lora_a = (lora_a / lora_rank**0.5).to(matrix.device, torch.float32)
+    learned = [name for name, spec in grid.specs.items() if spec.is_learned]
+    state = {GAINS[name]: nn.Parameter(new(params[name].shape)) for name in learned}
+    state |= {BASES[name]: nn.Parameter(values, False) for name, values in params.items()}
     if lora_rank:
         state |= {"lora_a": nn.Parameter(lora_a), "lora_b": nn.Parameter(new((rows, lora_rank)))}
     return state

@@ -10,11 +10,14 @@ from transformers.quantizers import AutoHfQuantizer, register_quantization_confi
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
+from hf_qat.export.run import TRAINING_TARGETS, defaults_for
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
-from hf_qat.grid.latent import LARGEST_RANK
-from hf_qat.grid.observers import OBSERVERS
-from hf_qat.grid.scheme import DYNAMIC, STATIC, check_bits, check_group_size
-from hf_qat.grid.targets import TARGETS
+from hf_qat.grids.activations import DYNAMIC, STATIC
+from hf_qat.grids.integer import IntegerGrid, check_bits, check_group_size
+from hf_qat.grids.latent import LARGEST_RANK
+from hf_qat.grids.observers import OBSERVERS
+from hf_qat.grids.scheme import NAMED_GRIDS, require_agreement
+from hf_qat.layers.plan import TargetDefaults
 
 TRAIN_MODES = ("full", "lora", "scales")
 DEFAULT_LORA_RANK = 32
@@ -55,7 +58,8 @@ class QATConfig(_Config):
         embedding_bits: Bits for the embeddings and the head. None leaves them in float.
         modules_to_not_convert: Module names or globs to leave in float, each with its subtree, on top of
             the defaults.
-        overrides: For a module name or glob, its own `bits`, `group_size` or `symmetric`.
+        overrides: For a module name or glob, its own `grid`, `bits`, `group_size` or `symmetric`. Bits
+            without a grid mean the integer one.
         train_mode: "full" trains the weights. "lora" freezes them, in one byte each, and trains a low-rank
             update inside the quantizer. "scales" freezes the codes. All train scales, norms and biases.
         lora_rank: The rank of that update, up to 256.
@@ -65,6 +69,8 @@ class QATConfig(_Config):
         observer: How a static range is chosen: "min-max", "moving-average", "percentile" or "mse".
         target: "vllm", "gguf", "gptq" or several. Loading checks that they can hold the model, and they steer
             "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default.
+        grid: "int", which `bits`, `group_size` and `symmetric` shape, llama.cpp's "iq4_nl" or "q4_k", or
+            "nvfp4". `embedding_bits` and `conv_bits` are always the integer grid's.
     """
 
     __slots__ = ("_given",)  # `to_dict` saves all of `__dict__`
@@ -85,8 +91,9 @@ class QATConfig(_Config):
         activations: str | None = None,
         observer: str = DEFAULT_OBSERVER,
         target: str | Sequence[str] | None = None,
+        grid: str = IntegerGrid.name,
     ) -> None:
-        _check_options({"bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
+        _check_options({"grid": grid, "bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
         for name, value in ("embedding_bits", embedding_bits), ("conv_bits", conv_bits):
             if value is not None:
                 check_bits(value, name)
@@ -105,7 +112,7 @@ class QATConfig(_Config):
             raise QATError("observer has no effect without activations='int8-static': add that, or drop it.")
         targets = list(target) if isinstance(target, list | tuple) else [] if target is None else [target]
         for each in targets:
-            _check_choice("target", each, TARGETS)
+            _check_choice("target", each, TRAINING_TARGETS)
         if type(lora_rank) is not int or not 0 < lora_rank <= LARGEST_RANK:
             raise QATError(
                 f"lora_rank={lora_rank!r} cannot work: use a whole number from 1 to {LARGEST_RANK}."
@@ -114,6 +121,7 @@ class QATConfig(_Config):
             raise QATError("lora_rank has no effect without train_mode='lora': add that, or drop it.")
 
         self.quant_method = TRAINABLE_METHOD
+        self.grid = grid
         self.bits = bits
         self.group_size = group_size
         self.symmetric = symmetric
@@ -152,15 +160,22 @@ class QATConfig(_Config):
 
     def asked(self) -> dict[str, Any]:
         """The fields that were given, or have been changed since."""
-        defaults = QATConfig().to_dict()
+        fields, defaults = super().to_dict(), vars(QATConfig())
+        return {key: value for key, value in fields.items() if key in self._given or value != defaults[key]}
+
+    def target_defaults(self, model_type: str | None = None) -> TargetDefaults:
+        return defaults_for(self.target, model_type)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The default grid is left out, since readers of format versions 1 and 2 do not know the field."""
         return {
             key: value
-            for key, value in self.to_dict().items()
-            if key in self._given or value != defaults[key]
+            for key, value in super().to_dict().items()
+            if (key, value) != ("grid", IntegerGrid.name)
         }
 
     def replace(self, **changes: Any) -> "QATConfig":
-        return QATConfig.from_dict({**self.to_dict(), **changes})
+        return QATConfig.from_dict({**super().to_dict(), **changes})
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -187,12 +202,15 @@ def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 def _check_options(options: Mapping[str, Any], prefix: str) -> None:
     for key, value in options.items():
-        if key == "bits":
+        if key == "grid":
+            _check_choice(prefix + key, value, [IntegerGrid.name, *NAMED_GRIDS])
+        elif key == "bits":
             check_bits(value, prefix + key)
         elif key == "group_size":
             if value != "auto":
                 check_group_size(value, prefix + key)
         elif key != "symmetric":
-            raise QATError(f"{prefix}{key} is not a setting: use bits, group_size or symmetric.")
+            raise QATError(f"{prefix}{key} is not a setting: use grid, bits, group_size or symmetric.")
         elif not isinstance(value, bool):
             raise QATError(f"{prefix}symmetric={value!r} cannot work: use true or false.")
+    require_agreement(options.get("grid", IntegerGrid.name), options, prefix)

@@ -13,7 +13,7 @@ from hf_qat.errors import QATError
 from hf_qat.layers.base import oriented
 from hf_qat.layers.edits import allow_edits
 from hf_qat.layers.plan import Plan
-from hf_qat.layers.roles import TASK_HEAD
+from hf_qat.layers.roles import TASK_HEAD, fused_sets
 from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig
@@ -24,7 +24,9 @@ def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> Non
     for name, scheme in plan.schemes.items():
         module = model.get_submodule(name)
         # Like the weights, the grids of a tied pair are shared only after loading.
-        for leaf, like in grid_parameters(oriented(module, module.weight), scheme, _rank(config)).items():
+        for leaf, like in grid_parameters(
+            oriented(module, module.weight), scheme.grid, _rank(config)
+        ).items():
             module.register_parameter(
                 leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad)
             )
@@ -52,14 +54,14 @@ def add_grids(
         )
     if are_announced:
         _refuse_uneven_ties(model)
+    shared = _tensor_scales(model, plan, stored)
     for name in sorted(plan.schemes, key=lambda name: name in tied_to):
         owner, module, scheme = tied_to.get(name, name), model.get_submodule(name), plan.schemes[name]
         state = dict(model.get_submodule(owner)._parameters)
         if name == owner:
             weight = module.weight.requires_grad_(not is_frozen)
-            for leaf, fresh in grid_parameters(
-                oriented(module, whole(weight)), scheme, _rank(config)
-            ).items():
+            matrix = oriented(module, whole(weight))
+            for leaf, fresh in grid_parameters(matrix, scheme.grid, _rank(config), shared[name]).items():
                 if are_announced:
                     fill_shard(state[leaf].requires_grad_(fresh.requires_grad), fresh)
                 else:
@@ -74,6 +76,19 @@ def add_grids(
         _freeze_float_matrices(model, plan)
     allow_edits(model)
     return tied_to
+
+
+def _tensor_scales(
+    model: PreTrainedModel, plan: Plan, stored: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, Tensor | None]:
+    """For the grids that have one. Layers that a runtime fuses share it, and a stored one stays."""
+    scales: dict[str, Tensor | None] = {}
+    for names in fused_sets(plan.schemes):
+        weights = (whole(model.get_submodule(name).weight) for name in names)
+        fitted = plan.schemes[names[0]].grid.fit_shared(weights)
+        kept = (stored[name]["base_scale"][0, 0] for name in names if name in stored)
+        scales |= dict.fromkeys(names, fitted if fitted is None else next(kept, fitted))
+    return scales
 
 
 def _refuse_uneven_ties(model: PreTrainedModel) -> None:

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat.grid.quantize import grouped, quantize, to_steps
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.grid import Grid
+from hf_qat.grids.latent import LatentState
+from hf_qat.grids.quantize import dequantize, grouped, positions, quantize
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.paging import is_hollow
-from hf_qat.layers.sharding import sampled_rows
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 from hf_qat.training.running import running_handler
+from hf_qat.training.sampling import sampled_rows
 
 _WEIGHTS_PER_LAYER = 4096
 _WEIGHTS_PER_LAYER_FOR_REPORT = 65_536
@@ -85,7 +86,7 @@ class Monitor:
             self._warn("broken", f"{name} holds NaN or infinity: go back to a checkpoint and {_TOO_FAST}.")
             return
         # Calibration clips coarse grids on purpose, and any update crosses many edges of a fine one.
-        is_coarse = torch.tensor([self._layers[name].scheme.bits < 8 for name in names])
+        is_coarse = torch.tensor([self._layers[name].grid.bits < 8 for name in names])
         figures["clipped_share"] = figures["clipped_share"] - torch.cat(self._clipped_at_first)
         figures["flipping_share"] = figures["flipping_share"] * is_coarse
         for key, (limit, symptom, fix) in _TROUBLES.items():
@@ -187,11 +188,8 @@ class _Sample:
     """Rows of layers that are alike, stacked as `[layers, rows, ...]` so that they share each operation."""
 
     names: list[str]
-    scheme: Scheme
-    weight: Tensor
-    step: Tensor
-    log_gain: Tensor
-    zero: Tensor | None
+    grid: Grid
+    state: LatentState
     codes: Tensor
 
     def unlike(self, codes: Tensor) -> Tensor:
@@ -208,34 +206,35 @@ def _own_layers(model: nn.Module) -> dict[str, TrainableLayer]:
 
 
 def _samples(layers: dict[str, TrainableLayer], weights: int) -> Iterator[_Sample]:
-    alike: dict[tuple[Any, ...], dict[str, list[Any]]] = defaultdict(dict)
+    alike: dict[tuple[Any, ...], dict[str, LatentState]] = defaultdict(dict)
     for name, layer in layers.items():
         rows = sampled_rows(layer, weights)
-        alike[layer.scheme, rows[0].shape, rows[0].device][name] = rows
-    for (scheme, *_), members in alike.items():
+        alike[layer.grid, rows.weight.shape, rows.weight.device][name] = rows
+    for (grid, *_), members in alike.items():
         columns = zip(*members.values(), strict=True)
-        stacked: list[Any] = [None if column[0] is None else torch.stack(column) for column in columns]
-        weight, step, log_gain, zero = stacked
-        yield _Sample(
-            list(members), scheme, weight, step, log_gain, zero, quantize(weight, step, zero, scheme)
-        )
+        state = LatentState._make(None if column[0] is None else torch.stack(column) for column in columns)
+        yield _Sample(list(members), grid, state, quantize(state.weight, grid.rounding_scales(state.frozen)))
 
 
 def _figures(sample: _Sample) -> dict[str, Tensor]:
     """One of each for every layer."""
-    steps = to_steps(sample.weight, sample.step)
-    levels = grouped(sample.codes, sample.step.shape[-1]).float()
-    misses = (steps - (levels if sample.zero is None else levels - sample.zero.unsqueeze(-1))).abs_()
-    scale = sample.step * sample.log_gain.exp()
-    signal, noise = ((part.norm(dim=-1) * scale).flatten(1).norm(dim=-1) for part in (steps, misses))
-
-    places = sample.codes.flatten(1).long() - sample.scheme.min_code
-    shares = steps.new_zeros(len(places), 1 << sample.scheme.bits)
+    grid, state, codes = sample.grid, sample.state, sample.codes
+    scales, log_gain = grid.rounding_scales(state.frozen), state.scale_log_gain
+    log_gain = torch.zeros_like(state.base_scale) if log_gain is None else log_gain
+    signal, noise = (
+        (grouped(part, log_gain.shape[-1]).norm(dim=-1) * log_gain.exp()).flatten(1).norm(dim=-1)
+        for part in (state.weight, state.weight - dequantize(codes, scales))
+    )
+    places = codes.flatten(1).long() - grid.levels.min_code
+    shares = signal.new_zeros(len(places), grid.levels.max_code - grid.levels.min_code + 1)
     shares.scatter_add_(1, places, shares.new_ones(1).expand(places.shape)).div_(places.shape[1])
     return {
         "error": (noise / signal).where(signal != 0, 0),
-        "clipped_share": (misses > 0.501).flatten(1).float().mean(-1),
+        "clipped_share": ((positions(state.weight, scales) - codes).abs_() > 0.501)
+        .flatten(1)
+        .float()
+        .mean(-1),
         "code_use": torch.xlogy(shares, shares).sum(-1).neg().exp() / shares.shape[1],
         "on_one_code": shares.amax(-1).where(signal != 0, 0),
-        "scale_drift": sample.log_gain.abs().flatten(1).mean(-1).expm1(),
+        "scale_drift": log_gain.abs().flatten(1).mean(-1).expm1(),
     }

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.grid.quantize import to_steps
-from hf_qat.grid.scheme import Scheme
-from hf_qat.layers.sharding import sampled_rows, whole
+from hf_qat.grids.grid import Grid
+from hf_qat.grids.quantize import grouped, positions
+from hf_qat.layers.sharding import whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.training.sampling import sampled_rows
 
 CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
 """By bits: how far one update may move a latent weight.
@@ -27,12 +28,12 @@ _WEIGHTS_PER_LAYER = 65_536
 
 def distillation_rate(model: nn.Module) -> float:
     layers = trainable_layers(model).values()
-    rates = [CODE_RATES[layer.scheme.bits] * layer.base_scale.median() for layer in layers]
+    rates = [CODE_RATES[layer.grid.bits] * _typical_gap(layer) for layer in layers]
     return float(torch.stack([rate.cpu() for rate in rates]).median())
 
 
-def default_scale_rate(scheme: Scheme) -> float:
-    return _OUTERMOST_LEVEL_RATE / -scheme.min_code
+def default_scale_rate(grid: Grid) -> float:
+    return _OUTERMOST_LEVEL_RATE / grid.levels.reach
 
 
 def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: int) -> float:
@@ -43,10 +44,11 @@ def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: in
     """
     crossing = expected = 0.0
     for layer, rate in weight_rates:
-        weight, step, *_ = sampled_rows(layer, _WEIGHTS_PER_LAYER)
-        positions = to_steps(weight, step)
-        to_edge = 0.5 - (positions - positions.round()).abs()
-        reach = (rate * steps / 2 / step.unsqueeze(-1)).clamp(1e-6, 0.5).expand_as(to_edge)
+        sample = sampled_rows(layer, _WEIGHTS_PER_LAYER)
+        scales = layer.grid.rounding_scales(sample.frozen)._replace(zero=None)
+        places = grouped(positions(sample.weight, scales), scales.step.shape[-1])
+        to_edge, gaps = 0.5 - (places - places.round()).abs(), scales.step.abs() * scales.levels.spacing
+        reach = (rate * steps / 2 / gaps.unsqueeze(-1)).clamp(1e-6, 0.5).expand_as(to_edge)
         expected += float(reach.sum())
         if layer.latent.requires_grad or (layer.lora_b is not None and layer.lora_b.requires_grad):
             crossing += float((1 - to_edge / reach).relu().sum())
@@ -56,8 +58,13 @@ def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: in
 
 def fine_tuning_scale_rate(layer: TrainableLayer, weight_rate: float, steps: int, share: float) -> float:
     """Under Adam, one scale at `matching` lowers the loss as fast as its group's weights at `weight_rate`."""
-    scales = whole(layer.base_scale)
-    typical_weight = float(scales.median()) * -layer.scheme.min_code / 3
-    matching = weight_rate * (layer.latent.numel() / scales.numel()) ** 0.5 / typical_weight
+    typical_weight = float(_typical_gap(layer)) * layer.grid.levels.reach / 3
+    matching = weight_rate * (layer.latent.numel() / layer.base_scale.numel()) ** 0.5 / typical_weight
     boost = min(_LARGEST_BOOST, max(1, _STEPS_THAT_MOVE_CODES / max(1, steps)))
-    return min(share * matching, boost * default_scale_rate(layer.scheme))
+    return min(share * matching, boost * default_scale_rate(layer.grid))
+
+
+def _typical_gap(layer: TrainableLayer) -> Tensor:
+    """Between two levels, over the groups that are not all zero. If it is sharded, all ranks must call it."""
+    sizes = layer.grid.scales(layer.params.map(whole)).step.abs()
+    return sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(2.0**-24) * layer.grid.levels.spacing

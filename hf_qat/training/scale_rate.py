@@ -33,7 +33,7 @@ class ScaleRate:
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        layers = {id(layer.scale_log_gain): layer for layer in trainable_layers(model).values()}
+        layers = {id(gain): layer for layer in trainable_layers(model).values() for gain in layer.gains}
         self._scales: list[_Scales] = []
         self._ratios: list[tuple[Tensor, float]] = []
         self._before: list[Tensor] = []
@@ -48,7 +48,7 @@ class ScaleRate:
         self._ratios = [(each.gain, each.ratio(rate)) for each in self._scales]
 
     def suit_distillation(self) -> None:
-        self._set_defaults(lambda each: default_scale_rate(each.layer.scheme))
+        self._set_defaults(lambda each: default_scale_rate(each.layer.grid))
 
     def measure_share(self, steps: int) -> float:
         return scales_share(((each.layer, each.peak) for each in self._scales), steps)

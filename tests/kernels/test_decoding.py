@@ -5,9 +5,8 @@ import torch
 
 from benchmarks.gpu_check.stages.packed import KernelCalls
 from hf_qat import load_packed
-from hf_qat.grid.quantize import QuantizedWeight, quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
 from hf_qat.kernels.packed_weight import PackedWeight
 from tests import tiny
 
@@ -34,10 +33,9 @@ def test_prompts_and_a_named_dtype_stay_exact(prepare, tmp_path):
 
 def test_logits_with_a_large_offset_keep_their_order(device):
     torch.manual_seed(0)
-    scheme, weight, features = Scheme(8, -1), torch.randn(2000, 64) / 2, torch.randn(3, 64)
+    scheme, weight, features = Scheme(IntegerGrid(8, -1)), torch.randn(2000, 64) / 2, torch.randn(3, 64)
     weight[:, 0], features[:, 0] = -2, 50
-    scale, _ = min_max_grid(weight, scheme)
-    head = QuantizedWeight(quantize(weight, scale, None, scheme), scale, None, scheme)
+    head = tiny.round_to_nearest(weight, scheme)
     packed = PackedWeight(head.to(device), torch.float32, looked_up=False)
     packed.decode_in_bf16(is_head=True)
     actual, expected = packed.matmul(features.to(device)).cpu(), features @ head.dequantize().T

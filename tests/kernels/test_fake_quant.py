@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from hf_qat.grid.quantize import fake_quantize, learned_scale
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.quantize import fake_quantize, grouped
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.kernels import compiling, fake_quant
 from hf_qat.layers import trainable
 from tests import tiny
@@ -11,54 +11,76 @@ from tests.kernels.compiler import needs_compiler
 from tests.tiny import assert_same
 
 
-def both_ways(scheme, transposed, device, dtype=torch.float32, rows=200):
+def case(grid, transposed, device, rows=200):
+    """A weight with clipped values and ties, its grid's parameters, and gains on those that learn."""
     torch.manual_seed(0)
-    weight = torch.randn(384, rows, device=device).T
+    weight = torch.randn(512, rows, device=device).T
     weight = weight if transposed else weight.contiguous()
-    step, zero = min_max_grid(0.7 * weight, scheme)
-    weight[:, 0] = 0.5 * step[:, 0]  # a tie
-    leaves = [weight.requires_grad_(), (1.1 * step).bfloat16().float().requires_grad_()]
+    params = grid.round_to_nearest(0.7 * weight)
+    scales = grid.scales(params)
+    tie = sum(grid.levels.value(torch.tensor([0.0, 1.0]))).item() / 2
+    grouped(weight, scales.step.shape[1])[..., 0] = scales.from_steps(torch.full_like(scales.step, tie))
+    gains = [
+        (0.1 * torch.randn_like(params.scale)).requires_grad_()
+        if name in grid.specs and grid.specs[name].is_learned
+        else None
+        for name in ("scale", "minimum")
+    ]
+    return weight.requires_grad_(), params, gains
+
+
+def both_ways(grid, transposed, device, dtype=torch.float32, rows=200):
+    weight, params, gains = case(grid, transposed, device, rows)
+    scales = grid.scales(grid.with_gains(params, *gains)), grid.rounding_scales(params)
+    leaves = [weight, *(gain for gain in gains if gain is not None)]
     grad = torch.randn(weight.shape, device=device).to(dtype)
-    results = (
-        fake_quant.fused_fake_quantize(*leaves, zero, scheme, step, dtype),
-        fake_quantize(*leaves, zero, scheme, step).to(dtype),
-    )
-    return [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
+    results = fake_quant.fused_fake_quantize(weight, *scales, dtype), fake_quantize(weight, *scales).to(dtype)
+    return [(result, *torch.autograd.grad(result, leaves, grad, retain_graph=True)) for result in results]
 
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("scheme", "transposed", "dtype"),
-    [(Scheme(4, 64), False, torch.float32), (Scheme(3, 32, False), True, torch.bfloat16)],
+    ("grid", "transposed", "dtype"),
+    [
+        (IntegerGrid(4, 64), False, torch.float32),
+        (IntegerGrid(3, 32, False), True, torch.bfloat16),
+        (NAMED_GRIDS["iq4_nl"], False, torch.float32),
+        (NAMED_GRIDS["q4_k"], True, torch.float32),
+    ],
     ids=str,
 )
-def test_the_compiled_kernels_match_the_reference(scheme, transposed, dtype, device):
-    fused, plain = both_ways(scheme, transposed, device, dtype)
+def test_the_compiled_kernels_match_the_reference(grid, transposed, dtype, device):
+    fused, plain = both_ways(grid, transposed, device, dtype)
     assert device.type in compiling.FUSING_DEVICES
     assert_same(fused[0], plain[0])
     torch.testing.assert_close(fused[1:], plain[1:], atol=1e-4, rtol=1e-5)
     with torch.compiler.set_stance("fail_on_recompile"):
-        both_ways(scheme, transposed, device, dtype, rows=300)
+        both_ways(grid, transposed, device, dtype, rows=300)
 
 
 @needs_compiler
-@pytest.mark.parametrize("transposed", [False, True])
-def test_the_compiled_layer_matches_the_reference(transposed, device):
-    torch.manual_seed(0)
-    scheme, weight = Scheme(4, 64), torch.randn(384, 200, device=device).T
-    weight = weight if transposed else weight.contiguous()
-    step, _ = min_max_grid(0.7 * weight, scheme)
-    log_gain = 0.1 * torch.randn_like(step)
-    log_gain[0] = -30  # below the smallest scale
-    inputs, bias, grad = (torch.randn(shape, device=device) for shape in [(5, 384), (200,), (5, 200)])
-    leaves = [each.requires_grad_() for each in (inputs, weight, log_gain, bias)]
+@pytest.mark.parametrize(
+    ("grid", "transposed"),
+    [(IntegerGrid(4, 64), False), (IntegerGrid(4, 64), True), (NAMED_GRIDS["nvfp4"], False)],
+    ids=str,
+)
+def test_the_compiled_layer_matches_the_reference(grid, transposed, device):
+    weight, params, (log_gain, _) = case(grid, transposed, device)
+    inputs, bias, grad = (torch.randn(shape, device=device) for shape in [(5, 512), (200,), (5, 200)])
+    leaves = [weight, inputs.requires_grad_(), bias.requires_grad_()]
+    if log_gain is not None:
+        log_gain.detach()[0] = -30  # below the smallest scale
+        leaves.append(log_gain)
+    scales = grid.scales(grid.with_gains(params, log_gain, None)), grid.rounding_scales(params)
     results = (
-        fake_quant.quantized_linear(inputs, weight, log_gain, None, scheme, step, bias),
-        inputs @ fake_quantize(weight, learned_scale(step, log_gain), None, scheme, step).T + bias,
+        fake_quant.quantized_linear(inputs, weight, *scales, bias),
+        inputs @ fake_quantize(weight, *scales).T + bias,
     )
-    fused, plain = [(result, *torch.autograd.grad(result, leaves, grad)) for result in results]
+    fused, plain = [
+        (result, *torch.autograd.grad(result, leaves, grad, retain_graph=True)) for result in results
+    ]
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
-    assert not fused[3][0].any()
+    assert log_gain is None or not fused[-1][0].any()
     assert device.type in compiling.FUSING_DEVICES
 
 
@@ -102,6 +124,6 @@ def test_without_a_compiler_it_falls_back_and_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(compiling, "FUSING_DEVICES", {"cpu"})
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         for _ in range(2):
-            torch.testing.assert_close(*both_ways(Scheme(8, -1, False), False, "cpu", torch.float16))
+            torch.testing.assert_close(*both_ways(IntegerGrid(8, -1, False), False, "cpu", torch.float16))
     assert caplog.text.count("cannot be compiled") == 1
     assert "C++ compiler" in caplog.text

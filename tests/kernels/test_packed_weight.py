@@ -1,20 +1,19 @@
 import pytest
 import torch
 
-from hf_qat.grid.quantize import QuantizedWeight, quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.kernels.packed_weight import PackedWeight
-from tests.tiny import assert_same
+from tests.tiny import assert_same, round_to_nearest
 
-SCHEMES = [Scheme(4, 32), Scheme(4, 64, False), Scheme(4, -1), Scheme(4, 16), Scheme(3, 32), Scheme(8, -1)]
+_INTEGERS = [(4, 32), (4, 64, False), (4, -1), (4, 16), (3, 32), (8, -1)]
+SCHEMES = [Scheme(grid) for grid in (*(IntegerGrid(*fields) for fields in _INTEGERS), *NAMED_GRIDS.values())]
 
 
 def quantized(scheme, device, rows=100):
     torch.manual_seed(0)
-    weight = torch.randn(rows, 192) / 14
-    scale, zero = min_max_grid(weight, scheme)
-    return QuantizedWeight(quantize(weight, scale, zero, scheme), scale, zero, scheme).to(device)
+    width = 192 if scheme.grid.fits(192) else 256
+    return round_to_nearest(torch.randn(rows, width) / 14, scheme).to(device)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -24,7 +23,7 @@ def quantized(scheme, device, rows=100):
 @pytest.mark.parametrize("tokens", [0, 1, 3, 200])
 def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, device):
     weight = quantized(scheme, device)
-    inputs = torch.randn(1, tokens, 192, device=device).to(dtype)
+    inputs = torch.randn(1, tokens, weight.width, device=device).to(dtype)
     outputs = PackedWeight(weight, dtype, looked_up=False, may_widen=tokens != 3).matmul(inputs)
     assert outputs.dtype == dtype
     torch.testing.assert_close(
@@ -32,7 +31,7 @@ def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, d
     )
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, Scheme(8, 64, False)], ids=str)
+@pytest.mark.parametrize("scheme", [*SCHEMES, Scheme(IntegerGrid(8, 64, False))], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_expanded_weight_is_rounded_only_once(scheme, dtype, device):
     weight = quantized(scheme, device)
@@ -48,7 +47,10 @@ def test_codes_survive_lookup_and_moves(scheme, device):
     assert_same(packed.quantized().codes.cpu(), weight.codes)
 
 
-@pytest.mark.parametrize(("scheme", "kernel"), [(Scheme(4, 64), 4), (Scheme(3, 64), 4), (Scheme(8, -1), 8)])
+@pytest.mark.parametrize(
+    ("scheme", "kernel"),
+    [(Scheme(IntegerGrid(4, 64)), 4), (Scheme(IntegerGrid(3, 64)), 4), (Scheme(IntegerGrid(8, -1)), 8)],
+)
 def test_decoding_runs_on_an_integer_kernel(scheme, kernel, device):
     packed = PackedWeight(quantized(scheme, device), torch.bfloat16, looked_up=False, may_widen=True)
     with torch.profiler.profile() as profile:
@@ -56,7 +58,10 @@ def test_decoding_runs_on_an_integer_kernel(scheme, kernel, device):
     assert any(f"_weight_int{kernel}pack_mm" in event.name for event in profile.events())
 
 
-def test_a_padding_row_cannot_be_looked_up():
-    packed = PackedWeight(quantized(Scheme(4, 64), torch.device("cpu")), torch.float32, looked_up=True)
+@pytest.mark.parametrize("row", [100, -1])
+def test_a_row_outside_the_table_cannot_be_looked_up(row):
+    packed = PackedWeight(
+        quantized(Scheme(IntegerGrid(4, 64)), torch.device("cpu")), torch.float32, looked_up=True
+    )
     with pytest.raises((IndexError, RuntimeError)):
-        packed.lookup(torch.tensor([100]))
+        packed.lookup(torch.tensor([row]))

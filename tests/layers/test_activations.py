@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.calibration.calibrate import observe
 from hf_qat.errors import QATError
-from hf_qat.grid.activations import fake_quantize_inputs
-from hf_qat.grid.observers import OBSERVERS, histogram_of, next_range
+from hf_qat.grids.activations import fake_quantize_inputs
+from hf_qat.grids.observers import OBSERVERS, histogram_of, next_range
 from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 

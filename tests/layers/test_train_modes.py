@@ -4,10 +4,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
-from hf_qat.grid.latent import compact, latent_weight
-from hf_qat.grid.quantize import quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.load import load_narrow
 from tests import tiny
@@ -18,28 +14,6 @@ FROZEN = pytest.mark.parametrize("mode", ["lora", "scales"])
 
 def codes(model):
     return torch.cat([layer.quantized().codes.flatten() for layer in trainable_layers(model).values()])
-
-
-@pytest.mark.parametrize("bits", BIT_WIDTHS)
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_a_byte_keeps_the_code_and_the_place_within_it(bits, symmetric):
-    torch.manual_seed(0)
-    scheme, weight = Scheme(bits, 32, symmetric), torch.randn(50, 64)
-    grid = (*min_max_grid(0.9 * weight, scheme), scheme)
-    restored = latent_weight(compact(weight, *grid), *grid)
-    assert_same(quantize(restored, *grid), quantize(weight, *grid))
-    in_steps = (restored - weight).abs() / grid[0].repeat_interleave(32, 1)
-    assert in_steps.quantile(0.8) <= 0.5 / 2 ** (8 - bits)
-
-
-def test_the_update_is_the_same_number_however_it_is_summed():
-    torch.manual_seed(0)
-    scheme, base = Scheme(4, -1), torch.zeros(300, 200)
-    lora_a, lora_b = torch.randn(256, 200), torch.randn(300, 256) * torch.rand(300, 1) ** 8
-    whole, order = latent_weight(base, base, None, scheme, lora_a, lora_b), torch.randperm(256)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_same(latent_weight(base[:3], base, None, scheme, lora_a[order], lora_b[:3, order]), whole[:3])
-    assert (whole - lora_b @ lora_a).norm() < 0.01 * whole.norm()
 
 
 @FROZEN

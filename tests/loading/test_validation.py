@@ -45,7 +45,7 @@ def test_damage_is_refused_by_the_name_of_the_file(name, kind, prepare, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 3}, "upgrade"), ({"schemes": 1}, "damaged")]
+    ("change", "message"), [({"format_version": 99}, "upgrade"), ({"schemes": 1}, "damaged")]
 )
 @pytest.mark.parametrize("load", LOADERS)
 def test_a_newer_or_damaged_manifest_is_refused(change, message, load, prepare, tmp_path):

@@ -8,56 +8,55 @@ from torch import Tensor
 
 from benchmarks.gpu_check.bench import DTYPES, Bench, Checks, Figure
 from benchmarks.gpu_check.comparing import TOLERANCE, differing, relative_error, worst
-from hf_qat.grid.latent import compact, latent_weight
-from hf_qat.grid.quantize import fake_quantize, learned_scale
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.grid import Grid, GridParams
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.latent import LatentState, compact
+from hf_qat.grids.quantize import Scales, fake_quantize, from_positions, positions
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.kernels.divergence import kl_and_gradient
 from hf_qat.kernels.fake_quant import fused_fake_quantize, quantized_linear
 
-_ROWS, _WIDTH = 200, 384
-_CASES = [
-    (Scheme(4, 64), False, "fp32"),
-    (Scheme(4, 128), True, "bf16"),
-    (Scheme(3, 32, symmetric=False), True, "fp16"),
-    (Scheme(8, -1), False, "bf16"),
+_ROWS, _WIDTH = 200, 512
+_CASES: list[tuple[Grid, bool, str]] = [
+    (IntegerGrid(4, 64), False, "fp32"),
+    (IntegerGrid(4, 128), True, "bf16"),
+    (IntegerGrid(3, 32, symmetric=False), True, "fp16"),
+    (IntegerGrid(8, -1), False, "bf16"),
+    *((grid, False, "bf16") for grid in NAMED_GRIDS.values()),
 ]
 
 
 def checks(bench: Bench) -> Checks:
     found: Checks = {}
-    for scheme, transposed, precision in _CASES[:1] if bench.is_tiny else _CASES:
-        name = f"{scheme}{', transposed' * transposed}, {precision}"
-        found[f"weight: {name}"] = partial(_weight, bench, scheme, transposed, precision)
-        found[f"layer: {name}"] = partial(_layer, bench, scheme, transposed, precision)
+    for grid, transposed, precision in _CASES[:1] if bench.is_tiny else _CASES:
+        name = f"{grid}{', transposed' * transposed}, {precision}"
+        found[f"weight: {name}"] = partial(_weight, bench, grid, transposed, precision)
+        found[f"layer: {name}"] = partial(_layer, bench, grid, transposed, precision)
     for precision in ["bf16"] if bench.is_tiny else DTYPES:
         found[f"KL: {precision}"] = partial(_divergence, bench, precision)
     return {**found, "low-rank update": partial(_update, bench)}
 
 
-def _weight(bench: Bench, scheme: Scheme, transposed: bool, precision: str) -> Iterator[Figure]:
-    weight, step, zero = _on_edges(scheme, transposed)
-    scale, dtype = (1.1 * step).bfloat16().float(), DTYPES[precision]
+def _weight(bench: Bench, grid: Grid, transposed: bool, precision: str) -> Iterator[Figure]:
+    weight, params = _on_edges(grid, transposed)
+    dtype = DTYPES[precision]
     grad = torch.randn(weight.shape).to(dtype)
-    leaves, moved = _leaves(bench, weight, scale)
-    expected = fake_quantize(leaves[0], leaves[1], zero, scheme, step).to(dtype)
-    actual = fused_fake_quantize(moved[0], moved[1], _to(bench, zero), scheme, step.to(bench.device), dtype)
+    leaves, moved = _leaves(bench, weight, _learned_scale(grid, params))
+    expected = fake_quantize(leaves[0], *_scales(grid, params, leaves[1])).to(dtype)
+    actual = fused_fake_quantize(moved[0], *_scales(grid, params, moved[1]), dtype)
     yield Figure("Weights that differ", differing(actual, expected), 0)
     yield _gradients(actual, moved, expected, leaves, grad, TOLERANCE["fp32"])
 
 
-def _layer(bench: Bench, scheme: Scheme, transposed: bool, precision: str) -> Iterator[Figure]:
-    weight, step, zero = _on_edges(scheme, transposed)
+def _layer(bench: Bench, grid: Grid, transposed: bool, precision: str) -> Iterator[Figure]:
+    weight, params = _on_edges(grid, transposed)
     inputs, bias, grad = (
         torch.randn(shape).to(DTYPES[precision]) for shape in [(5, _WIDTH), (_ROWS,), (5, _ROWS)]
     )
-    # The scales lie on bf16 numbers, so that the last bit of exp cannot change how they are rounded.
-    log_gain = ((1.1 * step).bfloat16().float() / step).log()
-    leaves, moved = _leaves(bench, inputs, weight, log_gain, bias)
-    quantized = fake_quantize(leaves[1], learned_scale(step, leaves[2]), zero, scheme, step)
+    leaves, moved = _leaves(bench, inputs, weight, _learned_scale(grid, params), bias)
+    quantized = fake_quantize(leaves[1], *_scales(grid, params, leaves[2]))
     expected = leaves[0].float() @ quantized.T + leaves[3].float()
-    grid = _to(bench, zero), scheme, step.to(bench.device)
-    actual = quantized_linear(moved[0], moved[1], moved[2], *grid, moved[3])
+    actual = quantized_linear(moved[0], moved[1], *_scales(grid, params, moved[2]), moved[3])
     yield Figure("Error of the outputs", relative_error(actual, expected), TOLERANCE[precision] / 4)
     yield _gradients(actual, moved, expected, leaves, grad, TOLERANCE[precision] / 4)
 
@@ -76,12 +75,15 @@ def _divergence(bench: Bench, precision: str) -> Iterator[Figure]:
 
 def _update(bench: Bench) -> Iterator[Figure]:
     """It must be the same number everywhere, or a weight on an edge would be saved with another code."""
-    scheme = Scheme(4, 64)
-    weight, step, _ = _on_edges(scheme, transposed=False)
+    grid = IntegerGrid(4, 64)
+    weight, (step, *_) = _on_edges(grid, transposed=False)
     factors = torch.randn(256, _WIDTH), torch.randn(_ROWS, 256) * torch.logspace(-9, 0, _ROWS).unsqueeze(-1)
 
-    def latent(weight: Tensor, step: Tensor, *factors: Tensor) -> Tensor:
-        return latent_weight(compact(weight, step, None, scheme), step, None, scheme, *factors)
+    def latent(weight: Tensor, step: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+        base = compact(weight, grid, GridParams(step))
+        return LatentState.of(
+            {"weight": base, "base_scale": step, "lora_a": lora_a, "lora_b": lora_b}
+        ).latent(grid)
 
     expected, before = latent(weight, step, *factors), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
@@ -93,18 +95,24 @@ def _update(bench: Bench) -> Iterator[Figure]:
     yield Figure("Weights that differ under TF32 and autocast", differing(actual, expected), 0)
 
 
-def _on_edges(scheme: Scheme, transposed: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def _on_edges(grid: Grid, transposed: bool) -> tuple[Tensor, GridParams]:
     """Some weights are clipped. Half lie between two codes, where an approximate division shows."""
     torch.manual_seed(0)
     weight = torch.randn(_ROWS, _WIDTH)
-    step, zero = min_max_grid(0.7 * weight, scheme)
-    steps = step.repeat_interleave(_WIDTH // step.shape[1], 1)
-    weight[:, ::2] = (((weight / steps).floor() + 0.5) * steps)[:, ::2]
-    return weight.T.contiguous().T if transposed else weight, step, zero
+    params = grid.round_to_nearest(0.7 * weight)
+    scales = grid.scales(params)
+    weight[:, ::2] = from_positions(positions(weight, scales).floor() + 0.5, scales)[:, ::2]
+    return weight.T.contiguous().T if transposed else weight, params
 
 
-def _to(bench: Bench, tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.to(bench.device)
+def _learned_scale(grid: Grid, params: GridParams) -> Tensor:
+    return grid.specs["scale"].round(1.125 * params.scale)
+
+
+def _scales(grid: Grid, params: GridParams, scale: Tensor) -> tuple[Scales, Scales]:
+    """The learned ones, with this `scale`, and the frozen ones. Both are on its device."""
+    params = params.map(lambda each: each.to(scale.device))
+    return grid.scales(params._replace(scale=scale)), grid.rounding_scales(params)
 
 
 def _leaves(bench: Bench, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:

@@ -9,25 +9,26 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.gpu_check.bench import CPU, DTYPES, Bench, Checks, Figure
 from benchmarks.gpu_check.comparing import TOLERANCE, differing, relative_error, worst
-from hf_qat.grid.activations import fake_quantize_inputs
-from hf_qat.grid.quantize import QuantizedWeight, quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import DYNAMIC, Scheme
+from hf_qat.grids.activations import DYNAMIC, fake_quantize_inputs
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.quantize import quantize
+from hf_qat.grids.scheme import NAMED_GRIDS, QuantizedWeight, Scheme
 from hf_qat.kernels.packed_weight import PackedWeight
 
 _ROWS = 100
 # CUDA's INT4 tiles differ by whether 128, 64 or only 32 divides the width.
 _CASES = [
-    (Scheme(4, 128), 2048, "int4pack_mm"),
-    (Scheme(4, 64, symmetric=False), 192, "int4pack_mm"),
-    (Scheme(4, 32), 96, "int4pack_mm"),
-    (Scheme(4, -1), 512, "int4pack_mm"),
-    (Scheme(3, 32), 128, "int4pack_mm"),
-    (Scheme(8, -1), 192, "int8pack_mm"),
-    (Scheme(8, -1, activations=DYNAMIC), 192, "_int_mm"),
-    (Scheme(8, 64, symmetric=False), 192, None),
-    (Scheme(3, 16), 192, None),
-    (Scheme(2, 16), 192, None),
+    (Scheme(IntegerGrid(4, 128)), 2048, "int4pack_mm"),
+    (Scheme(IntegerGrid(4, 64, symmetric=False)), 192, "int4pack_mm"),
+    (Scheme(IntegerGrid(4, 32)), 96, "int4pack_mm"),
+    (Scheme(IntegerGrid(4, -1)), 512, "int4pack_mm"),
+    (Scheme(IntegerGrid(3, 32)), 128, "int4pack_mm"),
+    (Scheme(IntegerGrid(8, -1)), 192, "int8pack_mm"),
+    (Scheme(IntegerGrid(8, -1), DYNAMIC), 192, "_int_mm"),
+    (Scheme(IntegerGrid(8, 64, symmetric=False)), 192, None),
+    (Scheme(IntegerGrid(3, 16)), 192, None),
+    (Scheme(IntegerGrid(2, 16)), 192, None),
+    *((Scheme(grid), 256, None) for grid in NAMED_GRIDS.values()),
 ]
 
 
@@ -53,8 +54,8 @@ def checks(bench: Bench) -> Checks:
 def _scheme(bench: Bench, scheme: Scheme, width: int, kernel: str | None) -> Iterator[Figure]:
     torch.manual_seed(0)
     floats = torch.randn(_ROWS, width) / width**0.5
-    scale, zero = min_max_grid(floats, scheme)
-    weight = QuantizedWeight(quantize(floats, scale, zero, scheme), scale, zero, scheme)
+    params = scheme.grid.round_to_nearest(floats)
+    weight = QuantizedWeight(quantize(floats, scheme.grid.rounding_scales(params)), params, scheme)
     exact, shares, wrong = weight.dequantize(), [], 0
     for precision, dtype in DTYPES.items():
         packed = PackedWeight(weight.to(bench.device), dtype, looked_up=False, may_widen=True)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_qat.grid.packing import pack, unpack
+from hf_qat.grids.packing import pack, unpack
 from tests.tiny import assert_same
 
 

@@ -1,0 +1,48 @@
+"""NVIDIA's NVFP4: E2M1 floats, an E4M3 scale to 16 weights, and one fp32 scale to the tensor."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams, Spec
+from hf_qat.grids.levels import TableLevels
+
+_SIZES = (0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_TENSOR_SCALE = Spec(PER_TENSOR, torch.float32, 2.0**-40, 2.0**40)
+# Marlin can flush subnormal scales to zero, and misreads negative ones.
+_BLOCK_SCALE = Spec(16, torch.float8_e4m3fn, 2.0**-6, 448)
+_HEADROOM = 4
+"""Calibration moves the weights after the tensor's scale is set, and the search tries wider scales."""
+_PEAK_LEVELS = (7.0, 6.5, 5.5, 5.0, 4.5, 4.0)
+"""Where the search tries a group's largest weight beside 6. At 4, the wide gap below 6 goes unused."""
+
+
+@dataclass(frozen=True)
+class NVFP4Grid(Grid):
+    """No scale is learned: one of 8 bits is too coarse, so the search alone sets it."""
+
+    name = "nvfp4"
+    bits, group_size = 4, _BLOCK_SCALE.block
+    levels = TableLevels((*(-size for size in reversed(_SIZES)), 0.0, *_SIZES))
+    specs = {"scale": _TENSOR_SCALE, "sub_scale": _BLOCK_SCALE}  # noqa: RUF012
+
+    def fit_shared(self, weights: Iterable[Tensor]) -> Tensor:
+        """A power of two, so that every weight is exact in bf16, which stock loaders expand them to."""
+        peak = torch.stack([end.abs().float() for weight in weights for end in weight.aminmax()]).max()
+        least = _TENSOR_SCALE.round(peak * (_HEADROOM / _SIZES[-1] / _BLOCK_SCALE.highest))
+        return ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+    def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
+        shared = self.fit_shared([weight]) if shared is None else shared
+        scale = shared.to(weight.device).repeat(*weight.shape[:-1], 1)
+        return GridParams(scale, sub_scale=_BLOCK_SCALE.round(self._peaks(weight) / scale / _SIZES[-1]))
+
+    def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
+        peaks = self._peaks(weight) / spanning.scale
+        return (spanning._replace(sub_scale=_BLOCK_SCALE.round(peaks / level)) for level in _PEAK_LEVELS)
+
+    def _peaks(self, weight: Tensor) -> Tensor:
+        low, high = self.group_ranges(weight)
+        return torch.maximum(high, -low)

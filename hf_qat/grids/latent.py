@@ -1,0 +1,100 @@
+"""What a layer holds while it trains: a latent float weight, and the grid that it is rounded to.
+
+A frozen weight is held in one byte (LR-QAT, Bondarenko et al. 2024). The byte's high bits are the code.
+Its low bits say where between two codes the weight lay, so that a small update moves those near an edge.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_qat.grids.grid import Grid, GridParams
+from hf_qat.grids.quantize import from_positions, positions, quantize
+
+LARGEST_RANK = 256
+BASES = {
+    "scale": "base_scale",
+    "zero_point": "zero_point",
+    "sub_scale": "sub_scale",
+    "minimum": "base_minimum",
+    "sub_minimum": "sub_minimum",
+}
+"""What `LatentState` calls the calibrated value of each of a grid's parameters."""
+GAINS = {"scale": "scale_log_gain", "minimum": "minimum_log_gain"}
+"""The same for the learned factors on those."""
+
+
+class LatentState(NamedTuple):
+    """A layer's tensors, under their names in a checkpoint. All but the last have a row for each output."""
+
+    weight: Tensor
+    """`[..., out, in]`, in float or from `compact`."""
+    scale_log_gain: Tensor | None
+    minimum_log_gain: Tensor | None
+    base_scale: Tensor
+    zero_point: Tensor | None
+    sub_scale: Tensor | None
+    base_minimum: Tensor | None
+    sub_minimum: Tensor | None
+    lora_b: Tensor | None
+    lora_a: Tensor | None
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any]) -> "LatentState":
+        return cls._make(map(tensors.get, cls._fields))
+
+    @property
+    def frozen(self) -> GridParams:
+        """The parameters that the codes come from."""
+        return GridParams(
+            self.base_scale, self.zero_point, self.sub_scale, self.base_minimum, self.sub_minimum
+        )
+
+    def learned(self, grid: Grid) -> GridParams:
+        """The parameters that the values come from, and that are saved."""
+        return grid.with_gains(self.frozen, self.scale_log_gain, self.minimum_log_gain)
+
+    def latent(self, grid: Grid) -> Tensor:
+        """weight + lora_b @ lora_a in fp32: what is rounded."""
+        weight, lora_a, lora_b = self.weight.float(), self.lora_a, self.lora_b
+        if self.weight.dtype == torch.int8:
+            places = _places(grid)
+            from_positions(weight.div_(places).sub_(0.5 - 0.5 / places), grid.rounding_scales(self.frozen))
+        if lora_a is None or lora_b is None:
+            return weight
+        # The update takes the weight's order in memory: adding across orders is many times slower.
+        is_transposed = weight.ndim == 2 and not weight.is_contiguous()
+        return (_update(lora_b.T, lora_a.T).T if is_transposed else _update(lora_a, lora_b)).add_(weight)
+
+
+def compact(weight: Tensor, grid: Grid, params: GridParams) -> Tensor:
+    """An int8 base with the same codes as `weight`."""
+    places, scales = _places(grid), grid.rounding_scales(params)
+    codes = quantize(weight, scales)
+    place = positions(weight, scales).sub_(codes).add_(0.5).mul_(places).clamp_(0, places - 1).to(torch.int8)
+    return place.add_(codes, alpha=places)
+
+
+def _places(grid: Grid) -> int:
+    """How many values of a byte fall to each code."""
+    return 1 << (8 - grid.bits)
+
+
+def _update(lora_a: Tensor, lora_b: Tensor) -> Tensor:
+    """A product that is the same number on every device, in every precision mode and for any subset of rows.
+
+    Otherwise a weight on the edge between two codes would get one in training and the other in the file.
+    """
+    with torch.autocast(lora_a.device.type, enabled=False):
+        return _coarse(lora_b, lora_b.detach().abs().amax(-1, keepdim=True)) @ _coarse(
+            lora_a, lora_a.detach().abs().amax(0, keepdim=True)
+        )
+
+
+def _coarse(factor: Tensor, largest: Tensor) -> Tensor:
+    """Whole multiples, up to 256, of a power of two. LARGEST_RANK products of those sum exactly in fp32."""
+    # The power of two below each, from its exponent's bits: MPS has no frexp, and CUDA's pow is not exact.
+    unit = (largest.float().clamp_min(2.0**-40).view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0**-7
+    return (factor.detach() / unit).round() * unit + (factor - factor.detach())

@@ -1,0 +1,126 @@
+"""The levels of a grid: the values that a weight can take, in units of its group's step.
+
+A position maps the levels piecewise-linearly onto consecutive integers, and a code is a rounded position.
+Codes are centred on zero, as those of a signed integer are, whatever their levels.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Levels(Protocol):
+    """Each method may overwrite its first argument."""
+
+    @property
+    def min_code(self) -> int: ...
+    @property
+    def max_code(self) -> int: ...
+    @property
+    def spacing(self) -> float:
+        """The mean gap between two neighbouring levels."""
+
+    @property
+    def reach(self) -> float:
+        """How far the outermost level lies from zero, in units of `spacing`."""
+
+    def position(self, values: Tensor) -> Tensor:
+        """Beyond the outermost levels, it goes on at the slope of the outermost gaps."""
+
+    def value(self, positions: Tensor) -> Tensor:
+        """The inverse of `position`. It is exact for codes."""
+
+    def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
+        """The level nearest to each value. An integer zero point shifts the range of the levels."""
+
+    def is_inside(self, values: Tensor, nearest: Tensor) -> Tensor:
+        """1 where a value was only rounded to its `nearest` level, and 0 where it was clipped."""
+
+
+@dataclass(frozen=True)
+class UniformLevels:
+    """Consecutive integers: level = code + shift."""
+
+    min_code: int
+    max_code: int
+    shift: int = 0
+    spacing = 1.0
+
+    @property
+    def reach(self) -> float:
+        return max(-self.min_code - self.shift, self.max_code + self.shift)
+
+    def position(self, values: Tensor) -> Tensor:
+        return values.sub_(self.shift) if self.shift else values
+
+    def value(self, positions: Tensor) -> Tensor:
+        return positions.add_(self.shift) if self.shift else positions
+
+    def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
+        lowest, highest = self.min_code + self.shift, self.max_code + self.shift
+        if zero is None:
+            return values.round_().clamp_(lowest, highest)
+        # Adding the zero point before rounding would break ties another way than saved checkpoints do.
+        return values.round_().clamp_(lowest - zero, highest - zero)
+
+    def is_inside(self, values: Tensor, nearest: Tensor) -> Tensor:
+        return values.round_().eq_(nearest)
+
+
+@dataclass(frozen=True)
+class TableLevels:
+    """Any ascending values, such as those of a small float. They take no zero point."""
+
+    values: tuple[float, ...]
+
+    @property
+    def min_code(self) -> int:
+        return -(len(self.values) // 2)
+
+    @property
+    def max_code(self) -> int:
+        return self.min_code + len(self.values) - 1
+
+    @property
+    def spacing(self) -> float:
+        return (self.values[-1] - self.values[0]) / (len(self.values) - 1)
+
+    @property
+    def reach(self) -> float:
+        return max(map(abs, self.values)) / self.spacing
+
+    def position(self, values: Tensor) -> Tensor:
+        levels, gaps, _ = _tables(self.values, values.device)
+        below = torch.bucketize(values.contiguous(), levels[1:-1], right=True)
+        return values.sub_(levels[below]).div_(gaps[below]).add_(below + self.min_code)
+
+    def value(self, positions: Tensor) -> Tensor:
+        levels, gaps, _ = _tables(self.values, positions.device)
+        below = positions.sub_(self.min_code).floor().nan_to_num_().clamp_(0, len(gaps) - 1).int()
+        return positions.sub_(below).mul_(gaps[below]).add_(levels[below])
+
+    def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
+        if not torch.compiler.is_compiling():
+            levels, _, edges = _tables(self.values, values.device)
+            return levels[torch.bucketize(values.contiguous(), edges, out_int32=True)]
+        # The same comparisons one by one, which a compiler fuses and vectorises. A search it cannot.
+        nearest = torch.full_like(values, self.values[0])
+        for lower, upper in pairwise(self.values):
+            nearest = torch.where(values > (lower + upper) / 2, upper, nearest)
+        return nearest
+
+    def is_inside(self, values: Tensor, nearest: Tensor) -> Tensor:
+        first, second, *_, last_but_one, last = self.values
+        lowest, highest = first - (second - first) / 2, last + (last - last_but_one) / 2
+        return values.clamp(lowest, highest).eq_(values)
+
+
+@cache
+def _tables(values: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels, the gaps between them, and the edges at which the nearest level changes."""
+    levels = torch.tensor(values, dtype=torch.float32, device=device)
+    return levels, levels.diff(), (levels[:-1] + levels[1:]) / 2

@@ -1,0 +1,111 @@
+"""The table of grids, the scheme that gives a layer one of them, and a weight quantized by a scheme."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_qat.errors import QATError
+from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.iq4 import NonLinearGrid
+from hf_qat.grids.k_quants import KQuantGrid
+from hf_qat.grids.quantize import dequantize
+
+NAMED_GRIDS: dict[str, Grid] = {
+    grid.name: grid
+    for grid in (
+        NonLinearGrid(),
+        KQuantGrid("q4_k", bits=4, group_size=32, sub_bits=6),
+        NVFP4Grid(),
+    )
+}
+"""Those that their name fixes whole. The integer grid is shaped by `bits`, `group_size` and `symmetric`."""
+
+
+def require_agreement(name: str, settings: Mapping[str, Any], prefix: str = "") -> None:
+    """Refuses settings of the integer grid that contradict a named one."""
+    if (grid := NAMED_GRIDS.get(name)) is None:
+        return
+    agreeing = {"bits": (grid.bits,), "group_size": ("auto", grid.group_size), "symmetric": (True,)}
+    for key, values in agreeing.items():
+        if key in settings and settings[key] not in values:
+            raise QATError(
+                f"{prefix}{key}={settings[key]!r} contradicts grid={name!r}, which has {grid.bits}-bit codes "
+                f"in groups of {grid.group_size}: drop it, or use grid='int'."
+            )
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one layer is quantized."""
+
+    grid: Grid
+    activations: str | None = None
+    """How the layer's inputs are quantized: DYNAMIC, STATIC or not at all."""
+
+    @property
+    def is_w8a8(self) -> bool:
+        """Whether one integer product, scaled afterwards, gives the layer's output."""
+        return bool(self.activations) and self.grid == IntegerGrid(8, PER_CHANNEL)
+
+    def __str__(self) -> str:
+        return f"{self.grid}, {self.activations} activations" if self.activations else str(self.grid)
+
+    # BEGIN TRANSITION
+    def __init__(self, grid, *args, activations=None, **changes):  # type: ignore[no-untyped-def]
+        if isinstance(grid, int):
+            grid, args = IntegerGrid(grid, *args[:2], **changes), args[2:]
+        elif changes:
+            grid = replace(grid, **changes)
+        vars(self).update(grid=grid, activations=args[0] if args else activations)
+
+    def __getattr__(self, name):  # type: ignore[no-untyped-def]
+        if name in ("bits", "group_size", "symmetric", "groups", "fits"):
+            return getattr(self.grid, name)
+        if name in ("min_code", "max_code"):
+            return getattr(self.grid.levels, name)
+        raise AttributeError(name)
+
+    # END TRANSITION
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """All that a saved layer holds: `[out, in]` int8 codes, and the grid's parameters in fp32."""
+
+    codes: Tensor
+    params: GridParams
+    scheme: Scheme
+    input_scale: Tensor | None = None
+    """For static activations."""
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[-1]
+
+    def code_rows(self, rows: slice) -> Tensor:
+        return self.codes[rows]
+
+    def dequantize(self) -> Tensor:
+        return dequantize(self.codes, self.scheme.grid.scales(self.params))
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        """With the rows of the codes and of each parameter chosen or reordered alike."""
+        return replace(self, codes=change(self.codes), params=self.params.map(change))
+
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        input_scale = None if self.input_scale is None else self.input_scale.to(device)
+        return replace(self.map_rows(lambda each: each.to(device)), input_scale=input_scale)
+
+    # BEGIN TRANSITION
+    def __init__(self, codes, params, scheme, input_scale=None, scale=None):  # type: ignore[no-untyped-def]
+        params = params if scale is None else params._replace(scale=scale)
+        vars(self).update(codes=codes, params=params, scheme=scheme, input_scale=input_scale)
+
+    scale = property(lambda self: self.params.scale)
+    zero = property(lambda self: None if (zero := self.params.zero_point) is None else zero.to(torch.int8))
+    # END TRANSITION
