@@ -13,12 +13,11 @@ import torch
 
 from hf_qat.data.examples import Document, Record, Text
 from hf_qat.data.readers import tables
-from hf_qat.data.readers.columns import RowReader
+from hf_qat.data.readers.columns import MAIN_NAMES, PROMPTS, RowReader
 from hf_qat.data.readers.csv_rows import csv_records
 from hf_qat.data.readers.encoding import decoded, encoding_of
 from hf_qat.data.readers.files import DataFile, find_files
 from hf_qat.data.readers.json_rows import json_records
-from hf_qat.data.readers.layouts import MAIN_NAMES, PROMPTS
 from hf_qat.data.readers.limits import lines_of
 from hf_qat.data.readers.passages import passages, trimmed
 from hf_qat.data.readers.reading import Reading
@@ -129,7 +128,7 @@ class _Table(Documents):
         self, name: str, reading: Reading | None, learns: bool, table: Any, fingerprint: str
     ) -> None:
         super().__init__(name, reading, learns)
-        self._table, self._fingerprint = tables.as_plain_rows(table), fingerprint
+        self._table, self._version = tables.as_plain_rows(table), fingerprint
         self._media = tables.media_of(table)
 
     def __iter__(self) -> Iterator[Document]:
@@ -142,7 +141,7 @@ class _Table(Documents):
         return self._read(((index, table[index]) for index in self._random_order(len(table), seed)), "row")
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return self._version
 
     def _read(self, rows: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Generator[Document, None, None]:
         with tables.reading_through_datasets(self.name, tables.CHECK_FLAGS):

@@ -1,8 +1,9 @@
 """Draws documents at random, and divides their tokens between training and held-out sequences."""
 
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,17 +11,101 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data import holding_out
 from hf_qat.data.documents import Documents
-from hf_qat.data.holding_out import ENOUGH_EXAMPLES, ExampleChooser, has_reply, held_out_count
 from hf_qat.data.packing import packed, split_example
 from hf_qat.data.spool import Spool
 from hf_qat.data.tokenizing import DocumentTokenizer, Tokenized, added_bos, unmasked
 from hf_qat.log import progress
 
+HELD_OUT_TOKENS = 4096
+_ENOUGH_EXAMPLES = 16
+"""Fewer held-out examples, however long, would be a poor basis for model selection."""
+_FEWEST_EXAMPLES = 8
+_CANDIDATES = 1024
 COPY = "left out for being a copy of a held-out example"
 TRAINED_COPY = "trained on though a copy is held out, because all examples are the same"
 WINDOWED = "split into windows, for being longer than the model's context or the budget"
+
+
+def held_out_count(length: int, training: int) -> int:
+    """How many sequences of `length` tokens to hold out beside so many for `training`."""
+    return max(1, min(HELD_OUT_TOKENS // length, training // 4))
+
+
+def _whole_texts(sizes: Iterable[tuple[int, int]], total: int, sequences: int, length: int) -> dict[int, int]:
+    """Chooses whole texts to fill `sequences`, from (index, size) pairs. Returns their sizes by index."""
+    wanted, held, count = min(sequences * length, max(length, total // 4)), {}, 0
+    for index, size in sizes:
+        if count >= wanted:
+            break
+        if size and total - count - size >= max(length, total // 3):
+            held[index] = size
+            count += size
+    return held
+
+
+def _tenth_of_text(sizes: Iterable[tuple[int, int]], total: int, length: int) -> dict[int, int]:
+    """Chooses about a tenth of the text. Returns, by index, how many tokens to take from a text's end."""
+    wanted = min(HELD_OUT_TOKENS, max(total // 10, min(length, total // 4)))
+    held, lacking = {}, wanted
+    for index, size in sizes:
+        if lacking <= 0:
+            break
+        held[index] = size if size <= lacking + min(length, wanted) else lacking
+        lacking -= held[index]
+    return held
+
+
+def _content(examples: Sequence[Tokenized]) -> bytes:
+    """A digest of a chat's tokens, by which its exact copies are recognized."""
+    return hashlib.sha256(b"".join(each.ids.tobytes() for each in examples)).digest()
+
+
+@dataclass
+class _Candidate:
+    index: int
+    tokens: int
+    has_reply: bool
+    copies: int = 0
+
+
+class _ExampleChooser:
+    """Chooses the examples to hold out. They arrive shuffled, so it need remember only the first."""
+
+    def __init__(self) -> None:
+        self._candidates: dict[bytes, _Candidate] = {}
+        self.count = self._tokens = 0
+
+    def add(self, index: int, examples: Sequence[Tokenized]) -> None:
+        key, tokens = _content(examples), sum(len(each.ids) for each in examples)
+        self.count, self._tokens = self.count + 1, self._tokens + tokens
+        if key in self._candidates:
+            self._candidates[key].copies += 1
+        elif len(self._candidates) < _CANDIDATES and tokens > 1:
+            self._candidates[key] = _Candidate(index, tokens, any(map(_has_reply, examples)))
+
+    @property
+    def are_all_alike(self) -> bool:
+        return len(self._candidates) == 1
+
+    def choose(self) -> dict[bytes, int]:
+        """Maps content to index for up to a tenth of the examples, preferring those with few copies."""
+        distinct = len(self._candidates) if len(self._candidates) < _CANDIDATES else self.count
+        most = max(distinct // 10, min(_FEWEST_EXAMPLES, distinct // 4), 1)
+        with_reply = {key: each for key, each in self._candidates.items() if each.has_reply}
+        held: dict[bytes, int] = {}
+        tokens = 0
+        for key, each in sorted((with_reply or self._candidates).items(), key=lambda item: item[1].copies):
+            if len(held) == most or (len(held) >= _ENOUGH_EXAMPLES and tokens >= HELD_OUT_TOKENS):
+                break
+            if 2 * (tokens + each.tokens) <= self._tokens:
+                held[key] = each.index
+                tokens += each.tokens
+        return held
+
+
+def _has_reply(example: Tokenized) -> bool:
+    return example.mask is not None and bool(example.mask.any())
 
 
 @dataclass(frozen=True)
@@ -55,7 +140,7 @@ class Pool:
         scratch: Path,
     ) -> None:
         self._plan, self._store, self._tally = plan, store, documents.tally
-        self._bos, self._chooser = added_bos(tokenizer), ExampleChooser()
+        self._bos, self._chooser = added_bos(tokenizer), _ExampleChooser()
         self.lengths: Counter[int] = Counter()
         self.left_over = 0
         """The tokens that were read and are in no sequence, once all sequences have been taken."""
@@ -72,9 +157,9 @@ class Pool:
         self._held_sequences = held_out_count(length, min(total, plan.tokens or total) // length)
         sizes = ((index, len(first.ids)) for index, (first, *_) in self._documents() if first.mask is None)
         self._held_text = (
-            holding_out.whole_texts(sizes, total, self._held_sequences, length)
+            _whole_texts(sizes, total, self._held_sequences, length)
             if self._is_sample
-            else holding_out.tenth_of_text(sizes, total, length)
+            else _tenth_of_text(sizes, total, length)
         )
         self._held_examples = self._chooser.choose()
 
@@ -94,11 +179,11 @@ class Pool:
             ends, self._held_sequences * self._plan.length if self._is_sample else None
         )
         for each in self.held_out_examples():
-            yield from self._windows(each if has_reply(each) else unmasked(each))
+            yield from self._windows(each if _has_reply(each) else unmasked(each))
 
     def held_out_examples(self) -> list[Tokenized]:
         held = [each for index in sorted(self._held_examples.values()) for each in self._store[index]]
-        return list(filter(has_reply, held)) or held
+        return list(filter(_has_reply, held)) or held
 
     def _windows(self, example: Tokenized, budget: int | None = None) -> Iterator[Tokenized]:
         size = len(example.ids)
@@ -118,7 +203,7 @@ class Pool:
                 self._text_tokens += size
             else:
                 self._chooser.add(len(self._store), parts)
-                wanted += size if self._chooser.count <= ENOUGH_EXAMPLES else 0
+                wanted += size if self._chooser.count <= _ENOUGH_EXAMPLES else 0
             self._store.append(parts)
             self.lengths[size] += 1
             total, longest = total + size, max(longest, size)
@@ -136,7 +221,7 @@ class Pool:
             if mask is None:
                 yield Tokenized(ids[: len(ids) - self._held_text.get(index, 0)], None, place)
                 continue
-            held = self._held_examples.get(holding_out.content(parts))
+            held = self._held_examples.get(_content(parts))
             if held is not None and held != index:
                 self._tally.count(TRAINED_COPY if self._chooser.are_all_alike else COPY, place)
             if held is None or (held != index and self._chooser.are_all_alike):

@@ -12,8 +12,7 @@ from hf_qat.data.documents import read_records
 from hf_qat.data.examples import Chat, Completion, Record
 from hf_qat.data.readers.cells import Row, is_blank
 from hf_qat.data.readers.chats import is_chat
-from hf_qat.data.readers.columns import RowReader
-from hf_qat.data.readers.layouts import CHATS, PROMPTS, REPLIES
+from hf_qat.data.readers.columns import CHATS, PROMPTS, REPLIES, RowReader
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.tally import Tally
 from hf_qat.data.tokenizing import DocumentTokenizer, added_bos, with_one_bos

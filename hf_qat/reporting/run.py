@@ -64,18 +64,9 @@ class Run:
     findings: Findings = field(default_factory=Findings)
 
     @property
-    def results(self) -> list[Result]:
-        """The results on the first file."""
-        return self.tables[0].results
-
-    @property
     def result(self) -> Result:
         """The result of the candidate that was kept, on the first file."""
         return self.tables[0][self.kept]
-
-    @property
-    def scored_on(self) -> str:
-        return self.tables[0].scored_on
 
     @property
     def shortfall(self) -> str | None:

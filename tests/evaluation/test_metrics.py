@@ -76,6 +76,12 @@ def test_wrong_inputs_are_named(metric, inputs, message):
         metric().compute(**{"predictions": torch.ones(2, 3, 5), **inputs})
 
 
+def test_a_metric_needs_no_cache_that_it_can_write(tmp_path):
+    (tmp_path / "file").touch()
+    logits, metric = torch.randn(1, 3, 5), metrics.Top1Agreement(cache_dir=str(tmp_path / "file" / "cache"))
+    assert metric.compute(predictions=logits, references=logits) == {"top1_agreement": 1}
+
+
 def test_importing_the_package_does_not_import_evaluate(pytestconfig):
     program = "import sys, hf_qat; sys.exit('evaluate' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)

@@ -96,7 +96,7 @@ def test_only_a_model_that_was_trained_is_called_fine_tuned(saved, source, kept,
 
 def test_a_requantized_fine_tune_names_its_models_and_no_float_reference(saved):
     with_lineage(saved, fine_tuned=True, continued_from=["int8", "int4"])
-    results = runs.plain().results
+    results = runs.plain().tables[0].results
     run = runs.plain([replace(results[0], stage=SHIPPED), *results[1:]])
     card, _ = parsed(saved, run, Ancestor("org/model", "c" * 40))
     assert card.data.base_model_relation == "finetune" and "fine-tuned and quantized" in card.text

@@ -144,7 +144,7 @@ def test_no_token_or_path_is_written(tmp_path, monkeypatch):
 
 
 def test_a_run_that_diverged_or_never_trained_still_gets_a_page(tmp_path):
-    results = [runs.plain().results[0], Result("trained", 1, Scores(math.nan, math.inf, 0))]
+    results = [runs.plain().tables[0].results[0], Result("trained", 1, Scores(math.nan, math.inf, 0))]
     history = [{"step": 1, "loss": math.nan}, {"step": 1, "train_runtime": 3}]
     write_report(tmp_path, runs.plain(results=results, log_history=history, layer_errors={}, samples=[]))
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -1,6 +1,7 @@
 """What the metrics share: a batch of logits is reduced to two numbers before `evaluate` stores it."""
 
 from abc import ABC, abstractmethod
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import evaluate
@@ -21,8 +22,12 @@ class TokenMean(evaluate.Metric, ABC):
     key: str
 
     def __init__(self, **options: Any) -> None:
-        # Only processes that exchange their figures through `evaluate` need files.
-        super().__init__(**{**options, "keep_in_memory": options.get("num_process", 1) == 1})
+        if options.get("num_process", 1) > 1:  # such processes exchange their figures through files
+            super().__init__(**{**options, "keep_in_memory": False})
+            return
+        # `evaluate` makes a folder even if it will write nothing, and its cache may be read-only.
+        with TemporaryDirectory() as unused:
+            super().__init__(**{**options, "keep_in_memory": True, "cache_dir": unused})
 
     def add_batch(self, *, predictions: Any, references: Any, mask: Any = None, **options: Any) -> None:
         """Adds logits. `mask` has their shape less the last dimension, and is true where they count."""
@@ -79,7 +84,3 @@ class TokenMean(evaluate.Metric, ABC):
         # The columns hold each batch's sum and count, under the names that `evaluate.combine` passes on.
         features = Features({"predictions": Value("float64"), "references": Value("int64")})
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=features)
-
-    def _build_data_dir(self) -> str:
-        """A read-only cache must not stop a metric that writes nothing."""
-        return self._data_dir_root if self.keep_in_memory else super()._build_data_dir()
