@@ -161,6 +161,14 @@ class Grid(ABC):
                 total += spec.dtype.itemsize * (1 if spec.block == PER_TENSOR else rows * spec.blocks(width))
         return total
 
+    def by_width(self) -> dict[int, "Grid"]:
+        """The grids among which mixed precision may choose for a layer that has this one, by their bits."""
+        return {}
+
+    def as_override(self) -> dict[str, Any]:
+        """The entry of `QATConfig.overrides` that gives a layer this grid."""
+        return {"grid": self.name}
+
     @property
     def checkpoint_id(self) -> int:
         """What tells this grid's checkpoints from those of another with the same tensors."""

@@ -1,7 +1,8 @@
 """The integer grid of GPTQ, AWQ and compressed-tensors: weight = scale * (code - zero_point)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +75,12 @@ class IntegerGrid(Grid):
     def rounding_scales(self, params: GridParams) -> Scales:
         """No step is zero."""
         return self.scales(params)
+
+    def by_width(self) -> dict[int, Grid]:
+        return {bits: replace(self, bits=bits) for bits in BIT_WIDTHS}
+
+    def as_override(self) -> dict[str, Any]:
+        return {"bits": self.bits, "group_size": self.group_size}
 
     @property
     def checkpoint_id(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.integrations.private_names import strict_fp32_modules
+from hf_qat.integrations.private_names import strict_fp32_modules, version_counter
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.trainable import STATE, TrainableLayer
 
@@ -55,7 +55,7 @@ class _RoundDuringForward:
             self._exact.pop(name, None)
             is_cast_anyway = ambient_dtype(parameter.device) == self.dtype
             return parameter.to(self.dtype) if is_cast_anyway else round_through(parameter, self.dtype)
-        if self._exact.get(name) != (state := (parameter.data_ptr(), parameter._version)):
+        if self._exact.get(name) != (state := (parameter.data_ptr(), version_counter(parameter))):
             if not torch.equal(rounded := round_through(parameter, self.dtype), parameter):
                 return rounded
             self._exact[name] = state

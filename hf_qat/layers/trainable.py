@@ -19,7 +19,6 @@ from hf_qat.grids.scheme import NAMED_GRIDS, QuantizedWeight, Scheme
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
-from hf_qat.layers import arrival
 from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
 from hf_qat.layers.paging import hollow, is_hollow
@@ -29,6 +28,8 @@ STATE = LatentState._fields
 """The parameters that give a layer's weight. A layer has None for those that its grid or mode lacks."""
 FROZEN_FLOAT = torch.float16
 """The dtype of a frozen base that is not calibrated yet."""
+move_hooks: list[Callable[[], None]] = []
+"""Called whenever a trainable layer is moved or cast, as a `Trainer` does on taking a model."""
 
 
 class StandIn(Enum):
@@ -225,7 +226,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
-        arrival.announce()
+        for hook in move_hooks:
+            hook()
         state = [*map(self._parameters.get, STATE), *map(self._buffers.get, OBSERVED)]
         exact = {id(tensor) for kept in state if kept is not None for tensor in (kept, kept.grad)}
 

@@ -13,11 +13,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.latent import LatentState
 from hf_qat.grids.quantize import dequantize, grouped, positions, quantize
+from hf_qat.integrations.transformers.call_stack import running_handler
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
-from hf_qat.training.running import running_handler
 from hf_qat.training.sampling import sampled_rows
 
 _WEIGHTS_PER_LAYER = 4096

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.quantize import grouped, positions
-from hf_qat.layers.sharding import whole
+from hf_qat.layers.shards import whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.training.sampling import sampled_rows
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_qat.grids.latent import LatentState
 from hf_qat.layers.base import oriented
-from hf_qat.layers.sharding import whole
+from hf_qat.layers.shards import whole
 from hf_qat.layers.trainable import STATE, TrainableLayer
 
 

@@ -15,9 +15,8 @@ from hf_qat.formats.public import unsaved
 from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.integrations.transformers.read_ahead import stop_handing_back
 from hf_qat.integrations.transformers.trainer_hub import ModelCardMixin, PushMixin
-from hf_qat.layers.arrival import move_hooks
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.layers.trainable import TrainableLayer, move_hooks
 
 
 class _TrainMixin:
