@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
 from benchmarks.machine import describe_cpu
-from hf_qat.export.gguf.file import write_gguf
+from hf_qat.export.gguf.write_model import write_gguf
 from hf_qat.export.run import export
 from hf_qat.formats.folder import require_manifest
 from hf_qat.formats.manifest import Manifest

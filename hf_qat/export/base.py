@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.errors import QATError
+from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
@@ -31,6 +32,8 @@ class Target(ABC):
     """The value of `target=` and `--target`."""
     title: str
     """The name of the runtime or its format in messages."""
+    card: RuntimeCard
+    """What model cards say of the runtime."""
     serve_command: str
     """The command that serves a saved model's folder. An `ExportTarget` has none."""
     is_export_only = False

@@ -23,6 +23,7 @@ from hf_qat.export.model_folder import (
     write_json,
 )
 from hf_qat.export.tensor_file import Spec
+from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.classes import language_model_class, load_config
 from hf_qat.formats.folder import config_file, read_json
 from hf_qat.formats.names import KeyMap
@@ -39,6 +40,40 @@ from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx")
+_VLLM_MACRO = """
+{% macro vllm(folder) %}
+{% set asymmetric = manifest.schemes.values() | rejectattr("symmetric") | list %}
+{% if generates and not asymmetric and not bits | reject("in", (4, 8)) | list %}
+vLLM takes it too, if it knows the architecture:
+
+```sh
+vllm serve {{ folder }}{{ " --trust-remote-code" if ancestor.has_own_code }}
+```
+{% endif %}
+{% endmacro %}
+"""
+_CARD_SECTION = """
+{% if is_exported %}
+The folder `gptq` is a GPTQ export, with a card of its own. With the `gptqmodel` and `optimum` packages,
+`{{ model_class }}.from_pretrained(name, subfolder="gptq")` loads it.
+{{ vllm("gptq") }}
+{% else %}
+GPTQ readers take a GPTQ export:
+
+```sh
+{{ parts.export("gptq", "gptq") }}
+```
+{% endif %}
+"""
+_CARD_SUMMARY = """
+This folder is its export in the layout of GPTQ checkpoints, with exactly its codes and scales.
+Only the blocks are packed: any other quantized layer is held as its exact values in fp32.
+"""
+_CARD_USAGE = """
+{{ parts.python() }}
+Loading needs the `gptqmodel` and `optimum` packages.
+{{ vllm(".") }}
+"""
 
 
 class GPTQ(ExportTarget):
@@ -46,6 +81,9 @@ class GPTQ(ExportTarget):
 
     name = output_name = "gptq"
     title = "GPTQ"
+    card = RuntimeCard(
+        name, _VLLM_MACRO + _CARD_SECTION, "as GPTQ", _CARD_SUMMARY, _VLLM_MACRO + _CARD_USAGE, tags=[name]
+    )
     needs_one_scheme = True
 
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:

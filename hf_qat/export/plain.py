@@ -8,15 +8,35 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_qat.export.base import ExportTarget, Location
 from hf_qat.export.model_folder import check_float, model_folder, stock_pieces, write_config
+from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.log import progress
+
+_CARD = RuntimeCard(
+    "float",
+    section="""
+Other tools take a plain model in fp32:
+
+```sh
+{{ parts.export("float", "float") }}
+```
+""",
+    title="expanded to fp32",
+    summary="""
+This folder is its export as a plain model: each weight is the exact product of its code and its scale, in
+fp32. It saves no memory, and saving it in 16 bits would round those products.
+""",
+    usage="{{ parts.python() }}",
+    float_dtype="float32",
+)
 
 
 class Float(ExportTarget):
     """The dequantized model, for any tool that reads transformers' folders."""
 
     name = title = output_name = "float"
+    card = _CARD
     is_export_only = True
 
     def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:

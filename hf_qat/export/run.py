@@ -16,9 +16,9 @@ from hf_qat.export.plain import Float
 from hf_qat.export.vllm import VLLM
 from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.atomic import atomic_folder
-from hf_qat.formats.card import Outcome, export_card
+from hf_qat.formats.card import Outcome, RuntimeCard, export_card
 from hf_qat.formats.classes import saved_skeleton
-from hf_qat.formats.folder import CARD_NAME, require_manifest
+from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
@@ -80,17 +80,19 @@ def require_compressed_tensors(names: Iterable[str], obstacle: str) -> None:
             )
 
 
-def working_targets(folder: Path) -> list[str]:
-    """The targets that can hold the model saved in `folder`, for its card."""
+def working_targets(folder: Path) -> list[RuntimeCard]:
+    """The card text of each target that can hold the model saved in `folder`."""
     source = Source.open(folder)
     manifest = source.require_manifest()
     try:
         model = saved_skeleton(source)
         split_experts(model)
     except Exception:  # a model may have code of its own, and no save may fail for its card's sake
-        return list(manifest.settings.get("target") or ())
+        return [
+            each.card for name, each in TARGETS.items() if name in (manifest.settings.get("target") or ())
+        ]
     candidates = TARGETS if manifest.is_stock else EXPORTS
-    return [name for name in candidates if _holds(TARGETS[name], model, manifest.schemes, source)]
+    return [each.card for each in candidates.values() if _holds(each, model, manifest.schemes, source)]
 
 
 def export(
@@ -118,7 +120,7 @@ def export(
     with _naming_other_targets(target, skeleton, manifest.schemes, source):
         runtime.check(skeleton, manifest.schemes, None)  # writing finds out the rest, from the source
         saved = SavedModel(source, manifest)
-        card = partial(export_card, saved.folder, manifest, source.ancestor, target, run=run)
+        card = partial(export_card, saved.folder, manifest, source.ancestor, runtime.card, run=run)
         runtime.write(saved, Path(output), card)
 
 
@@ -126,7 +128,8 @@ def describe_exports(folder: Path, ancestor: Ancestor | None, run: Outcome) -> N
     """Adds a run's results to the cards of the export folders in its output, unless the user edited them."""
     for name in run.exports:
         if (place := folder / EXPORT_NAMES[name]).is_dir():
-            card = export_card(folder, require_manifest(folder), ancestor, name, place.name, run)
+            manifest = Source.open(folder).require_manifest()
+            card = export_card(folder, manifest, ancestor, TARGETS[name].card, place.name, run)
             with atomic_folder(place) as draft:
                 (draft / CARD_NAME).write_bytes(card.encode())
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError
 from hf_qat.export.base import Target, Unsupported
 from hf_qat.export.vllm_architectures import ARCHITECTURES
+from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.source import Source
 from hf_qat.grid.scheme import PER_CHANNEL, Scheme
 from hf_qat.layers.experts import expert_parts, find_experts
@@ -32,6 +33,13 @@ _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _MARLIN_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 _MARLIN_EXPERT_TILE = 128
 _WITHOUT = "drop target 'vllm', and serve it with transformers"
+_CARD_SECTION = """
+vLLM reads the model as it is:
+
+```sh
+vllm serve .{{ " --trust-remote-code" if ancestor.has_own_code }}
+```
+"""
 
 
 class VLLM(Target):
@@ -39,6 +47,7 @@ class VLLM(Target):
 
     name = "vllm"
     title = "vLLM"
+    card = RuntimeCard(name, _CARD_SECTION)
     serve_command = "vllm serve"
     needs_float_embeddings = True
     fuses_experts = True

@@ -23,7 +23,6 @@ from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public
 
 _NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED, *LINEAGE)
-_EXPORTS = {"gguf": "as GGUF", "gptq": "as GPTQ", "float": "expanded to fp32"}
 _REPLY_TOKENS = 128
 _TASKS = (
     ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),  # some are causal LMs too
@@ -77,11 +76,29 @@ class Outcome:
     """The targets that the run exported to."""
 
 
+@dataclass(frozen=True)
+class RuntimeCard:
+    """What cards say of one target. The texts are Jinja, and may use the macros of card_parts.md.jinja."""
+
+    target: str
+    section: str
+    """Its part of "Other runtimes" in a model's card. `is_exported` says if the folder has the export."""
+    title: str = ""
+    """The end of an export's title. This field and the rest are only for the export's own card."""
+    summary: str = ""
+    """What the export is. `file` is the name of its weight file."""
+    usage: str = ""
+    tags: Sequence[str] = ()
+    library_name: str = "transformers"
+    float_dtype: str | None = None
+    """The dtype of the unquantized matrices, if the export changes it."""
+
+
 def model_card(
     folder: Path,
     manifest: Manifest | None,
     ancestor: Ancestor | None,
-    targets: Sequence[str] = (),
+    targets: Sequence[RuntimeCard] = (),
     run: Outcome | None = None,
     trainer_card: str | None = None,
 ) -> str:
@@ -91,9 +108,10 @@ def model_card(
     """
     card = _Card(folder, manifest, ancestor, run)
     metadata, opening, tags = card.metadata(card.title), "", list[str]()
+    exported = run.exports if run else ()
     body = card.render(
         "card.md.jinja",
-        targets=targets,
+        sections=[card.render_text(each.section, is_exported=each.target in exported) for each in targets],
         was_trained=trainer_card is not None,
         made_with=manifest and _config_call(manifest),
     )
@@ -106,14 +124,24 @@ def model_card(
 
 
 def export_card(
-    folder: Path, manifest: Manifest, ancestor: Ancestor | None, target: str, file: str, run: Outcome | None
+    folder: Path,
+    manifest: Manifest,
+    ancestor: Ancestor | None,
+    runtime: RuntimeCard,
+    file: str,
+    run: Outcome | None,
 ) -> str:
     """For an export of the model in `folder`, whose weights are in the file of that name."""
     card = _Card(folder, manifest, ancestor, run)
-    title = f"{card.title}, {_EXPORTS[target]}"
-    metadata = card.metadata(title) | ({"library_name": "gguf"} if target == "gguf" else {})
-    body = card.render("card_export.md.jinja", title=title, target=target, file=file)
-    return _joined(metadata, body, [target] * (target != "float"))
+    title = f"{card.title}, {runtime.title}"
+    body = card.render(
+        "card_export.md.jinja",
+        title=title,
+        summary=card.render_text(runtime.summary, file=file),
+        usage=card.render_text(runtime.usage, file=file),
+        float_dtype=runtime.float_dtype or manifest.dtype,
+    )
+    return _joined(card.metadata(title) | {"library_name": runtime.library_name}, body, runtime.tags)
 
 
 class _Card:
@@ -128,10 +156,8 @@ class _Card:
         self.is_fine_tuned = run.is_fine_tuned if run else bool(manifest and is_fine_tuned(manifest))
         self.is_adapted = manifest is not None and ADAPTED in manifest.settings
         self.model_class, self.task = _task(config, self.ancestor.has_own_code)
-        generates = self.model_class in ("AutoModelForCausalLM", "AutoModelForImageTextToText")
-        self.chats = generates and _has_chat_template(folder)
-        schemes = manifest.schemes.values() if manifest else ()
-        self.vllm_reads_gptq = generates and all(each.symmetric and each.bits in (4, 8) for each in schemes)
+        self.generates = self.model_class in ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+        self.chats = self.generates and _has_chat_template(folder)
         context = config.get("max_position_embeddings") or config.get("n_positions")
         self.reply_tokens = min(_REPLY_TOKENS, context // 8) if isinstance(context, int) else _REPLY_TOKENS
         grid = f" in {' and '.join(f'INT{width}' for width in self.bits)}" * bool(self.bits)
@@ -153,9 +179,18 @@ class _Card:
             **licence,
         ).to_dict()
 
-    def render(self, template: str, **values: Any) -> str:
+    def render(self, template: str | jinja2.Template, **values: Any) -> str:
         earlier = self.manifest.settings.get(CONTINUED_FROM, []) if self.manifest else []
         return _templates().get_template(template).render(vars(self) | values, continued_from=earlier).strip()
+
+    def render_text(self, text: str, **values: Any) -> str:
+        """Renders one of the texts of a `RuntimeCard`."""
+        return self.render(_compiled(text), **values)
+
+
+@cache
+def _compiled(text: str) -> jinja2.Template:
+    return _templates().from_string('{% import "card_parts.md.jinja" as parts with context %}' + text)
 
 
 @cache

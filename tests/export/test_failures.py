@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from hf_qat.export import tensor_file
-from hf_qat.export.gguf import file as gguf_file
+from hf_qat.export.gguf import container
 from hf_qat.export.run import EXPORTS, export
 
 every_target = pytest.mark.parametrize("target", list(EXPORTS))
@@ -34,7 +34,7 @@ def test_a_failure_keeps_the_earlier_export(save, tmp_path, monkeypatch, target,
     _, folder = save()
     export(folder, target, tmp_path / "out")
     before = contents(tmp_path)
-    for module in (tensor_file, gguf_file):
+    for module in (tensor_file, container):
         monkeypatch.setattr(module, "raw_bytes", fault)
     for output in ("out", "new/out"):
         with pytest.raises(QATError, match=cause):

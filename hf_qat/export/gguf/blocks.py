@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from hf_qat.errors import QATError
-from hf_qat.formats.reader import Entry, Piece
+from hf_qat.formats.reader import Entry, Piece, float_values
 from hf_qat.grid.quantize import QuantizedWeight, grouped
 from hf_qat.grid.scheme import Scheme
 
@@ -39,8 +39,10 @@ def tensor_type(entry: Entry) -> GGMLQuantizationType:
 
 def encode(piece: Piece, kind: GGMLQuantizationType) -> Tensor:
     """A tensor whose bytes are those of the file. A block is an fp16 scale, then 32 codes."""
+    if kind == GGMLQuantizationType.F32:
+        return float_values(piece).float()
     if not isinstance(piece, QuantizedWeight):
-        return piece.float() if kind == GGMLQuantizationType.F32 else piece
+        return piece
     blocks = piece.codes.shape[-1] // BLOCK_SIZE
     scale = piece.scale.half().repeat_interleave(blocks // piece.scale.shape[-1], -1)
     codes = grouped(piece.codes.contiguous(), blocks).view(torch.uint8)

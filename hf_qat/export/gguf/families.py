@@ -1,4 +1,4 @@
-"""The architectures that llama.cpp computes as transformers does, and the settings that tell it how."""
+"""The architectures that llama.cpp computes as transformers does, and the metadata that describes them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +7,7 @@ from gguf import MODEL_ARCH, Keys
 from transformers import PreTrainedModel
 
 from hf_qat.export.base import Unsupported
-from hf_qat.export.gguf.rope import rope_settings
+from hf_qat.export.gguf.rope import rope_metadata
 
 # llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
@@ -17,13 +17,15 @@ _GEMMA = {"attention_bias": (False,), "use_bidirectional_attention": (None, Fals
 
 @dataclass(frozen=True)
 class Family:
+    """One of llama.cpp's architectures, and what its code assumes of a model."""
+
     architecture: MODEL_ARCH
     fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """Config fields that llama.cpp has no setting for, with the values that it assumes."""
     window_period: int = 0
-    """Of this many layers, all but the last have a sliding window. At 0, llama.cpp applies no window."""
+    """In each run of this many layers, all but the last have a sliding window. 0 means that none has."""
     layers_of_27b: int = 0
-    """By this depth llama.cpp knows the one size of the family that scales its attention differently."""
+    """The depth by which llama.cpp recognises Gemma's 27B size, whose attention is scaled differently."""
 
     @property
     def is_gemma(self) -> bool:
@@ -82,27 +84,27 @@ def family_of(model: PreTrainedModel) -> Family:
             )
     if family.is_gemma and not model.all_tied_weights_keys:
         raise Unsupported(f"llama.cpp runs a {name} only with a tied head")
-    if family.architecture == MODEL_ARCH.GEMMA2 and not all(_caps(config).values()):
+    if family.architecture == MODEL_ARCH.GEMMA2 and not all(_softcaps(config).values()):
         raise Unsupported(f"llama.cpp always caps the logits of a {name}")
-    if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _even_share(config):
+    if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _width_per_head(config):
         raise Unsupported(f"llama.cpp has no head_dim for a {name}")
     return family
 
 
-def model_settings(config: Any, family: Family) -> dict[str, Any]:
-    """By GGUF key, with `{arch}` still to be filled in."""
-    settings = {
+def model_metadata(config: Any, family: Family) -> dict[str, Any]:
+    """The config as GGUF metadata. The keys still have the `{arch}` placeholder of the gguf package."""
+    metadata = {
         Keys.LLM.CONTEXT_LENGTH: context_length(config, family),
         Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
         Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
         Keys.Attention.HEAD_COUNT: config.num_attention_heads,
     }
     if family.architecture == MODEL_ARCH.GPT2:
-        return settings | {
+        return metadata | {
             Keys.LLM.FEED_FORWARD_LENGTH: config.n_inner or 4 * config.hidden_size,
             Keys.Attention.LAYERNORM_EPS: float(config.layer_norm_epsilon),
         }
-    settings |= {
+    metadata |= {
         Keys.LLM.VOCAB_SIZE: config.vocab_size,
         Keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
         Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
@@ -110,30 +112,30 @@ def model_settings(config: Any, family: Family) -> dict[str, Any]:
         Keys.Attention.VALUE_LENGTH: head_size(config),
         Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
         Keys.Rope.DIMENSION_COUNT: head_size(config),
-        **rope_settings(config, family.architecture),
+        **rope_metadata(config, family.architecture),
     }
     if family.window_period:
-        settings[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
-        settings |= {key: float(cap) for key, cap in _caps(config).items() if cap}
-    return settings
+        metadata[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
+        metadata |= {key: float(cap) for key, cap in _softcaps(config).items() if cap}
+    return metadata
 
 
 def context_length(config: Any, family: Family) -> int:
-    """Where llama.cpp applies no sliding window, it agrees with the model only as far as the window."""
+    """The context to declare. It ends at a sliding window that the model has and llama.cpp lacks."""
     has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if has_window and not family.window_period else None
     return min(config.max_position_embeddings, window or config.max_position_embeddings)
 
 
 def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or _even_share(config)
+    return getattr(config, "head_dim", None) or _width_per_head(config)
 
 
-def _even_share(config: Any) -> int:
+def _width_per_head(config: Any) -> int:
     return config.hidden_size // config.num_attention_heads
 
 
-def _caps(config: Any) -> dict[str, float | None]:
+def _softcaps(config: Any) -> dict[str, float | None]:
     return {
         Keys.LLM.ATTN_LOGIT_SOFTCAPPING: config.attn_logit_softcapping,
         Keys.LLM.FINAL_LOGIT_SOFTCAPPING: config.final_logit_softcapping,
@@ -141,11 +143,12 @@ def _caps(config: Any) -> dict[str, float | None]:
 
 
 def gemma_assumptions(config: Any, family: Family) -> dict[str, tuple[Any, ...]]:
+    """Like `Family.fixed`, for the fields of Gemma 2 and 3 that llama.cpp derives from the depth."""
     if not family.window_period:
         return {}
     depth = config.num_hidden_layers
     kinds = [
         "sliding_attention" if (n + 1) % family.window_period else "full_attention" for n in range(depth)
     ]
-    divisor = _even_share(config) if depth == family.layers_of_27b else head_size(config)
+    divisor = _width_per_head(config) if depth == family.layers_of_27b else head_size(config)
     return {"layer_types": (kinds,), "query_pre_attn_scalar": (divisor,)}

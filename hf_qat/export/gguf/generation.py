@@ -1,4 +1,4 @@
-"""A generation config as GGUF settings: what ends a reply, and how one is sampled."""
+"""A generation config as GGUF metadata: what ends a reply, and how one is sampled."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,10 +23,10 @@ _SAMPLING = {
 }
 
 
-def stop_settings(tokenizers_own: int | None, generation: GenerationConfig, size: int) -> dict[str, int]:
-    """`size` is the number of the model's tokens: it never writes an id beyond them."""
+def stop_metadata(tokenizer_eos: int | None, generation: GenerationConfig, size: int) -> dict[str, int]:
+    """The stop tokens under GGUF's keys, without ids beyond the model's vocabulary of `size` tokens."""
     given = generation.eos_token_id
-    ids = dict.fromkeys([tokenizers_own, *(given if isinstance(given, list) else [given])])
+    ids = dict.fromkeys([tokenizer_eos, *(given if isinstance(given, list) else [given])])
     stops = [index for index in ids if index is not None and index < size]
     if not stops:  # llama.cpp would take an ordinary token for it
         raise QATError("llama.cpp needs an end token: set the tokenizer's eos_token, and save it again.")
@@ -38,22 +38,22 @@ def stop_settings(tokenizers_own: int | None, generation: GenerationConfig, size
     return dict(zip(_STOPS, stops, strict=False))
 
 
-def sampling_settings(generation: GenerationConfig, context: int) -> dict[str, Any]:
-    """Only what the config states, so that the runtime's defaults hold for the rest."""
+def sampling_metadata(generation: GenerationConfig, context: int) -> dict[str, Any]:
+    """The sampling options that the config states. The runtime's defaults hold for the rest."""
     stated = {name: value for name in _SAMPLING if (value := getattr(generation, name)) is not None}
     if generation.do_sample is not None:
         stated = {"temperature": 1, **stated} if generation.do_sample else {**stated, "temperature": 0}
-    settings = {key: kind(stated[name]) for name, (key, kind) in _SAMPLING.items() if name in stated}
+    metadata = {key: kind(stated[name]) for name, (key, kind) in _SAMPLING.items() if name in stated}
     if "repetition_penalty" in stated:  # transformers penalizes all earlier tokens, and llama.cpp the last 64
-        settings[Keys.General.SAMPLING_PENALTY_LAST_N] = np.int32(context)
-    return settings
+        metadata[Keys.General.SAMPLING_PENALTY_LAST_N] = np.int32(context)
+    return metadata
 
 
-def read_generation(settings: Mapping[str, Any]) -> GenerationConfig:
-    """What a GGUF file's settings say of stopping and sampling."""
-    stated = {name: settings[key] for name, (key, _) in _SAMPLING.items() if key in settings}
+def read_generation(metadata: Mapping[str, Any]) -> GenerationConfig:
+    """The generation config that a GGUF file's metadata describes."""
+    stated = {name: metadata[key] for name, (key, _) in _SAMPLING.items() if key in metadata}
     if stated.get("temperature"):
         stated["do_sample"] = True
     else:
         stated = {name: value for name, value in stated.items() if name == "repetition_penalty"}
-    return GenerationConfig(eos_token_id=[settings[key] for key in _STOPS if key in settings], **stated)
+    return GenerationConfig(eos_token_id=[metadata[key] for key in _STOPS if key in metadata], **stated)

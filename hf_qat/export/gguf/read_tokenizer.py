@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file's settings describe. It gives the ids that llama.cpp does."""
+"""The tokenizer that a GGUF file's metadata describes. It gives the ids that llama.cpp does."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from hf_qat.export.base import Unsupported
-from hf_qat.export.gguf.tokenizer import SPACE, SPLITTERS
+from hf_qat.export.gguf.builtin_tokenizers import SPACE, SPLITTERS
 
 _ROLES = {
     "bos_token": Keys.Tokenizer.BOS_ID,
@@ -19,8 +19,8 @@ _ROLES = {
 }
 
 
-def read_tokenizer(settings: Mapping[str, Any]) -> PreTrainedTokenizerFast:
-    tokens, types = settings[Keys.Tokenizer.LIST], settings[Keys.Tokenizer.TOKEN_TYPE]
+def read_tokenizer(metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast:
+    tokens, types = metadata[Keys.Tokenizer.LIST], metadata[Keys.Tokenizer.TOKEN_TYPE]
     vocabulary = {token: index for index, token in enumerate(tokens) if types[index] != TokenType.UNUSED}
     added = {
         token: AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
@@ -28,26 +28,26 @@ def read_tokenizer(settings: Mapping[str, Any]) -> PreTrainedTokenizerFast:
         if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
     }
     builders = {"gpt2": _byte_level, "llama": _sentencepiece}
-    if (kind := settings[Keys.Tokenizer.MODEL]) not in builders:
+    if (kind := metadata[Keys.Tokenizer.MODEL]) not in builders:
         raise Unsupported(f"its tokenizer is of the kind {kind!r}")
-    core = builders[kind](settings, vocabulary)
+    core = builders[kind](metadata, vocabulary)
     core.add_tokens(list(added.values()))
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
-        add_bos_token=settings[Keys.Tokenizer.ADD_BOS],
-        add_eos_token=settings.get(Keys.Tokenizer.ADD_EOS, False),
-        chat_template=_chat_templates(settings),
-        **{role: tokens[settings[key]] for role, key in _ROLES.items() if key in settings},
+        add_bos_token=metadata[Keys.Tokenizer.ADD_BOS],
+        add_eos_token=metadata.get(Keys.Tokenizer.ADD_EOS, False),
+        chat_template=_chat_templates(metadata),
+        **{role: tokens[metadata[key]] for role, key in _ROLES.items() if key in metadata},
     )
 
 
-def _byte_level(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    splitters, name = {name: how for how, name in SPLITTERS.items()}, settings[Keys.Tokenizer.PRE]
+def _byte_level(metadata: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    splitters, name = {name: how for how, name in SPLITTERS.items()}, metadata[Keys.Tokenizer.PRE]
     if name not in splitters:
         raise Unsupported(f"its tokenizer splits text as {name!r}")
     steps, ignore_merges = splitters[name]
-    pairs = (tuple(pair.split(" ")) for pair in settings[Keys.Tokenizer.MERGES])
-    merges = [pair for pair in pairs if pair != (SPACE, SPACE)]  # stands for none
+    pairs = (tuple(pair.split(" ")) for pair in metadata[Keys.Tokenizer.MERGES])
+    merges = [pair for pair in pairs if pair != (SPACE, SPACE)]  # the writer's placeholder for an empty list
     core = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=ignore_merges))
     splits = [
         pre_tokenizers.Digits(individual_digits=True)
@@ -61,11 +61,11 @@ def _byte_level(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Toke
     return core
 
 
-def _sentencepiece(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    scores, types = settings[Keys.Tokenizer.SCORES], settings[Keys.Tokenizer.TOKEN_TYPE]
+def _sentencepiece(metadata: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    scores, types = metadata[Keys.Tokenizer.SCORES], metadata[Keys.Tokenizer.TOKEN_TYPE]
     merged = {token: scores[index] for token, index in vocabulary.items() if types[index] == TokenType.NORMAL}
     core = Tokenizer(models.BPE(vocabulary, generate_merges(vocabulary, merged), byte_fallback=True))
-    adds_space = settings.get(Keys.Tokenizer.ADD_PREFIX, True)
+    adds_space = metadata.get(Keys.Tokenizer.ADD_PREFIX, True)
     core.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * adds_space, normalizers.Replace(" ", SPACE)]
     )
@@ -74,8 +74,8 @@ def _sentencepiece(settings: Mapping[str, Any], vocabulary: dict[str, int]) -> T
     return core
 
 
-def _chat_templates(settings: Mapping[str, Any]) -> str | dict[str, str] | None:
-    default = settings.get(Keys.Tokenizer.CHAT_TEMPLATE)
-    names = settings.get(Keys.Tokenizer.CHAT_TEMPLATES, [])
-    named = {name: settings[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] for name in names}
+def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    default = metadata.get(Keys.Tokenizer.CHAT_TEMPLATE)
+    names = metadata.get(Keys.Tokenizer.CHAT_TEMPLATES, [])
+    named = {name: metadata[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] for name in names}
     return {"default": default, **named} if default and named else named or default

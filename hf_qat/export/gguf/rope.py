@@ -22,29 +22,30 @@ _FIXED = {
 }
 
 
-def rope_settings(config: Any, architecture: MODEL_ARCH) -> dict[str, Any]:
-    rope, settings = config.rope_parameters, {}
+def rope_metadata(config: Any, architecture: MODEL_ARCH) -> dict[str, Any]:
+    """The config's RoPE as GGUF metadata. Raises `Unsupported` for a scaling that llama.cpp lacks."""
+    rope, metadata = config.rope_parameters, {}
     # Dynamic scaling starts only beyond the context length that the file declares.
     kinds = ["default", "dynamic", "linear"]
     if architecture == MODEL_ARCH.GEMMA3:
         rope, local = rope["full_attention"], rope["sliding_attention"]
         _require_known(local, ["default"])
-        settings[Keys.Rope.FREQ_BASE_SWA] = float(local["rope_theta"])
+        metadata[Keys.Rope.FREQ_BASE_SWA] = float(local["rope_theta"])
     else:
         kinds += ["yarn", "llama3"] if architecture == MODEL_ARCH.LLAMA else ["yarn"]
     _require_known(rope, kinds)
 
-    settings[Keys.Rope.FREQ_BASE] = float(rope["rope_theta"])
+    metadata[Keys.Rope.FREQ_BASE] = float(rope["rope_theta"])
     if rope["rope_type"] == "linear":
-        return settings | {Keys.Rope.SCALING_TYPE: "linear", Keys.Rope.SCALING_FACTOR: float(rope["factor"])}
+        return metadata | {Keys.Rope.SCALING_TYPE: "linear", Keys.Rope.SCALING_FACTOR: float(rope["factor"])}
     if rope["rope_type"] == "yarn":
         original = rope["original_max_position_embeddings"]
-        return settings | {
+        return metadata | {
             Keys.Rope.SCALING_TYPE: "yarn",
             Keys.Rope.SCALING_FACTOR: float(rope["factor"] or config.max_position_embeddings / original),
             Keys.Rope.SCALING_ORIG_CTX_LEN: original,
         }
-    return settings
+    return metadata
 
 
 def frequency_divisors(config: Any) -> Tensor | None:
@@ -57,7 +58,10 @@ def frequency_divisors(config: Any) -> Tensor | None:
 
 
 def interleave_halves(rows: Tensor, head_size: int) -> Tensor:
-    """Transformers rotates rows i and i + half of a head together. llama.cpp's Llama rotates neighbours."""
+    """Permutes the rows of q_proj or k_proj for llama.cpp's Llama, which rotates neighbouring rows together.
+
+    Transformers rotates rows i and i + head_size / 2 together.
+    """
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 

@@ -8,11 +8,12 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError, first_line
 from hf_qat.export.base import Export, ExportTarget, Location, Unsupported
 from hf_qat.export.gguf.blocks import BLOCK_SIZE, require_blocks
-from hf_qat.export.gguf.families import context_length, family_of, model_settings, needs_float_head
-from hf_qat.export.gguf.file import text_settings, write_gguf
-from hf_qat.export.gguf.header import is_gguf
+from hf_qat.export.gguf.card import CARD
+from hf_qat.export.gguf.container import is_gguf
+from hf_qat.export.gguf.families import context_length, family_of, model_metadata, needs_float_head
 from hf_qat.export.gguf.read_model import GGUFModel
 from hf_qat.export.gguf.read_tokenizer import read_tokenizer
+from hf_qat.export.gguf.write_model import text_metadata, write_gguf
 from hf_qat.formats.folder import refuse_lfs_pointer
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
@@ -27,6 +28,7 @@ class GGUF(ExportTarget):
 
     name = "gguf"
     title = "GGUF"
+    card = CARD
     output_name = "model.gguf"
 
     def defaults(self, model_type: str | None) -> TargetDefaults:
@@ -40,7 +42,7 @@ class GGUF(ExportTarget):
         for name, scheme in schemes.items():
             layer = model.get_submodule(name)
             require_blocks(name, scheme, oriented(layer, layer.weight).shape[1])
-        model_settings(config, family)
+        model_metadata(config, family)
         if any(scheme.bits < 4 for scheme in schemes.values()):
             logger.warning(
                 "GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there."
@@ -50,7 +52,7 @@ class GGUF(ExportTarget):
                 "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
             )
         if source is not None and source.folder is not None:
-            text_settings(model, source)
+            text_metadata(model, source)
 
     def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
         write_gguf(model, output, card)
@@ -66,7 +68,7 @@ class GGUF(ExportTarget):
         instead = "give a file as `hf-qat export` wrote it, or score this one with llama-perplexity"
         try:
             model = GGUFModel(path, location.attn_implementation)
-            tokenizer = read_tokenizer(model.settings)
+            tokenizer = read_tokenizer(model.metadata)
         except Unsupported as cause:
             raise QATError(f"{name} cannot be read exactly, because {cause}: {instead}.") from None
         except KeyError as key:

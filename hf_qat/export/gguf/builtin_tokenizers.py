@@ -68,7 +68,10 @@ def adds_space(description: dict[str, Any]) -> bool:
 
 
 def merge_scores(model: dict[str, Any], added: set[str]) -> dict[str, float]:
-    """llama.cpp joins any two neighbours that make a token, best score first, so each must be a merge."""
+    """SentencePiece scores that give the order of the BPE merges.
+
+    llama.cpp joins any two neighbours that make a token, best score first, so each such pair must be a merge.
+    """
     vocabulary, merges = model["vocab"], model["merges"]
     # An ASCII character serves as its own byte: Gemma 1 and 2 have a tab in the place of <0x09>.
     characters = {f"<0x{byte:02X}>" for byte in range(128) if chr(byte) in vocabulary}
@@ -96,6 +99,7 @@ def _steps(part: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 
 
 def _splits(step: dict[str, Any]) -> list[str]:
+    """A pre-tokenizer step as it is spelled in the keys of `SPLITTERS`."""
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return ["words", "bytes"] if step["use_regex"] else ["bytes"]
     if step["type"] == "Digits" and step["individual_digits"]:

@@ -1,4 +1,4 @@
-"""A tokenizer and its chat templates as GGUF settings."""
+"""A tokenizer and its chat templates as GGUF metadata."""
 
 import json
 from typing import Any
@@ -7,8 +7,7 @@ from gguf import Keys, TokenType
 from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hf_qat.errors import QATError
-from hf_qat.export.gguf.generation import stop_settings
-from hf_qat.export.gguf.tokenizer import (
+from hf_qat.export.gguf.builtin_tokenizers import (
     BYTE_TOKENS,
     SPACE,
     adds_space,
@@ -16,12 +15,13 @@ from hf_qat.export.gguf.tokenizer import (
     merge_scores,
     refuse,
 )
+from hf_qat.export.gguf.generation import stop_metadata
 
 
-def vocabulary_settings(
+def tokenizer_metadata(
     tokenizer: PreTrainedTokenizerBase, size: int, generation: GenerationConfig
 ) -> dict[str, Any]:
-    """`size` is the number of the model's embeddings."""
+    """The tokenizer, its special tokens and chat templates, for a model with `size` embeddings."""
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         refuse("it has no tokenizer.json")
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -29,27 +29,28 @@ def vocabulary_settings(
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         refuse("it is not plain byte-pair encoding")
     tokens, types = _tokens(description, size)
-    settings = {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: list(map(int, types))}
+    metadata = {Keys.Tokenizer.LIST: tokens, Keys.Tokenizer.TOKEN_TYPE: list(map(int, types))}
     if model["byte_fallback"]:
         scores = merge_scores(model, {token["content"] for token in description["added_tokens"]})
-        settings |= {
+        metadata |= {
             Keys.Tokenizer.MODEL: "llama",
             Keys.Tokenizer.PRE: "default",
             Keys.Tokenizer.ADD_PREFIX: adds_space(description),
             Keys.Tokenizer.SCORES: [scores.get(token, -float(len(model["merges"]))) for token in tokens],
         }
     else:
-        settings |= {
+        metadata |= {
             Keys.Tokenizer.MODEL: "gpt2",
             Keys.Tokenizer.PRE: byte_level_splitter(description),
             # llama.cpp needs the list, and the writer cannot write an empty one. No text holds this pair.
             Keys.Tokenizer.MERGES: [" ".join(pair) for pair in model["merges"]] or [f"{SPACE} {SPACE}"],
         }
-    stops = stop_settings(tokenizer.eos_token_id, generation, size)
-    return {**settings, **_special_tokens(tokenizer, stops), **_chat_templates(tokenizer)}
+    stops = stop_metadata(tokenizer.eos_token_id, generation, size)
+    return {**metadata, **_special_tokens(tokenizer, stops), **_chat_templates(tokenizer)}
 
 
 def _tokens(description: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    """The text and the type of each id, from the contents of a tokenizer.json. Unused ids are padded."""
     model = description["model"]
     if max(model["vocab"].values()) >= size:
         raise QATError(
@@ -94,6 +95,6 @@ def _special_tokens(tokenizer: PreTrainedTokenizerBase, stops: dict[str, int]) -
 def _chat_templates(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     templates = tokenizer.chat_template or {}
     named = {"default": templates} if isinstance(templates, str) else dict(templates)
-    settings = {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
-    settings |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in named.items()}
-    return {**settings, Keys.Tokenizer.CHAT_TEMPLATES: list(named)} if named else settings
+    metadata = {Keys.Tokenizer.CHAT_TEMPLATE: named.pop("default")} if "default" in named else {}
+    metadata |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): text for name, text in named.items()}
+    return {**metadata, Keys.Tokenizer.CHAT_TEMPLATES: list(named)} if named else metadata
