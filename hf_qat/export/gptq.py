@@ -44,7 +44,7 @@ _VLLM_MACRO = """
 {% macro vllm(folder) %}
 {% set asymmetric = manifest.schemes.values() | rejectattr("symmetric") | list %}
 {% if generates and not asymmetric and not bits | reject("in", (4, 8)) | list %}
-vLLM takes it too, if it knows the architecture:
+vLLM takes it too, if it knows the architecture. In this folder:
 
 ```sh
 vllm serve {{ folder }}{{ " --trust-remote-code" if ancestor.has_own_code }}
