@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedModel, TrainingArguments
 
 from hf_qat import QATConfig, QATTrainer, calibrate, load_packed
 from hf_qat.calibration.calibrate import observe
-from hf_qat.data.cache import Rows
+from hf_qat.data.sequences import Sequences
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import Reference
 from hf_qat.grid.scheme import DYNAMIC, STATIC
@@ -21,13 +21,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--train", required=True, help="a text to calibrate and train on")
     parser.add_argument("--text", required=True, help="another text, to score on")
-    parser.add_argument("--rows", type=int, default=8, help="to calibrate on; half as many more train")
+    parser.add_argument("--sequences", type=int, default=8, help="to calibrate on; half as many more train")
     given = parser.parse_args()
     tokenizer, teacher = AutoTokenizer.from_pretrained(given.model), load_float(given.model)
     reference = Reference(teacher, Measure(tokenizer, [teacher]).read([given.text]))
-    (text,) = Measure(tokenizer, [teacher], windows=given.rows * 3 // 2).read([given.train])
-    rows = torch.stack([torch.from_numpy(row.ids).long() for row in text.all_rows()])
-    batches, calibrated = rows[: given.rows].split(2), None
+    (text,) = Measure(tokenizer, [teacher], windows=given.sequences * 3 // 2).read([given.train])
+    sequences = torch.stack([torch.from_numpy(each.ids).long() for each in text.all_sequences()])
+    batches, calibrated = sequences[: given.sequences].split(2), None
 
     def kl(model: PreTrainedModel) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +50,9 @@ def main() -> None:
             arguments = TrainingArguments(
                 folder, learning_rate=distillation_rate(model), use_cpu=True, **settings
             )
-            QATTrainer(model, arguments, train_dataset=Rows.full(rows[given.rows :]), teacher=teacher).train()
+            QATTrainer(
+                model, arguments, train_dataset=Sequences.full(sequences[given.sequences :]), teacher=teacher
+            ).train()
         print(
             f"| {given.model.rpartition('/')[2]} | `{activations}` | {rounded:.4f} | {kl(model):.4f} |",
             flush=True,

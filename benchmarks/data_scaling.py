@@ -40,7 +40,7 @@ FORMATS: dict[str, tuple[str, Callable[[int, str], str], str]] = {
 
 
 def paragraphs() -> list[str]:
-    """Of about 2 kB each, from the tokenizer's words with Zipf's frequencies."""
+    """Documents of about 2 kB, drawn from the tokenizer's words with Zipf's frequencies."""
     vocabulary = AutoTokenizer.from_pretrained(MODEL).get_vocab()
     tokens = sorted(vocabulary, key=vocabulary.get)
     words = [token[1:] for token in tokens if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha()]

@@ -28,7 +28,7 @@ FORMATS = {
 
 
 def save_model(folder: Path) -> None:
-    """A small one, so that the text's share of the memory shows."""
+    """Saves a tiny model, so that the text's share of the memory shows."""
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **shape)).save_pretrained(folder)

@@ -58,7 +58,7 @@ def main() -> None:
 
 
 def _recorded() -> dict[str, Result]:
-    """Those from another version of transformers are dropped."""
+    """The recorded results, unless they are from another version of transformers."""
     record = json.loads(_RECORD.read_text(encoding="utf-8")) if _RECORD.exists() else {}
     return {name: Result(**fields) for name, fields in record.get(transformers.__version__, {}).items()}
 

@@ -56,7 +56,7 @@ _EXTRAS: dict[str, dict[str, Any]] = {
 
 
 def tiny_configs(model_type: str) -> Iterator[PreTrainedConfig]:
-    """Candidates, the most varied first. Fields depend on each other in ways that their names do not show."""
+    """Tiny configs to try, the most varied first, since field names do not show which depend on which."""
     kind = CONFIG_MAPPING[model_type]
     for layers, sets_patterns in (2, True), (4, False), (6, False):
         for sets_unset in (False, True):
@@ -91,5 +91,5 @@ def _changes(config: PreTrainedConfig, layers: int, sets_patterns: bool, sets_un
         elif (type(value) is int and value > 0) or (value is None and sets_unset):
             changes[name] = size
     if "qk_rope_head_dim" in changes:
-        changes.pop("head_dim", None)  # it follows from that
+        changes.pop("head_dim", None)  # it is derived from other fields
     return changes

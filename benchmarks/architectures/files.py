@@ -20,7 +20,7 @@ _PACKING = ("weight_scale", "weight_shape", "weight_zero_point")
 
 
 def add_extras(source: Path) -> None:
-    """What a published model has beside the tensors that transformers models."""
+    """Adds what published models often have: side files, and a tensor that no module reads."""
     tensors = {key: each.clone() for key, each in load_file(source / _WEIGHTS).items()}
     save_file({**tensors, _UNMODELLED: torch.randn(8, 8)}, source / _WEIGHTS, {"format": "pt"})
     words = models.WordLevel({str(index): index for index in range(VOCABULARY)}, unk_token="0")

@@ -31,9 +31,9 @@ from hf_qat.layers.trainable import trainable_layers
 EXACT, REFUSED, FAILED, UNTRIED = "exact", "refused", "failed", "no tiny float model"
 WITH_VISION = "+vision"
 _MOST_PARAMETERS = 8_000_000
-_ROWS = torch.randint(3, VOCABULARY - 16, (16, 16), generator=torch.Generator().manual_seed(0))
+_SEQUENCES = torch.randint(3, VOCABULARY - 16, (16, 16), generator=torch.Generator().manual_seed(0))
 _TOLERANCE = 1e-4
-"""Of logits, as a share of the largest. Weights are compared bit for bit."""
+"""The error allowed in logits, as a share of the largest. Weights are compared bit for bit."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def try_architecture(name: str, scratch: Path) -> Result:
 
 
 def _float_model(auto: Any, model_type: str, folder: Path) -> PreTrainedModel:
-    """One that loads from its own files and has a gradient."""
+    """A tiny float model of the architecture that loads from its own files and has a gradient."""
     errors: list[Exception] = []
     for config in tiny_configs(model_type):
         try:
@@ -76,7 +76,9 @@ def _float_model(auto: Any, model_type: str, folder: Path) -> PreTrainedModel:
             _require(size <= _MOST_PARAMETERS, f"The smallest config has {size:,} parameters")
             torch.manual_seed(0)
             built = auto.from_config(config, dtype=torch.float32)
-            built.train()(input_ids=_ROWS[:2], labels=_ROWS[:2].clone(), use_cache=False).loss.backward()
+            built.train()(
+                input_ids=_SEQUENCES[:2], labels=_SEQUENCES[:2].clone(), use_cache=False
+            ).loss.backward()
             _require(
                 all(p.grad is None or p.grad.isfinite().all() for p in built.parameters()), "NaN gradients"
             )
@@ -99,7 +101,7 @@ def _round_trip(auto: Any, original: PreTrainedModel, scratch: Path) -> Result:
     arguments = TrainingArguments(
         str(scratch), max_steps=1, learning_rate=1e-6, save_strategy="no", use_cpu=True, disable_tqdm=True
     )
-    data = [{"input_ids": row, "labels": row} for row in _ROWS]
+    data = [{"input_ids": row, "labels": row} for row in _SEQUENCES]
     Trainer(model, arguments, train_dataset=data, callbacks=[QuantizerPlugin()]).train()
     trained = _logits(model)
     share = _distance(trained, expected) / rounded
@@ -139,11 +141,11 @@ def _round_trip(auto: Any, original: PreTrainedModel, scratch: Path) -> Result:
 @torch.no_grad()
 def _logits(model: PreTrainedModel) -> Tensor:
     torch.manual_seed(0)  # some architectures draw numbers even in evaluation
-    return model.eval()(input_ids=_ROWS[:4], use_cache=False).logits.float().nan_to_num(torch.nan, 0, 0)
+    return model.eval()(input_ids=_SEQUENCES[:4], use_cache=False).logits.float().nan_to_num(torch.nan, 0, 0)
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    """Of the median token: a few always change experts."""
+    """The error of the median token, since in a mixture of experts a few tokens always change experts."""
     return float((actual - expected).norm(dim=-1).median())
 
 

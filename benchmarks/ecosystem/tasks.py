@@ -69,7 +69,7 @@ def main() -> None:
 
 
 def _distil(model: Any, teacher: Any, batches: list[dict[str, Tensor]], folder: str) -> None:
-    """Calibration, then one pass over the same batches."""
+    """Calibrates the model, then distils it for one pass over the same batches."""
     arguments = TrainingArguments(
         folder,
         num_train_epochs=1,
@@ -87,7 +87,7 @@ def _distil(model: Any, teacher: Any, batches: list[dict[str, Tensor]], folder: 
 
 
 def _sentences(file: Path, count: int) -> list[str]:
-    """A fixed sample of those with 6 to 40 words."""
+    """A fixed sample of the sentences with 6 to 40 words."""
     text = re.sub(r" @(.)@ ", r"\1", file.read_text(encoding="utf-8"))  # WikiText's way to write 1,000
     pieces = dict.fromkeys(piece.strip() for piece in re.split(r"(?<=[.!?]) (?=[A-Z])|\n", text))
     usable = [each for each in pieces if 6 <= len(each.split()) <= 40 and not each.startswith("=")]

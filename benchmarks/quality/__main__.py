@@ -42,7 +42,7 @@ def main() -> None:
 def _measure(case: Case, texts: tuple[str, ...]) -> None:
     print(f"Measuring {case.name}", flush=True)
     short, stages = _references(case.model, texts, WINDOW_LENGTH, WINDOWS), {}
-    long = _references(case.model, texts[:1], LONG_WINDOW, LONG_WINDOWS) if case.is_headline else {}
+    long = _references(case.model, texts[:1], LONG_WINDOW, LONG_WINDOWS) if case.has_long_windows else {}
     with tempfile.TemporaryDirectory() as scratch:
         for outcome in run_case(case, Path(scratch)):
             references = short | long if outcome.stage == "final" else short

@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The cases of the quality benchmark: each is one method on one model, bit width and token budget."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,12 @@ TOKENS = 65_536
 PEERS = ("torchao QAT", "GPTQ", "AutoRound")
 ROUND_TO_NEAREST = "round-to-nearest"
 OURS = "hf_qat"
-ABLATIONS = ("no folding", "no aiming", "no passing between outputs", "no reconstruction")
+ABLATIONS = (
+    "no channel scaling",
+    "no input-error correction",
+    "no error feedback between outputs",
+    "no reconstruction",
+)
 SIZE_LIMITED = "--max_size of uniform bits"
 RUINOUS_RATE = "100 times the learning rate"
 
@@ -30,10 +35,12 @@ class Case:
 
     @property
     def is_plain(self) -> bool:
+        """Whether the method runs with its defaults and the default seed."""
         return self.seed == Case.seed and not self.variant
 
     @property
-    def is_headline(self) -> bool:
+    def has_long_windows(self) -> bool:
+        """Whether the case is also scored far beyond the length of its calibration sequences."""
         return self.is_plain and (self.model, self.bits) == (SMOL, 4)
 
     @property

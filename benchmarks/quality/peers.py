@@ -73,7 +73,7 @@ def torchao_qat(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size:
 
 
 def as_linears(model: nn.Module) -> set[str]:
-    """Not every peer knows GPT-2's Conv1D. Returns the weights that are now transposed."""
+    """Replaces GPT-2's Conv1D, which some peers skip, by Linear. Returns the transposed weights' names."""
     converted = {name: module for name, module in model.named_modules() if isinstance(module, Conv1D)}
     for name, module in converted.items():
         linear = nn.Linear(*module.weight.shape)

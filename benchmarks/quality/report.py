@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.quality.cases import CASES, OURS, ROUND_TO_NEAREST, TOKENS, Case
+from benchmarks.quality.cases import CASES, INSTRUCT, OURS, ROUND_TO_NEAREST, TOKENS, Case
 
 RESULTS = Path(__file__).with_name("results.json")
 _PAGE = DOCS / "quality.md"
@@ -33,7 +33,7 @@ def write_report() -> None:
     text = "\n".join(tables)
     print(text)
     write_tables(_PAGE, f"{text}\n![KL against time](quality.png)\n")
-    _plot({case: result for case, result in measured.items() if case.is_headline})
+    _plot({case: result for case, result in measured.items() if case.model == INSTRUCT and case.is_plain})
 
 
 def _rows(results: dict[Case, Any]) -> Iterator[tuple[Case, str, dict[str, Any]]]:
@@ -72,7 +72,7 @@ def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
 
 
 def _machine_marks(results: dict[Case, Any]) -> dict[str, str]:
-    """Where a table mixes machines, a letter shows which of its times can be compared."""
+    """A letter for each machine of a table that has several, to show which of its times can be compared."""
     machines = sorted({result["machine"] for result in results.values()})
     return {
         machine: f"({ascii_lowercase[index]}) " if len(machines) > 1 else ""
@@ -93,7 +93,7 @@ def _spread(results: dict[Case, Any], texts: list[str]) -> Iterator[str]:
 
 
 def _plot(results: dict[Case, Any]) -> None:
-    """Times are comparable on one machine only, so it shows the machine with the most results."""
+    """Plots KL against time, for the machine with the most results: times do not compare across machines."""
     machines = [result["machine"] for result in results.values()]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
@@ -106,7 +106,7 @@ def _plot(results: dict[Case, Any]) -> None:
             axes.plot(*point, "o", color="tab:blue" if case.method == OURS else "dimgray")
             axes.annotate(label, point, xytext=(6, 3), textcoords="offset points")
     axes.set(xlabel="Seconds", ylabel=f"KL from the float model, {_MAIN_TEXT}", yscale="log")
-    axes.set_title("SmolLM2-135M at 4 bits: lower is closer")
+    axes.set_title("SmolLM2-135M-Instruct at 4 bits: lower is closer")
     axes.set_xlim(0, 1.3 * axes.get_xlim()[1])
     axes.set_yticks([0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4])
     axes.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())

@@ -30,7 +30,7 @@ class Outcome:
     stage: str
     model: PreTrainedModel
     seconds: float
-    """From the float model's files to the quantized model. Writing the text is not counted for anyone."""
+    """From the float model's files to the quantized model, without the sampling of the calibration text."""
 
 
 def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
@@ -99,7 +99,7 @@ def run_peer(case: Case, scratch: Path) -> Outcome:
 
 
 def _require_on_a_grid(model: PreTrainedModel, case: Case) -> None:
-    """A peer that left a layer in float would get a score that it has not earned."""
+    """Raises if a peer left a layer in float, which would earn it too good a score."""
     for name in make_plan(model, _config(case)).schemes:
         layer = model.get_submodule(name)
         groups = oriented(layer, layer.weight).reshape(-1, case.group_size).sort().values

@@ -1,4 +1,4 @@
-"""The text that all methods share. Sampling differs from CPU to CPU, so it is recorded in `rows/`."""
+"""The calibration text of all methods. Sampling differs from CPU to CPU, so it is recorded in `rows/`."""
 
 import json
 from pathlib import Path

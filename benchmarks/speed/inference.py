@@ -1,4 +1,4 @@
-"""The packed 1.3B shape against the float one."""
+"""Decoding speed and memory of a packed model of 1.3B parameters, against the same model in float."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -44,7 +44,10 @@ def packed_memory_figures() -> Iterator[Figure]:
     held, peak = in_fresh_process(_added_by_packed_model)
     yield Figure("1.3B from fp32 with `--embedding_bits 4`", f"{size / 2**20:.1f} MiB")
     yield Figure("Memory that the packed model adds, against its files", f"{held / size:.2f}x")
-    yield Figure("The same at its peak, loading included", f"{peak / size:.2f}x")
+    yield Figure(
+        "Memory that the packed model adds at its peak, loading included, against its files",
+        f"{peak / size:.2f}x",
+    )
 
 
 def _added_by_packed_model() -> tuple[int, int]:

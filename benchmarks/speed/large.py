@@ -1,4 +1,4 @@
-"""The reference job's shape, Cerebras-GPT-1.3B's, with random weights: they take the same time and room."""
+"""A model of Cerebras-GPT-1.3B's shape. With random weights it takes the same time and memory."""
 
 import json
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def packed_folder() -> str:
 
 
 def random_rows(folder: str) -> Path:
-    """A file for `--train_file`."""
+    """Writes random token sequences for `--train_file`."""
     rows = torch.randint(1000, 40_000, (16, 512), generator=torch.Generator().manual_seed(0))
     file = Path(folder, "rows.jsonl")
     file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))

@@ -1,4 +1,4 @@
-"""Clocks and gauges."""
+"""Measures time and peak memory."""
 
 import multiprocessing
 import resource
@@ -24,7 +24,7 @@ class Figure(NamedTuple):
 
 
 def seconds_each(runs: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
-    """Medians. The runs take turns, so that a drift of the machine reaches all of them."""
+    """The median time of each run. They take turns, so that a drift of the machine reaches all of them."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(warm_up + rounds):
         for name, run in runs.items():

@@ -14,12 +14,12 @@ from hf_qat.data.sampler import sample
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.loading.load import load_float, load_trainable
-from hf_qat.training.kl import summed_kl
+from hf_qat.training.kl import kl_term, summed_loss
 from hf_qat.training.scale_rate import ScaleRate
 
 _ROUNDS = 11
-_SAMPLED_ROWS, _SAMPLED_LENGTH = 56, 512
-"""What the default run writes, with its held-out text."""
+_SAMPLED_SEQUENCES, _SAMPLED_LENGTH = 56, 512
+"""The sequences that the default run samples, held-out ones included."""
 
 
 def step_figures() -> Iterator[Figure]:
@@ -36,7 +36,7 @@ def step_memory_figures() -> Iterator[Figure]:
 
 def sampling_figures() -> Iterator[Figure]:
     model = load_float(SMOL).to(DEVICE)
-    prompts = make_prompts(AutoTokenizer.from_pretrained(SMOL), _SAMPLED_ROWS, _SAMPLED_LENGTH, 0)
+    prompts = make_prompts(AutoTokenizer.from_pretrained(SMOL), _SAMPLED_SEQUENCES, _SAMPLED_LENGTH, 0)
     first = prompts[:, :1].to(DEVICE)
     options = {"do_sample": True, "top_k": 0, "min_length": _SAMPLED_LENGTH, "max_length": _SAMPLED_LENGTH}
     runs = {
@@ -58,7 +58,7 @@ def _peak_of_steps(kind: str) -> int:
 
 
 def _make_step(kind: str) -> Callable[[], None]:
-    """Forward, backward and fused AdamW on 2 x 512 tokens."""
+    """A training step: forward, backward and fused AdamW on 2 x 512 tokens."""
     is_ours = kind in ("QAT", "Distillation")
     model = (load_trainable(SMOL, QATConfig()) if is_ours else load_float(SMOL)).to(DEVICE).train()
     inputs = {
@@ -68,7 +68,7 @@ def _make_step(kind: str) -> Callable[[], None]:
     if kind == "torchao's QAT":
         _prepare_with_torchao(model)
     if kind == "Distillation":
-        # As in the recipe, the float table is frozen, and the teacher's features and head are given.
+        # As in the recipe, the float table is frozen, and the teacher's hidden states and head are given.
         model.get_input_embeddings().requires_grad_(False)
         split, teacher = HeadSplit(model), torch.randn(1024, model.config.hidden_size, device=DEVICE)
         with computing_in(fastest_dtype(DEVICE), DEVICE):
@@ -81,8 +81,8 @@ def _make_step(kind: str) -> Callable[[], None]:
     def step() -> None:
         with computing_in(fastest_dtype(DEVICE), DEVICE):
             if kind == "Distillation":
-                features, head = split.run(model, inputs)
-                loss = summed_kl(features.flatten(0, 1), head, teacher, teacher_head)
+                hidden_states, head = split.run(model, inputs)
+                loss = summed_loss(hidden_states.flatten(0, 1), head, [(1, kl_term(teacher, teacher_head))])
             else:
                 loss = model(**inputs, labels=inputs["input_ids"]).loss
         loss.backward()

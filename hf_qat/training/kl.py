@@ -42,10 +42,6 @@ def cross_entropy_term(targets: Tensor, smoothing: float) -> Term:
     return term
 
 
-def summed_kl(student: Tensor, student_head: Head, teacher: Tensor, teacher_head: Head) -> Tensor:
-    return summed_loss(student, student_head, [(1, kl_term(teacher, teacher_head))])
-
-
 def summed_loss(student: Tensor, head: Head, terms: Sequence[tuple[float, Term]]) -> Tensor:
     """Sums the weighted terms over `[tokens, width]` hidden states, with gradients for them and the head."""
     if not torch.is_grad_enabled():
