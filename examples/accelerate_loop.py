@@ -23,13 +23,13 @@ def main(name: str, text_file: str, output: str) -> None:
     with accelerator.autocast():
         calibrate(model.to(accelerator.device), loader)
 
-    scales = [each for key, each in model.named_parameters() if key.endswith("scale_log_gain")]
+    scales = [each for key, each in model.named_parameters() if key.endswith("_log_gain")]
     others = [each for each in model.parameters() if each.requires_grad and each not in set(scales)]
     optimizer = torch.optim.AdamW(others, 2e-5, weight_decay=0)
     optimizer.add_param_group({"params": scales, "lr": 5e-4})
     wrapped, optimizer = accelerator.prepare(model.train(), optimizer)
-    for rows in loader:
-        accelerator.backward(wrapped(input_ids=rows, labels=rows).loss)
+    for batch in loader:
+        accelerator.backward(wrapped(input_ids=batch, labels=batch).loss)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -106,7 +106,7 @@ def _round_trip(auto: Any, original: PreTrainedModel, scratch: Path) -> Result:
     trained = _logits(model)
     share = _distance(trained, expected) / rounded
     _require(share <= 1.25, f"Calibration leaves {share:.1f} times the error of round-to-nearest")
-    _require(any(layer.scale_log_gain.any() for layer in layers), "No scale has learned")
+    _require(any(gain.any() for layer in layers for gain in layer.gains), "No scale has learned")
 
     model.save_pretrained(scratch / "out")
     _require(

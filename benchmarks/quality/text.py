@@ -8,8 +8,8 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.quality.cases import TOKENS, Case
-from hf_qat.data.holding_out import HELD_OUT_TOKENS
 from hf_qat.data.openings import make_prompts
+from hf_qat.data.pool import HELD_OUT_TOKENS
 from hf_qat.data.sampler import sample
 from hf_qat.evaluation.scoring import WINDOW_LENGTH
 from hf_qat.kernels.device import computing_in, fastest_dtype
