@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from benchmarks.machine import describe_cpu
 from benchmarks.quality.cases import SMOL
 from hf_qat.log import silenced
-from hf_qat.recipe.corpus import Corpus
+from hf_qat.recipe.data import read_corpus
 from hf_qat.recipe.settings import RecipeOptions
 
 MODEL = f"{SMOL}-Instruct"
@@ -67,7 +67,7 @@ def prepare(path: Path, budget: int | None) -> tuple[float, float, int]:
     )
     start = time.process_time()
     with silenced():
-        prepared = Corpus(options, tokenizer, LENGTH, budget, seed=0).prepared
+        prepared = read_corpus(options, tokenizer, LENGTH, budget, seed=0).prepared
     seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     assert prepared is not None

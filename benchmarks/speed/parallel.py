@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import TrainerCallback
@@ -22,7 +21,7 @@ from benchmarks.speed.measuring import Figure, peak_bytes
 from hf_qat import load_packed, ranks
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.summary import gibibytes
-from hf_qat.recipe import Job, parse_settings, quantizing
+from hf_qat.recipe import Job, parse_settings
 from hf_qat.training.parallel.placement import local
 
 _LAYOUTS = {"fsdp": (2, "--fsdp=true"), "2x2": (4, "--pipeline_stages=2")}
@@ -76,14 +75,10 @@ class _Gauge(TrainerCallback):
 
 
 def _main() -> None:
-    gauge, make, settings = _Gauge(), quantizing.quantized_trainer, parse_settings()
-
-    def gauged(model: Any, arguments: Any, rows: Any, callbacks: list[Any], *others: Any) -> Any:
-        return make(model, arguments, rows, [*callbacks, gauge], *others)
-
-    with patch.object(quantizing, "quantized_trainer", gauged), Job(settings) as job:
+    gauge, settings = _Gauge(), parse_settings()
+    with Job(settings) as job:
         rows = job.prepare_data()
-        job.train(job.load_model(), *rows)
+        job.train(job.load_model(), *rows, callbacks=[gauge])
         times = gauge.times[-_TIMED_STEPS - 1 :]
         seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
         figures = ranks.gathered({"step_seconds": seconds, "share": gauge.share, "peak": peak_bytes()})

@@ -15,9 +15,9 @@ from hf_qat import load_packed
 from hf_qat.cli import main
 from hf_qat.formats.folder import weight_bytes
 from hf_qat.layers.summary import gibibytes
+from hf_qat.loading.language_model import open_skeleton
 from hf_qat.recipe import parse_settings
-from hf_qat.recipe.fitting import Fit
-from hf_qat.recipe.source import open_skeleton
+from hf_qat.recipe.memory import choose_setup, plan_memory
 
 # The second step is the first that has the optimizer's state beside its activations.
 _SMALL_JOB = ["--train_tokens=1024", "--max_steps=2", "--gradient_checkpointing", "--embedding_bits=4"]
@@ -56,8 +56,8 @@ def _run(flags: list[str]) -> _Run:
         os.environ["HF_QAT_CACHE"], output = scratch, f"{scratch}/out"
         flags = [*flags, f"--output_dir={output}"]
         settings = parse_settings(flags)
-        fit = Fit(settings, open_skeleton(settings.options.model_name_or_path))
-        planned, start = fit.footprint.peak(fit.choose()), time.perf_counter()
+        plan = plan_memory(settings, open_skeleton(settings.options.model_name_or_path))
+        planned, start = plan.footprint.peak(choose_setup(plan)), time.perf_counter()
         main(["train", *flags])
         run = _Run(time.perf_counter() - start, peak_bytes(), planned, weight_bytes(output))
         if not load_packed(output)(torch.tensor([[1, 2]])).logits.isfinite().all():

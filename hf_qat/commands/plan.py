@@ -1,17 +1,63 @@
-"""`hf-qat plan` takes the recipe's flags and the launcher's --num_processes, and reads no weights."""
+"""`hf-qat plan`: the memory and disk that a run would need. It reads the config and the data, and no weights.
 
-from collections.abc import Sequence
+It takes the recipe's flags, and the launcher's --num_processes.
+"""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.commands import Parser
-from hf_qat.recipe import parse_settings
-from hf_qat.recipe.layout import take_layout
-from hf_qat.recipe.planning import describe_needs
+from hf_qat.evaluation.scoring import shared_context
+from hf_qat.layers.summary import gibibytes, megabytes
+from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.loading.language_model import open_skeleton
+from hf_qat.recipe.arguments import process_layout
+from hf_qat.recipe.data import default_tokens, read_corpus
+from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan, choose_setup, disk_bytes, plan_memory
+from hf_qat.recipe.settings import Settings, parse_settings
+from hf_qat.reporting.table import markdown_table
+from hf_qat.training.arguments import data_seed
 
 
 def main(argv: Sequence[str]) -> None:
     launcher = Parser(prog="hf-qat plan", add_help=False, allow_abbrev=False)
     launcher.add_argument("--num_processes", type=int, default=1)
     launch, flags = launcher.parse_known_args(argv)
-    layout, settings = take_layout(parse_settings(["--output_dir=.", *flags]), launch.num_processes)
-    for line in describe_needs(settings, layout):
+    layout, settings = process_layout(parse_settings(["--output_dir=.", *flags]), launch.num_processes)
+    options = settings.options
+    skeleton = open_skeleton(source := options.source())
+    settings = settings.starting_from(source, skeleton)
+    plan = plan_memory(settings, skeleton, layout)
+    if options.has_data:
+        length, tokens = plan.footprint.work.sequence_length, default_tokens(options, plan.arguments)
+        seed, context = data_seed(plan.arguments), shared_context(skeleton)
+        data = read_corpus(options, source.tokenizer(), length, tokens, seed, context).prepared
+        plan = plan_memory(settings, skeleton, layout, data=data and data.training)
+    for line in _describe(plan, settings):
         print(line)
+
+
+def _describe(plan: MemoryPlan, settings: Settings) -> Iterator[str]:
+    """Ends with the recipe's own refusal if nothing fits."""
+    work, asked, peak, limit = plan.footprint.work, plan.asked, plan.footprint.peak, settings.options.max_size
+    size = f"at most {megabytes(parse_size(limit))}" if limit else megabytes(plan.weight_bytes)
+    yield f"Saved weights: {size}"
+    batch = f"{asked.batch_rows} x {work.sequence_length} tokens"
+    if work.longest > asked.batch_rows * work.sequence_length:
+        batch += f", or one example of up to {work.longest:,}"
+    yield f"Layout: {work.layout}, on {work.device.type}"
+    yield f"Peak memory of a process, which has {gibibytes(plan.available)}, in batches of {batch}:\n"
+
+    rows = [["--train_mode", "--optim", "Without checkpointing", "With --gradient_checkpointing"]]
+    optimizers = [asked.optim, *([] if work.layout.is_sharded else [EIGHT_BIT_ADAM, "adafactor"])]
+    for mode, optim in product(TRAIN_MODES, dict.fromkeys(optimizers)):
+        setups = (replace(asked, train_mode=mode, optim=optim, checkpointing=on) for on in (False, True))
+        rows.append([mode, optim, *(gibibytes(peak(setup)) for setup in setups)])
+    yield markdown_table(rows) + "\n"
+
+    chosen = choose_setup(plan)
+    output, cache = disk_bytes(plan, chosen, settings)
+    yield f"The recipe would use {chosen.flags()}, and about {gibibytes(peak(chosen))}."
+    yield f"Disk: {megabytes(output)} for the output and {megabytes(cache)} for the cache."

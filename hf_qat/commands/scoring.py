@@ -21,8 +21,8 @@ from hf_qat.export.run import open_export
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.source import Source
 from hf_qat.kernels.device import default_device
-from hf_qat.recipe.source import LanguageModel, row_length
-from hf_qat.recipe.stages import load_saved, size_of
+from hf_qat.loading.language_model import LanguageModel, load_for_scoring
+from hf_qat.recipe.data import sequence_length
 from hf_qat.reporting.table import Result, Table
 
 Flags = TypeVar("Flags")
@@ -89,8 +89,8 @@ class Opened:
         if isinstance(found, Export):
             load = lambda: found.load().to(default_device())  # noqa: E731
             return cls(found.name, found.skeleton, found.tokenizer, found.weight_bytes, load)
-        model, load = LanguageModel.open(found), partial(load_saved, found, default_device())
-        return cls(model.name, model.skeleton, model.tokenizer, size_of(model), load, found)
+        model, load = LanguageModel.open(found), partial(load_for_scoring, found, default_device())
+        return cls(model.name, model.skeleton, model.tokenizer, model.weight_bytes, load, found)
 
     @property
     def manifest(self) -> Manifest | None:
@@ -140,7 +140,7 @@ class Scoring:
         self.model, self.reference, self._is_whole = model, reference, stride is not None
         skeletons = [each.skeleton for each in (*others, model, reference or model)]
         for skeleton in skeletons:
-            row_length(skeleton, arguments.max_length)
+            sequence_length(skeleton, arguments.max_length)
         limits = (arguments.max_length, arguments.max_eval_samples, arguments.windows or WINDOWS, stride)
         measure = Measure(model.tokenizer, skeletons, *limits)
         self.files: list[Scored] = measure.read(arguments.text, flags_of(Reading, arguments))

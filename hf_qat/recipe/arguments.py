@@ -1,30 +1,31 @@
-"""The recipe's `TrainingArguments`: the user's, over defaults that suit the device and the objective."""
+"""The recipe's `TrainingArguments`: the user's flags over defaults that suit the device and the objective.
+
+Whatever `Trainer` would refuse only after calibration is refused here, before any weight is read.
+"""
 
 import os
-from pathlib import Path
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import is_liger_kernel_available
 
-from hf_qat.errors import QATError
-from hf_qat.formats.folder import require_manifest
+from hf_qat.errors import QATError, first_line
+from hf_qat.integrations.launcher import processes_asked_for
 from hf_qat.kernels.device import default_device, fastest_dtype
-from hf_qat.layers.plan import Plan
-from hf_qat.recipe.layout import ONE_PROCESS, PATIENCE_SECONDS, Layout
-from hf_qat.recipe.rehearsal import blaming, rehearse
 from hf_qat.recipe.settings import Settings
-from hf_qat.training.arguments import check_arguments, refuse_deepspeed
+from hf_qat.training.arguments import CHECKPOINTING, check_arguments, refuse_deepspeed
+from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
 
-CHECKPOINTING = next(
-    name
-    for name in ("activation_checkpointing", "gradient_checkpointing")
-    if hasattr(TrainingArguments, name)
-)
-"""Transformers renamed this field within the range that we support."""
+DDP_TIMEOUT_SECONDS = 7200
+"""The other ranks wait this long while the first one saves or scores."""
 _WITHOUT_EFFECT = {
     "do_train": "it always trains",
     "do_eval": "it always scores",
@@ -33,37 +34,57 @@ _WITHOUT_EFFECT = {
     "hub_always_push": "it uploads once, at the end",
     "label_names": "it makes its own labels",
     "remove_unused_columns": "it makes its own columns",
-    "length_column_name": "it knows the lengths of its rows",
+    "length_column_name": "it knows the lengths of its sequences",
 }
 _IN_SPLIT_LAYOUTS = (
     *("output_dir", "seed", "data_seed", "use_cpu", "bf16", "tf32", "ddp_timeout", "ddp_backend"),
     *("per_device_train_", "gradient_accumulation", "max_steps", "num_train_epochs", CHECKPOINTING),
     *("learning_rate", "lr_scheduler", "warmup", "optim", "adam_", "weight_decay", "max_grad_norm"),
-    *(
-        "logging_s",
-        "logging_first",
-        "report_to",
-        "run_name",
-        "project",
-        "disable_tqdm",
-        "push_to_hub",
-        "hub_",
-    ),
+    *("logging_s", "logging_first", "report_to", "run_name", "project", "disable_tqdm"),
+    *("push_to_hub", "hub_"),
     *("save_strategy", "save_steps", "save_total_limit", "resume_from", "gradient_checkpointing"),
 )
-"""The starts of the names that the loop for FSDP and pipelines follows."""
+"""The starts of the flags that the loop for FSDP and pipelines follows."""
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "distill": {"adam_beta2": 0.99, "adam_epsilon": 1e-12},
     "finetune": {"learning_rate": 5e-5, "warmup_steps": 0.05},
 }
 _FEWEST_UPDATES = 8
 """A fine-tune on little data takes smaller batches, or an epoch might be a single update."""
+_TRAINERS_CHECKPOINTING_OPTIONS = {"every_n_layers", "offload"}
+
+
+def process_layout(settings: Settings, processes: int | None = None) -> tuple[ProcessLayout, Settings]:
+    """The layout of this launch, and the settings without `--fsdp`.
+
+    The recipe shards the model itself, so `Trainer` and Accelerate must not see the request for FSDP.
+    """
+    if processes is None:
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        if processes == 1 and (asked := processes_asked_for()) > 1:
+            raise QATError(
+                f"accelerate was asked for {asked} processes and started one: on CPUs too, launch with "
+                "--multi_gpu, or with recipes/accelerate/cpu.yaml."
+            )
+    training = dict(settings.training)
+    flag = str(training.pop("fsdp", False)).lower()
+    if flag not in ("true", "yes", "full_shard", "false", "no"):
+        raise QATError(f"--fsdp {flag} is not a choice that the recipe has: use true or false.")
+    wants_fsdp = [flag not in ("false", "no"), os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"]
+    if "fsdp_config" in training:
+        raise QATError("--fsdp_config has no effect in the recipe, which shards block by block: drop it.")
+    layout = ProcessLayout(processes, settings.options.pipeline_stages, any(wants_fsdp) and processes > 1)
+    return layout, replace(settings, training=training)
+
+
+def device_of(settings: Settings) -> torch.device:
+    return torch.device("cpu") if settings.training.get("use_cpu") else default_device()
 
 
 def training_arguments(
-    settings: Settings, row_length: int, layout: Layout = ONE_PROCESS, tokens: int | None = None
+    settings: Settings, sequence_length: int, layout: ProcessLayout = ONE_PROCESS, tokens: int | None = None
 ) -> TrainingArguments:
-    """`tokens` are those of the training rows, once the user's data has been read."""
+    """`tokens` is the size of the training data, once the user's data has been read."""
     given = {
         name.replace("gradient_checkpointing", CHECKPOINTING): value
         for name, value in settings.training.items()
@@ -82,9 +103,11 @@ def training_arguments(
         raise QATError("--save_only_model would leave checkpoints that cannot resume exactly: drop it.")
     # The recipe uploads and removes checkpoints itself. A token would be saved in training_args.bin.
     ours = {"push_to_hub": False, "hub_token": None, "save_total_limit": None}
-    with blaming(given, ""):
-        arguments = TrainingArguments(**{**_defaults(settings, row_length, layout, tokens), **given, **ours})
-    rehearse(arguments, settings.training)
+    with _blaming(given, ""):
+        arguments = TrainingArguments(
+            **{**_defaults(settings, sequence_length, layout, tokens), **given, **ours}
+        )
+    _dry_run(arguments, settings.training)
     check_arguments(arguments)
     if layout.is_split:
         _check_split(arguments, layout)
@@ -92,7 +115,7 @@ def training_arguments(
     return arguments
 
 
-def _check_split(arguments: TrainingArguments, layout: Layout) -> None:
+def _check_split(arguments: TrainingArguments, layout: ProcessLayout) -> None:
     if arguments.mixed_precision == "fp16":
         raise QATError(f"fp16 needs a loss scale, which is not kept with {layout}: use bf16 or fp32.")
     if layout.is_sharded and arguments.optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
@@ -121,42 +144,27 @@ def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str
         raise QATError("Distillation has no labels to smooth: drop the flag, or use --objective finetune.")
 
 
-def check_checkpoint(settings: Settings, plan: Plan | None) -> None:
-    """Without a plan, the checkpoint is not one of a quantized model that opens on its own."""
-    folder = settings.training.get("resume_from_checkpoint")
-    if not folder:
-        return
-    if not Path(folder, TRAINER_STATE_NAME).is_file():
-        raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
-    if plan is None:
-        return
-    manifest = require_manifest(folder)
-    if settings.options.max_minutes is not None:
-        tokens = manifest.settings.get("recipe", {}).get("train_tokens")
-        raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
-    if settings.options.max_size is None and manifest.schemes != plan.schemes:
-        raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
-
-
-def _defaults(settings: Settings, row_length: int, layout: Layout, tokens: int | None) -> dict[str, Any]:
+def _defaults(
+    settings: Settings, sequence_length: int, layout: ProcessLayout, tokens: int | None
+) -> dict[str, Any]:
     given = settings.training.keys()
-    device = torch.device("cpu") if settings.training.get("use_cpu") else default_device()
-    rows = max(1, (1024 if device.type == "cpu" else 4096) // row_length)
+    device = device_of(settings)
+    batch_size = max(1, (1024 if device.type == "cpu" else 4096) // sequence_length)
     if tokens is not None and settings.options.objective == "finetune":
-        rows = min(rows, max(1, tokens // (_FEWEST_UPDATES * row_length * layout.replicas)))
+        batch_size = min(batch_size, max(1, tokens // (_FEWEST_UPDATES * sequence_length * layout.replicas)))
     saves = given & {"save_steps", "save_total_limit", "load_best_model_at_end"}
     evaluates = given & {"eval_steps", "load_best_model_at_end"}
     defaults = {
         **_DEFAULTS[settings.options.objective],
         "num_train_epochs": 1,
-        "per_device_train_batch_size": rows,
-        "per_device_eval_batch_size": rows,
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": batch_size,
         "logging_steps": 0.1,
         "save_strategy": "steps" if saves else "no",
         "eval_strategy": "steps" if evaluates else "no",
         "logging_nan_inf_filter": False,
         "ddp_find_unused_parameters": False,
-        "ddp_timeout": PATIENCE_SECONDS,
+        "ddp_timeout": DDP_TIMEOUT_SECONDS,
         "prediction_loss_only": True,
         "remove_unused_columns": False,
         "use_cpu": device.type == "cpu",
@@ -164,9 +172,9 @@ def _defaults(settings: Settings, row_length: int, layout: Layout, tokens: int |
     }
     if layout.stages > 1:
         # Four for each stage keep a pipeline busy, and each further one quantizes all weights again.
-        micro_batches = min(max(rows, layout.stages), 4 * layout.stages)
+        micro_batches = min(max(batch_size, layout.stages), 4 * layout.stages)
         defaults |= {
-            "per_device_train_batch_size": max(1, rows // micro_batches),
+            "per_device_train_batch_size": max(1, batch_size // micro_batches),
             "gradient_accumulation_steps": micro_batches,
         }
     if "load_best_model_at_end" in given:  # Trainer needs its saves to fall on evaluations
@@ -176,3 +184,50 @@ def _defaults(settings: Settings, row_length: int, layout: Layout, tokens: int |
         dtype = fastest_dtype(device)
         defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16 and not layout.is_split}
     return defaults
+
+
+def _dry_run(arguments: TrainingArguments, given: Collection[str]) -> None:
+    """Builds the optimizer, the schedule and the data loader for one small layer, to meet their errors."""
+    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        layer = torch.nn.Linear(1, 1, device="cpu").to(arguments.device)
+        with _blaming(given, "optim", "adam_"):
+            kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, layer)
+            optimizer = kind(**{"params": layer.parameters(), **options})
+        with _blaming(given, "lr_scheduler"):
+            steps = arguments.max_steps if arguments.max_steps > 0 else 1000
+            warmup = arguments.get_warmup_steps(steps)
+            get_scheduler(
+                arguments.lr_scheduler_type, optimizer, warmup, steps, arguments.lr_scheduler_kwargs
+            )
+        with _blaming(given, "dataloader_"):
+            DataLoader(
+                TensorDataset(layer.weight),
+                num_workers=arguments.dataloader_num_workers,
+                persistent_workers=arguments.dataloader_persistent_workers,
+                multiprocessing_context=getattr(arguments, "dataloader_multiprocessing_context", None),
+            )
+        if recomputing := getattr(arguments, "gradient_checkpointing_kwargs", None):
+            with _blaming(given, "gradient_checkpointing_", "activation_checkpointing_"):
+                options = {
+                    key: recomputing[key] for key in recomputing.keys() - _TRAINERS_CHECKPOINTING_OPTIONS
+                }
+                checkpoint(lambda weight: weight + 1, layer.weight, **options)
+        if arguments.torch_compile:
+            with _blaming(given, "torch_compile"):
+                torch.compile(
+                    layer, backend=arguments.torch_compile_backend, mode=arguments.torch_compile_mode
+                )
+
+
+@contextmanager
+def _blaming(given: Collection[str], *prefixes: str) -> Iterator[None]:
+    """Turns a library's error into one line that names the `given` flags with one of the `prefixes`."""
+    try:
+        yield
+    except Exception as error:  # the libraries raise every kind for a bad value
+        suspects = [name for name in given if name.startswith(prefixes)]
+        named = [name for name in suspects if name in str(error)]
+        flags = ", ".join(f"--{name}" for name in named or suspects if name != "output_dir")
+        raise QATError(
+            f"{flags or 'The training flags'} cannot work ({first_line(error)}): change or drop that."
+        ) from error

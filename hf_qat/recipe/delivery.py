@@ -1,27 +1,174 @@
-"""What a finished run leaves beside its model, and what it says at the end."""
+"""The end of a run: the best candidate moves into the output folder with its exports, card and report."""
 
+import gc
+import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from hf_qat.errors import GateMissed, printable
+import torch
+from transformers import PreTrainedModel
+
+from hf_qat import ranks
+from hf_qat.calibration.mixed_precision import parse_size
+from hf_qat.errors import GateMissed, QATError, printable
+from hf_qat.evaluation.evidence import Examiner
+from hf_qat.evaluation.findings import Findings
+from hf_qat.evaluation.prompts import worst_chats
+from hf_qat.evaluation.samples import generate_samples
 from hf_qat.export.run import EXPORT_NAMES, export
 from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.folder import CARD_NAME, writing_to
+from hf_qat.formats.atomic import atomic_folder, remove_drafts
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.public import Public
 from hf_qat.formats.record import REPORT_NAME
-from hf_qat.formats.replacing import staged
-from hf_qat.formats.source import Source
-from hf_qat.log import say
+from hf_qat.loading.language_model import load_for_scoring
+from hf_qat.loading.offloaded import load_teacher
+from hf_qat.log import logger, say
+from hf_qat.recipe.preflight import RunContext
+from hf_qat.recipe.selection import (
+    TeacherOutputs,
+    best_candidate,
+    candidate_folder,
+    candidates,
+    load_candidate,
+    result_tables,
+)
 from hf_qat.recipe.settings import RecipeOptions
-from hf_qat.recipe.sizing import parse_size
 from hf_qat.reporting.card import describe_exports, run_card
 from hf_qat.reporting.report import write_report
-from hf_qat.reporting.run import Gate, Run
-from hf_qat.reporting.table import results_table
+from hf_qat.reporting.run import Gate, Run, Sample
+from hf_qat.reporting.table import results_table, tasks_text
 from hf_qat.reporting.verdict import legend, verdict
+from hf_qat.training.arguments import compute_dtype
+
+_REFERENCE_BLOCKS = ".reference"
 
 
-def gates_of(options: RecipeOptions, run: Run) -> list[Gate]:
-    """The limits on scores hold for each scored file."""
+def summarize(context: RunContext, teacher: TeacherOutputs, script: str) -> Run:
+    """The results of a run that has just trained, without the samples and exports that `deliver` adds."""
+    if (best := best_candidate(context)) is None:
+        raise QATError(f"{context.model.name} holds NaN or infinity: use a sound model.")
+    objective, progress = context.settings.options.objective, context.output.progress
+    tables, worst = result_tables(context, teacher), []
+    for file, table in zip(teacher.reported_files, tables, strict=True):
+        worst += worst_chats(
+            file, table[best].scores, table.reference.scores, objective, context.model.tokenizer
+        )
+    return Run(
+        source=(context.model.source.ancestor or Ancestor("")).name,
+        objective=objective,
+        tables=tables,
+        kept=best,
+        window_length=context.corpus.sequences.length,
+        log_history=progress.get("log_history", []),
+        layer_errors=candidates(context)[best]["layer_errors"],
+        settings=repeatable_settings(context),
+        script=launch_command(script, context.layout.processes),
+        hardware=_hardware(context.arguments.device),
+        is_baseline=context.is_float,
+        findings=Findings(unanswered=worst),
+        ran_away_at=progress.get("ran_away_at"),
+    )
+
+
+def deliver(context: RunContext, run: Run, record: dict[str, Any] | None) -> None:
+    """Completes the output folder, prints the results and checks the gates. All ranks must call it.
+
+    `record` is that of a run which had finished before. Only its gates, answers and tasks are then updated.
+    """
+    examiner, output, reference = context.examiner, context.output, None
+    # A teacher that no process can hold is offloaded to files, which all ranks must help to write.
+    if context.layout.is_split and ranks.first_does(lambda: examiner and examiner.lacking(run.findings)):
+        reference = _load_teacher(context, output.path / _REFERENCE_BLOCKS)
+    ranks.wait()
+    if examiner is None:  # the other ranks leave now: an export or an upload may outlast their timeout
+        return
+    record = record or _move_in(context, run)
+    run = Run.from_dict(record)
+    findings, failure = _examine(context, examiner, run.findings, reference)
+    updated = replace(run, gates=_gates(context.settings.options, run), findings=findings)
+    is_described = all((output.path / name).exists() for name in (CARD_NAME, REPORT_NAME))
+    if (updated.gates, findings) != (run.gates, run.findings) or not is_described:
+        _describe(output.path, updated, context.model.source.ancestor)
+        output.amend({**record, **updated.to_dict()})
+    _announce(output.path, updated)
+    if failure is not None:
+        raise failure
+    _require_success(updated, would_push=context.repository is not None)
+
+
+def _move_in(context: RunContext, run: Run) -> dict[str, Any]:
+    """Adds samples, exports, card and report to the best candidate, and moves it into the output folder."""
+    source, folder = context.model.source, candidate_folder(context, run.kept)
+    ours = dict(generate_samples(load_candidate(context, run.kept), context.model.tokenizer))
+    gc.collect()  # Windows does not move a file that is mapped
+    teachers = context.output.progress["samples"]
+    samples = [Sample(prompt, text, ours[prompt]) for prompt, text in teachers if prompt in ours]
+    targets = [target for target in context.settings.quantization.target if target in EXPORT_NAMES]
+    remove_drafts(folder)
+    for target in targets:
+        export(source.beside(folder), target, folder / EXPORT_NAMES[target])
+    exports = [EXPORT_NAMES[target] for target in targets]
+    run = replace(run, samples=samples, exports=exports, gates=_gates(context.settings.options, run))
+    _describe(folder, run, source.ancestor)
+    return context.output.finish(folder, run.to_dict())
+
+
+def _examine(
+    context: RunContext, examiner: Examiner, findings: Findings, teacher: PreTrainedModel | None
+) -> tuple[Findings, QATError | None]:
+    """Adds the answers and tasks that `findings` lack. What fails is tried again by the next run."""
+    folder, failure = context.output.path, None
+    models = (
+        lambda: load_for_scoring(context.model.source.beside(folder), context.arguments.device),
+        lambda: _load_teacher(context) if teacher is None else teacher,
+    )
+    try:
+        for part in examiner.lacking(findings):
+            try:
+                findings = examiner.add(part, findings, *models)
+            except QATError as error:
+                if part == "worst":  # nobody asked for them
+                    logger.warning("%s The report goes without them.", error)
+                else:
+                    failure = QATError(
+                        f"{error} The model is saved in {folder}: run the same command to try again, or "
+                        f"drop --{part}."
+                    )
+    finally:
+        shutil.rmtree(folder / _REFERENCE_BLOCKS, ignore_errors=True)
+    return findings, failure
+
+
+def _load_teacher(context: RunContext, offload_folder: Path | None = None) -> PreTrainedModel:
+    source, device = context.teacher.source, context.arguments.device
+    return load_teacher(source, context.setup.train_mode, device, offload_folder)
+
+
+def _describe(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
+    """Writes the card and the report. One that the user has edited stays."""
+    with atomic_folder(folder, "--output_dir") as draft:
+        describe_exports(folder, run, ancestor)
+        (draft / CARD_NAME).write_bytes(run_card(folder, run, ancestor).encode())
+        write_report(draft, run)
+
+
+def _announce(folder: Path, run: Run) -> None:
+    for table in run.tables:
+        say(f"\nScored on {printable(table.scored_on)} ({table.measure}), from the saved files:\n")
+        say(results_table(table.results), "", verdict(run, table))
+    say("", legend(run), f"Kept the {run.kept} model, the best on held-out data, in {folder}")
+    say(*map(str, run.gates), f"The report is {folder / REPORT_NAME}")
+    if run.findings.tasks:
+        say(tasks_text(run.findings.tasks))
+    if run.findings.prompts:
+        say(f"\nThe report has both models' answers to your {len(run.findings.prompts)} prompt(s).")
+
+
+def _gates(options: RecipeOptions, run: Run) -> list[Gate]:
+    """The user's limits beside the kept model's figures. Those on scores hold for each scored file."""
     gates = []
     for table in run.tables:
         scores, file = table[run.kept].scores, table.scored_on if len(run.tables) > 1 else None
@@ -38,38 +185,7 @@ def gates_of(options: RecipeOptions, run: Run) -> list[Gate]:
     return gates
 
 
-def write_exports(saved: Source, targets: list[str]) -> list[str]:
-    """Returns their names. vLLM needs none."""
-    folder = Path(saved.location)
-    names = {target: EXPORT_NAMES[target] for target in targets if target in EXPORT_NAMES}
-    for draft in folder.glob(".exporting-*"):  # of a run that was killed
-        shutil.rmtree(draft)
-    for target, name in names.items():
-        export(saved, target, folder / name)
-    return list(names.values())
-
-
-def describe(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
-    """The card and the report. One that the user has edited stays."""
-    with writing_to(folder), staged(folder) as scratch:
-        describe_exports(folder, run, ancestor)
-        (scratch / CARD_NAME).write_bytes(run_card(folder, run, ancestor).encode())
-        write_report(scratch, run)
-
-
-def is_described(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (CARD_NAME, REPORT_NAME))
-
-
-def announce(folder: Path, run: Run) -> None:
-    for table in run.tables:
-        say(f"\nScored on {printable(table.scored_on)} ({table.measure}), from the saved files:\n")
-        say(results_table(table.results), "", verdict(run, table))
-    say("", legend(run), f"Kept the {run.kept} model, the best on held-out data, in {folder}")
-    say(*map(str, run.gates), f"The report is {folder / REPORT_NAME}")
-
-
-def require_success(run: Run, would_push: bool) -> None:
+def _require_success(run: Run, would_push: bool) -> None:
     """A fine-tune has to have learned its data, and any run to meet its gates."""
     fate = f"The model is kept{' but not pushed' * would_push}"
     if run.shortfall is not None:
@@ -83,3 +199,51 @@ def require_success(run: Run, would_push: bool) -> None:
         if run.objective == "finetune" and any(gate.name == "max_kl" for gate in missed):
             remedy = "a higher --distill_weight or a lower --learning_rate, since KL grows as a model learns"
         raise GateMissed(f"{'; '.join(map(str, missed))}. {fate}: try {remedy}.")
+
+
+def repeatable_settings(context: RunContext) -> dict[str, Any]:
+    """The flags that make the run's model again, as its card and its manifest record them.
+
+    They are the user's, with all that the run chose by the clock, the memory or the device. Local paths are
+    cut to their last part.
+    """
+    options, source, setup = context.settings.options, context.model.source, context.setup
+    unused = {"max_minutes", *(() if options.has_data else options.reading_flags())}
+    given = {name: value for name, value in context.settings.deciding().items() if name not in unused}
+    precision = {torch.bfloat16: {"bf16": True}, torch.float16: {"fp16": True}}
+    chosen = {
+        "objective": options.objective,
+        "train_tokens": context.output.progress["tokens"],  # None for all of the data
+        "train_mode": None if context.is_float else setup.train_mode,
+        "optim": setup.optim,
+        "per_device_train_batch_size": setup.batch_rows,
+        "gradient_accumulation_steps": setup.accumulation,
+        "gradient_checkpointing": setup.checkpointing or None,
+        **precision.get(compute_dtype(context.arguments), {"bf16": False}),
+        "fsdp": "true" if context.layout.is_sharded else None,
+        "seed": context.arguments.seed,
+        "model_revision": source.revision,  # a branch moves on
+    }
+    if source.manifest is None and (ancestor := source.ancestor) and ancestor.revision:
+        # A folder in the Hub's cache has only a commit for its last part.
+        chosen |= {"model_name_or_path": ancestor.name, "model_revision": ancestor.revision}
+        chosen["subfolder"] = ancestor.subfolder or None
+    if given.get("delimiter") == "\t":  # a pasted tab does not reach the shell
+        chosen["delimiter"] = "tab"
+    return Public(given | {name: value for name, value in chosen.items() if value is not None}).settings
+
+
+def launch_command(script: str, processes: int) -> str:
+    """The script, after its launcher if there were several processes: their number decides the batches."""
+    if processes == 1:
+        return script
+    program = shlex.quote(Public({}).name(script)) if script.endswith(".py") else f"--no_python {script}"
+    return f"accelerate launch --multi_gpu --num_processes {processes} {program}"
+
+
+def _hardware(device: torch.device) -> str:
+    """The device and the version of torch, on which the last bits of the weights depend."""
+    if device.type == "cpu":
+        return f"a CPU with {torch.get_num_threads()} thread(s) and torch {torch.__version__}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{name} with torch {torch.__version__}"

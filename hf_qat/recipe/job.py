@@ -1,65 +1,58 @@
-"""The steps that every recipe has. Each one that an earlier run of the command finished is skipped."""
+"""`Job`, the front of the recipe for scripts, and `as_command`, which turns its errors into exit statuses."""
 
-import gc
-import math
-import shutil
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self
 
+import datasets
+from accelerate.utils.memory import should_reduce_batch_size
 from transformers import PreTrainedModel, set_seed
+from transformers.utils import logging as transformers_logging
 
-from hf_qat import ranks
-from hf_qat.data.cache import Rows
-from hf_qat.errors import QATError
-from hf_qat.evaluation.findings import Findings
-from hf_qat.evaluation.samples import generate_samples
-from hf_qat.evaluation.scoring import Reference
-from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.blocks import BlockFiles
+from hf_qat.calibration.calibrate import calibrate
+from hf_qat.data.batching import Batch
+from hf_qat.data.sequences import Sequences
+from hf_qat.errors import GateMissed, QATError
 from hf_qat.formats.upload_plan import Upload
-from hf_qat.kernels.device import computing_in
+from hf_qat.integrations.signals import Signals, Stopped
 from hf_qat.layers.head import Head
-from hf_qat.log import logger
-from hf_qat.recipe import delivery, reproducing
-from hf_qat.recipe.evidence import RunEvidence
-from hf_qat.recipe.models import load_teacher
-from hf_qat.recipe.setting_up import Preparation
+from hf_qat.recipe import delivery, selection, training
+from hf_qat.recipe.preflight import open_output, preflight
 from hf_qat.recipe.settings import Settings
-from hf_qat.recipe.stages import Stages, load_saved
-from hf_qat.recipe.stopping import Signals
-from hf_qat.recipe.supervisor import Diverged, Supervisor, writing_checkpoints
-from hf_qat.reporting.run import Run, Sample
-from hf_qat.reporting.table import SHIPPED, TRAINED
-from hf_qat.training.arguments import compute_dtype
-from hf_qat.training.parallel.splitting import Outline
+from hf_qat.reporting.run import Run
+from hf_qat.training.plugin import QuantizerPlugin
+from hf_qat.training.sequence_trainer import trainer_class
+
+_OUT_OF_MEMORY = (
+    "error: The device ran out of memory: lower --per_device_train_batch_size, add --gradient_checkpointing "
+    "or use --train_mode lora (see `hf-qat plan`). The first two keep the calibration, and "
+    "--resume_from_checkpoint goes on from a checkpoint."
+)
 
 
-class BaseJob:
-    """Making one checks all that can be checked without weights. Entering it takes the output folder."""
+class Job:
+    """A run of the recipe, step by step. A step that an earlier run of the command finished is skipped.
 
-    _is_float = False
+    Making a job checks all that can be checked without weights, and entering it locks the output folder.
+    `recipes/int4.py` shows the steps in full. `script` is the command that the model card names.
+    """
+
+    is_float = False
 
     def __init__(self, settings: Settings, script: str = "hf-qat train") -> None:
-        self._prepared = prepared = Preparation(settings, self._is_float)
-        self.settings, self._script = prepared.settings, script
-        self._arguments, self._output, self._layout = prepared.arguments, prepared.output, prepared.layout
-        self._signals, self._cleanup = Signals(), ExitStack()
-        self._evidence = RunEvidence(prepared)
+        self.context = preflight(settings, self.is_float)
+        self.settings, self.arguments = self.context.settings, self.context.arguments
+        self.layout = self.context.layout
+        self._script, self._signals = script, Signals()
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._signals.handled())
-            cleanup.callback(self._output.close)
-            self._record = self._prepared.open_output()
+            cleanup.callback(self.context.output.close)
+            self._record = open_output(self.context)
             self._cleanup = cleanup.pop_all()
-        if self.is_finished:
-            logger.info("%s holds the result of this run already.", self._output.path)
-        else:
-            self._prepared.announce()
-        set_seed(self._arguments.seed)
+        set_seed(self.arguments.seed)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -67,142 +60,110 @@ class BaseJob:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the output folder held this run's result already. Only `finish` is then left to call."""
         return self._record is not None
 
-    def prepare_data(self) -> tuple[Rows, Rows]:
-        """The training and held-out rows. All that is needed of the teacher is kept, and it is let go."""
-        prepared, mode = self._prepared, self.settings.quantization.train_mode
-        teacher = load_teacher(prepared.teacher.source, mode, self._arguments.device, self._pages("teacher"))
-        if self._layout.stages > 1:
-            Outline(teacher)  # for its errors
-        with self._computing():
-            share = (ranks.index(), ranks.count())
-            training, held_out = prepared.corpus.complete(
-                teacher, share, ranks.wait, prepared.teacher_identity
+    def run(self) -> None:
+        """Takes all the steps."""
+        if not self.is_finished:
+            training_data, held_out = self.prepare_data()
+            model = self.load_model()
+            self.calibrate(model, training_data)
+            self.train(model, training_data, held_out)
+        self.finish()
+
+    def prepare_data(self) -> tuple[Sequences, Sequences]:
+        """Runs the teacher, and returns the training and the held-out sequences with its outputs."""
+        self._teacher = selection.run_teacher(self.context)
+        selection.start_selection(self.context, self._teacher)
+        if self.settings.options.compare_float:  # now, while no other model is in memory
+            training.compare_with_float(self.context, self._teacher, self._signals)
+        return self._teacher.training, self._teacher.held_out
+
+    def load_model(self, from_pretrained: Callable[..., Any] | None = None) -> PreTrainedModel:
+        """Loads the model to train, with `from_pretrained(model_class, path, **options)` if that is given."""
+        return training.load_model(self.context, self._teacher, from_pretrained)
+
+    def calibrate(self, model: PreTrainedModel, data: Sequences, **options: Any) -> None:
+        """Calibrates `model`, which becomes a candidate. `options` go to `hf_qat.calibrate`."""
+        if self.begin_calibration(model):
+            with self.calibrating(model, data) as (batches, defaults):
+                calibrate(model, batches, **defaults | options)
+
+    def train(
+        self, model: PreTrainedModel, data: Sequences, held_out: Sequences, callbacks: Sequence[Any] = ()
+    ) -> None:
+        """Trains `model`, which becomes a candidate. `callbacks` are added to the trainer's."""
+        if self.begin_training(model):
+            trainer = trainer_class(self.layout)(
+                model,
+                self.arguments,
+                train_dataset=data,
+                eval_dataset=held_out,
+                teacher_head=self.teacher_head(),
+                distill_weight=self.settings.options.distill_weight,
+                callbacks=[*([] if self.is_float else [self.quantizer_plugin()]), *callbacks],
             )
-        files = [
-            prepared.measure.held_out(prepared.corpus.held_out_sequences(held_out)),
-            *prepared.eval_files,
-        ]
-        self._reference = Reference(teacher, files, shared=True)
-        objective = self.settings.options.objective
-        self._stages = Stages(
-            self._output, prepared.model.source, prepared.teacher, self._reference, objective
-        )
-        self._stages.catch_up(self._arguments.device)
-        self._output.once("samples", partial(ranks.first_does, partial(self._samples, teacher)))
-        if ranks.is_first() and (pages := self._pages("teacher")):
-            shutil.rmtree(pages, ignore_errors=True)
-        if (source := prepared.model.source).manifest is not None:
-            del teacher
-            gc.collect()  # a loaded model refers to itself
-            self._stages.show(
-                SHIPPED, lambda: load_saved(source, self._arguments.device), source.weight_bytes()
-            )
-        return training, held_out
+            with self.supervising(trainer) as checkpoint:
+                trainer.train(resume_from_checkpoint=checkpoint)
 
     def finish(self) -> None:
-        """Moves the best stage into the output folder, prints the table, checks the gates and uploads."""
-        if self._record is None and self._stages.kept is None:
-            raise QATError(f"{self._prepared.model.name} holds NaN or infinity: use a sound model.")
-        findings = (
-            Run.from_dict(self._record).findings if self._record else self._evidence.worst(self._stages)
-        )
-        self._evidence.prepare(findings)
-        # The others do not wait for the first rank: an export or an upload may outlast their patience.
-        ranks.wait()
-        if not ranks.is_first():
-            return
-        record = self._record or self._deliver(findings)
-        run = Run.from_dict(record)
-        gates, findings = delivery.gates_of(self.settings.options, run), self._evidence.complete(findings)
-        if (gates, findings) != (run.gates, run.findings) or not delivery.is_described(self._output.path):
-            run = replace(run, gates=gates, findings=findings)
-            delivery.describe(self._output.path, run, self._prepared.model.source.ancestor)
-            self._output.amend({**record, **run.to_dict()})
-        delivery.announce(self._output.path, run)
-        self._evidence.announce(findings)
-        repository = self._prepared.repository
-        delivery.require_success(run, repository is not None)
-        if repository is not None:
+        """Moves the best candidate into the output folder, prints the results, checks gates and uploads."""
+        context, record = self.context, self._record
+        run = Run.from_dict(record) if record else delivery.summarize(context, self._teacher, self._script)
+        delivery.deliver(context, run, record)
+        if context.repository is not None:
             self._cleanup.close()  # so that an interrupted upload prints the command that retries it
-            repository.upload(Upload(self._output.path, written=self._prepared.model.source.side_files))
-            print(f"Pushed to {repository.name}")
+            context.repository.upload(Upload(context.output.path, written=context.model.source.side_files))
+            print(f"Pushed to {context.repository.name}")
 
-    def _teacher_head(self) -> Head | None:
-        """None where the loss has no KL in it."""
-        if not self.settings.options.distill_weight:
-            return None
-        with self._computing():
-            return self._reference.head.for_softmax()
+    # The parts of `calibrate` and `train`, for scripts that spell those out. See `recipe.training`.
 
-    def _supervisor(self) -> Supervisor:
-        starting_loss = math.inf if self._stages.kept is None else self._stages.of_kept("loss")
-        return Supervisor(self._output, self._signals, starting_loss, self.settings.training)
+    def begin_calibration(self, model: PreTrainedModel) -> bool:
+        return training.begin_calibration(self.context, self._teacher, model)
 
-    def _run(self, trainer: Any, supervisor: Supervisor) -> PreTrainedModel | None:
-        """The trained model. If the loss ran away, that of the last good checkpoint, if there is one."""
-        trainer.supervisor, is_sound = supervisor, True
-        try:
-            with self._signals.deferred(), writing_checkpoints(self._output.path):
-                trainer.go_on_from(supervisor.checkpoint())
-        except Diverged as error:
-            self._output.note(ran_away_at=error.step)
-            # A step's loss is that of the weights from the step before.
-            good = supervisor.checkpoint(before=error.step - 1)
-            logger.warning(
-                "The loss ran away at step %d and reached %.3g, so training goes back to %s and ends: "
-                "lower --learning_rate.",
-                *(error.step, error.loss, Path(good).name if good else "its start"),
-            )
-            if is_sound := good is not None:
-                trainer.restore(good)
-        self._output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
-        model = trainer.release(BlockFiles(self._output.work / TRAINED))
-        return model if is_sound else None
+    def calibrating(
+        self, model: PreTrainedModel, data: Sequences
+    ) -> AbstractContextManager[tuple[list[Batch], dict[str, Any]]]:
+        return training.calibrating(self.context, self._teacher, model, data)
 
-    def _record_trained(self, model: PreTrainedModel | None, supervisor: Supervisor) -> None:
-        gc.collect()  # the optimizer's state makes room for the saved model
-        self._stages.record(TRAINED, model)
-        supervisor.remove_unwanted()
+    def begin_training(self, model: PreTrainedModel) -> bool:
+        return training.begin_training(self.context, self._teacher, model)
 
-    def _deliver(self, findings: Findings) -> dict[str, Any]:
-        options, progress, kept = self.settings.options, self._output.progress, str(self._stages.kept)
-        folder = self._stages.folder(kept)
-        ours = dict(self._samples(self._stages.load(kept, self._arguments.device)))
-        gc.collect()  # Windows does not move a file that is mapped
-        source = self._prepared.model.source
-        run = Run(
-            source=(source.ancestor or Ancestor("")).name,
-            objective=options.objective,
-            tables=self._stages.tables,
-            kept=kept,
-            window_length=self._prepared.length,
-            log_history=progress.get("log_history", []),
-            layer_errors=self._stages.of_kept("layer_errors"),
-            samples=[
-                Sample(prompt, text, ours[prompt]) for prompt, text in progress["samples"] if prompt in ours
-            ],
-            settings=self._public_settings(),
-            script=reproducing.launch_command(self._prepared, self._script),
-            hardware=reproducing.hardware(self._prepared),
-            exports=delivery.write_exports(source.beside(folder), self.settings.quantization.target),
-            is_baseline=self._is_float,
-            findings=findings,
-            ran_away_at=progress.get("ran_away_at"),
-        )
-        run = replace(run, gates=delivery.gates_of(options, run))
-        delivery.describe(folder, run, source.ancestor)
-        return self._output.finish(folder, run.to_dict())
+    def teacher_head(self) -> Head | None:
+        return selection.teacher_head(self.context, self._teacher)
 
-    def _samples(self, model: PreTrainedModel) -> list[tuple[str, str]]:
-        return generate_samples(model, self._prepared.model.tokenizer)
+    def quantizer_plugin(self) -> QuantizerPlugin:
+        return training.quantizer_plugin(self.context)
 
-    def _pages(self, name: str) -> Path | None:
-        return self._output.work / name if self._layout.is_split else None
+    def supervising(self, trainer: training.AnyTrainer) -> AbstractContextManager[str | None]:
+        return training.supervising(self.context, self._teacher, trainer, self._signals)
 
-    def _computing(self) -> AbstractContextManager[object]:
-        return computing_in(compute_dtype(self._arguments), self._arguments.device)
 
-    def _public_settings(self) -> dict[str, Any]:
-        return reproducing.repeatable_settings(self._prepared, self._is_float)
+class BaselineJob(Job):
+    """A fine-tune in float. Its result is the input and the teacher of the quantized phases."""
+
+    is_float = True
+
+    def __init__(self, settings: Settings, script: str = "recipes/baseline.py") -> None:
+        super().__init__(settings, script)
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Ends the process with one line on bad input, a signal or a lack of memory. It hides library bars."""
+    transformers_logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    except QATError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(3 if isinstance(error, GateMissed) else 2) from None
+    except Stopped as stop:
+        print("Stopped: run the same command to go on from here.", file=sys.stderr)
+        raise SystemExit(128 + stop.number) from None
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or should_reduce_batch_size(error)):
+            raise
+        print(_OUT_OF_MEMORY, file=sys.stderr)
+        raise SystemExit(1) from None

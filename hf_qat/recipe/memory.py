@@ -1,37 +1,60 @@
-"""Estimates a run's peak memory and disk from shapes alone. `make bench` holds it to real peaks."""
+"""Memory planning: estimates a run's peak memory and disk from shapes, and chooses settings that fit.
 
-from dataclasses import dataclass, field
+`make bench` compares the estimates with real peaks.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
+from transformers.utils import is_torchao_available
 
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS
 from hf_qat.data.batching import LONG_EXAMPLE
-from hf_qat.data.decoding import row_bytes
-from hf_qat.data.holding_out import HELD_OUT_TOKENS
-from hf_qat.kernels.device import working_memory
+from hf_qat.data.decoding import decoding_bytes
+from hf_qat.data.pool import HELD_OUT_TOKENS
+from hf_qat.data.prepared import Amount
+from hf_qat.errors import QATError
+from hf_qat.formats.atomic import nearest_existing
+from hf_qat.formats.cache_folder import cache_root
+from hf_qat.kernels.device import available_memory, working_memory
 from hf_qat.layers.base import STOCK_TYPES, oriented
-from hf_qat.layers.plan import Plan
-from hf_qat.layers.roles import OTHER_MODALITY, float_roles
+from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.summary import expected_bytes, gibibytes
+from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.recipe.arguments import training_arguments
+from hf_qat.recipe.data import cache_bytes, default_tokens, sequence_length
+from hf_qat.recipe.settings import Settings
+from hf_qat.training.arguments import CHECKPOINTING, compute_dtype
+from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
+from hf_qat.training.sequence_trainer import beyond_text
 
+EIGHT_BIT_ADAM = "adamw_torch_8bit"
 _RUNTIME = 750_000_000
 """Python, torch and transformers, or a GPU's context and workspaces."""
 _SLACK = 1.05
 """What allocators hold beyond what is in use."""
 _STATE_BYTES = {"adafactor": 0.0, "sgd": 0.0, "4bit": 1.1, "8bit": 2.1}
+"""An optimizer's bytes for each trained parameter, by a part of its name."""
 _ADAM_STATE_BYTES = 8.0
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The settings that trade time or quality for memory."""
+    """The settings that trade time or quality for memory. Its `repr` is part of a run's identity on disk."""
 
     train_mode: str
     optim: str
     checkpointing: bool
     batch_rows: int
     accumulation: int = field(default=1, repr=False)
-    """It makes up for a smaller batch, so that an update keeps its rows."""
+    """It makes up for a smaller batch, so that an update keeps its sequences."""
 
     def flags(self) -> str:
         accumulating = f" --gradient_accumulation_steps {self.accumulation}" if self.accumulation > 1 else ""
@@ -40,43 +63,171 @@ class Setup:
             f"{str(self.checkpointing).lower()} --per_device_train_batch_size {self.batch_rows}{accumulating}"
         )
 
+    def applied_to(self, settings: Settings) -> Settings:
+        training = {
+            **settings.training,
+            "optim": self.optim,
+            CHECKPOINTING: self.checkpointing,
+            "per_device_train_batch_size": self.batch_rows,
+            "gradient_accumulation_steps": self.accumulation,
+        }
+        quantization = settings.quantization.replace(train_mode=self.train_mode)
+        return replace(settings, quantization=quantization, training=training)
+
 
 @dataclass(frozen=True)
 class Workload:
+    """What a run computes, as far as that bears on its memory."""
+
     device: torch.device
-    dtype: torch.dtype
-    """Of the computation."""
-    row_length: int
+    compute_dtype: torch.dtype
+    sequence_length: int
+    longest: int
+    """The tokens of the longest example. One that is longer than a batch is a batch of its own."""
     tokens: int
+    guided_tokens: int
+    """The tokens of a fine-tune for which the teacher's hidden states are cached."""
     distils: bool
     writes_text: bool
     lora_rank: int
-    share: float = 1
-    """Of the blocks, on the process that trains the most."""
-    is_sharded: bool = False
-    replicas: int = 1
-    longest: int = 0
-    """Of the rows. An example that is longer than a batch is a batch of its own."""
-    guided_tokens: int = 0
-    """Those of a fine-tune for which the teacher's features are kept."""
+    layout: ProcessLayout
+    share: float
+    """The share of the blocks on the process that trains the most."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """What a run needs and what it may use, from which `choose_setup` picks."""
+
+    footprint: "Footprint"
+    weight_bytes: int
+    """The size of the saved weights."""
+    available: int
+    """The bytes of memory that one process may use."""
+    arguments: TrainingArguments
+    asked: Setup
+    """The user's flags, over the defaults for a device with room to spare."""
+    given: Set[str]
+    fixed: Set[str]
+    """Flags that cannot be changed to save memory, even if the user has not given them."""
+
+
+def plan_memory(
+    settings: Settings,
+    skeleton: PreTrainedModel,
+    layout: ProcessLayout = ONE_PROCESS,
+    is_float: bool = False,
+    data: Amount | None = None,
+) -> MemoryPlan:
+    """`data` is the amount of training data, once the user's files have been read."""
+    options, length = settings.options, sequence_length(skeleton, settings.options.max_length)
+    arguments = training_arguments(settings, length, layout, data.tokens if data else None)
+    work = Workload(
+        device=arguments.device,
+        compute_dtype=compute_dtype(arguments),
+        sequence_length=length,
+        longest=data.longest if data else length,
+        tokens=data.tokens if data else default_tokens(options, arguments) or DEFAULT_TOKENS,
+        guided_tokens=data.learned if data and options.distill_weight else 0,
+        distils=options.objective == "distill",
+        writes_text=not options.has_data,
+        lora_rank=settings.quantization.lora_rank,
+        layout=layout,
+        share=layout.share(skeleton),
+    )
+    asked = Setup(
+        settings.quantization.train_mode,
+        arguments.optim.value,
+        bool(getattr(arguments, CHECKPOINTING)),
+        arguments.per_device_train_batch_size,
+        arguments.gradient_accumulation_steps,
+    )
+    plan, is_cpu = make_plan(skeleton, settings.quantization), work.device.type == "cpu"
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes)) if is_cpu else 1
+    return MemoryPlan(
+        Footprint(skeleton, plan, work),
+        expected_bytes(skeleton, plan, skeleton.dtype),
+        available_memory(work.device) // neighbours,
+        arguments,
+        asked,
+        given=settings.given.keys(),
+        fixed={*["train_mode"] * is_float, *["optim"] * layout.is_sharded},
+    )
+
+
+def allowed_setups(plan: MemoryPlan, keeping: Set[str]) -> Iterator[Setup]:
+    """All setups that keep these flags as asked, best first: what costs only time is given up first."""
+    asked, keeping = plan.asked, keeping | plan.fixed
+    modes = [asked.train_mode] if "train_mode" in keeping else TRAIN_MODES
+    smaller_state = [] if "optim" in keeping or not is_torchao_available() else [EIGHT_BIT_ADAM]
+    is_pinned = keeping & {"gradient_checkpointing", CHECKPOINTING}
+    checkpointing = [asked.checkpointing] + ([] if is_pinned else [True])
+    rows = [asked.batch_rows] + ([] if "per_device_train_batch_size" in keeping else [1])
+    optimizers = [asked.optim, *smaller_state]
+    for mode, optim, recomputes, batch in product(modes, optimizers, checkpointing, rows):
+        yield Setup(mode, optim, recomputes, batch, asked.accumulation * asked.batch_rows // batch)
+
+
+def choose_setup(plan: MemoryPlan) -> Setup:
+    """The best setup that fits and keeps the user's flags. The refusal names one that would fit."""
+    allowed = list(allowed_setups(plan, plan.given))
+    if chosen := next((each for each in allowed if _fits(plan, each)), None):
+        return chosen
+    work, needed = plan.footprint.work, gibibytes(min(map(plan.footprint.peak, allowed)))
+    is_long = work.longest > work.sequence_length
+    cut = f"cut the longest example, of {work.longest:,} tokens, with" if is_long else "lower"
+    fix = f"{cut} --max_length, or use more devices under FSDP, or more memory"
+    if other := next((each for each in allowed_setups(plan, set()) if _fits(plan, each)), None):
+        fix = f"use {other.flags()}"
+    raise QATError(f"The job needs about {needed}, and {work.device} has {gibibytes(plan.available)}: {fix}.")
+
+
+def _fits(plan: MemoryPlan, setup: Setup) -> bool:
+    return plan.footprint.peak(setup) <= plan.available
+
+
+def disk_bytes(plan: MemoryPlan, setup: Setup, settings: Settings) -> tuple[int, int]:
+    """The most that the output folder and the cache hold.
+
+    The best candidate lies beside the one being scored, and checkpoints beside the calibrated blocks.
+    """
+    footprint, checkpoints = plan.footprint, 2 + (settings.training.get("save_total_limit") or 0)
+    blocks = (3 if footprint.work.layout.is_split else 1) * footprint.model_bytes(setup)
+    output = 2 * plan.weight_bytes + blocks + checkpoints * footprint.checkpoint_bytes(setup)
+    return output, footprint.cache_bytes()
+
+
+def require_disk(plan: MemoryPlan, setup: Setup, settings: Settings) -> None:
+    for_output, for_cache = disk_bytes(plan, setup, settings)
+    output, cache = (nearest_existing(Path(path)) for path in (plan.arguments.output_dir, cache_root()))
+    is_one_disk = output.stat().st_dev == cache.stat().st_dev
+    for folder, needed, fix in (
+        (cache, for_cache, "lower --train_tokens, or set HF_QAT_CACHE to a larger disk"),
+        (output, for_output + is_one_disk * for_cache, "free some, or choose another --output_dir"),
+    ):
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise QATError(
+                f"The job needs {gibibytes(needed)} in {folder}, which has {gibibytes(free)}: {fix}."
+            )
 
 
 class Footprint:
+    """Counts a model's parameters by kind, and from those estimates the bytes of each phase of a run."""
+
     def __init__(self, skeleton: PreTrainedModel, plan: Plan, work: Workload) -> None:
-        self._work, config = work, skeleton.config.get_text_config()
+        self.work, config = work, skeleton.config.get_text_config()
         self._hidden, self._blocks = config.hidden_size, config.num_hidden_layers
-        self._vocabulary, self._row_bytes = (
-            config.vocab_size,
-            row_bytes(skeleton, work.row_length, work.dtype),
-        )
+        self._vocabulary = config.vocab_size
+        self._kv_cache_per_sequence = decoding_bytes(skeleton, work.sequence_length, work.compute_dtype)
         head = skeleton.get_output_embeddings()
         self._head = head.weight.numel()
 
-        self._quantized = self._scales = self._edges = self._tables = self._outputs = 0
-        self._in_blocks = self._widest = self._packed = 0
+        self._quantized = self._in_blocks = self._float_embeddings = 0  # weights
+        self._learned_scales = self._grid_bytes = self._packed_bytes = 0
+        self._lora_per_rank = self._outputs_per_token = self._widest = 0
         self._head_is_quantized = False
         unreached = beyond_text(skeleton)
-        self._idle = sum(p.numel() for module in unreached for p in module.parameters(recurse=False))
+        self._beyond_text = sum(p.numel() for module in unreached for p in module.parameters(recurse=False))
         for name, module in skeleton.named_modules():
             if not isinstance(module, STOCK_TYPES):
                 continue
@@ -87,25 +238,28 @@ class Footprint:
             is_table = isinstance(module, nn.Embedding) or module is head
             if name in plan.schemes:
                 self._quantized += rows * width
-                self._scales += rows * plan.schemes[name].groups(width)
-                self._packed += rows * width * plan.schemes[name].bits // 8
-                self._edges += rows + width
+                grid = plan.schemes[name].grid
+                for spec in grid.specs.values():  # held in fp32, and a learned one has a gain beside it
+                    self._learned_scales += spec.is_learned * rows * spec.blocks(width)
+                    self._grid_bytes += 4 * (1 + spec.is_learned) * rows * spec.blocks(width)
+                self._packed_bytes += rows * width * grid.bits // 8
+                self._lora_per_rank += rows + width
             elif is_table:
-                self._tables += rows * width
+                self._float_embeddings += rows * width
             if not is_table:
                 self._in_blocks += rows * width
             if not is_table and module not in unreached:
-                self._outputs += rows
+                self._outputs_per_token += rows
                 self._widest = max(self._widest, rows, width)
         self._floats = sum(parameter.numel() for parameter in skeleton.parameters()) - self._quantized
 
     def peak(self, setup: Setup) -> int:
-        stages = self._preparing(setup), self._calibrating(setup), self._training(setup), self._scoring(setup)
-        return int(_RUNTIME + _SLACK * max(stages))
+        phases = self._preparing(setup), self._calibrating(setup), self._training(setup), self._scoring(setup)
+        return int(_RUNTIME + _SLACK * max(phases))
 
     def cache_bytes(self) -> int:
-        guided = 2 * self._hidden * self._work.guided_tokens
-        return cache_bytes(self._work.tokens, self._hidden) if self._work.distils else guided
+        guided = 2 * self._hidden * self.work.guided_tokens
+        return cache_bytes(self.work.tokens, self._hidden) if self.work.distils else guided
 
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))
@@ -114,52 +268,55 @@ class Footprint:
         return int(self.model_bytes(setup) + _state_bytes(setup.optim) * self._trainable(setup))
 
     def _model(self, bytes_per_weight: int, share: float = 1) -> float:
-        """With a `share` of the blocks, and all that is outside them."""
-        whole = bytes_per_weight * self._quantized + 4 * self._floats + 8 * self._scales
-        return whole - (1 - share) * self._in_blocks * (bytes_per_weight + 8 * self._scales / self._quantized)
+        """The bytes of a trainable model with a `share` of its blocks, and all that is outside them."""
+        whole = bytes_per_weight * self._quantized + 4 * self._floats + self._grid_bytes
+        return whole - (1 - share) * self._in_blocks * (bytes_per_weight + self._grid_bytes / self._quantized)
 
     @property
-    def _paged_share(self) -> float:
-        """Of the blocks, while they are loaded, or else used one at a time."""
-        return 1 if self._work.share == 1 else min(1, 2 / self._blocks)
+    def _resident_share(self) -> float:
+        """The share of the blocks that is in memory outside training: two blocks, if they are offloaded."""
+        return 1 if self.work.share == 1 else min(1, 2 / self._blocks)
 
     def _preparing(self, setup: Setup) -> float:
         teacher: float = 4 * (self._quantized + self._floats - self._in_blocks)
-        teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self._work.share
-        rows = (self._work.tokens + min(HELD_OUT_TOKENS, self._work.tokens // 4)) // self._work.row_length
-        cache = min(rows * self._row_bytes, working_memory(self._work.device))
-        return teacher + (cache if self._work.writes_text else 0)
+        teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self.work.share
+        tokens = self.work.tokens + min(HELD_OUT_TOKENS, self.work.tokens // 4)
+        sequences = tokens // self.work.sequence_length
+        cache = min(sequences * self._kv_cache_per_sequence, working_memory(self.work.device))
+        return teacher + (cache if self.work.writes_text else 0)
 
     def _calibrating(self, setup: Setup) -> float:
         is_full, block = setup.train_mode == "full", self._in_blocks / self._blocks
         tokens = self._usual_tokens(setup)
         logits = 12 * tokens * self._vocabulary
         fisher = (
-            0.7 * self._activations(tokens, not is_full or self._work.share < 1)
+            0.7 * self._activations(tokens, not is_full or self.work.share < 1)
             + logits
             + 4 * self._blocks * self._hidden**2
         )
-        rounding = 4 * (3 * block + 4 * self._widest**2)
+        gptq = 4 * (3 * block + 4 * self._widest**2)
         reconstruction = 4 * 7 * block + self._activations(tokens, False) / self._blocks
         return (
-            self._model(4 if is_full else 2, self._paged_share)
+            self._model(4 if is_full else 2, self._resident_share)
             + 4 * self._head
-            + max(fisher, rounding, reconstruction)
+            + max(fisher, gptq, reconstruction)
         )
 
     def _training(self, setup: Setup) -> float:
         is_full = setup.train_mode == "full"
         activations = max(
             self._activations(self._usual_tokens(setup), setup.checkpointing),
-            self._activations(self._work.longest, checkpointing=True),
+            self._activations(self.work.longest, checkpointing=True),
         )
-        work, trainable = self._work, self._trainable(setup) * self._work.share
+        work, trainable = self.work, self._trainable(setup) * self.work.share
         weights = self._model(4 if is_full else 1, work.share)
-        if work.is_sharded:  # two gathered blocks, and their gradients
+        if work.layout.is_sharded:  # two gathered blocks, and their gradients
             weights += 16 * self._in_blocks / self._blocks
         elif work.share < 1 and is_full and (self._head_is_quantized or not work.distils):
             trainable += (1 - work.share) * self._head
-        has_buckets = work.replicas > 1 and work.share == 1  # data parallelism never frees the gradients
+        has_buckets = (
+            work.layout.replicas > 1 and work.share == 1
+        )  # data parallelism never frees the gradients
         resident = weights + 4 * self._head + _state_bytes(setup.optim) * trainable
         head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
         if is_full and not (work.distils or self._head_is_quantized):
@@ -170,36 +327,33 @@ class Footprint:
 
     def _scoring(self, setup: Setup) -> float:
         """The saved model is loaded beside the one that is trained."""
-        packed = self._packed + 8 * self._scales + 4 * self._floats
+        packed = self._packed_bytes + self._grid_bytes + 4 * self._floats
         return (
-            self._model(4 if setup.train_mode == "full" else 2, self._paged_share) + 4 * self._head + packed
+            self._model(4 if setup.train_mode == "full" else 2, self._resident_share)
+            + 4 * self._head
+            + packed
         )
 
     def _usual_tokens(self, setup: Setup) -> int:
-        """Of the largest batch, long examples aside."""
-        return max(setup.batch_rows * self._work.row_length, min(self._work.longest, LONG_EXAMPLE))
+        """The tokens of the largest batch, long examples aside."""
+        return max(setup.batch_rows * self.work.sequence_length, min(self.work.longest, LONG_EXAMPLE))
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":
-            frozen = self._idle + (self._tables if self._work.distils else 0)
-            return self._scales + self._quantized + self._floats - frozen
-        return self._scales + (self._work.lora_rank * self._edges if setup.train_mode == "lora" else 0)
+            frozen = self._beyond_text + (self._float_embeddings if self.work.distils else 0)
+            return self._learned_scales + self._quantized + self._floats - frozen
+        return self._learned_scales + (
+            self.work.lora_rank * self._lora_per_rank if setup.train_mode == "lora" else 0
+        )
 
     def _activations(self, tokens: int, checkpointing: bool) -> float:
-        per_token = 4 * 4 * self._hidden + self._work.dtype.itemsize * 1.8 * self._outputs / self._blocks
+        per_token = (
+            4 * 4 * self._hidden
+            + self.work.compute_dtype.itemsize * 1.8 * self._outputs_per_token / self._blocks
+        )
         if checkpointing:
             return tokens * (4 * self._hidden * self._blocks + per_token)
         return tokens * per_token * self._blocks
-
-
-def beyond_text(model: PreTrainedModel) -> set[nn.Module]:
-    """The modules that the recipe's rows never reach, such as a vision tower."""
-    return {model.get_submodule(name) for name, role in float_roles(model).items() if role == OTHER_MODALITY}
-
-
-def cache_bytes(tokens: int, hidden_size: int) -> int:
-    """The teacher's features, and the hidden states that calibration passes from block to block."""
-    return tokens * hidden_size * (2 + 4 * 4)
 
 
 def _state_bytes(optim: str) -> float:

@@ -1,4 +1,7 @@
-"""The output folder of a run. It holds the run's progress, and a model only once that is finished."""
+"""A run's output folder: its lock, the progress from which it resumes, and its model once it has finished.
+
+Progress lies in `.unfinished/`, and the record of a finished run beside its model. Both are named `run.json`.
+"""
 
 import json
 import shutil
@@ -12,9 +15,16 @@ from filelock import FileLock, Timeout
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import read_manifest, remembered_digest, weight_files, writing_to
+from hf_qat.formats.atomic import (
+    atomic_file,
+    atomic_folder,
+    link_or_copy,
+    nearest_existing,
+    remove_drafts,
+    writing_to,
+)
+from hf_qat.formats.folder import read_manifest, remembered_digest, weight_files
 from hf_qat.formats.public import Public
-from hf_qat.formats.replacing import link_or_copy, move_files
 from hf_qat.log import logger
 
 Value = TypeVar("Value")
@@ -30,8 +40,9 @@ class Identity:
     inputs: str
     """The settings, the models, the data and the scored text. A finished run with these is not repeated."""
     calibration: str
-    """All that bears on the stages before training."""
+    """All that bears on the candidates before training."""
     training: str
+    """The machine and the memory settings, on which a checkpoint depends."""
 
 
 class OutputFolder:
@@ -66,36 +77,34 @@ class OutputFolder:
                 (self.path / _LOCK_NAME).unlink()
 
     def note(self, **progress: Any) -> None:
+        """Adds these values to the progress on disk."""
         self.progress |= progress
         ranks.first_does(lambda: _write(self.work, self.progress))
 
     def once(self, key: str, make: Callable[[], Value]) -> Value:
-        """A value that JSON can hold, and that a resumed run does not work out again."""
+        """Makes and notes a value that JSON can hold, unless an earlier run of the command has noted it."""
         if key not in self.progress:
             self.note(**{key: make()})
         return self.progress[key]
 
     def finish(self, model_folder: Path, results: dict[str, Any]) -> dict[str, Any]:
-        """On the first rank alone. Until the record is in place, a run that is killed can still resume."""
+        """Moves the model in, on the first rank alone. Until its record is written, the run can resume."""
         files = sorted(file.name for file in model_folder.iterdir() if not file.name.startswith("."))
         kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
         weights = remembered_digest(weight_files(model_folder))
         record = {**kept, **results, "files": files, "weights": weights}
-        with writing_to(self.path):
-            outgoing = self.work / "outgoing"
-            shutil.rmtree(outgoing, ignore_errors=True)
-            shutil.copytree(model_folder, outgoing, copy_function=link_or_copy)
-            move_files(outgoing, self.path, outdated=[RECORD_NAME])
-            _write(self.path, record)
+        with atomic_folder(self.path, "--output_dir", outdated=[RECORD_NAME]) as draft:
+            shutil.copytree(model_folder, draft, copy_function=link_or_copy, dirs_exist_ok=True)
+        _write(self.path, record)
         shutil.rmtree(self.work, ignore_errors=True)
         return record
 
     def amend(self, record: dict[str, Any]) -> None:
-        """The record of a finished run, on the first rank alone."""
+        """Replaces the record of a finished run, on the first rank alone."""
         _write(self.path, record)
 
     def _look(self, inputs: list[str]) -> list[dict[str, Any] | None]:
-        """The unfinished and the finished record of this command."""
+        """Refuses a folder that cannot be used, and returns this command's progress and finished record."""
         path = self.path
         if any(path.resolve() == Path(name).resolve() for name in inputs):
             raise QATError(f"The output folder {path} is also an input: choose another --output_dir.")
@@ -125,6 +134,7 @@ class OutputFolder:
                 raise QATError(
                     f"Another run is writing to {self.path}: wait for it, or choose another --output_dir."
                 ) from None
+            remove_drafts(self.path)
             earlier, finished = _read(self.work) or {}, _read(self.path)
             is_done = finished is not None and finished.get("identity", {}).get("inputs") == identity.inputs
             if finished and is_done and is_saved_over(finished, self.path):
@@ -138,7 +148,7 @@ class OutputFolder:
                     shutil.rmtree(self.work, ignore_errors=True)
                 return {}, finished
             if finished and not (is_done or self._overwrite):
-                # Only records of the first releases lack the digest of what they scored.
+                # Older releases did not record the digest of what they scored.
                 or_older = ", or of an earlier release that read the data otherwise" * (
                     "digest" not in finished
                 )
@@ -156,7 +166,7 @@ class OutputFolder:
         return progress, None
 
     def _is_same_run(self, earlier: dict[str, Any], identity: Identity) -> bool:
-        """The text that it reports on may differ."""
+        """Whether the `earlier` progress is this run's. Only the files that it reports on may differ."""
         same = {
             key for key, digest in asdict(identity).items() if earlier.get("identity", {}).get(key) == digest
         }
@@ -170,12 +180,12 @@ class OutputFolder:
         orphans = {"orphans": [*earlier.get("orphans", []), *timed]}
         stages = earlier.get("stages", {})
         if earlier.get("identity", {}).get("calibration") == identity.calibration and "trained" not in stages:
-            logger.info("Only the training has changed, so the stages before it are kept.")
+            logger.info("Only the training has changed, so the calibration is kept.")
             return orphans | {
                 key: earlier[key] for key in ("stages", "samples", "overrides", "scored") if key in earlier
             }
         if (self.work / "calibrated").exists() and not self._overwrite:
-            if "scored" not in earlier:  # the first releases noted none
+            if "scored" not in earlier:  # which older releases did not note
                 raise QATError(
                     f"{self.path} holds an unfinished run of an earlier release, which had other inputs or "
                     "read them otherwise: give its last checkpoint as --resume_from_checkpoint with another "
@@ -194,7 +204,7 @@ class OutputFolder:
         return orphans
 
     def _is_whole(self, record: dict[str, Any]) -> bool:
-        """Users may well remove or rewrite the card and the report."""
+        """Whether a finished run's files are all there, but for the card and the report, which may go."""
         return all(
             (self.path / name).exists() for name in record["files"] if not name.endswith((".md", ".html"))
         )
@@ -206,13 +216,9 @@ def is_saved_over(record: Mapping[str, Any], folder: Path) -> bool:
         files, manifest = weight_files(folder), read_manifest(folder)
     except QATError:  # some of the model's files are gone, which makes it no other model
         return False
-    if "weights" not in record:  # the first releases kept no digest
+    if "weights" not in record:  # older releases kept no digest
         return manifest is not None and "recipe" not in manifest.settings
     return bool(files) and remembered_digest(files) != record["weights"]
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
 def _read(folder: Path) -> dict[str, Any] | None:
@@ -222,11 +228,9 @@ def _read(folder: Path) -> dict[str, Any] | None:
         return None
     if not (isinstance(record, dict) and isinstance(record.get("command"), dict)):
         return None
-    return {**record, "command": Public(record["command"]).settings}  # the first release kept whole paths
+    return {**record, "command": Public(record["command"]).settings}  # older releases kept whole paths
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:
-    draft = folder / f".{RECORD_NAME}.partial"
-    with writing_to(folder):
+    with atomic_file(folder / RECORD_NAME, "--output_dir") as draft:
         draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        draft.replace(folder / RECORD_NAME)

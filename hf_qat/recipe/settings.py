@@ -1,71 +1,78 @@
-"""What a run of the recipe was asked to do."""
+"""What a run of the recipe is asked to do, and how that is read from flags and a YAML file."""
 
+import argparse
+import difflib
+import inspect
 import math
-from dataclasses import dataclass, field, replace
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
-from transformers import PreTrainedModel
+from transformers import HfArgumentParser, PreTrainedModel, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
+from hf_qat.data.config_file import read_config, read_value
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.templating import Templating
 from hf_qat.errors import QATError
 from hf_qat.evaluation.evidence import Evidence
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES
+from hf_qat.export.run import TRAINING_TARGETS
 from hf_qat.flags import flag
 from hf_qat.formats.public import Public
 from hf_qat.formats.source import Source
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.continuing import continuing
 
 _NOT_DECIDING = (
-    "output_dir",
-    "overwrite_output_dir",
-    *("eval_file", "max_eval_samples", "prompts", "max_new_tokens", "task"),
-    "max_perplexity",
-    "max_kl",
-    "push_to_hub",
-    "resume_from_checkpoint",
-    "hub_",
-    *(
-        "report_to",
-        "logging_",
-        "run_name",
-        "disable_tqdm",
-        "ddp_timeout",
-        "dataloader_num",
-        "dataloader_p",
-        "dataloader_m",
-    ),
+    *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_"),
+    *("eval_file", "max_eval_samples", "prompts", "max_new_tokens", "task", "max_perplexity", "max_kl"),
+    *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout"),
+    *("dataloader_num", "dataloader_p", "dataloader_m"),
 )
+"""The starts of the flags that do not change the weights, and so may change when a run is resumed."""
+# A flag on one side displaces the other side, where that comes from a config or a script's defaults.
+_ALTERNATIVES = [
+    ({"train_file"}, {"dataset_name", "dataset_config_name", "dataset_split", "streaming"}),
+    ({"train_tokens"}, {"max_minutes"}),
+    ({"text_column"}, {"prompt_column", "completion_column"}),
+]
+_OPTIONAL = ("embedding_bits", "conv_bits", "activations", "modules_to_not_convert")
+"""The word "none" takes these fields off a saved model's scheme."""
+_ADDING_UP = ("train_file", "eval_file", "tasks", "ignore_columns")
+"""Given twice, these flags would otherwise drop their first values without a word."""
+
+
+_SHOWN_TRAINING_FLAGS = ("output_dir", "push_to_hub", "hub_model_id")
 
 
 @dataclass
 class RecipeOptions(Reading, Templating, Evidence):
-    """The recipe's own flags."""
+    """The flags that belong to neither `QATConfig` nor `TrainingArguments`."""
 
     model_name_or_path: str = flag("A causal language model: a folder or a Hub id.")
     model_revision: str | None = flag("A branch, tag or commit of a model on the Hub.")
     subfolder: str | None = flag("The folder within the model's that holds it.")
     trust_remote_code: bool = flag("Run the code that comes with the model.", False)
     attn_implementation: str | None = flag("Such as eager or sdpa. By default, transformers' choice.")
-    train_file: list[str] | None = field(
-        default=None, metadata={"help": "Files, folders or globs. Without data, the model writes its own."}
-    )
+    train_file: list[str] | None = flag("Files, folders or globs. By default, the model writes data.")  # noqa: RUF009
     dataset_name: str | None = flag("A data set on the Hub or on disk, in place of --train_file.")
     dataset_config_name: str | None = flag("The data set's configuration.")
     dataset_split: str = flag("The data set's split.", "train")
     streaming: bool = flag("Download only as much of --dataset_name as is used.", False)
-    eval_file: list[str] | None = field(
-        default=None, metadata={"help": "Files to report scores on, one by one. They never steer the run."}
-    )
+    eval_file: list[str] | None = flag("Files to report scores on. They never steer the run.")  # noqa: RUF009
     max_eval_samples: int = flag(
         "The most chats of each --eval_file to score, spread evenly.", MAX_EVAL_SAMPLES
     )
-    train_tokens: int | None = flag("Distinct training tokens. The effort of every stage follows it.")
+    train_tokens: int | None = flag("Distinct training tokens. Calibration and training both follow it.")
     max_minutes: float | None = flag("Sets --train_tokens to what should take this long here.")
     max_size: str | None = flag("A limit on the weight files, such as 650MB. It sets each layer's bits.")
-    max_length: int | None = flag("Tokens in a row of text: 512. If it is given, it also cuts chats.")
+    max_length: int | None = flag("Tokens in a sequence of text: 512. If it is given, it also cuts chats.")
     objective: Literal["distill", "finetune"] = flag("Keep the model as it is, or learn the data.", "distill")
     distill_weight: float = flag("The share of a fine-tune's loss that is KL from the teacher (0).")
     compare_float: bool = flag("Also run the same fine-tune in float, to show what the grid costs.", False)
@@ -103,12 +110,6 @@ class RecipeOptions(Reading, Templating, Evidence):
             )
         if self.max_minutes is not None and self.train_tokens is not None:
             raise QATError("--max_minutes and --train_tokens both set the budget: keep one.")
-        for name in ("max_minutes", "max_perplexity", "max_kl"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise QATError(f"--{name} {value} cannot work: use a positive number.")
-        for name, least in ("train_tokens", 1), ("max_length", 2), ("pipeline_stages", 1):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise QATError(f"--{name} {value} cannot work: use at least {least}.")
 
     def _settle_distill_weight(self) -> None:
         distils = self.objective == "distill"
@@ -141,6 +142,8 @@ class RecipeOptions(Reading, Templating, Evidence):
 
 @dataclass(frozen=True)
 class Settings:
+    """The parsed flags of a run, sorted by what takes them."""
+
     options: RecipeOptions
     quantization: QATConfig
     training: dict[str, Any]
@@ -148,14 +151,14 @@ class Settings:
     given: dict[str, Any]
     """Everything that the user gave, by flag or in YAML."""
     most_bits: int | None = None
-    """A saved model with more bits is brought down to these, unless the user gives `bits`."""
+    """A saved model with more bits is brought down to these, unless the user gives `bits` or a `grid`."""
 
     def starting_from(self, source: Source, skeleton: PreTrainedModel) -> "Settings":
-        """A model that hf_qat saved keeps its scheme, but for the fields that are given."""
+        """The settings for this model: one that hf_qat saved keeps its scheme where no flag is given."""
         if (saved := source.manifest) is None:
             return self
         config = self.quantization
-        if self.most_bits is not None and saved.settings["bits"] > self.most_bits:
+        if self.most_bits and saved.settings["bits"] > self.most_bits and config.grid not in NAMED_GRIDS:
             config = QATConfig(**{"bits": self.most_bits, **config.asked()})
         config = continuing(config, saved, skeleton, remixes=bool(self.options.max_size))
         return replace(self, quantization=config)
@@ -163,10 +166,198 @@ class Settings:
     def deciding(self) -> dict[str, Any]:
         """The given settings that bear on the weights."""
         deciding = {name: value for name, value in self.given.items() if not name.startswith(_NOT_DECIDING)}
-        if len(files := deciding.get("train_file", ())) == 1:  # as the records of earlier runs have it
+        if len(files := deciding.get("train_file", ())) == 1:  # records hold a single file as a string
             deciding["train_file"] = files[0]
         return deciding
 
     def public(self) -> dict[str, Any]:
-        """The same for a file that can be shared: local paths are cut to their last part."""
+        """The deciding settings for a file that can be shared: local paths are cut to their last part."""
         return Public(self.deciding()).settings
+
+
+def parse_settings(
+    argv: Sequence[str] | None = None, most_bits: int | None = None, **defaults: Any
+) -> Settings:
+    """Reads the recipe's flags. They win over the `--config` file, and that over a script's own `defaults`.
+
+    Without `--bits`, a saved model keeps its own, unless they are more than `most_bits`.
+    """
+    parser = _make_parser()
+    given = parser.read_flags(sys.argv[1:] if argv is None else argv)
+    if (path := given.pop("config", None)) is not None:
+        given = _merge(parser.read_file(path, given.get("encoding")), given)
+    given = _merge(defaults, given)
+    _check_bounds(given)
+    if given.get("distill_weight", 1) < 1:
+        given.setdefault("objective", "finetune")
+
+    def among(names: Iterable[str]) -> dict[str, Any]:
+        return {name: given[name] for name in names if name in given}
+
+    options = RecipeOptions(**among(field.name for field in fields(RecipeOptions)))
+    scheme = among(inspect.signature(QATConfig).parameters)
+    scheme |= {name: None for name in _OPTIONAL if scheme.get(name) in ("none", ["none"])}
+    quantization = QATConfig(**scheme)
+    if not given.get("output_dir"):
+        raise QATError("No output folder is named: pass --output_dir.")
+    training = among(field.name for field in fields(TrainingArguments))
+    return Settings(options, quantization, training, given, most_bits)
+
+
+def _merge(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    sides = [*_ALTERNATIVES, *(pair[::-1] for pair in _ALTERNATIVES)]
+    displaced = {name for ours, theirs in sides if any(map(stronger.get, ours)) for name in theirs}
+    return {**{name: value for name, value in weaker.items() if name not in displaced}, **stronger}
+
+
+class _Parser(HfArgumentParser):
+    """Its result holds only the flags that were given, and its errors are one line."""
+
+    def __init__(self, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        self._hidden = {each.name for each in fields(TrainingArguments)} - set(_SHOWN_TRAINING_FLAGS)
+        super().__init__((RecipeOptions, TrainingArguments), **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        if names[0].removeprefix("--") in _ADDING_UP:
+            options["action"] = "extend"
+        action = super().add_argument(*names, **{**options, "default": argparse.SUPPRESS})
+        if action.type in (int, string_to_bool):
+            action.type = _whole_number if action.type is int else _truth
+        if action.dest in self._hidden:
+            action.help = argparse.SUPPRESS
+        if action.dest not in ("help", "config"):
+            self.flags.setdefault(action.dest, action)
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        raise QATError(f"{' '.join(message.split())}: see --help.")
+
+    def read_flags(self, argv: Sequence[str]) -> dict[str, Any]:
+        if empty := [word for word in argv if word.endswith("=--")]:  # argparse would make it an empty list
+            raise QATError(f"{empty[0]!r} has no value: give one.")
+        given, unknown = self.parse_known_args(argv)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            raise QATError(f"{name} is not a flag: {self._suggestion(name.lstrip('-'), '--')}.")
+        return vars(given)
+
+    def read_file(self, path: str, encoding: str | None) -> dict[str, Any]:
+        """A config's values go through the flags' converters, so `1e-5` means the same in both places."""
+        given = {}
+        for key, place, value in read_config(path, encoding):
+            if key not in self.flags:
+                raise QATError(f"{place} has the unknown key {key[:60]!r}: {self._suggestion(key[:60], '')}.")
+            if value == []:
+                continue
+            takes_list = self.flags[key].nargs == "+"
+            if isinstance(value, list) and not takes_list:
+                raise QATError(f"{place} gives {key} a list: write one value.")
+            words = [value] if isinstance(value, str) else value
+            try:
+                values = [self.read_flags([f"--{key}={word}"])[key] for word in words]
+            except QATError as error:
+                raise QATError(f"In {place}, {error}") from error
+            given[key] = [item for each in values for item in each] if takes_list else values[0]
+        return given
+
+    def _suggestion(self, name: str, prefix: str) -> str:
+        close = difflib.get_close_matches(name, self.flags, n=1)
+        return f"use {prefix}{close[0]} if you meant that, or see --help" if close else "see --help"
+
+
+def _make_parser() -> _Parser:
+    parser = _Parser(
+        description="Calibrates, trains and packs a causal language model.",
+        usage="%(prog)s --model_name_or_path MODEL --output_dir FOLDER [--config FILE] [options]",
+        epilog="Any other field of transformers.TrainingArguments is a flag too, such as --learning_rate.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--config", help="A YAML file whose keys are these flags.")
+    add("--grid", help=f"int, which --bits, --group_size and --symmetric shape, or {', '.join(NAMED_GRIDS)}.")
+    add("--bits", type=int, help="2, 3, 4 or 8.")
+    add("--group_size", type=_number_or_word, help="Inputs to a scale, -1 for all, or auto.")
+    add("--symmetric", type=string_to_bool, nargs="?", const=True, help="false adds zero points.")
+    add("--embedding_bits", type=_number_or_word, help="For the embeddings and the head, or none.")
+    add("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
+    add("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
+    add("--conv_bits", type=_number_or_word, help="Bits for Conv1d and Conv2d layers.")
+    add("--activations", help="int8, int8-static or none.")
+    add("--observer", help="For int8-static: min-max, moving-average, percentile or mse.")
+    add("--target", nargs="+", help=f"{', '.join(TRAINING_TARGETS)}: checked first, and exported last.")
+    add("--train_mode", help="full, lora or scales. By default, the first that fits in memory.")
+    add("--lora_rank", type=int, help="The rank of the update in lora mode.")
+    return parser
+
+
+def _whole_number(text: str) -> int:
+    """Budgets are often written as `1e6`, and programs write `4.0`."""
+    if re.fullmatch(r"\s*[-+]?\d[\d_]{0,24}(\.0|(\.\d{1,9})?[eE]\+?\d\d?)?\s*", text):
+        number = Decimal(text)
+        if number == int(number):
+            return int(number)
+    raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a whole number, such as 4, 65536 or 1e6")
+
+
+def _truth(text: str) -> bool:
+    word = text.strip().lower()
+    return word == "on" if word in ("on", "off") else string_to_bool(word)
+
+
+def _number_or_word(text: str) -> int | str:
+    return text.strip().lower() if text.strip().isalpha() else _whole_number(text)
+
+
+def _mapping(text: str) -> Any:
+    try:
+        return read_value(text, "the value")
+    except QATError as error:
+        raise argparse.ArgumentTypeError(str(error).rpartition(": ")[0]) from error
+
+
+_Bounds = tuple[float, float, str]
+"""A flag's least and greatest value, and those in words."""
+
+
+def _between(least: float, most: float) -> _Bounds:
+    return least, most, f"a number from {least:,} to {most:,}"
+
+
+def _positive(most: float) -> _Bounds:
+    return math.ulp(0), most, f"a positive number up to {most:,}"
+
+
+_COUNT = 10**9
+_RATE = 1e30
+"""A ruinous learning rate only loses the training, but Adam's step has to fit in fp32."""
+_BOUNDS: dict[tuple[str, ...], _Bounds] = {
+    ("seed", "data_seed"): _between(0, 2**32 - 1),
+    ("train_tokens",): _positive(10**15),
+    ("max_minutes",): _positive(365 * 24 * 60),
+    ("max_length",): _between(2, _COUNT),
+    ("max_perplexity", "max_kl"): (math.ulp(0), sys.float_info.max, "a positive number"),
+    ("distill_weight", "label_smoothing_factor"): _between(0, 1),
+    ("max_eval_samples", "max_new_tokens", "task_limit", "pipeline_stages"): _positive(_COUNT),
+    ("max_steps", "eval_accumulation_steps", "ddp_timeout"): _positive(_COUNT),
+    ("num_train_epochs", "gradient_accumulation_steps", "ddp_bucket_cap_mb"): _positive(10**6),
+    ("per_device_train_batch_size", "per_device_eval_batch_size"): _positive(10**6),
+    ("learning_rate",): (math.ulp(0), _RATE, f"a positive number up to {_RATE:g}"),
+    ("scale_learning_rate",): (0, _RATE, f"zero or a positive number up to {_RATE:g}"),
+    ("adam_beta1", "adam_beta2"): (0, math.nextafter(1, 0), "a number from 0 to below 1"),
+    ("adam_epsilon",): _between(1e-30, 1),  # less is zero in fp32, and a weight with no gradient gets 0 / 0
+    ("max_grad_norm",): (0, math.inf, "a positive number, or 0 for no clipping"),
+    ("dataloader_num_workers",): _between(0, 256),
+    ("dataloader_prefetch_factor",): _positive(1024),
+    ("warmup_steps", "weight_decay", "neftune_noise_alpha"): _between(0, _COUNT),
+    ("logging_steps", "eval_steps", "eval_delay", "save_steps", "save_total_limit"): _between(0, 10**15),
+}
+
+
+def _check_bounds(given: dict[str, Any]) -> None:
+    for names, (least, most, advice) in _BOUNDS.items():
+        for name in names:
+            value = given.get(name)
+            is_unset = value is None or (name, value) == ("max_steps", -1)
+            if not (is_unset or least <= given[name] <= most):
+                raise QATError(f"--{name} {value} cannot work: use {advice}.")

@@ -20,10 +20,6 @@ from hf_qat.training.kl import Term, cross_entropy_term, kl_term, summed_loss
 from hf_qat.training.teacher import LiveTeacher, is_causal_lm
 
 
-def predicting(labels: Tensor) -> Tensor:
-    return nn.functional.pad(labels[..., 1:] != IGNORED_LABEL, (0, 1))
-
-
 class Objective(nn.Module):
     """`distill_weight * KL(teacher || model) + (1 - distill_weight) * task loss`, summed over the labels.
 
@@ -97,9 +93,6 @@ class Objective(nn.Module):
         if self._uses_model_loss:
             loss = self._mix_with_model_loss(loss, len(student), outputs, counted.sum())
         return loss, outputs
-
-    def through(self, wrapper: Callable[..., Any], **batch: Any) -> Tensor:
-        return self.loss_and_outputs(wrapper, batch)[0]
 
     def counted(self, batch: Mapping[str, Any]) -> Tensor:
         """A mask of the outputs in the loss: those with a label or, without labels, all but padding."""

@@ -1,8 +1,7 @@
 """`Trainer`s whose loss is an `Objective`: `QATTrainer`, and the base that it shares with the recipe's."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -141,22 +140,3 @@ class QATTrainer(ObjectiveTrainer):
             objective = Objective(student, self._teacher, self.distill_weight, splits_head=keeps_head)
             self.use_objective(objective)
         return objective
-
-
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """The teacher has none to match. `eval()` would switch activation checkpointing off as well."""
-    rates = [
-        (module, name, value)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float)
-        and (name.endswith(("dropout", "dropout_prob", "layerdrop")) or isinstance(module, nn.Dropout))
-    ]
-    for module, name, _ in rates:
-        setattr(module, name, 0.0)
-    try:
-        yield
-    finally:
-        for module, name, value in rates:
-            setattr(module, name, value)

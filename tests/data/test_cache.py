@@ -14,7 +14,7 @@ from hf_qat.errors import QATError
 from hf_qat.formats.cache_folder import cache_entry
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import HeadSplit
-from hf_qat.recipe.corpus import Corpus
+from hf_qat.recipe.data import read_corpus
 from hf_qat.recipe.settings import RecipeOptions
 from tests import tiny
 from tests.data.samples import chat, chat_tokenizer, write
@@ -43,7 +43,7 @@ def any_corpus(request, tmp_path):
 
 def corpus(tokens=64, length=8, seed=0, tokenizer=None, **options):
     options = RecipeOptions(model_name_or_path="m", **options)
-    return Corpus(options, tokenizer or tiny.tokenizer(), length, tokens, seed)
+    return read_corpus(options, tokenizer or tiny.tokenizer(), length, tokens, seed)
 
 
 def stacked(parts, name):

@@ -44,7 +44,7 @@ def test_it_shows_overlap_with_what_is_scored(flags, tmp_path, capsys):
     main(["data", *flags, "--train_file", path, "--eval_file", other])
     shown = capsys.readouterr().out
     assert re.findall(r"Overlap: (\S+) .* in (.*) are", shown) == [
-        ("100.0%", "the held-out rows"),
+        ("100.0%", "the held-out sequences"),
         ("0.0%", "--eval_file"),
     ]
 
@@ -52,6 +52,6 @@ def test_it_shows_overlap_with_what_is_scored(flags, tmp_path, capsys):
 def test_without_data_it_caches_the_models_own_text_for_the_run(flags, tmp_path, capsys, caplog):
     flags += ["--train_tokens", "128", "--max_length", "16"]
     main(["data", *flags])
-    assert "Training: 8 rows of 16" in capsys.readouterr().out
+    assert "Training: 8 sequences of 16" in capsys.readouterr().out
     main(["train", *flags, "--output_dir", str(tmp_path / "out"), "--max_steps", "1"])
     assert "Reusing 1 of 1 batches" in caplog.text

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from hf_qat.cli import main
 from hf_qat.errors import QATError
-from hf_qat.recipe.parsing import parse_settings
+from hf_qat.recipe import parse_settings
 from tests import tiny
 from tests.data.samples import chat, write
 

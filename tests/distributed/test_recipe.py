@@ -17,7 +17,8 @@ from hf_qat.cli import main
 from hf_qat.evaluation.samples import generate_answers
 from hf_qat.layers.paging import is_hollow
 from hf_qat.layers.sharding import whole
-from hf_qat.recipe import Job, parse_settings, quantizing, trainers
+from hf_qat.recipe import Job, parse_settings
+from hf_qat.training import sequence_trainer
 from hf_qat.training.parallel.placement import local
 from tests import processes, tiny
 from tests.data.samples import chat, write
@@ -37,7 +38,7 @@ def flags(model, folder, layout, more="", length=True):
 
 
 def first_gradients(words, layout):
-    found, make = {}, quantizing.quantized_trainer
+    found = {}
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *args, model, **context):
@@ -54,16 +55,16 @@ def first_gradients(words, layout):
             assert any(isinstance(each, FSDPModule) for each in model.modules()) == (layout == "fsdp")
             assert layout != "2x2" or isinstance(trainer.loop.placement.schedule, Schedule1F1B)
 
-    def watched(model, arguments, rows, callbacks, *others):
-        found["trainer"] = make(model, arguments, rows, [*callbacks, Watch()], *others)
-        return found["trainer"]
+    class Watched(Job):
+        def supervising(self, trainer):
+            found["trainer"] = trainer
+            return super().supervising(trainer)
 
-    quantizing.quantized_trainer = watched
     if layout != "one":  # so that recomputed activations are held to kept ones
-        trainers.LONG_EXAMPLE = 0
-    with Job(parse_settings(words)) as job:
+        sequence_trainer.LONG_EXAMPLE = 0
+    with Watched(parse_settings(words)) as job:
         rows = job.prepare_data()
-        job.train(job.load_model(), *rows)
+        job.train(job.load_model(), *rows, callbacks=[Watch()])
     return found["gradients"], found["share"], found["world"]
 
 

@@ -61,7 +61,7 @@ def test_the_loss_is_that_of_one_chat_at_a_time(kind, architecture, weight, flag
     with kind(parse_settings(words.split())) as job:
         training, held_out = job.prepare_data()
         job.train(model := job.load_model(), training, held_out)  # its one step has a rate of 0
-        logged = dict(ChainMap(*job._output.progress["log_history"]))
+        logged = dict(ChainMap(*job.context.output.progress["log_history"]))
 
     model.zero_grad()
     (expected := plain_loss(model, teacher, chats_in(training), weight, smoothing)).backward()

@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_qat import QATConfig, load_packed
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest
-from hf_qat.recipe import parse_settings
-from hf_qat.recipe.baseline import BaselineJob
-from hf_qat.recipe.source import open_skeleton
+from hf_qat.loading.language_model import open_skeleton
+from hf_qat.recipe import BaselineJob, parse_settings
 from hf_qat.reporting.table import FLOAT, SHIPPED, TWIN
 from tests import tiny
 

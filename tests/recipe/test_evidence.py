@@ -88,9 +88,9 @@ def test_the_report_has_the_prompts_and_the_worst_chats_answered_by_both_models(
 def test_no_text_of_the_user_s_reaches_the_hub(folder, finished, hub):
     train(folder, "--push_to_hub", "--hub_model_id", "me/model", output=finished)
     files = hub.repositories["me/model"].files
-    assert b"Quality by stage" in files["report.html"] and ODD[1] in (finished / "report.html").read_text(
-        "utf-8"
-    )
+    assert b"Quality of each candidate" in files["report.html"] and ODD[1] in (
+        finished / "report.html"
+    ).read_text("utf-8")
     private = [*ODD, "secret", "yes yes", "Say 4", str(folder)]
     assert not [(name, text) for name in files for text in private if text.encode() in files[name]]
 

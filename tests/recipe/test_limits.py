@@ -2,7 +2,7 @@ import json
 
 from hf_qat.cli import main
 from hf_qat.formats.folder import read_manifest
-from hf_qat.recipe import budget
+from hf_qat.recipe import data
 
 
 def train(model, folder, *flags):
@@ -12,7 +12,7 @@ def train(model, folder, *flags):
 
 
 def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 2000))
+    monkeypatch.setattr(data, "_seconds_per_token", lambda *_: 60 / (data._FIXED_COST + 2000))
     train(source(), tmp_path / "timed", "--max_minutes", 1)
     config = json.loads((tmp_path / "timed/config.json").read_text())
     tokens = config["quantization_config"]["hf_qat"]["settings"]["recipe"]["train_tokens"]

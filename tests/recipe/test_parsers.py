@@ -8,14 +8,15 @@ from functools import cache
 import pytest
 import yaml
 
+from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.data.documents import read_file
 from hf_qat.data.readers import encoding
 from hf_qat.data.readers.passages import passages
 from hf_qat.data.tally import Tally
 from hf_qat.data.tokenizing import DocumentTokenizer
 from hf_qat.errors import QATError
-from hf_qat.recipe import parse_settings, parsing
-from hf_qat.recipe.sizing import parse_size
+from hf_qat.recipe import parse_settings
+from hf_qat.recipe import settings as parsing
 from tests.data.samples import chat, chat_tokenizer, jsonl, texts, write
 
 SEEDS = range(200)

@@ -143,7 +143,7 @@ def test_damaged_weights_get_one_line(train, source, tmp_path, capsys):
 @pytest.mark.skipif(psutil.cpu_count(logical=False) == 1, reason="needs two cores")
 def test_the_launchers_default_of_one_thread_is_lifted(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import torch\nfrom hf_qat.recipe.launcher import undo_launchers_thread_limit\n"
+        "import torch\nfrom hf_qat.integrations.launcher import undo_launchers_thread_limit\n"
         "undo_launchers_thread_limit()\nassert torch.get_num_threads() > 1\n"
     )
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}

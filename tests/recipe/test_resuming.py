@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import time
+from functools import partialmethod
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from hf_qat import QATConfig, load_packed
 from hf_qat.calibration import calibrate
 from hf_qat.cli import main
 from hf_qat.errors import QATError
-from hf_qat.recipe import Job, parse_settings, quantizing, supervisor
+from hf_qat.recipe import Job, parse_settings, training
 from tests import processes, tiny
 
 
@@ -29,7 +30,7 @@ def flags(source, folder, *more):
 def train(words, cache=None):
     if cache is not None:
         os.environ["HF_QAT_CACHE"] = str(cache)
-        supervisor._SECONDS_BETWEEN_CHECKPOINTS = supervisor._TRAINING_PER_SAVING = 0
+        training._SECONDS_BETWEEN_CHECKPOINTS = training._TRAINING_PER_SAVING = 0
     main(["train", *words])
 
 
@@ -61,12 +62,9 @@ def during_training(monkeypatch):
             def on_step_begin(self, args, state, control, model, **context):
                 act(state.global_step, model)
 
-        def meddled(model, arguments, rows, callbacks, *others):
-            return make(model, arguments, rows, [*callbacks, Meddler()], *others)
+        monkeypatch.setattr(Job, "train", partialmethod(plain, callbacks=[Meddler()]))
 
-        monkeypatch.setattr(quantizing, "quantized_trainer", meddled)
-
-    make = quantizing.quantized_trainer
+    plain = Job.train
     return arrange
 
 

@@ -5,15 +5,14 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hf_qat.cli import main
 from hf_qat.formats.public import Public
-from hf_qat.recipe import Job, budget, fitting, parse_settings
-from hf_qat.recipe.reproducing import launch_command
+from hf_qat.recipe import Job, data, memory, parse_settings
+from hf_qat.recipe.delivery import launch_command
 from tests import tiny
 
 _FINE_TUNE = ["--objective", "finetune", "--learning_rate", "3e-3"]
@@ -93,8 +92,8 @@ def test_a_fine_tune_with_a_budget_on_files_of_one_name_and_a_template(inputs):
 def test_a_script_with_a_config_and_what_the_clock_the_memory_and_the_device_chose(inputs, monkeypatch):
     flags = ["--model_name_or_path", "ada/out", "--output_dir", "result", "--config", "ada/run.yaml"]
     with monkeypatch.context() as patch:
-        patch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 6000))
-        patch.setattr(fitting.Fit, "_fits", lambda _, s: s.train_mode == "lora" and s.batch_rows == 1)
+        patch.setattr(data, "_seconds_per_token", lambda *_: 60 / (data._FIXED_COST + 6000))
+        patch.setattr(memory, "_fits", lambda _, s: s.train_mode == "lora" and s.batch_rows == 1)
         patch.setattr("hf_qat.recipe.arguments.fastest_dtype", lambda _: torch.bfloat16)
         with Job(parse_settings([*flags, "--max_minutes=1"], group_size=32), "recipes/int8.py") as job:
             job.run()
@@ -122,8 +121,7 @@ def test_cut_paths_stay_apart_and_are_not_cut_again(given, expected):
 
 
 def test_the_command_names_the_launcher_of_several_processes():
-    prepared = SimpleNamespace(layout=SimpleNamespace(processes=4))
     scripts = {"/home/ada/int4.py": "int4.py", "hf-qat train": "--no_python hf-qat train"}
     for script, program in scripts.items():
-        command = Public({}).command(launch_command(prepared, script))
+        command = Public({}).command(launch_command(script, processes=4))
         assert command.startswith(f"accelerate launch --multi_gpu --num_processes 4 {program} \\")

@@ -8,7 +8,7 @@ from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
 from hf_qat.kernels import compiling, fake_quant
 from hf_qat.layers.head import Head
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.recipe.arguments import CHECKPOINTING
+from hf_qat.training.arguments import CHECKPOINTING
 from tests import tiny
 from tests.tiny import assert_same
 

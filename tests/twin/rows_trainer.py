@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from hf_qat import QATTrainer
-from hf_qat.recipe.arguments import CHECKPOINTING
+from hf_qat.training.arguments import CHECKPOINTING
 from tests import tiny
 from tests.twin.observing import is_calibrated, is_saved_as_it_is, outcome, small, trained
 from tests.twin.table import row

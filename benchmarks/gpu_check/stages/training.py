@@ -27,7 +27,7 @@ from benchmarks.gpu_check.models import (
     training_arguments,
 )
 from hf_qat import QATTrainer, QuantizerPlugin
-from hf_qat.recipe.arguments import CHECKPOINTING
+from hf_qat.training.arguments import CHECKPOINTING
 
 _GRADIENT_TOLERANCE = {"fp32": 2e-3, "bf16": 0.1, "fp16": 0.02}
 _LOSS_SCALE = 1024

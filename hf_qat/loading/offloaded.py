@@ -1,7 +1,9 @@
-"""Loads a run's models: whole, or a share of the blocks on each process, which all then page from files."""
+"""Loads a student or a teacher: whole, or with its blocks offloaded to files when no process can hold it."""
 
 import gc
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -20,15 +22,22 @@ from hf_qat.log import silenced
 
 
 def load_student(
-    source: Source, config: QATConfig, device: torch.device, pages: Path | None
+    source: Source,
+    config: QATConfig,
+    device: torch.device,
+    offload_folder: Path | None = None,
+    from_pretrained: Callable[..., Any] | None = None,
 ) -> PreTrainedModel:
+    """A trainable model. With an `offload_folder`, each process loads a share of the blocks and writes it
+    there, and all then read a block from its file while they use it.
+    """
     gc.collect()  # an earlier model refers to itself
     release_freed_memory()
-    if pages is None:
-        return load_trainable(source, config).to(device)
+    if offload_folder is None:
+        return load_trainable(source, config, from_pretrained).to(device)
     with only_own_blocks():
-        model = load_trainable(source, config)
-    files = BlockFiles(pages)
+        model = load_trainable(source, config, from_pretrained)
+    files = BlockFiles(offload_folder)
     for name, block in own_blocks(model).items():
         files.write(name, block)
     ranks.wait()
@@ -38,19 +47,20 @@ def load_student(
 
 
 def load_teacher(
-    source: Source, train_mode: str, device: torch.device, pages: Path | None
+    source: Source, train_mode: str, device: torch.device, offload_folder: Path | None = None
 ) -> PreTrainedModel:
-    if pages is None or source.manifest is not None:
+    """A float model. Unless the student's `train_mode` is "full", it holds its blocks' weights in fp16."""
+    if offload_folder is None or source.manifest is not None:
         return (load_float if train_mode == "full" else load_narrow)(source).to(device)
     with silenced():
         config = QATConfig(bits=8, train_mode="full" if train_mode == "full" else "scales")
-        model = load_student(source, config, device, pages)
+        model = load_student(source, config, device, offload_folder)
     make_float(model)
     return model
 
 
 def _moved(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """`to` alone would give the paged-out parameters memory."""
+    """`to` alone would give the placeholders of offloaded parameters real memory."""
     shapes = {each: each.shape for each in model.parameters() if is_hollow(each)}
     for parameter in shapes:
         parameter.data = parameter.new_zeros(())

@@ -1,7 +1,10 @@
-"""What `accelerate launch` does not tell the script that it starts."""
+"""Reads the flags of `accelerate launch`, which it does not pass on, and connects CPU processes."""
 
 import argparse
+import atexit
+import gc
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -22,13 +25,27 @@ def undo_launchers_thread_limit() -> None:
 
 
 def processes_asked_for() -> int:
-    """On a CPU, the launcher may start one process in place of several, without a word."""
+    """The launcher's --num_processes. On a CPU it may silently start one process in place of several."""
     flags, _ = _launch()
     if flags is None:
         return 1
     if flags.num_processes is None and flags.config_file and Path(flags.config_file).is_file():
         return int(yaml.safe_load(Path(flags.config_file).read_bytes()).get("num_processes") or 1)
     return int(flags.num_processes or 1)
+
+
+def connect_cpus(backend: str, timeout_seconds: float) -> None:
+    """Starts the process group. `TrainingArguments` would do so too, but on CPUs it ignores its timeout."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+        atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    """A thread of gloo's that is still at work when the interpreter ends aborts the process."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    gc.collect()
 
 
 def _launch() -> tuple[argparse.Namespace | None, dict[str, str]]:

@@ -1,4 +1,4 @@
-"""What can be known about a model before its weights are read."""
+"""A causal language model before its weights are read: its architecture and tokenizer, checked."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel, PreTraine
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
 from hf_qat.formats.classes import language_model_class, load_config
 from hf_qat.formats.folder import MERGE_ADAPTER
-from hf_qat.formats.lineage import default_teacher
-from hf_qat.formats.soundness import require_readable
 from hf_qat.formats.source import Source
+from hf_qat.formats.weight_files import require_readable
+from hf_qat.integrations.private_names import meta_model
+from hf_qat.layers.summary import expected_bytes
+from hf_qat.loading.load import load_float, load_packed
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,15 @@ class LanguageModel:
     def vocabulary_size(self) -> int:
         return self.skeleton.config.get_text_config().vocab_size
 
-    def row_length(self, wanted: int | None) -> int:
-        return row_length(self.skeleton, wanted)
+    @property
+    def weight_bytes(self) -> int:
+        """A float model's size is counted from its shapes, since its files may hold a tied weight twice."""
+        if self.source.manifest is None:
+            return expected_bytes(self.skeleton, None, self.dtype)
+        return self.source.weight_bytes()
 
     def require_rows_for(self, tokens: torch.Tensor) -> None:
+        """Refuses token ids that lie beyond the embedding's rows."""
         if tokens.numel() and (largest := int(tokens.max())) >= self.vocabulary_size:
             token = self.tokenizer.convert_ids_to_tokens(largest)
             raise QATError(
@@ -60,38 +66,9 @@ class LanguageModel:
                 "resize_token_embeddings."
             )
 
-    def require_same_vocabulary(self, other: "LanguageModel") -> None:
-        if (self.vocabulary_size, self.tokenizer.get_vocab()) != (
-            other.vocabulary_size,
-            other.tokenizer.get_vocab(),
-        ):
-            raise QATError(
-                f"{other.name} has another vocabulary than {self.name}: use a model of its family."
-            )
-
-    def teacher(self, name: str | None, objective: str = "distill") -> "LanguageModel":
-        """By default, a fine-tune is held to the model that it starts from."""
-        if name is None and objective == "finetune":
-            return self
-        source = default_teacher(self.source) if name is None else self.source.beside(name)
-        if source is self.source:
-            return self
-        teacher = self.open(source)
-        self.require_same_vocabulary(teacher)
-        return teacher
-
-
-def row_length(model: PreTrainedModel, wanted: int | None) -> int:
-    limit = context_limit(model.config.get_text_config())
-    if wanted is not None and limit is not None and wanted > limit:
-        raise QATError(
-            f"--max_length {wanted} is beyond the context of {model.name_or_path}: use at most {limit}."
-        )
-    return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
-
 
 def open_skeleton(name: str | Source) -> PreTrainedModel:
-    """On the meta device, in the dtype of the model's files."""
+    """A causal language model's architecture on the meta device, in the dtype of its files."""
     source = Source.open(name)
     config = load_config(source)
     model_class = language_model_class(source, config)
@@ -101,10 +78,16 @@ def open_skeleton(name: str | Source) -> PreTrainedModel:
         )
     options = {"dtype": config.dtype or torch.float32, "attn_implementation": source.attn_implementation}
     try:
-        with torch.device("meta"):
-            return model_class._from_config(config, **options)
+        return meta_model(model_class, config, **options)
     except (ValueError, OSError, ImportError) as error:
         flag = " or --attn_implementation" * bool(source.attn_implementation)
         raise QATError(
             f"{source.name} cannot be built ({first_line(error)}): mend its config{flag}."
         ) from error
+
+
+def load_for_scoring(source: Source, device: torch.device) -> PreTrainedModel:
+    """A float model or a packed one, computing in fp32."""
+    if source.manifest is None:
+        return load_float(source).to(device)
+    return load_packed(source, dtype=torch.float32, device_map=device)

@@ -1,10 +1,9 @@
-"""Reads a YAML config as people type it. Values stay text, for the flags' own converters to read."""
+"""Reads a YAML file of flags. Scalars stay text, so that the flags' own converters give them their types."""
 
 import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,43 +36,8 @@ _Loader.add_implicit_resolver(
 )
 
 
-Entries = dict[str, tuple[str, str | list[str]]]
-"""For each key, its file and line, and its value."""
-
-
-def read_config(path: str, encoding: str | None) -> Entries:
-    """Keys are spelled as flags are. A mapping becomes JSON, and no value an empty list."""
-    with _refusing_bad_yaml(path):
-        root = _composed(_mended(_text(path, encoding)), path)
-        if root is None:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            raise QATError(f"{path} holds no settings: write one `key: value` to a line.")
-        return _entries(root, path)
-
-
-def read_value(text: str, name: str) -> Any:
-    """JSON or YAML, within the limits of a config."""
-    with _refusing_bad_yaml(name):
-        root = _composed(text, name)
-        return None if root is None else _value(root, name)
-
-
-@contextmanager
-def _refusing_bad_yaml(path: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise _too_deep(path) from None
-    except yaml.MarkedYAMLError as error:
-        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise QATError(f"{path} is not valid YAML{line} ({cause}): correct it.") from error
-    except yaml.YAMLError as error:
-        raise QATError(f"{path} is not valid YAML ({first_line(error)}): correct it.") from error
-
-
-def _text(path: str, encoding: str | None) -> str:
+def read_config(path: str, encoding: str | None) -> Iterator[tuple[str, str, str | list[str]]]:
+    """Yields each key, spelled as a flag is, its file and line, and its value. A mapping becomes JSON."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(CONFIG_BYTES + 1)
@@ -82,11 +46,30 @@ def _text(path: str, encoding: str | None) -> str:
     if len(content) > CONFIG_BYTES:
         raise _too_large(path)
     open_file = partial(io.BytesIO, content)
-    return "".join(decoded(open_file, path, encoding_of(open_file, path, encoding)))
+    text = "".join(decoded(open_file, path, encoding_of(open_file, path, encoding)))
+    if (root := _compose(_as_strict_yaml(text), path)) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise QATError(f"{path} holds no settings: write one `key: value` to a line.")
+    seen = set()
+    for key, node in root.value:
+        name, place = re.sub(r"[\s-]+", "_", _text(key, path).strip().lstrip("-").lower()), _place(path, key)
+        if name in seen:
+            raise QATError(f"{place} sets {name[:60]} a second time: keep one.")
+        seen.add(name)
+        if isinstance(node, yaml.SequenceNode):
+            yield name, place, [_text(each, path) for each in node.value]
+        else:
+            yield name, place, [] if node.tag == _TAG + "null" else _text(node, path)
 
 
-def _mended(text: str) -> str:
-    """YAML forbids tabs, and reads the backslashes in "C:\\new\\text.txt" as escapes."""
+def read_value(text: str, name: str) -> Any:
+    """The value of a flag that takes JSON or YAML, within the limits of a config."""
+    return None if (root := _compose(text, name)) is None else _value(root, name)
+
+
+def _as_strict_yaml(text: str) -> str:
+    """A config may hold two things that YAML does not: tabs, and Windows paths such as "C:\\new\\a.txt"."""
 
     def literal(match: re.Match[str]) -> str:
         is_typed = re.match(r"[A-Za-z]:\\(?!\\)", match[2]) or "\\" in _WRITTEN_BY_A_PROGRAM.sub("", match[2])
@@ -96,19 +79,26 @@ def _mended(text: str) -> str:
     return _PATHS.sub(lambda paths: _QUOTED_VALUE.sub(literal, paths[0]), spaced)
 
 
-def _composed(text: str, path: str) -> yaml.Node | None:
-    """It is measured with its aliases written out, which can make a few lines enormous."""
+def _compose(text: str, path: str) -> yaml.Node | None:
+    """The document's nodes. They are measured with aliases written out, which can make a few lines huge."""
+    too_deep = QATError(f"{path} is nested over {CONFIG_NESTING} levels deep: flatten it.")
     try:
         root = yaml.compose(text, _Loader)
-    except (ValueError, OverflowError) as error:  # PyYAML's, for an escape that is no character
-        raise yaml.YAMLError(first_line(error)) from error
+    except RecursionError:
+        raise too_deep from None
+    except yaml.MarkedYAMLError as error:
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise QATError(f"{path} is not valid YAML{line} ({cause}): correct it.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two for an escape of no character
+        raise QATError(f"{path} is not valid YAML ({first_line(error)}): correct it.") from error
     pending, size = [(root, 0)] if root else [], 0
     while pending:
         node, depth = pending.pop()
         if node.tag not in _PLAIN_TAGS:
             raise QATError(f"{_place(path, node)} has the tag {node.tag}: write a plain value.")
         if depth > CONFIG_NESTING:
-            raise _too_deep(path)
+            raise too_deep
         if (size := size + 1 + len(node.value)) > 2 * CONFIG_BYTES:
             raise _too_large(path)
         if isinstance(node, yaml.MappingNode):
@@ -118,27 +108,14 @@ def _composed(text: str, path: str) -> yaml.Node | None:
     return root
 
 
-def _entries(root: yaml.MappingNode, path: str) -> Entries:
-    entries: Entries = {}
-    for key, node in root.value:
-        name, place = re.sub(r"[\s-]+", "_", _word(key, path).strip().lstrip("-").lower()), _place(path, key)
-        if name in entries:
-            raise QATError(f"{place} sets {name[:60]} a second time: keep one.")
-        if isinstance(node, yaml.SequenceNode):
-            entries[name] = place, [_word(each, path) for each in node.value]
-        else:
-            entries[name] = place, [] if node.tag == _TAG + "null" else _word(node, path)
-    return entries
-
-
 def _value(node: yaml.Node, path: str) -> Any:
     try:
         return json.loads(json.dumps(_Loader("").construct_document(node), default=str))
-    except (ValueError, TypeError, LookupError, AttributeError) as error:  # PyYAML's, for a bad scalar
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:  # all are PyYAML's
         raise QATError(f"{_place(path, node)} has a bad value ({first_line(error)}): quote it.") from error
 
 
-def _word(node: yaml.Node, path: str) -> str:
+def _text(node: yaml.Node, path: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         return json.dumps(_value(node, path), ensure_ascii=False)
     if node.value.startswith(("\u201c", "\u2018", "\u201e")):
@@ -148,10 +125,6 @@ def _word(node: yaml.Node, path: str) -> str:
 
 def _place(path: str, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}"
-
-
-def _too_deep(path: str) -> QATError:
-    return QATError(f"{path} is nested over {CONFIG_NESTING} levels deep: flatten it.")
 
 
 def _too_large(path: str) -> QATError:

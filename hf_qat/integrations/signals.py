@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C end a run where it can be resumed."""
+"""Process-wide handlers for SIGTERM and Ctrl-C, which end a run at a point from which it can resume."""
 
 import os
 import signal
@@ -9,12 +9,14 @@ from typing import Any
 
 
 class Stopped(BaseException):
+    """The run has been ended by the signal with this `number`."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 class Signals:
-    """Raises `Stopped` at once, but for the first signal inside `deferred`."""
+    """Turns a signal into `Stopped`: at once, or inside `deferred` by setting `pending` to its number."""
 
     def __init__(self) -> None:
         self.pending, self._defers = 0, False
@@ -32,6 +34,7 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """Leaves the block time to write a checkpoint. A second Ctrl-C still stops it at once."""
         self._defers = True
         try:
             yield
@@ -41,7 +44,7 @@ class Signals:
             raise Stopped(self.pending)
 
     def _receive(self, number: int, frame: Any) -> None:
-        # A launcher passes Ctrl-C on to processes that have had it already, so there a second is no sign.
+        # A launcher passes Ctrl-C on to processes that have had it already, so there every one comes twice.
         is_insistent = self.pending == number == signal.SIGINT and "RANK" not in os.environ
         if is_insistent or not self._defers:
             raise Stopped(number)

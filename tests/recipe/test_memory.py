@@ -11,7 +11,8 @@ from transformers import GPT2Config
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from hf_qat.formats.folder import read_manifest
-from hf_qat.recipe import Job, fitting, parse_settings, trainers
+from hf_qat.recipe import Job, memory, parse_settings
+from hf_qat.training import sequence_trainer
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def plan(tmp_path, monkeypatch, capsys):
     GPT2Config(n_layer=24, n_embd=2048, n_head=16, n_positions=2048).save_pretrained(tmp_path)
 
     def run(gibibytes, *flags):
-        monkeypatch.setattr(fitting, "available_memory", lambda device: gibibytes * 2**30)
+        monkeypatch.setattr(memory, "available_memory", lambda device: gibibytes * 2**30)
         main(["plan", "--model_name_or_path", str(tmp_path), "--use_cpu", "--embedding_bits=4", *flags])
         return capsys.readouterr().out
 
@@ -33,7 +34,7 @@ def train(source, folder, *flags):
 
 
 def test_less_memory_gives_up_time_before_quality(plan):
-    chosen = {memory: re.search("would use (.*), and", plan(memory))[1] for memory in (80, 18, 8)}
+    chosen = {size: re.search("would use (.*), and", plan(size))[1] for size in (80, 18, 8)}
     assert "full --optim adamw_torch_fused --gradient_checkpointing false" in chosen[80]
     assert "full --optim adamw_torch_8bit" in chosen[18]
     assert "--train_mode lora" in chosen[8]
@@ -41,7 +42,7 @@ def test_less_memory_gives_up_time_before_quality(plan):
 
 
 def test_an_update_keeps_its_rows_when_memory_is_short(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting.Fit, "_fits", lambda _, setup: setup.batch_rows == 1)
+    monkeypatch.setattr(memory, "_fits", lambda _, setup: setup.batch_rows == 1)
     flags = ["--model_name_or_path", source(), "--output_dir", str(tmp_path), "--max_length=64", "--use_cpu"]
     settings = Job(parse_settings([*flags, "--gradient_accumulation_steps=4"])).settings.training
     assert (settings["per_device_train_batch_size"], settings["gradient_accumulation_steps"]) == (1, 64)
@@ -60,9 +61,7 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(plan, capsys):
 
 
 def test_the_recipe_runs_what_it_chose(source, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(
-        fitting.Fit, "_fits", lambda _, setup: setup.train_mode == "lora" and setup.checkpointing
-    )
+    monkeypatch.setattr(memory, "_fits", lambda _, setup: setup.train_mode == "lora" and setup.checkpointing)
     train(source, tmp_path)
     assert "using --train_mode lora" in caplog.text
     manifest, record = read_manifest(tmp_path), json.loads((tmp_path / "run.json").read_text())
@@ -78,7 +77,7 @@ def test_a_full_disk_is_seen_before_any_work(source, tmp_path, monkeypatch, caps
 
 
 def test_running_out_of_memory_names_settings_and_keeps_the_checkpoint(source, tmp_path, monkeypatch, capsys):
-    class Starving(trainers.WholeTrainer):
+    class Starving(sequence_trainer.SequenceTrainer):
         def training_step(self, *args):
             if self.state.global_step == 3:
                 torch.empty(2**60, dtype=torch.uint8)
@@ -86,7 +85,7 @@ def test_running_out_of_memory_names_settings_and_keeps_the_checkpoint(source, t
 
     flags = ["--max_steps", 4, "--save_steps", 2]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(trainers, "WholeTrainer", Starving)
+        patch.setattr(sequence_trainer, "SequenceTrainer", Starving)
         train(source, tmp_path, *flags)
     assert "--per_device_train_batch_size" in capsys.readouterr().err
     train(source, tmp_path, *flags, "--resume_from_checkpoint", tmp_path / "checkpoint-2")

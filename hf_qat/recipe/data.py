@@ -1,0 +1,234 @@
+"""A run's data: its budget of tokens, and its training and held-out sequences with the teacher's outputs."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+
+from hf_qat import ranks
+from hf_qat.data.documents import Documents, read_dataset, read_files
+from hf_qat.data.openings import make_prompts
+from hf_qat.data.pool import SequencePlan, held_out_count
+from hf_qat.data.prepared import Prepared, prepare_sequences
+from hf_qat.data.sampler import Sampler
+from hf_qat.data.sequences import Sequences
+from hf_qat.data.teacher_cache import HiddenStateReader, weights_digest, with_teacher_outputs
+from hf_qat.data.tokenizing import Tokenized
+from hf_qat.errors import QATError
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
+from hf_qat.formats.atomic import nearest_existing
+from hf_qat.formats.cache_folder import cache_root
+from hf_qat.integrations.private_names import attention_implementation
+from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.summary import gibibytes
+from hf_qat.loading.language_model import LanguageModel
+from hf_qat.loading.offloaded import load_teacher
+from hf_qat.log import logger
+from hf_qat.recipe.settings import RecipeOptions, Settings
+from hf_qat.training.arguments import compute_dtype
+
+_CHARACTERS_PER_PASSAGE_TOKEN = 4
+_CPU_TOKENS = 24_576
+_ACCELERATOR_TOKENS = 262_144
+# What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
+_FIXED_COST = 150_000
+_COST_PER_TOKEN = {"distill": 12.0, "finetune": 1.0}
+_COST_PER_TOKEN_AND_EPOCH = 3.5
+
+
+def sequence_length(model: PreTrainedModel, wanted: int | None) -> int:
+    """The tokens in a sequence of plain text: `--max_length`, or a default within the model's context."""
+    limit = context_limit(model.config.get_text_config())
+    if wanted is not None and limit is not None and wanted > limit:
+        raise QATError(
+            f"--max_length {wanted} is beyond the context of {model.name_or_path}: use at most {limit}."
+        )
+    return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
+
+
+def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int | None:
+    """The budget of training tokens, `--max_minutes` aside. None stands for all of the user's data."""
+    if options.train_tokens is not None or options.objective == "finetune":
+        return options.train_tokens
+    return _CPU_TOKENS if arguments.device.type == "cpu" else _ACCELERATOR_TOKENS
+
+
+def token_budget(
+    settings: Settings, arguments: TrainingArguments, teacher: LanguageModel, length: int
+) -> int | None:
+    """The budget of training tokens. For `--max_minutes`, it loads the teacher and times a forward pass."""
+    options = settings.options
+    if (minutes := options.max_minutes) is None:
+        return default_tokens(options, arguments)
+    if ranks.count() > 1:
+        raise QATError("--max_minutes can time only one process: use --train_tokens.")
+    model = load_teacher(teacher.source, settings.quantization.train_mode, arguments.device)
+    seconds = _seconds_per_token(model, arguments, length)
+    runs_teacher = 0 < options.distill_weight < 1  # once over a fine-tune's data
+    training = arguments.num_train_epochs * _COST_PER_TOKEN_AND_EPOCH
+    per_token = _COST_PER_TOKEN[options.objective] + runs_teacher + training
+    tokens = int((60 * minutes / seconds - _FIXED_COST) / per_token / length) * length
+    if tokens < length:
+        least = (_FIXED_COST + per_token * length) * seconds / 60
+        raise QATError(
+            f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
+        )
+    needed = cache_bytes(tokens, model.config.get_text_config().hidden_size)
+    # The user's data may run out long before the time does.
+    if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
+        raise QATError(
+            f"--max_minutes {minutes:g} would fill a cache of {gibibytes(needed)}, on a disk "
+            f"that has {gibibytes(free)}: lower it, or set HF_QAT_CACHE to a larger disk."
+        )
+    logger.info("--max_minutes allows about %d tokens. Repeat this run with --train_tokens.", tokens)
+    return tokens
+
+
+def cache_bytes(tokens: int, hidden_size: int) -> int:
+    """The disk for the teacher's hidden states, and for calibration's activation cache."""
+    return tokens * hidden_size * (2 + 4 * 4)
+
+
+@torch.no_grad()
+def _seconds_per_token(model: PreTrainedModel, arguments: TrainingArguments, length: int) -> float:
+    batch = torch.randint(2, (arguments.per_device_train_batch_size, length), device=arguments.device)
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with computing_in(compute_dtype(arguments), arguments.device):
+            model(input_ids=batch, use_cache=False).logits[0, 0, 0].item()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times) / batch.numel()
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A run's sequences before the teacher has seen them: those for training, then the held-out ones."""
+
+    options: RecipeOptions
+    seed: int
+    budget: int | None
+    sequences: Sequences
+    """The user's data, or the prompts from which the model writes its own."""
+    training_count: int
+    prepared: Prepared | None
+    """What is known about the user's data. None if the model writes its own."""
+    fingerprint: str
+    """It changes whenever the sequences that a given teacher completes do."""
+
+    @property
+    def training_tokens(self) -> int:
+        return int(self.sequences.bounds[self.training_count])
+
+    def complete(
+        self,
+        teacher: PreTrainedModel,
+        share: tuple[int, int] = (0, 1),
+        wait: Callable[[], object] = lambda: None,
+        identity: str | None = None,
+    ) -> tuple[Sequences, Sequences]:
+        """The training and held-out sequences, with the teacher's hidden states if the loss needs them.
+
+        Processes that see one cache folder each give their (rank, world) as `share`, and a barrier as `wait`.
+        An `identity` stands for the teacher's weights, which are hashed otherwise.
+        """
+        if self.options.distill_weight == 0:
+            return self.sequences.split_at(self.training_count)
+        device, config = teacher.device, teacher.config
+        # The module of a model's own code is named for its contents.
+        code = type(teacher).__module__, attention_implementation(config)
+        model = (identity or weights_digest(teacher), config.to_json_string(), code)
+        arithmetic = (device.type, teacher.dtype, ambient_dtype(device), torch.__version__)
+        maker = (
+            HiddenStateReader(teacher, self.sequences)
+            if self.prepared
+            else Sampler(teacher, self.sequences.tokens.view(-1, self.sequences.length), self.seed)
+        )
+        key = repr((self.fingerprint, model, arithmetic))
+        return with_teacher_outputs(key, self.sequences, maker, share, wait).split_at(self.training_count)
+
+
+def read_corpus(
+    options: RecipeOptions,
+    tokenizer: PreTrainedTokenizerBase,
+    length: int,
+    tokens: int | None,
+    seed: int,
+    context: int | None = None,
+) -> Corpus:
+    """Reads and checks the user's data, or makes prompts without any. `tokens` is the training budget.
+
+    Sequences of plain text have `length` tokens, and examples as many as they need, up to the `context`.
+    """
+    if tokens is not None and tokens < length:
+        raise QATError(f"{tokens} training tokens do not fill a sequence of {length}: raise --train_tokens.")
+    if tokens is not None and not options.has_data:
+        prepared, count = None, tokens // length
+        prompts = make_prompts(tokenizer, count + held_out_count(length, count), length, seed)
+        sequences = Sequences.full(prompts)
+        content = f"written {seed} {hashlib.sha256(prompts.numpy().data).hexdigest()}"
+    else:
+        learns = options.objective == "finetune"
+        documents = _documents(options, _CHARACTERS_PER_PASSAGE_TOKEN * length, learns)
+        plan = SequencePlan(length, tokens, seed, learns, options.max_length, context)
+        prepared = prepare_sequences(documents, tokenizer, plan)
+        count, sequences = prepared.training.sequences, prepared.sequences
+        content = f"read {prepared.training.digest} {prepared.held_out.digest}"
+        found = int(sequences.bounds[count])
+        if options.train_tokens and prepared.is_all and found <= options.train_tokens - length:
+            logger.warning("%s has only %d of the %d tokens asked for.", documents.name, found, tokens)
+    fingerprint = hashlib.sha256(f"{count} {length} {content}".encode()).hexdigest()
+    return Corpus(options, seed, tokens, sequences, count, prepared, fingerprint)
+
+
+def held_out_sequences(corpus: Corpus, held_out: Sequences) -> list[Tokenized]:
+    """What model selection scores: plain text, which the model may have written, then whole examples."""
+    count = len(held_out) if corpus.prepared is None else corpus.prepared.held_out.texts
+    text = [Tokenized(held_out[index]["input_ids"].int().numpy(), None, "") for index in range(count)]
+    return text if corpus.prepared is None else text + corpus.prepared.held_out_examples
+
+
+def unused_data(corpus: Corpus) -> str | None:
+    """A warning about the data that the budget keeps a fine-tune from learning, if there is any."""
+    prepared = corpus.prepared
+    if prepared is None or corpus.options.objective == "distill" or corpus.budget is None:
+        return None
+    read = sum(prepared.lengths.values())
+    rest = "the other documents" if prepared.size is None else f"up to {prepared.size - read:,} documents"
+    parts = [f"{rest}, which are not tokenized"] * (not prepared.is_all)
+    parts += [f"{prepared.left_over:,} tokens of the {read:,} that were read"] * (prepared.left_over > 1)
+    if not parts:
+        return None
+    flag = "--train_tokens" if corpus.options.max_minutes is None else "--max_minutes"
+    return f"The budget leaves out {', and '.join(parts)}: drop {flag} to learn all of the data."
+
+
+def announce_corpus(corpus: Corpus) -> None:
+    amount = f"{corpus.training_tokens:,} tokens"
+    if corpus.prepared is None:
+        logger.info("Distilling on %s that the model writes itcorpus.", amount)
+        return
+    if corpus.options.objective == "distill":
+        logger.info("Distilling on %s of your data. To learn the data, use --objective finetune.", amount)
+    else:
+        training = corpus.prepared.training
+        has_chats = training.texts < training.sequences
+        replies = f", learning {training.learned:,} of them and no prompts" * has_chats
+        logger.info("Fine-tuning on %s of your data%s.", amount, replies)
+    if unused := unused_data(corpus):
+        logger.warning("%s", unused)
+    for name, facts in islice(corpus.prepared.tally.sources.items(), 1):
+        logger.info("Read %s as %s. `hf-qat data` shows more.", name, ", ".join(facts))
+    corpus.prepared.tally.log()
+
+
+def _documents(options: RecipeOptions, passage_characters: int, learns: bool) -> Documents:
+    if options.train_file:
+        return read_files(options.train_file, options, passage_characters, learns)
+    name, config, split = str(options.dataset_name), options.dataset_config_name, options.dataset_split
+    return read_dataset(name, config, split, options, passage_characters, options.streaming, learns)

@@ -1,0 +1,283 @@
+"""All that a run checks and decides before it reads any weights, gathered in a `RunContext`."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+
+from hf_qat import ranks
+from hf_qat.calibration.mixed_precision import SizeLimit
+from hf_qat.errors import QATError
+from hf_qat.evaluation.evidence import Examiner
+from hf_qat.evaluation.measure import Measure
+from hf_qat.evaluation.scored import Scored
+from hf_qat.evaluation.scoring import require_same_vocabulary, shared_context
+from hf_qat.export.run import TARGETS, check_target
+from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.lineage import default_teacher
+from hf_qat.formats.source import Source
+from hf_qat.formats.weight_files import WeightFiles, require_finite
+from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
+from hf_qat.kernels.device import computing_in
+from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.summary import gibibytes
+from hf_qat.loading.config import QATConfig
+from hf_qat.loading.language_model import LanguageModel
+from hf_qat.log import logger, silenced
+from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
+from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
+from hf_qat.recipe.memory import MemoryPlan, Setup, allowed_setups, choose_setup, plan_memory, require_disk
+from hf_qat.recipe.output import Identity, OutputFolder
+from hf_qat.recipe.settings import RecipeOptions, Settings
+from hf_qat.training.arguments import compute_dtype, data_seed
+from hf_qat.training.parallel.layout import ProcessLayout
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What every step of a run works from."""
+
+    settings: Settings
+    """The user's, with the choices of memory planning and the scheme of a saved model filled in."""
+    arguments: TrainingArguments
+    layout: ProcessLayout
+    setup: Setup
+    is_float: bool
+    """Whether the run is the float baseline, which quantizes nothing."""
+    model: LanguageModel
+    teacher: LanguageModel
+    corpus: Corpus
+    measure: Measure
+    eval_files: list[Scored]
+    size_limit: SizeLimit | None
+    output: OutputFolder
+    examiner: Examiner | None
+    """It runs `--prompts` and `--tasks`. Only the first rank has it, and the repository."""
+    repository: HubRepository | None
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return computing_in(compute_dtype(self.arguments), self.arguments.device)
+
+    def offload_folder(self, name: str) -> Path | None:
+        """Where a model's blocks are offloaded to, if no process can hold them all."""
+        return self.output.work / name if self.layout.is_split else None
+
+
+def preflight(settings: Settings, is_float: bool = False) -> RunContext:
+    """Checks the flags, the models, the data and the output folder, and writes nothing.
+
+    A run that is resumed keeps what it chose the first time by the free memory and by the clock.
+    """
+    options = settings.options
+    layout, settings = process_layout(settings)
+    model, teacher, length = open_models(options)
+    if is_float:
+        _check_baseline(settings, model, layout)
+    else:
+        settings = settings.starting_from(model.source, model.skeleton)
+    plan = None if is_float else make_plan(model.skeleton, settings.quantization)
+    if plan is not None:
+        _check_targets(settings, model, plan)
+    _check_checkpoint(settings, None if layout.is_split else plan)
+
+    given, device = settings.training, device_of(settings)
+    if device.type == "cpu" and layout.processes > 1:
+        connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
+    memory = plan_memory(settings, model.skeleton, layout, is_float)
+    inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments)
+    output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
+    choose = partial(_choose_setup, settings, output.earlier("setup", machine))
+    setup = ranks.first_does(partial(choose, memory))  # a job that cannot fit is refused before data is read
+    if device.type == "cpu":
+        undo_launchers_thread_limit()
+
+    arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
+    budget = partial(token_budget, fitted, arguments, teacher, length)
+    tokens = output.earlier("tokens", machine) or ranks.first_does(budget)
+    skeletons = model.skeleton, teacher.skeleton
+    seed, longest = data_seed(arguments), shared_context(*skeletons)
+    corpus = read_corpus(options, model.tokenizer, length, tokens, seed, longest)
+    if corpus.prepared is not None:  # now the amount of data and its longest example are known
+        memory = plan_memory(settings, model.skeleton, layout, is_float, corpus.prepared.training)
+        setup = ranks.first_does(partial(choose, memory))
+        arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
+    if setup != memory.asked:
+        logger.info("To fit in %s, using %s.", gibibytes(memory.available), setup.flags())
+    if corpus.training_count < layout.processes:
+        raise QATError(
+            f"{corpus.training_count} sequences cannot be shared among {layout.processes} processes: "
+            "add data or raise --train_tokens, or launch fewer."
+        )
+    model.require_rows_for(corpus.sequences.tokens)
+    if options.compare_float:
+        _check_compare_float(setup, model, layout)
+    size_limit = None
+    if options.max_size is not None and not is_float:
+        size_limit = SizeLimit(options.max_size, model.skeleton, model.dtype, fitted.quantization)
+
+    measure = Measure(model.tokenizer, skeletons, options.max_length, options.max_eval_samples)
+    return RunContext(
+        settings=fitted,
+        arguments=arguments,
+        layout=layout,
+        setup=setup,
+        is_float=is_float,
+        model=model,
+        teacher=teacher,
+        corpus=corpus,
+        measure=measure,
+        eval_files=measure.read(options.eval_file or [], options, options.has_data),
+        size_limit=size_limit,
+        output=output,
+        repository=_on_first_rank(lambda: _open_repository(given, arguments)),
+        examiner=_on_first_rank(lambda: Examiner(options, options, model.tokenizer, list(skeletons))),
+    )
+
+
+def open_models(options: RecipeOptions) -> tuple[LanguageModel, LanguageModel, int]:
+    """The model, its teacher and the length of a sequence. By default, a fine-tune is its own teacher."""
+    model = teacher = LanguageModel.open(options.source())
+    if options.teacher is not None:
+        source = model.source.beside(options.teacher)
+    else:
+        source = model.source if options.objective == "finetune" else default_teacher(model.source)
+    if source is not model.source:
+        teacher = LanguageModel.open(source)
+        require_same_vocabulary(model, teacher)
+    length = sequence_length(model.skeleton, options.max_length)
+    return model, teacher, sequence_length(teacher.skeleton, length)
+
+
+def open_output(context: RunContext) -> dict[str, Any] | None:
+    """Locks the output folder and takes up its progress. Returns the run's record if it has finished."""
+    output, arguments = context.output, context.arguments
+    machine, dtype = _machine(context.layout, arguments), compute_dtype(arguments)
+    chosen = {"setup": asdict(context.setup), "tokens": context.corpus.budget, "machine": machine}
+    if (record := output.open(_identity(context), **chosen)) is not None:
+        logger.info("%s holds the result of this run already.", output.path)
+        return record
+    announce_corpus(context.corpus)
+    place = arguments.device.type, dtype, context.layout, torch.get_num_threads()
+    logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
+    return None
+
+
+def _identity(context: RunContext) -> Identity:
+    """A change to what is hashed here keeps every unfinished run on disk from resuming."""
+
+    def digest(described: object) -> str:
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def model_identities() -> dict[str, str]:
+        by_name: dict[str, str] = {}  # a model and its teacher may be two revisions under one name
+        for source in dict.fromkeys((context.model.source, context.teacher.source)):
+            require_finite(WeightFiles(source.weight_files()).items(), source.name)
+            by_name[source.name] = by_name.get(source.name, "") + source.identity
+        return by_name
+
+    settings, arguments = context.settings, context.arguments
+    given = ranks.first_does(model_identities), context.corpus.fingerprint
+    scored = [each.ids.tolist() for file in context.eval_files for each in file.all_sequences()] or None
+    flags = sorted(settings.deciding().items())
+    if settings.options.chat_template:  # its file may change under one name
+        flags.append(("template", context.model.tokenizer.chat_template))
+    before_training = [(name, value) for name, value in flags if name not in settings.training]
+    place = _machine(context.layout, arguments)
+    machine = version("hf-qat"), place, compute_dtype(arguments), context.setup.train_mode
+    return Identity(
+        inputs=digest(((*given, scored), flags)),
+        calibration=digest((given, before_training, machine)),
+        training=digest((machine, context.setup)),
+    )
+
+
+def _machine(layout: ProcessLayout, arguments: TrainingArguments) -> str:
+    return f"{layout} on {arguments.device.type}"
+
+
+def _choose_setup(settings: Settings, earlier: dict[str, Any] | None, memory: MemoryPlan) -> Setup:
+    if earlier and Setup(**earlier) in allowed_setups(memory, memory.given):
+        return Setup(**earlier)
+    require_disk(memory, setup := choose_setup(memory), settings)
+    return setup
+
+
+def _check_targets(settings: Settings, model: LanguageModel, plan: Plan) -> None:
+    for name in settings.quantization.target:
+        with silenced():  # loading gives the warnings
+            check_target(name, model.skeleton, plan.schemes, model.source)
+        if settings.options.max_size and (target := TARGETS[name]).needs_one_scheme:
+            raise QATError(
+                f"--max_size mixes bit widths, and {target.title} holds only one: drop one of the two."
+            )
+
+
+def _check_checkpoint(settings: Settings, plan: Plan | None) -> None:
+    """`plan` is None where checkpoints have no manifest to compare it with: float and split ones."""
+    folder = settings.training.get("resume_from_checkpoint")
+    if not folder:
+        return
+    if not Path(folder, TRAINER_STATE_NAME).is_file():
+        raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
+    if plan is None:
+        return
+    manifest = Source.open(folder).require_manifest()
+    if settings.options.max_minutes is not None:
+        tokens = manifest.settings.get("recipe", {}).get("train_tokens")
+        raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
+    if settings.options.max_size is None and manifest.schemes != plan.schemes:
+        raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
+
+
+def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
+    for name in (*inspect.signature(QATConfig).parameters, "scale_learning_rate", "teacher", "compare_float"):
+        if name in settings.given:
+            raise QATError(f"--{name} has no effect on the float baseline: drop it.")
+    if settings.options.objective != "finetune":
+        raise QATError("The float baseline has nothing to distil: drop --objective.")
+    if model.source.manifest is not None:
+        raise QATError(f"{model.name} is quantized: give the baseline a float model.")
+    if layout.is_split:
+        raise QATError("The float baseline runs on one device or data parallel: drop FSDP and the stages.")
+
+
+def _check_compare_float(setup: Setup, model: LanguageModel, layout: ProcessLayout) -> None:
+    mode, saved = setup.train_mode, model.source.manifest
+    if layout.is_split:
+        raise QATError(
+            "--compare_float runs on one device or data parallel: drop it, or FSDP and the stages."
+        )
+    if mode != "full":
+        raise QATError(
+            f"--compare_float trains all weights, and this run has train_mode {mode}: drop it, or pass "
+            "--train_mode full."
+        )
+    if saved is not None and any(scheme.activations for scheme in saved.schemes.values()):
+        raise QATError(f"{model.name} rounds its activations, so it has no float form: drop --compare_float.")
+
+
+def _open_repository(given: dict[str, Any], arguments: TrainingArguments) -> HubRepository | None:
+    if not given.get("push_to_hub"):
+        return None
+    name, token = arguments.hub_model_id or Path(given["output_dir"]).resolve().name, given.get("hub_token")
+    repository = HubRepository(name, token, arguments.hub_private_repo, arguments.hub_revision)
+    repository.check_write_access()
+    return repository
+
+
+def _on_first_rank(make: Callable[[], Value]) -> Value | None:
+    """The first rank's value, which stays there. Its refusal reaches all ranks."""
+    made: list[Value] = []
+    ranks.first_does(lambda: made.append(make()))
+    return made[0] if made else None

@@ -1,0 +1,368 @@
+"""The steps that make a run's candidates: loading, calibration and training, each of which can resume."""
+
+import copy
+import errno
+import gc
+import math
+import shutil
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from hf_qat import ranks
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS, observe
+from hf_qat.calibration.ranges import OBSERVED_TOKENS, lacks_ranges
+from hf_qat.data.batching import Batch, calibration_batches
+from hf_qat.data.sequences import Sequences
+from hf_qat.data.tokenizing import added_bos
+from hf_qat.errors import QATError
+from hf_qat.formats.blocks import BlockFiles
+from hf_qat.formats.folder import weight_bytes
+from hf_qat.formats.lineage import note_training
+from hf_qat.integrations.signals import Signals, Stopped
+from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
+from hf_qat.layers.paging import holding
+from hf_qat.layers.summary import expected_bytes
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.loading.config import QATConfig
+from hf_qat.loading.load import load_float
+from hf_qat.loading.offloaded import load_student
+from hf_qat.log import logger
+from hf_qat.recipe.delivery import repeatable_settings
+from hf_qat.recipe.output import Identity, OutputFolder
+from hf_qat.recipe.preflight import RunContext
+from hf_qat.recipe.selection import (
+    INPUT,
+    TeacherOutputs,
+    add_candidate,
+    add_comparison,
+    best_candidate,
+    candidates,
+    teacher_head,
+)
+from hf_qat.reporting.table import TRAINED, TWIN
+from hf_qat.training.plugin import QuantizerPlugin
+from hf_qat.training.rates import distillation_rate
+from hf_qat.training.sequence_trainer import ParallelTrainer, SequenceTrainer
+
+AnyTrainer = SequenceTrainer | ParallelTrainer
+_CALIBRATED = "calibrated"
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_TRAINING_PER_SAVING = 20
+_STEPS_OF_DIVERGENCE = 5
+
+
+def load_model(
+    context: RunContext, teacher: TeacherOutputs, from_pretrained: Callable[..., Any] | None = None
+) -> PreTrainedModel:
+    """Loads the model that is to be trained, which is the first candidate."""
+    if context.is_float:
+        model = load_float(context.model.source).to(context.arguments.device)
+        add_candidate(context, teacher, INPUT, model)
+        return model
+    config, output = context.settings.quantization, context.output
+    config = config.replace(overrides=output.progress.get("overrides", config.overrides))
+    model = _load_quantized(context, teacher.training, config, from_pretrained)
+    if context.size_limit is not None and "overrides" not in output.progress:
+        with context.autocast():
+            size = ranks.first_does(partial(_saved_bytes, model, output.work))
+            mixed = ranks.gathered(context.size_limit.fit(model, teacher.training, size))[0]
+        output.note(overrides=(mixed or config).overrides)
+        if mixed is not None:
+            del model
+            model = _load_quantized(context, teacher.training, mixed, from_pretrained)
+    add_candidate(context, teacher, INPUT if _is_calibrated(model) else "round-to-nearest", model)
+    return model
+
+
+def _load_quantized(
+    context: RunContext, data: Sequences, config: QATConfig, from_pretrained: Callable[..., Any] | None
+) -> PreTrainedModel:
+    layout, folder = context.layout, context.offload_folder("rounded")
+    model = load_student(context.model.source, config, context.arguments.device, folder, from_pretrained)
+    quantizer = model.hf_quantizer
+    recorded = {**quantizer.manifest.settings, "recipe": repeatable_settings(context)}
+    quantizer.manifest = replace(quantizer.manifest, settings=recorded)
+    if layout.stages > 1:
+        model.config.update({"pipeline_stages": layout.stages, "replicas": layout.replicas})
+    else:  # they would describe the run that made the source
+        for key in ("pipeline_stages", "replicas"):
+            vars(model.config).pop(key, None)
+    if lacks_ranges(model):
+        with context.autocast():
+            observe(model, _own_batches(context, data, OBSERVED_TOKENS))
+    return model
+
+
+def _saved_bytes(model: PreTrainedModel, scratch: Path) -> int:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        model.save_pretrained(folder, model_card=False)
+        return weight_bytes(folder)
+
+
+def begin_calibration(context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel) -> bool:
+    """Whether `model` has yet to be calibrated. A calibration that an earlier run finished is restored."""
+    if context.is_float or _is_calibrated(model) or TRAINED in candidates(context):
+        return False
+    if is_restored := BlockFiles(context.output.work / _CALIBRATED).restore_all(model):
+        add_candidate(context, teacher, _CALIBRATED, model)
+    return not is_restored
+
+
+@contextmanager
+def calibrating(
+    context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel, data: Sequences
+) -> Iterator[tuple[list[Batch], dict[str, Any]]]:
+    """Yields this rank's batches and the options for `calibrate`. Afterwards `model` becomes a candidate."""
+    distils = context.settings.options.objective == "distill"
+    # A fine-tune moves the weights afterwards, so a longer calibration would be wasted on it.
+    tokens = len(data.tokens) if distils else min(len(data.tokens), DEFAULT_TOKENS)
+    # Chats all open alike, but distillation also keeps the model's plain text, which may lack a BOS.
+    any_first_token = distils and added_bos(context.model.tokenizer) is None
+    files = BlockFiles(context.output.work / _CALIBRATED)
+    options = {"max_tokens": tokens, "checkpoints": files, "any_first_token": any_first_token}
+    with context.autocast():
+        yield _own_batches(context, data, tokens), options
+    files.keep_the_rest(model)
+    add_candidate(context, teacher, _CALIBRATED, model)
+
+
+def _own_batches(context: RunContext, data: Sequences, tokens: int) -> list[Batch]:
+    share = ranks.index(), ranks.count()
+    return calibration_batches(data, context.arguments.per_device_train_batch_size, tokens, share)
+
+
+def _is_calibrated(model: nn.Module) -> bool:
+    return all(layer.calibrated for layer in trainable_layers(model).values())
+
+
+def begin_training(context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel) -> bool:
+    """Whether `model` has yet to be trained. For distillation, it also sets the default learning rate."""
+    options, given = context.settings.options, context.settings.training
+    distils = options.objective == "distill"
+    if distils and INPUT in candidates(context) and context.teacher is context.model:
+        logger.warning(
+            "%s keeps its scheme and is its own teacher, so its weights stay as they are: "
+            "to change them, give --bits, --objective finetune or --teacher.",
+            context.model.name,
+        )
+        add_candidate(context, teacher, TRAINED, None)
+    if TRAINED in candidates(context):
+        Supervisor(context.output, given).remove_checkpoints()
+        return False
+    if not context.is_float:
+        note_training(model, learns_data=not distils, has_other_teacher=options.teacher is not None)
+    if distils:
+        _freeze_float_embeddings(model)
+        context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model)
+    return True
+
+
+def quantizer_plugin(context: RunContext) -> QuantizerPlugin:
+    """The callback that sets the scales' learning rate and monitors the grid. It does not calibrate."""
+    options = context.settings.options
+    plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
+    plugin.only_distils = options.objective == "distill"
+    return plugin
+
+
+@contextmanager
+def supervising(
+    context: RunContext, teacher: TeacherOutputs, trainer: AnyTrainer, signals: Signals
+) -> Iterator[str | None]:
+    """Yields the checkpoint that `trainer` resumes from. Afterwards its model becomes a candidate.
+
+    If the loss diverges, the candidate is the last good checkpoint, and without one there is none.
+    """
+    output, best, is_sound = context.output, best_candidate(context), True
+    starting_loss = math.inf if best is None else candidates(context)[best]["loss"]
+    supervisor = Supervisor(output, context.settings.training, starting_loss)
+    try:
+        with supervisor.watching(trainer, signals):
+            yield supervisor.checkpoint()
+    except Diverged as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the optimizer
+        output.note(ran_away_at=error.step)
+        # A step's loss is that of the weights from the step before.
+        good = supervisor.checkpoint(before=error.step - 1)
+        logger.warning(
+            "The loss ran away at step %d and reached %.3g, so training goes back to %s and ends: "
+            "lower --learning_rate.",
+            *(error.step, error.loss, Path(good).name if good else "its start"),
+        )
+        is_sound = good is not None
+        if good is not None:
+            trainer.restore(good)
+    output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
+    model = trainer.release(BlockFiles(output.work / TRAINED))
+    gc.collect()  # the optimizer's state makes room for the saved model
+    add_candidate(context, teacher, TRAINED, model if is_sound else None)
+    supervisor.remove_checkpoints()
+
+
+def compare_with_float(context: RunContext, teacher: TeacherOutputs, signals: Signals) -> None:
+    """Runs the same fine-tune in float, in a folder of its own, to show what quantization costs."""
+
+    def fine_tune() -> PreTrainedModel:
+        logger.info("Running the same fine-tune in float.")
+        run, arguments, settings = context.output, copy.copy(context.arguments), context.settings
+        output = OutputFolder(str(run.work / "float-twin"), run.progress["command"], [], overwrite=True)
+        arguments.output_dir, arguments.report_to = str(output.path), []
+        model = load_float(context.model.source).to(arguments.device)
+        loss = teacher_head(context, teacher), settings.options.distill_weight
+        with closing(output):
+            output.open(Identity(**run.progress["identity"]))
+            trainer = SequenceTrainer(
+                model, arguments, teacher.training, *loss, eval_dataset=teacher.held_out
+            )
+            supervisor = Supervisor(output, {**settings.training, "resume_from_checkpoint": None})
+            with supervisor.watching(trainer, signals):
+                trainer.train(supervisor.checkpoint())
+            supervisor.remove_checkpoints()
+        for parameter in trainer.release().parameters():  # as it would be saved
+            parameter.data = parameter.data.to(context.model.dtype).float()
+        return model
+
+    size = expected_bytes(context.model.skeleton, None, context.model.dtype)
+    try:
+        add_comparison(context, teacher, TWIN, fine_tune, size)
+    except Diverged as error:
+        logger.warning("In float, the loss ran away at step %d, so the table has no such row.", error.step)
+
+
+def _distillation_rate(model: PreTrainedModel) -> float:
+    """The median of the learning rates that suit the blocks, which may be offloaded."""
+    rates = []
+    for block in find_blocks(model).values():
+        if find_layers(block, QuantizedLayer):
+            with holding(block):
+                rates.append(distillation_rate(block))
+    return statistics.median(rates) if rates else distillation_rate(model)
+
+
+def _freeze_float_embeddings(model: PreTrainedModel) -> None:
+    """A float embedding or head equals the teacher's already, and has the largest gradient of a step."""
+    for module in model.modules():
+        is_table = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
+        if is_table and not isinstance(module, QuantizedLayer):
+            module.requires_grad_(False)
+
+
+class Diverged(Exception):
+    """The training loss has left its bounds, first at `step`."""
+
+    def __init__(self, step: int, loss: float) -> None:
+        self.step, self.loss = step, loss
+
+
+class Supervisor(TrainerCallback):
+    """Writes a checkpoint every few minutes and on a signal, and raises `Diverged` if the loss runs away.
+
+    Checkpoints that the user did not ask for are removed when newer ones come, and when the run ends.
+    """
+
+    def __init__(self, output: OutputFolder, given: Mapping[str, Any], starting_loss: float = 0) -> None:
+        """`given` are the user's `TrainingArguments`, and `starting_loss` is the model's on held-out data."""
+        self._output, self._is_timed = output, given.get("save_strategy") != "no"
+        self._named, self._limit = given.get("resume_from_checkpoint"), given.get("save_total_limit")
+        self._best: str | None = None
+        if self._named and output.progress.get("named") != self._named:  # later ones follow from this one
+            output.note(named=self._named, checkpoints=[])
+        self._remove(set(output.progress.get("orphans", [])) - {step for step, _ in self._checkpoints})
+        self._starting_loss = starting_loss
+        self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        self._loss, self._bad_steps = 0.0, 0
+
+    @contextmanager
+    def watching(self, trainer: AnyTrainer, signals: Signals) -> Iterator[None]:
+        """Encloses `trainer.train`. A signal then stops it after the step, and a full disk is one line."""
+        self._signals, trainer.report_loss = signals, self._add_loss
+        trainer.add_callback(self)
+        try:
+            with signals.deferred():
+                yield
+        except (OSError, RuntimeError) as error:
+            # torch.save reports a failed write as a RuntimeError of its zip writer.
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            if not (is_full or "inline_container" in str(error)):
+                raise
+            raise QATError(
+                f"A checkpoint cannot be written to {self._output.path}: make room, and run the same command "
+                "to go on."
+            ) from error
+
+    def checkpoint(self, before: float = math.inf) -> str | None:
+        """This run's latest whole checkpoint before a step, or else the one that the user named."""
+        steps = [step for step, _ in self._checkpoints if step < before]
+        folders = [
+            self._folder(step) for step in steps if (self._folder(step) / TRAINER_STATE_NAME).is_file()
+        ]
+        return str(folders[-1]) if folders else self._named
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
+        self._now = time.monotonic()
+        own = (self._loss, self._signals.pending, self._is_timed and self._now > self._due)
+        losses, signals, are_due = zip(*ranks.gathered(own), strict=True)
+        loss, self._loss, self._stop = sum(losses) / len(losses), 0.0, max(signals)
+        # The held-out loss may count other tokens than training does.
+        start = max(self._starting_loss, self._output.once("first_loss", lambda: loss))
+        self._bad_steps = 0 if loss <= max(2 * start, start + 0.5) else self._bad_steps + 1
+        if not math.isfinite(loss) or self._bad_steps == _STEPS_OF_DIVERGENCE:
+            raise Diverged(state.global_step - self._bad_steps + 1, loss)
+        self._is_wanted = control.should_save
+        control.should_save |= bool(self._stop) or any(are_due)
+        if control.should_save:  # so that a checkpoint which is cut short gets removed
+            self._output.note(orphans=[state.global_step])
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **context: Any) -> None:
+        self._is_wanted |= args.save_strategy == "epoch"
+
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **context: Any) -> None:
+        self._best = state.best_model_checkpoint
+        earlier = [each for each in self._checkpoints if each[0] < state.global_step]
+        self._output.note(checkpoints=[*earlier, [state.global_step, self._is_wanted]], orphans=[])
+        self.remove_checkpoints(keep=2)  # the newer may turn out to be past the point where the loss ran away
+        now = time.monotonic()
+        self._due = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVING * (now - self._now))
+        if self._stop:
+            raise Stopped(self._stop)
+
+    def remove_checkpoints(self, keep: int = 0) -> None:
+        """Removes all but `keep` timed checkpoints, and the user's beyond `--save_total_limit`.
+
+        Trainer's own rotation would remove the last checkpoint before the new one is on record.
+        """
+        timed, wanted = ([step for step, kind in self._checkpoints if kind == flag] for flag in (False, True))
+        self._remove([*timed[: max(0, len(timed) - keep)], *(wanted[: -self._limit] if self._limit else [])])
+
+    def _add_loss(self, loss: float) -> None:
+        """The losses of one step's micro-batches add up to this rank's mean."""
+        self._loss += loss
+
+    @property
+    def _checkpoints(self) -> list[list[Any]]:
+        """The step of each checkpoint, and whether the user asked for it."""
+        return self._output.progress.get("checkpoints", [])
+
+    def _remove(self, steps: Iterable[int]) -> None:
+        spared = {Path(name).resolve() for name in (self._named, self._best) if name}
+        for folder in map(self._folder, steps) if ranks.is_first() else ():
+            if folder.resolve() not in spared:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _folder(self, step: int) -> Path:
+        return self._output.path / f"{PREFIX_CHECKPOINT_DIR}-{step}"
