@@ -8,7 +8,7 @@ from hf_qat.grids.integer import scale_spec
 
 DYNAMIC, STATIC = "int8", "int8-static"
 HALF_RANGE = 127.5
-"""The steps in a static range."""
+"""The steps between zero and the end of a static range."""
 DYNAMIC_V1 = "int8-v1"
 """What "int8" means in files of format version 1: a token's peak is 127.5 steps, where vLLM takes 127."""
 
@@ -33,7 +33,7 @@ def round_inputs(inputs: Tensor, scale: Tensor | None, activations: str | None) 
 
 
 def fake_quantize_inputs(inputs: Tensor, scale: Tensor | None, activations: str | None = DYNAMIC) -> Tensor:
-    """None is a scale for each token. The gradient passes straight through to what is not clipped."""
+    """Rounds inputs, with a straight-through gradient. Without a static `scale`, each token gets its own."""
     passed = inputs if scale is None else inputs.clamp(-128.5 * scale.to(inputs), 127.5 * scale.to(inputs))
     codes, scale = round_inputs(inputs, scale, activations)
     rounded = codes.mul_(scale).to(inputs.dtype)

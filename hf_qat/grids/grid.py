@@ -123,7 +123,7 @@ class Grid(ABC):
         return Scales(self.levels, _times(params.scale, params.sub_scale), offset, params.zero_point)
 
     def rounding_scales(self, params: GridParams) -> Scales:
-        """The same for finding codes, which divides by the step: a group of zeros may have none."""
+        """The `scales` that codes are found by. That divides by the step, so a step of zero becomes tiny."""
         scales = self.scales(params)
         return scales._replace(step=scales.step.where(scales.step != 0, _SMALLEST_DIVISOR))
 

@@ -23,7 +23,7 @@ BASES = {
 }
 """What `LatentState` calls the calibrated value of each of a grid's parameters."""
 GAINS = {"scale": "scale_log_gain", "minimum": "minimum_log_gain"}
-"""The same for the learned factors on those."""
+"""What `LatentState` calls the logarithm of the learned factor on a parameter."""
 
 
 class LatentState(NamedTuple):

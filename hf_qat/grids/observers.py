@@ -11,15 +11,15 @@ from hf_qat.grids.activations import HALF_RANGE
 
 OBSERVERS = ("min-max", "moving-average", "percentile", "mse")
 _DROPPED_BITS = 19
-"""That leaves 16 bins to an octave."""
+"""Of a float's mantissa. The four that remain give 16 bins to an octave."""
 _FIRST_BIN, BINS = (127 - 24) * 16, 48 * 16
-"""From 2^-24 to 2^24."""
+"""The bins run from 2^-24 to 2^24."""
 _MOMENTUM = 0.9
 _PERCENTILE = 0.9999
 
 
 def histogram_of(inputs: Tensor) -> Tensor:
-    """As fp32, which every device can add up among processes."""
+    """The counts of the inputs' sizes, in fp32, which every device can add up among processes."""
     bins = (inputs.detach().float().abs().flatten().view(torch.int32) >> _DROPPED_BITS) - _FIRST_BIN
     return torch.bincount(bins.clamp_(0, BINS - 1), minlength=BINS).float()
 

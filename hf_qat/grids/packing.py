@@ -22,7 +22,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
-    """The inverse of `pack`, as int8."""
+    """The int8 codes of packed words: the inverse of `pack`."""
     per_run, run_bytes, dtype = _run(bits)
     runs = packed.flatten().contiguous().view(torch.uint8).view(*packed.shape[:-1], 4 * packed.shape[-1])
     if run_bytes > 1:

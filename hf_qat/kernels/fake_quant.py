@@ -20,7 +20,7 @@ _SMALLEST_FUSED = 1 << 16
 def fused_fake_quantize(
     weight: Tensor, learned: Scales, frozen: Scales, dtype: torch.dtype, known: Tensor | None = None
 ) -> Tensor:
-    """In `dtype`. If the result is `known` from an earlier call, only its gradient is set up."""
+    """`fake_quantize` in `dtype`. If the result is `known` already, only its gradient is set up."""
     if torch.compiler.is_compiling() or weight.ndim != 2 or not (known is not None or _pays(weight)):
         return fake_quantize(weight, learned, frozen).to(dtype)
     return _Fused.apply(dtype, known, frozen.levels, weight, learned.step, learned.offset, *frozen[1:])

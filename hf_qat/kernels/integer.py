@@ -8,7 +8,7 @@ from hf_qat.kernels.device import computing_in
 
 _FEWEST_CUDA_ROWS = 32
 _QUICK_WITHOUT_VNNI = 1 << 24
-"""In multiplications."""
+"""The multiplications up to which torch's kernel is quick enough on any CPU."""
 
 
 def integer_product(inputs: Tensor, codes: Tensor) -> Tensor:

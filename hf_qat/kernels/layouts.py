@@ -48,7 +48,7 @@ class PlainLayout:
 
     @property
     def kernel_group_size(self) -> int:
-        """Scales repeat to match it."""
+        """The inputs to one entry of the kernel's table of scales. Wider groups repeat theirs."""
         return self.width // self.grid.groups(self.width)
 
 
@@ -78,7 +78,7 @@ class Int8Layout(PlainLayout):
 
 @dataclass(frozen=True)
 class _Int4Layout(PlainLayout):
-    """It holds narrower codes too, in four bits each."""
+    """What torch's INT4 kernels share. Narrower codes take four bits each too."""
 
     @staticmethod
     def takes(grid: Grid, width: int) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from hf_qat.kernels.device import computing_in
 
 WEIGHTS_EXPANDED_AT_ONCE = 1 << 21
-"""On a CPU, so that they are still in the cache when they are used."""
+"""So few that a CPU still has them in its cache when they are used."""
 _FEW_TOKENS = 16
 
 
@@ -27,7 +27,7 @@ def project(
 
 
 def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a frozen weight that is held in another dtype than `inputs`."""
+    """A linear layer on a frozen weight that is held in another dtype than `inputs`."""
     if inputs.device.type != "cpu" or inputs.requires_grad:
         return project(inputs, lambda held: held.to(inputs.dtype), [weight], bias)
     # fp16 widens quickly to fp32 alone, and for a few tokens a faster product would not repay a second cast.

@@ -15,11 +15,11 @@ STOCK_TYPES = (*PROJECTIONS, *CONVOLUTIONS, nn.Embedding)
 
 
 class StopForward(Exception):
-    """Raised by a hook that has seen all that it needs."""
+    """Ends a forward pass early. A hook raises it once it has seen all that it needs."""
 
 
 class QuantizedLayer(nn.Module):
-    """A stock layer whose weight lies on a grid."""
+    """A torch or transformers layer whose weight lies on a grid."""
 
     scheme: Scheme
 
@@ -39,7 +39,7 @@ def oriented(module: nn.Module, weight: Tensor) -> Tensor:
 
 
 def as_stock(module: nn.Module, matrix: Tensor) -> Tensor:
-    """The inverse of `oriented`."""
+    """An `[out, in]` matrix in the layout of the module's own weight: the inverse of `oriented`."""
     if isinstance(module, CONVOLUTIONS):
         return matrix.unflatten(1, (-1, *module.kernel_size))
     return oriented(module, matrix)

@@ -18,7 +18,7 @@ from hf_qat.layers.inputs import QuantizesInputs, float_inputs
 
 @dataclass(frozen=True)
 class Head:
-    """Turns features into logits. Without a weight, the features are the logits."""
+    """Turns the last hidden states into logits. Without a weight, its inputs are the logits already."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -26,14 +26,14 @@ class Head:
     softcap: float | None = None
     is_centred: bool = False
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self.narrow_logits(features).float()
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.narrow_logits(hidden).float()
 
-    def narrow_logits(self, features: Tensor) -> Tensor:
-        """In the dtype of the product, unless there is more to do to them."""
+    def narrow_logits(self, hidden: Tensor) -> Tensor:
+        """The logits in the dtype of the product, or in fp32 if they are scaled or capped."""
         if self.weight is None:
-            return features
-        logits = linear(features.to(self.weight), self.weight, self.bias)
+            return hidden
+        logits = linear(hidden.to(self.weight), self.weight, self.bias)
         if self.factor != 1:
             logits = logits.float() * self.factor
         return logits if self.softcap is None else (logits.float() / self.softcap).tanh() * self.softcap
@@ -66,10 +66,10 @@ class Head:
         stride = max(1, WEIGHTS_EXPANDED_AT_ONCE // self.weight.shape[1])
         return [slice(start, start + stride) for start in range(0, len(self.weight), stride)]
 
-    def tokens_per_chunk(self, features: Tensor) -> int:
+    def tokens_per_chunk(self, hidden: Tensor) -> int:
         """On a CPU, logits above 32 MB would be fresh pages from the system every time."""
-        classes = features.shape[-1] if self.weight is None else len(self.weight)
-        return max(1, (7_500_000 if features.device.type == "cpu" else 1 << 26) // classes)
+        classes = hidden.shape[-1] if self.weight is None else len(self.weight)
+        return max(1, (7_500_000 if hidden.device.type == "cpu" else 1 << 26) // classes)
 
 
 class HeadSplit:
@@ -80,7 +80,7 @@ class HeadSplit:
         self._verified = self._probe(model) if enabled and isinstance(self._module, nn.Linear) else None
 
     def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
-        """The features and the live head. `forward` is the model or a wrapper around it."""
+        """The hidden states and the live head. `forward` is the model or a wrapper around it."""
         return self.run_whole(forward, inputs)[:2]
 
     def run_whole(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head, Any]:
@@ -90,8 +90,8 @@ class HeadSplit:
             return outputs["logits"], Head(), outputs
         with self._watching(skip_head=True) as seen:
             outputs = forward(**inputs)
-        features, weight, bias = seen[0]
-        return features, replace(self._verified, weight=weight, bias=bias), outputs
+        hidden, weight, bias = seen[0]
+        return hidden, replace(self._verified, weight=weight, bias=bias), outputs
 
     def read(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         """`run` for a frozen model. It stops short of the head, which autocast would copy on every call."""
@@ -107,8 +107,8 @@ class HeadSplit:
             suppress(StopForward),
         ):
             model(**inputs)
-        features, weight, bias = seen[0]
-        return features, replace(self._verified, weight=weight, bias=bias)
+        hidden, weight, bias = seen[0]
+        return hidden, replace(self._verified, weight=weight, bias=bias)
 
     @contextmanager
     def _watching(self, skip_head: bool) -> Iterator[list[tuple[Tensor, Tensor, Tensor | None]]]:
@@ -135,14 +135,14 @@ class HeadSplit:
             actual = type(model).forward(model, input_ids=tokens, use_cache=False, return_dict=True).logits
             if len(seen) != 1:
                 return None
-            features, weight, bias = seen[0]
-            raw = Head(weight, bias).logits(features)
+            hidden, weight, bias = seen[0]
+            raw = Head(weight, bias).logits(hidden)
             if raw.shape != actual.shape:
                 return None
             softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
             fitted = float((actual * raw).sum() / raw.square().sum())
             for candidate in (Head(), Head(softcap=softcap), Head(factor=fitted)):
-                ours = replace(candidate, weight=weight, bias=bias).logits(features)
+                ours = replace(candidate, weight=weight, bias=bias).logits(hidden)
                 if torch.allclose(ours, actual.float(), rtol=1e-5, atol=1e-6):
                     return candidate
         return None

@@ -1,4 +1,4 @@
-"""Norms, biases and other float parameters train in fp32 but are used as they will be saved."""
+"""Unquantized parameters, such as norms and biases, train in fp32 and are used as they will be saved."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A plan in words, and the size that it leads to."""
+"""Describes a quantization plan for the log, and works out the size of the model that it gives."""
 
 import re
 from collections import Counter, defaultdict

@@ -69,7 +69,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def matrix(self) -> Tensor:
-        """A detached `[out, in]` view of that parameter. A frozen base is in fp32 only inside `editable`."""
+        """A detached `[out, in]` view of the latent weight. A frozen base is fp32 only in `editable`."""
         return oriented(self, self.latent.detach())
 
     @property
@@ -91,7 +91,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def gains(self) -> list[nn.Parameter]:
-        """The learned logarithms of factors on those. A grid of 8-bit scales has none."""
+        """The learned logarithms of factors on `params`. A grid of 8-bit scales has none."""
         return [gain for gain in map(self._parameters.get, GAINS.values()) if gain is not None]
 
     @property
@@ -101,7 +101,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def may_have_learned(self) -> bool:
-        """Calibration leaves the gains at zero. Without gains, any pass that kept a graph counts."""
+        """Whether it was trained since calibration, which zeroes the gains. Without any, a graph counts."""
         shards = [gain.to_local() if hasattr(gain, "to_local") else gain for gain in self.gains]
         return any(bool(shard.any()) for shard in shards) or self._has_made_a_graph
 
@@ -122,7 +122,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self.state().latent(self.grid)
 
     def state(self) -> LatentState:
-        """With the weight as `[out, in]`, and the update that is in force."""
+        """The layer's tensors, with the weight as `[out, in]` and the low-rank update that is in force."""
         return LatentState(self.matrix, *self._tensors()[1:])
 
     @torch.no_grad()
@@ -193,7 +193,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
     def _tensors(self) -> list[Any]:
-        """Those of STATE, as the forward pass uses them."""
+        """The tensors of STATE, as the forward pass uses them."""
         own = (self._parameters[name] for name in STATE[:-2])
         return [
             *(each.detach() if isinstance(each, FixedParameter) else each for each in own),
@@ -206,7 +206,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self._parameters["lora_b"], self._parameters["lora_a"]
 
     def _scales(self, state: LatentState) -> tuple[Scales, Scales]:
-        """The learned ones and the frozen ones."""
+        """The learned scales, which give the values, and the frozen ones, which give the codes."""
         if state.base_scale.dtype != torch.float32:
             raise QATError(
                 "FSDP casts the weights before they are quantized, so the saved codes would differ: "

@@ -217,7 +217,7 @@ def _samples(layers: dict[str, TrainableLayer], weights: int) -> Iterator[_Sampl
 
 
 def _figures(sample: _Sample) -> dict[str, Tensor]:
-    """One of each for every layer."""
+    """The monitor's figures, each with an entry for every layer of the sample."""
     grid, state, codes = sample.grid, sample.state, sample.codes
     scales, log_gain = grid.rounding_scales(state.frozen), state.scale_log_gain
     log_gain = torch.zeros_like(state.base_scale) if log_gain is None else log_gain

@@ -65,6 +65,6 @@ def fine_tuning_scale_rate(layer: TrainableLayer, weight_rate: float, steps: int
 
 
 def _typical_gap(layer: TrainableLayer) -> Tensor:
-    """Between two levels, over the groups that are not all zero. If it is sharded, all ranks must call it."""
+    """The median gap between two levels, zero groups aside. If it is sharded, all ranks must call it."""
     sizes = layer.grid.scales(layer.params.map(whole)).step.abs()
     return sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(2.0**-24) * layer.grid.levels.spacing
