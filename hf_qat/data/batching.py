@@ -86,7 +86,6 @@ class Batches(Dataset[Batch]):
         drop_last: bool = False,
     ) -> None:
         self.sequences, self._seed, self._room = sequences, seed, _room_of(batch_size, sequences.length)
-        self.rows = sequences  # MOVING
         self._epoch, self._indices = 0, self._indices_in(0)
         steps = -(-len(self._indices) // multiple)
         self._count = multiple * max(1, steps - (drop_last and len(sequences) % (batch_size * multiple) > 0))

@@ -98,4 +98,3 @@ def _attend(
 
 AttentionInterface.register(_ATTENTION, _attend)
 AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-row_bytes = decoding_bytes  # MOVING

@@ -41,10 +41,6 @@ class Amount:
     digest: str
     """A digest of the tokens and their mask, which is part of a run's identity."""
 
-    @property  # MOVING
-    def rows(self) -> int:  # MOVING
-        return self.sequences  # MOVING
-
 
 @dataclass(frozen=True)
 class Prepared:
@@ -64,10 +60,6 @@ class Prepared:
     left_over: int
     """The tokens that were read and are in no sequence."""
     tally: Tally
-
-    @property  # MOVING
-    def rows(self) -> Sequences:  # MOVING
-        return self.sequences  # MOVING
 
 
 def prepare_sequences(
@@ -166,6 +158,3 @@ def _key(documents: Documents, tokenizer: PreTrainedTokenizerBase, plan: Sequenc
         (tokenizer("a b")["input_ids"], tokenizer.split_special_tokens),
     )
     return cache_key(described)
-
-
-prepare_rows = prepare_sequences  # MOVING

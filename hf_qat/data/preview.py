@@ -108,6 +108,3 @@ def _hashes(tokens: np.ndarray) -> np.ndarray:
         hashes = hashes[:-size] * np.uint64(pow(_MULTIPLIER, size, 1 << 64)) + hashes[size:]
         size *= 2
     return hashes
-
-
-describe_rows = describe_sequences  # MOVING

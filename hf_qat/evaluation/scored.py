@@ -36,8 +36,6 @@ class Scored:
     def all_sequences(self) -> Iterator[Tokenized]:
         return (each for index in range(len(self.units)) for each in self.sequences(index))
 
-    all_rows = all_sequences  # MOVING
-
     def chats(self) -> Iterator[tuple[int, Unit]]:
         """The units that are examples, with their indices. A window of text has no `place`."""
         return ((index, unit) for index, unit in enumerate(self.units) if unit[0].place)
