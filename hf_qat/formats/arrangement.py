@@ -22,8 +22,9 @@ from hf_qat.layers.roles import OTHER_MODALITY
 
 
 class Arrangement:
+    """The tensors to save under their names in the files, with the manifest that describes them."""
+
     tensors: dict[str, Tensor]
-    """By their names in the files."""
     architecture: PreTrainedModel
     """The model that the saved config describes. The manifest has the names of its modules."""
 

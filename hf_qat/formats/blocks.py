@@ -1,4 +1,4 @@
-"""A run's scratch files of single blocks, from which it pages and resumes. They are no model format."""
+"""One scratch file for each transformer block, from which a run offloads the block or resumes its work."""
 
 import json
 from collections.abc import Mapping
@@ -19,21 +19,22 @@ _REST = "rest"
 
 
 class BlockFiles:
-    """All ranks must see the folder."""
+    """A folder of such files, which all ranks must see. It holds latent weights, and is no saved model."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def write(self, name: str, block: nn.Module) -> None:
-        self._write(name, block, {**dict(block.named_parameters()), **dict(block.named_buffers())})
+        """Saves a block from this rank alone."""
+        self._write(name, block, _state(block))
 
     def page(self, name: str, block: nn.Module) -> None:
-        """Makes the block read its parameters from its file."""
+        """Offloads a block: from now on it reads its parameters from its file whenever it runs."""
         self._load(name, block, only=dict(block.named_buffers()))
         page_from(block, partial(load_file, self._file(name)))
 
     def keep(self, name: str, block: nn.Module) -> None:
-        """For a block that is the same on all ranks."""
+        """Saves a block that is the same on all ranks, each of which calls."""
         if ranks.is_first():
             self.write(name, block)
         ranks.wait()
@@ -41,6 +42,7 @@ class BlockFiles:
             self.page(name, block)
 
     def restore(self, name: str, block: nn.Module) -> bool:
+        """Loads a block, and returns whether an earlier run had saved it. Every rank calls."""
         if not all(ranks.gathered(self._file(name).is_file())):
             return False
         self._load(name, block)
@@ -49,19 +51,19 @@ class BlockFiles:
         return True
 
     def keep_the_rest(self, model: nn.Module) -> None:
-        """All that the blocks' files lack, or held too early."""
-        in_blocks = {id(each) for block in find_blocks(model).values() for each in block.parameters()}
-        kept = {name for name in find_blocks(model) if self._file(name).is_file()}
+        """Completes the folder: the unsaved blocks, the parameters outside the blocks, and all buffers."""
         if ranks.is_first():
-            for name, block in find_blocks(model).items():
-                if name not in kept and not is_paged(block):
+            blocks = find_blocks(model)
+            for name, block in blocks.items():
+                if not (self._file(name).is_file() or is_paged(block)):
                     self.write(name, block)
-            loose = {name: each for name, each in model.named_parameters() if id(each) not in in_blocks}
-            self._write(_REST, model, {**loose, **dict(model.named_buffers())})
+            in_blocks = {id(each) for block in blocks.values() for each in block.parameters()}
+            outside = {name: each for name, each in model.named_parameters() if id(each) not in in_blocks}
+            self._write(_REST, model, {**outside, **dict(model.named_buffers())})
         ranks.wait()
 
     def restore_all(self, model: nn.Module) -> bool:
-        """Whether `keep_the_rest` was reached."""
+        """Loads the whole model, and returns whether an earlier run had completed the folder."""
         if not all(ranks.gathered(self._file(_REST).is_file())):
             return False
         for name, block in find_blocks(model).items():
@@ -82,10 +84,15 @@ class BlockFiles:
             save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
 
     def _load(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
-        live = {**dict(module.named_parameters()), **dict(module.named_buffers())} if only is None else only
+        live = _state(module) if only is None else only
         with safe_open(self._file(name), framework="pt") as file:
             for key in live.keys() & file.keys():
                 live[key].data = file.get_tensor(key).to(live[key].device, copy=True)
             calibrated = set(json.loads(file.metadata()["calibrated"]))
         for key, layer in find_layers(module, TrainableLayer).items():
             layer.calibrated = key in calibrated
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    """Unlike a state dict, it has the live tensors, and the buffers that are not persistent."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}

@@ -17,7 +17,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from hf_qat.errors import printable
 from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor
-from hf_qat.formats.folder import own_auto_class, read_config, read_json, read_metadata
+from hf_qat.formats.folder import own_auto_class, read_card_data, read_config, read_json
 from hf_qat.formats.lineage import ADAPTED, CONTINUED_FROM, LINEAGE, is_fine_tuned
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public
@@ -165,8 +165,11 @@ class _Card:
 
     def metadata(self, title: str) -> dict[str, Any]:
         hub_id, bits = self.ancestor.hub_id, self.bits
-        # The Hub lists "quantized" models as copies of their base, which one that has learned data is not.
-        relation = "finetune" if self.is_fine_tuned or self.is_adapted else "quantized" if bits else None
+        # The Hub lists "quantized" models as copies of their base. One that has learned data is none, nor is
+        # one whose source, a local folder, only descends from that base.
+        has_other_source = self.ancestor.descends_from and not self.ancestor.is_copy
+        differs = self.is_fine_tuned or self.is_adapted or has_other_source
+        relation = "finetune" if differs else "quantized" if bits else None
         licence: dict[str, Any] = {key: self.public.name(each) for key, each in self.ancestor.licence.items()}
         return ModelCardData(
             library_name="transformers",
@@ -224,10 +227,7 @@ def without_source(card: str, path: str, name: str) -> str:
 
 def added_tags(card: Path) -> list[str]:
     """The tags of a card that do not describe the grid, and so hold for the next model too."""
-    tags = read_metadata(card).get("tags")
-    return [
-        tag for tag in map(str, tags if isinstance(tags, list) else []) if not re.fullmatch(r"int\d", tag)
-    ]
+    return [tag for tag in map(str, read_card_data(card).tags or ()) if not re.fullmatch(r"int\d", tag)]
 
 
 def _joined(metadata: Mapping[str, Any], body: str, tags: Iterable[str]) -> str:

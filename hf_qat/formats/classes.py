@@ -26,7 +26,7 @@ _MULTIMODAL = {
 
 
 def load_config(source: Source, model_class: Any = None) -> PreTrainedConfig:
-    """That of `model_class`, which may be only the text part of the source, or else the whole one."""
+    """The source's config. With a `model_class` it is that class's, which may be only the text part."""
     source.require_trust()
     try:
         if getattr(model_class, "config_class", None):
@@ -52,7 +52,7 @@ def saved_class(source: Source, config: PreTrainedConfig) -> Any:
 
 
 def language_model_class(source: Source, config: PreTrainedConfig) -> Any:
-    """A causal language model with all that the source has beside it, such as a vision tower."""
+    """The class of a causal language model with all that the source has beside it, such as a vision tower."""
     for auto_class in ("AutoModelForImageTextToText", "AutoModelForCausalLM"):
         if own := _own_class(source, auto_class):
             return own

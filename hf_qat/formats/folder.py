@@ -1,4 +1,4 @@
-"""Reading the files of a model's folder."""
+"""Finds and reads the files of a model's folder or Hub repository, and names the fix for a bad one."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub.repocard import metadata_load
+from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import (
@@ -23,6 +23,8 @@ from transformers.utils import (
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats.manifest import Manifest
+from hf_qat.integrations.private_names import cached_file_if_present
+from hf_qat.log import silenced
 
 CARD_NAME = "README.md"
 MERGE_ADAPTER = (
@@ -34,7 +36,7 @@ _DEEPEST = 64
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A config. Libraries copy configs by recursion, so their depth has a limit."""
+    """The object in a JSON file. Its depth has a limit, since libraries copy configs by recursion."""
     refuse_lfs_pointer(file)
     too_deep = QATError(f"{file} is nested more than {_DEEPEST} deep: restore the file.")
     try:
@@ -58,14 +60,15 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
-def read_metadata(card: Path) -> dict[str, Any]:
-    """The YAML header of a card. One that is missing or broken says nothing."""
+def read_card_data(card: Path) -> ModelCardData:
+    """The front matter of a model card. It is empty if the card is missing or broken."""
     try:
-        return metadata_load(card) or {}
+        with silenced("huggingface_hub.repocard", "huggingface_hub.repocard_data"):
+            return ModelCard.load(card, ignore_metadata_errors=True).data
     except RecursionError:
         raise QATError(f"The header of {card} is nested too deep to read: mend or remove the file.") from None
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
+        return ModelCardData()
 
 
 def refuse_lfs_pointer(file: Path) -> None:
@@ -112,7 +115,7 @@ def read_config(name_or_path: str | Path, **hub_options: Any) -> dict[str, Any]:
 
 
 def read_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest | None:
-    """None for a float model. A model that another tool quantized is an error."""
+    """The manifest of a saved model, or None for a float one. One that another tool quantized is refused."""
     return Manifest.from_config(read_config(name_or_path, **hub_options), str(name_or_path))
 
 
@@ -144,10 +147,10 @@ def load_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
 
 
 def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_options: Any) -> list[Path]:
-    """The files that transformers would read, downloaded if need be: the index decides among shards."""
+    """The weight files that transformers would read, downloaded if need be. An index decides among shards."""
 
     def fetched(file: str) -> Path | None:
-        found = cached_file(name_or_path, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+        found = cached_file_if_present(name_or_path, file, **hub_options)
         return Path(found) if found else None
 
     stems = [name.rpartition(".") for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME)]

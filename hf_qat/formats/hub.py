@@ -29,7 +29,10 @@ RETRY_NAME = ".upload"
 
 
 class HubRepository:
-    """Making one checks that a push can work. The repository is created only when there is a model for it."""
+    """A model repository on the Hub.
+
+    Making this object checks that a push can work. The repository is created only by the first upload.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class HubRepository:
             raise self._refusal(first_line(error)) from error
 
     def check_write_access(self) -> None:
-        """A pull request does without it."""
+        """Refuses a token that cannot write to the repository. A pull request needs no such access."""
         try:
             if self._check_visibility():
                 self._api.auth_check(self.name, write=True)
@@ -92,6 +95,7 @@ class HubRepository:
         return result
 
     def commit(self, commit: Commit, upload: Upload) -> CommitInfo:
+        """Makes one commit, with the message and the options of `upload`."""
         additions = [CommitOperationAdd(name, content) for name, content in commit.additions.items()]
         return self._api.create_commit(
             self.name,
@@ -141,7 +145,7 @@ class HubRepository:
                 self._api.delete_repo(self.name)
 
     def _command(self, commit: Commit, upload: Upload) -> str:
-        """It uploads a folder of links to just the commit's files."""
+        """The `hf upload` command that makes this commit, from a new folder of links to just its files."""
         shutil.rmtree(folder := upload.folder / RETRY_NAME, ignore_errors=True)
         with writing_to(folder):
             for name, content in commit.additions.items():
@@ -179,6 +183,6 @@ class _Branch:
         return Path(self._api.hf_hub_download(self._name, name, **options))  # type: ignore[call-overload]
 
     def digest(self, name: str) -> str:
-        """The Hub knows that of a large file, so only small ones are downloaded."""
+        """The Hub knows the digest of a large file, so only small ones are downloaded."""
         stored = self._files[name].lfs
         return stored.sha256 if stored else digest_of([self.path(name)])

@@ -55,9 +55,9 @@ class Inventory:
 
     places: dict[str, Place] = field(default_factory=dict)
     carried: dict[str, Tensor] = field(default_factory=dict)
-    """Those that the class does not model. They are saved as they came."""
+    """The tensors that the class does not model. They are saved as they came."""
     dropped: dict[str, str] = field(default_factory=dict)
-    """With the reason."""
+    """The reason why each of these tensors is not saved."""
     names: dict[str, str] = field(default_factory=dict)
     """The source's names, by the keys in memory."""
     composite: Composite | None = None
@@ -70,13 +70,13 @@ class Inventory:
         return any(key.startswith(stored) and not key.endswith(_CONSTANTS) for key in self.carried)
 
     def metadata(self) -> dict[str, str]:
-        """For the header of a checkpoint, whose tensors have their names in memory."""
+        """The source's names, for the header of a checkpoint, whose tensors have their names in memory."""
         keys = [*self.names.values(), *(key for key, place in self.places.items() if place.is_converted)]
         composite = self.composite and asdict(self.composite)
         return {_METADATA_KEY: json.dumps({"keys": keys, "composite": composite})}
 
     def require_saved(self, model: PreTrainedModel, saved: Collection[str]) -> None:
-        """`saved` are the keys in memory whose values were written, or are tied to one that was."""
+        """Refuses a save that loses a tensor. `saved` are the keys in memory that were written or tied."""
         lost = {key: name for name, place in self.places.items() for key in place.keys if key not in saved}
         if not lost:
             return
@@ -95,7 +95,10 @@ def take_inventory(
     conversions: Sequence[Any] | None = None,
     with_values: bool = True,
 ) -> Inventory:
-    """`conversions` are those that the loading used, if not the architecture's own."""
+    """Accounts for each tensor of the source that `model` was loaded from.
+
+    `conversions` are those that the loading used, if not the architecture's own.
+    """
     files, saved, config = WeightFiles(source.weight_files()), source.manifest, source.config()
     if not files.specs:
         return Inventory()
@@ -138,7 +141,7 @@ def take_inventory(
 
 
 def _is_causal_mask(files: WeightFiles, key: str) -> bool:
-    """GPT-2 and its kin were saved with one for each layer, which add up to a tenth of the file."""
+    """Whether a tensor is a causal mask. GPT-2 and its kin store one a layer: a tenth of their files."""
     if key not in files.specs or not key.endswith((".attn.bias", ".attention.bias", ".causal_mask")):
         return False
     mask = files.read(key)

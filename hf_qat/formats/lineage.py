@@ -27,6 +27,7 @@ LINEAGE = (FINE_TUNED, FOLLOWS_ANCESTOR, CONTINUED_FROM)
 
 
 def is_fine_tuned(manifest: Manifest) -> bool:
+    """Whether the weights have learned data, in this run or in one that it continued."""
     settings = manifest.settings
     if settings.keys() & set(LINEAGE):
         return FINE_TUNED in settings
@@ -64,7 +65,7 @@ def inherited_lineage(source: Source) -> dict[str, Any]:
 
 
 def note_training(model: PreTrainedModel, learns_data: bool, has_other_teacher: bool = False) -> None:
-    """Before training, so that checkpoints say it too."""
+    """Records in the lineage what the model is about to learn. Call it first, so that checkpoints have it."""
     model.hf_quantizer.training_is_noted = True
     model.hf_quantizer.has_learned_data |= learns_data
     if learns_data or has_other_teacher:
@@ -72,7 +73,7 @@ def note_training(model: PreTrainedModel, learns_data: bool, has_other_teacher: 
 
 
 def note_own_loop(model: PreTrainedModel) -> None:
-    """Calibration leaves the scales' gains at zero, so others were trained, towards an unknown end."""
+    """Records training by a user's own loop, whose aim is unknown. Only training moves the scales' gains."""
     gains = (layer.scale_log_gain for layer in find_layers(model, TrainableLayer).values())
     shards = (gain.to_local() if hasattr(gain, "to_local") else gain for gain in gains)
     if not model.hf_quantizer.training_is_noted and any(shard.any() for shard in shards):

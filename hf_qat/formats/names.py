@@ -35,7 +35,7 @@ class Place:
 
 
 class _Keys:
-    """A model's keys, where a quantized layer may have any leaf."""
+    """Stands in for a state dict in transformers' renaming. A quantized layer may have any tensor."""
 
     def __init__(self, keys: Iterable[str], layers: Iterable[str]) -> None:
         self._keys, self._layers = set(keys), set(layers)
@@ -59,7 +59,7 @@ class KeyMap:
         self._known: Any = _Keys([*live_keys(model), *self._fused], layers)
 
     def place(self, key: str, may_change_prefix: bool = True) -> Place | None:
-        """None for a tensor that the model has no use for."""
+        """Where a file's tensor goes. None if the model has no use for it."""
         prefix = self._prefix if may_change_prefix else None
         for steps in (self._renamings, self._unmerging), (self._renamings, self._converters), ([], []):
             name, pattern = rename_source_key(key, *steps, prefix, self._known)
@@ -75,11 +75,12 @@ class KeyMap:
         return None
 
     def places(self, keys: Iterable[str], may_change_prefix: bool = True) -> dict[str, Place]:
-        """In the order of loading, on which some renamings depend."""
+        """The place of each key that has one, in loading order, on which some renamings depend."""
         found = {key: self.place(key, may_change_prefix) for key in sorted(keys, key=dot_natural_key)}
         return {key: place for key, place in found.items() if place}
 
     def module(self, name: str) -> str | None:
+        """The name in memory of a module that the files name so. None if it is absent or converted."""
         place = self.place(f"{name}.weight")
         return place.keys[0].removesuffix(".weight") if place and not place.is_converted else None
 
@@ -135,7 +136,7 @@ def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collect
 
 
 def renamed(key: str, names: Mapping[str, str]) -> str:
-    """A key by `names`, where all the tensors of a quantized layer follow its weight."""
+    """A key's name in the files. All the tensors of a quantized layer follow its weight in `names`."""
     module, _, leaf = key.rpartition(".")
     return names.get(key) or names.get(f"{module}.weight", f"{module}.weight").removesuffix("weight") + leaf
 

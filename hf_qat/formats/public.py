@@ -1,4 +1,4 @@
-"""What may be said in a file that can be shared: no token, and no local path."""
+"""Redaction of files that may be shared: they hold no token, no local path, and none of the user's chats."""
 
 import copy
 import json
@@ -8,11 +8,14 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import count
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import get_token
+from transformers.utils import CONFIG_NAME
 
 from hf_qat.errors import printable
+from hf_qat.formats.folder import json_bytes, read_json
 from hf_qat.formats.manifest import MANIFEST_KEY
 
 _SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|api_?key|authorization)$", re.IGNORECASE)
@@ -26,6 +29,9 @@ _NUMBERED = re.compile(r"\d+/[^/\\]+")
 _MAY_BE_LOCAL = ("model_name_or_path", "teacher", "chat_template", "dataset_name")
 _VERBATIM = ("chat_template_kwargs",)
 """The saved chat template holds these anyway, and any change would make another model."""
+# The report's template writes these marks. The text between them is escaped, and so cannot hold one.
+_PRIVATE_PART = re.compile(rb"<!-- private -->.*?(<!-- /private -->|\Z)", re.DOTALL)
+_PRIVATE_KEYS = {"findings", "samples"}
 
 
 class Public:
@@ -45,10 +51,11 @@ class Public:
         return printable(_SECRET.sub("[hidden]", words), keep="\n\t")
 
     def text(self, words: str) -> str:
+        """Free text without secrets, and with each path cut to its last part."""
         return _PATH_IN_TEXT.sub("", self.without_secrets(words))
 
     def name(self, name: str) -> str:
-        """On one line. A name that is a path as a whole may have spaces in it."""
+        """As `text`, but on one line. A name that is a path as a whole may have spaces in it."""
         if re.match(_ROOT, name):
             name = last_part(name)
         return " ".join(self.text(name).split())
@@ -98,7 +105,7 @@ def _short_names(paths: Iterable[str]) -> dict[str, str]:
 
 
 def _own_part(path: str) -> str:
-    """A glob keeps all from its first wildcard on, or it would match other files."""
+    """The last part of a path. A glob keeps all from its first wildcard on, or it would match other files."""
     pattern = "://" not in path and _FIRST_WILDCARD.search(path)
     return pattern[0] if pattern else last_part(path)
 
@@ -136,6 +143,29 @@ def shareable_config(config: dict[str, Any]) -> dict[str, Any]:
     return without_paths(config)
 
 
+def without_private(name: str, content: Path | bytes) -> Path | bytes:
+    """What to upload of a file: a run's report and run.json go without the user's chats and prompts.
+
+    The config goes without the local paths of old saves. A file with nothing private is `content` itself.
+    """
+    if name == CONFIG_NAME and isinstance(content, Path):
+        config = read_json(content)
+        return content if (shareable := shareable_config(config)) == config else json_bytes(shareable)
+    name = PurePosixPath(name).name
+    if name != "run.json" and not name.endswith(".html"):
+        return content
+    text = content.read_bytes() if isinstance(content, Path) else content
+    if name != "run.json":
+        return _PRIVATE_PART.sub(b"", text) if _PRIVATE_PART.search(text) else content
+    try:
+        record = json.loads(text)
+    except ValueError:  # somebody else's file
+        return content
+    if not (isinstance(record, dict) and {"command", "samples"} <= record.keys()):
+        return content
+    return json_bytes({key: value for key, value in record.items() if key not in _PRIVATE_KEYS})
+
+
 def without_paths(config: Any) -> Any:
     """The contents of a JSON config, without the keys in which libraries note where it was loaded from."""
     if not isinstance(config, dict):
@@ -152,7 +182,7 @@ def _is_local(value: str) -> bool:
 
 
 def _is_folder_and_name(value: str) -> bool:
-    """Only the disk can tell such a path from a Hub id."""
+    """Whether "a/b" is a relative path. Only the disk can tell one from a Hub id."""
     return bool(re.search(r"[/\\]", value)) and os.path.exists(value)  # noqa: PTH110 (never raises)
 
 

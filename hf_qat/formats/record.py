@@ -17,7 +17,7 @@ from transformers.utils import (
 )
 
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import CARD_NAME, digest_of, json_bytes, read_json, read_metadata
+from hf_qat.formats.folder import CARD_NAME, digest_of, json_bytes, read_card_data, read_json
 from hf_qat.formats.manifest import MANIFEST_KEY
 from hf_qat.formats.side_files import (
     TOKENIZER,
@@ -39,17 +39,18 @@ _GPTQ_OF_FIRST_RELEASE = (
 
 
 class Place(Protocol):
-    """A folder, or a branch of a Hub repository."""
+    """Where a model's files go: a local folder, or a branch of a Hub repository."""
 
     def has(self, name: str) -> bool: ...
 
     def names(self) -> list[str]:
-        """Of the files at its root."""
+        """The names of the files at its root."""
 
     def path(self, name: str) -> Path:
         """A local copy of the file."""
 
-    def digest(self, name: str) -> str: ...
+    def digest(self, name: str) -> str:
+        """The file's SHA-256."""
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,20 @@ class LocalFolder:
 
 @dataclass(frozen=True)
 class Changes:
+    """What a save or a push does to the files of a place, by their names."""
+
     write: list[str]
     delete: list[str]
     kept: list[str]
     """The user's files, which stay in the place of ours."""
     made: dict[str, bytes]
-    """Further files to write. The record has the SHA-256 of each file as we wrote it."""
+    """Files to write that the draft lacks, such as the new record."""
 
 
 def plan_changes(
     place: Place, draft: Place, new: Mapping[str, str], replaceable: Collection[str] = ()
 ) -> Changes:
-    """What it takes to put the draft's files, whose digests are `new`, there.
+    """The changes that put the files of `draft`, whose digests are `new`, into `place`.
 
     With a config, they replace the earlier model, whose weights and configs are overwritten as by any save.
     All else that is not ours stays, unless it is `replaceable`.
@@ -130,19 +133,19 @@ def plan_changes(
 
 
 def is_card(name: str) -> bool:
-    """The model's own, or that of an export in a folder within the model's."""
+    """Whether a file is the model's card, or that of an export in a folder within the model's."""
     return name.rpartition("/")[2] == CARD_NAME
 
 
 def holds_trainers_card(place: Place) -> bool:
-    """One that a trainer generated for another model. As with float models, the next trainer replaces it."""
+    """Whether a `Trainer` generated the card for another model. As usual, the next trainer replaces it."""
     if not place.has(CARD_NAME) or CARD_NAME in read_record(place):
         return False
-    tags = read_metadata(place.path(CARD_NAME)).get("tags")
-    return isinstance(tags, list) and "generated_from_trainer" in tags
+    return "generated_from_trainer" in (read_card_data(place.path(CARD_NAME)).tags or ())
 
 
 def refuse_shadows(place: Place, names: list[str]) -> None:
+    """Refuses a place that holds one of these files, which would shadow the new model's."""
     if found := list(filter(place.has, names)):
         raise QATError(
             f"{place} holds {found[0]}, which hf_qat did not write and which transformers would load with "
@@ -151,6 +154,7 @@ def refuse_shadows(place: Place, names: list[str]) -> None:
 
 
 def read_record(place: Place) -> dict[str, str]:
+    """The SHA-256 of each file that hf_qat wrote to the place, as it was written."""
     if not place.has(RECORD_NAME):
         return {name: place.digest(name) for name in _of_first_release(place) if place.has(name)}
     record = _json(place, RECORD_NAME).get("sha256")
@@ -158,7 +162,7 @@ def read_record(place: Place) -> dict[str, str]:
 
 
 def _holds_another_models_tokenizer(place: Place, draft: Place) -> bool:
-    """That is part of the model being replaced, whoever saved it. An edit would have kept the vocabulary."""
+    """Whether the tokenizer belongs to the model being replaced. A user's edit would keep the vocabulary."""
     theirs, ours = (Path(_manifest(each).get("base_model") or "").name for each in (place, draft))
     if not place.has(CONFIG_NAME) or (ours and ours == theirs):
         return False
@@ -169,14 +173,14 @@ def _holds_another_models_tokenizer(place: Place, draft: Place) -> bool:
 
 
 def _vocabulary(place: Place) -> Any:
-    """Without added tokens."""
+    """The tokenizer's vocabulary, without added tokens."""
     return _json(place, TOKENIZER_NAME).get("model", {}).get("vocab") or _json(place, "vocab.json")
 
 
 def _index_beside_their_shards(
     place: Place, draft: Place, new: Collection[str], earlier: Collection[str]
 ) -> dict[str, bytes]:
-    """Servers follow an index before a single file, so that of the user's old shards must point to ours."""
+    """A new index for a folder that keeps the user's old shards: servers follow it before a single file."""
     has_shards = any(
         _variant(name) == "" and "-of-" in name and name not in earlier for name in place.names()
     )
@@ -192,7 +196,7 @@ def _manifest(place: Place) -> dict[str, Any]:
 
 
 def _of_first_release(place: Place) -> list[str]:
-    """The files that a release without records wrote, as far as they show it."""
+    """The files that hf_qat wrote to a place that has no record, as far as their contents show it."""
     manifest = _manifest(place)
     if not manifest and "command" not in _json(place, "run.json"):
         return []
@@ -209,13 +213,13 @@ def _of_first_release(place: Place) -> list[str]:
 
 
 def _variant(name: str) -> str | None:
-    """Of a weight file, and empty for the usual one. None for other files."""
+    """The `variant` of a weight file or its index, empty if it has none. None for any other file."""
     found = re.fullmatch(r"model(?:\.(.+?))?(?:-\d+-of-\d+)?\.safetensors(?:\.index(?:\.(.+))?\.json)?", name)
     return (found[1] or found[2] or "") if found else None
 
 
 def _is_blank_card(card: Path) -> bool:
-    """Pushing a tokenizer to a new repository leaves transformers' form there, with nothing filled in."""
+    """Whether a card is the empty form that pushing a tokenizer leaves in a new repository."""
     words = card.read_text("utf-8", "replace")
     if not (
         remark := re.search(r"^.*This model card has been automatically generated\.$", words, re.MULTILINE)
@@ -233,5 +237,5 @@ def _json(place: Place, name: str) -> dict[str, Any]:
 
 
 def _is_inside(name: str) -> bool:
-    """A record may come with a downloaded folder."""
+    """Whether a name stays within its folder. A record may have been downloaded, and is not trusted."""
     return not Path(name).anchor and ".." not in Path(name).parts

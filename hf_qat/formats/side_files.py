@@ -55,11 +55,11 @@ _KINDS = {
 }
 _FILE_TABLE = re.compile(r"vocab_files_names[^=\n]*=\s*\{([^}]*)\}", re.IGNORECASE)
 PATTERNS = (*(pattern for patterns in _KINDS.values() for pattern in patterns), "*.py")
-"""What to download. Of the code, only that which a config names travels."""
+"""The files to download. Of the code, only that which a config names travels."""
 
 
 def kind_of(name: str) -> str | None:
-    """For a path within a model's folder. None if it is no side file, or is code."""
+    """The kind of a side file, such as "tokenizer", by its path in the folder. None for others and code."""
     matching = (
         kind
         for kind, patterns in _KINDS.items()
@@ -78,18 +78,18 @@ def is_vocabulary(name: str) -> bool:
 
 
 def settings_names(names: Iterable[str]) -> list[str]:
-    """Those that set up a tokenizer or a processor, and that any such object in their folder would read."""
+    """Of these files, the settings that any tokenizer or processor in their folder would read."""
     return [name for name in names if name in (*_TOKENIZER_SETTINGS, *_PROCESSOR_SETTINGS)]
 
 
 def vocabularies_named_in(code: Iterable[Path]) -> set[str]:
-    """A tokenizer with its own code may have vocabulary files of any name."""
+    """The vocabulary files that a tokenizer's own code names, which may be called anything."""
     tables = (table for file in code for table in _FILE_TABLE.findall(file.read_text("utf-8", "replace")))
     return {name for table in tables for name in re.findall(r":\s*[\"']([\w.-]+\.\w+)[\"']", table)}
 
 
 def kinds_defined_by(is_present: Callable[[str], bool]) -> set[str]:
-    """A tokenizer's files, like a processor's, only work as a set, and these files stand for the set."""
+    """Which of tokenizer and processor have a main file present. The files of each work only as a set."""
     return {kind for kind, names in _DEFINING.items() if any(map(is_present, names))}
 
 
@@ -109,7 +109,7 @@ def names_of_kind(folder: Path, kind: str) -> list[str]:
 
 
 def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
-    """By name. A model in a subfolder takes from `root` the kinds that it lacks."""
+    """The contents of a model's side files, by name. One in a subfolder takes missing kinds from `root`."""
     files = {name: folder / name for name in side_file_names(folder)}
     own_kinds = set(map(kind_of, files))
     files |= {name: root / name for name in side_file_names(root) if kind_of(name) not in own_kinds}
@@ -130,7 +130,7 @@ def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
 
 
 def with_chat_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> dict[str, bytes]:
-    """With these templates, by name, in the place of all that a tokenizer or a processor would find."""
+    """The side files with these chat templates, by name, in the place of all that they had."""
     kept = {
         name: file for name, file in files.items() if not any(fnmatchcase(name, each) for each in _TEMPLATES)
     }
@@ -144,7 +144,7 @@ def with_chat_templates(files: Mapping[str, bytes], templates: Mapping[str, str]
 
 
 def add_stop_token(folder: Path, token: int) -> None:
-    """To the generation config of the model in `folder`."""
+    """Adds an end-of-sequence token to the generation config of the model in `folder`."""
     settings = read_json(file := folder / GENERATION_CONFIG_NAME)
     given = settings.get("eos_token_id")
     stops = given if isinstance(given, list) else [] if given is None else [given]
@@ -154,7 +154,7 @@ def add_stop_token(folder: Path, token: int) -> None:
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Files that the model has written itself, such as its code, stay."""
+    """Writes side files into `folder`. Those that the model has written itself, such as its code, stay."""
     for name, content in contents.items():
         if not (file := folder / name).exists():
             file.parent.mkdir(exist_ok=True)

@@ -1,23 +1,22 @@
-"""Where a model came from, so that all which is opened later belongs to the same one."""
+"""Where a model came from, so that its teacher, tokenizer and side files come from the same commit."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub import ModelCardData, is_offline_mode, snapshot_download
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.formats import folder as folders
-from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor, remember_place, remembered_places
-from hf_qat.formats.folder import CARD_NAME, config_file, read_json, read_metadata, remembered_digest
+from hf_qat.formats.ancestor import SOURCE_KEY, Ancestor, licence_of
+from hf_qat.formats.folder import CARD_NAME, config_file, read_card_data, read_json, remembered_digest
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import last_part, unsaved
 from hf_qat.formats.side_files import (
@@ -32,8 +31,6 @@ from hf_qat.formats.side_files import (
 from hf_qat.log import logger
 
 HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_IN_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?$")
 _OPENING: ContextVar["Source | None"] = ContextVar("opening", default=None)
 
 
@@ -42,7 +39,7 @@ class Source:
     """A folder, or one commit of a Hub model, with the options that it is opened with."""
 
     name: str
-    """As the user gave it."""
+    """The path or Hub id, as the user gave it."""
     folder: Path | None
     """The absolute place of its config.json, in the cache for a Hub model. None if it came from no files."""
     is_on_hub: bool = False
@@ -54,7 +51,7 @@ class Source:
     files: tuple[Path, ...] = ()
     """The weight files, once transformers has chosen them."""
     chat_templates: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
-    """By name, those that take the place of its own, in its tokenizer and its side files."""
+    """Chat templates, by name, that replace its own in its tokenizer and its side files."""
     stop_token: int | None = None
     """The token that ends a trained reply. A saved model stops there too."""
 
@@ -69,7 +66,7 @@ class Source:
         attn_implementation: str | None = None,
         **hub_options: Any,
     ) -> "Source":
-        """Pins a branch or tag to its commit. It reads no weights."""
+        """Finds a model's config, and pins a branch or tag to its commit. It reads no weights."""
         if isinstance(name, Source):
             return name
         subfolder, hub_options = (subfolder or "").strip("/"), kept_hub_options(hub_options)
@@ -102,7 +99,7 @@ class Source:
         return self._root.name if self.is_on_hub and self.folder else None
 
     def options(self) -> dict[str, Any]:
-        """For any `from_pretrained`: a config's, a model's, a tokenizer's or a processor's."""
+        """The options for any `from_pretrained`: a config's, a model's, a tokenizer's or a processor's."""
         return {**self.download_options(), "trust_remote_code": self.trust_remote_code}
 
     def download_options(self) -> dict[str, Any]:
@@ -114,7 +111,7 @@ class Source:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """None for a float model."""
+        """What hf_qat recorded when it saved the model. None for a float model."""
         return Manifest.from_config(self.config(), self.name)
 
     def require_manifest(self) -> Manifest:
@@ -123,7 +120,7 @@ class Source:
         return self.manifest
 
     def require_trust(self) -> None:
-        """Transformers would run its own class of the same name, which may be another model."""
+        """Refuses a model with its own code unless that is trusted: a built-in class may share its name."""
         recorded = self.manifest.settings.get(SOURCE_KEY, {}) if self.manifest else {}
         if recorded.get("has_own_code") and not self.trust_remote_code:
             raise QATError(
@@ -149,14 +146,14 @@ class Source:
 
     @cached_property
     def identity(self) -> str:
-        """It changes whenever the model does."""
+        """A string that changes whenever the model does: a Hub commit, or a digest of local files."""
         if self.is_on_hub or self.folder is None:
             return f"{self.name} {self.revision} {self.subfolder} {self.variant or ''}".strip()
         return remembered_digest([self.folder / CONFIG_NAME, *self.weight_files()])
 
     @cached_property
     def side_files(self) -> dict[str, bytes]:
-        """Read once and held, since the folder may be gone or overwritten when the model is saved."""
+        """The contents of its side files. They are held, since the folder may be gone by the save."""
         if self.folder is None or not self.folder.is_dir():
             return {}
         files = read_side_files(self.folder, self._fetched_root)
@@ -176,9 +173,10 @@ class Source:
             tokenizer.chat_template = named["default"] if list(named) == ["default"] else dict(named)
         return tokenizer
 
-    def card_metadata(self) -> dict[str, Any]:
-        root = self._fetched_root
-        return read_metadata(root / self.subfolder / CARD_NAME) or read_metadata(root / CARD_NAME)
+    def card_metadata(self) -> ModelCardData:
+        """The front matter of its card. A model in a subfolder that has none takes the root's."""
+        own = read_card_data(self._fetched_root / self.subfolder / CARD_NAME)
+        return own if own.to_dict() else read_card_data(self._root / CARD_NAME)
 
     @cached_property
     def ancestor(self) -> Ancestor | None:
@@ -186,7 +184,10 @@ class Source:
         if self.folder is None:
             return None
         if self.manifest is None:
-            return self._as_ancestor(self.folder)
+            card, place = self.card_metadata(), (self.name, self.revision, self.subfolder, self.variant)
+            has_own_code = self.trust_remote_code and bool(folders.own_auto_class(self.config()))
+            itself = Ancestor(*place, has_own_code=has_own_code, licence=licence_of(card))
+            return itself if self.is_on_hub else itself.in_folder(self._root, card, lambda: self.identity)
         if SOURCE_KEY in self.manifest.settings:
             return Ancestor.from_dict(self.manifest.settings[SOURCE_KEY])
         if not (name := self.manifest.base_model):  # a path or a Hub id, in the files of the first release
@@ -197,9 +198,10 @@ class Source:
         return Ancestor(last_part(name))
 
     def float_source(self) -> "Source":
-        """The `ancestor`, at the same commit or with the same contents."""
+        """Opens the `ancestor`, at the same commit or with the same contents."""
         if (ancestor := self.ancestor) is not None:
-            for place in self._places(ancestor):
+            own = [self.location] if self.manifest is None else []
+            for place in [*own, *ancestor.places(near=self._root.parent)]:
                 with suppress(QATError, OSError):
                     how = {"subfolder": ancestor.subfolder, "variant": ancestor.variant}
                     found = self.beside(place, revision=ancestor.revision, **how)
@@ -230,42 +232,15 @@ class Source:
         assert self.folder is not None
         return [self.folder, *self.folder.parents][len(PurePosixPath(self.subfolder).parts)]
 
-    def _places(self, ancestor: Ancestor) -> list[str | Path]:
-        own: list[str | Path] = [self.location] if self.manifest is None else []
-        if ancestor.digest is None:
-            return own or ([ancestor.name] if ancestor.revision else [])
-        near = (folder / ancestor.name for folder in (self._root.parent, Path.cwd()))
-        return [*own, *remembered_places(ancestor.digest), *near]
-
-    def _as_ancestor(self, folder: Path) -> Ancestor:
-        metadata = self.card_metadata()
-        ancestor = Ancestor(
-            self.name,
-            self.revision,
-            self.subfolder,
-            self.variant,
-            has_own_code=self.trust_remote_code and bool(folders.own_auto_class(self.config())),
-            licence=_licence(metadata),
-        )
-        if self.is_on_hub:
-            return ancestor
-        if cached := _IN_CACHE.search(folder.as_posix()):
-            name, commit, subfolder = cached.groups("")
-            return replace(ancestor, name=name.replace("--", "/"), revision=commit, subfolder=subfolder)
-        remember_place(self.identity, self._root)
-        ancestor = replace(ancestor, name=self._root.resolve().name, digest=self.identity)
-        base = _only(metadata.get("base_model"))
-        if not (isinstance(base, str) and _HUB_ID.fullmatch(base)) or Path(base).exists():
-            return ancestor
-        return replace(ancestor, descends_from=base, licence=ancestor.licence or _hub_licence(base))
-
     @cached_property
     def _fetched_root(self) -> Path:
-        """With the side files and the card in it."""
+        """The root of the folder or repository, once its side files and card are downloaded."""
         if not self.is_on_hub or is_offline_mode() or self.hub_options.get("local_files_only"):
             return self._root
         places = {"", f"{self.subfolder}/".lstrip("/")}
-        patterns = [place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME)]
+        patterns = [
+            place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME, GENERATION_CONFIG_NAME)
+        ]
         fetch = partial(snapshot_download, self.name, revision=self.revision, **self.hub_options)
         try:
             fetch(allow_patterns=patterns)
@@ -282,20 +257,3 @@ def kept_hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options that a `Source` keeps for later downloads."""
     kept = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
     return {**kept, "token": unsaved(kept.get("token"))}
-
-
-def _only(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-def _licence(metadata: Mapping[str, Any]) -> dict[str, str]:
-    values = {key: metadata.get(key) for key in ("license", "license_name", "license_link")}
-    firsts = {key: value[0] if isinstance(value, list) and value else value for key, value in values.items()}
-    return {key: value for key, value in firsts.items() if isinstance(value, str)}
-
-
-def _hub_licence(hub_id: str) -> dict[str, str]:
-    try:
-        return _licence(read_metadata(Path(cached_file(hub_id, CARD_NAME))))
-    except OSError:  # offline, private or without a card
-        return {}

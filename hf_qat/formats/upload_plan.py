@@ -1,16 +1,13 @@
-"""What the commit that pushes a saved model holds."""
+"""Decides which files a push of a saved model adds, deletes and keeps."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from transformers.utils import CONFIG_NAME
-
 from hf_qat.formats.card import added_tags, tagged
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json
-from hf_qat.formats.private import without_private
-from hf_qat.formats.public import shareable_config
+from hf_qat.formats.folder import CARD_NAME
+from hf_qat.formats.public import without_private
 from hf_qat.formats.record import (
     RECORD_NAME,
     LocalFolder,
@@ -44,6 +41,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Commit:
+    """The changes that one commit makes to a repository."""
+
     additions: Contents
     deletions: list[str]
     kept: list[str]
@@ -51,6 +50,7 @@ class Commit:
 
 
 def plan_commit(upload: Upload, branch: Place) -> Commit:
+    """The commit that brings the files in the folder's record to `branch`, without their private parts."""
     folder = LocalFolder(upload.folder)
     ours = {name: digest for name, digest in read_record(folder).items() if folder.has(name)}
     # A tokenizer or processor that the user saved beside the model is the one that goes with it.
@@ -59,11 +59,6 @@ def plan_commit(upload: Upload, branch: Place) -> Commit:
     for name, content in upload.written.items():
         if name not in ours and kind_of(name) not in their_kinds:
             contents[name], ours[name] = content, _digest(content)
-
-    config = read_json(folder.path(CONFIG_NAME))
-    if (shareable := shareable_config(config)) != config:  # the first release saved local paths
-        contents[CONFIG_NAME] = json_bytes(shareable)
-        ours[CONFIG_NAME] = _digest(json_bytes(shareable))
 
     for name, local in contents.items():
         if isinstance(public := without_private(name, local), bytes) and public is not local:

@@ -19,6 +19,7 @@ from hf_qat.formats.folder import json_bytes, read_json
 from hf_qat.formats.inventory import take_inventory
 from hf_qat.formats.layer_specs import SCALE_LEAF, TIED_LEAF
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
+from hf_qat.formats.names import layer_of
 from hf_qat.formats.public import shareable_config
 from hf_qat.formats.side_files import add_stop_token, write_files
 from hf_qat.formats.source import Source
@@ -115,9 +116,8 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
     stay_fp32 = strict_fp32_modules(model)
 
     def stored(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        module, _, leaf = key.rpartition(".")
-        module = module.removesuffix(".packed")
-        if module not in layers or leaf == "bias":
+        module, leaf = layer_of(key, layers), key.rpartition(".")[2]
+        if module is None:
             if state.get(model.all_tied_weights_keys.get(key)) is not tensor:
                 is_rounded = manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32)
                 yield key, tensor.to(getattr(torch, manifest.dtype)) if is_rounded else tensor

@@ -113,6 +113,7 @@ def test_every_command_opens_the_source_as_it_is_told(flags, versions, tmp_path,
     assert "Float model: org/model" in capsys.readouterr().out
     main(["export", *ours, "--target", "float", "--output", str(tmp_path / "float")])
     assert tiny.kl(second, AutoModelForCausalLM.from_pretrained(tmp_path / "float")) < 1e-3
+    assert (tmp_path / "float/generation_config.json").exists()
 
     train(out, tmp_path / "again", "--group_size", 32)
     assert tiny.kl(second, load_packed(tmp_path / "again")) < 1e-3

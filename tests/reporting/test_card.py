@@ -52,13 +52,14 @@ def test_ancestor_and_licence_pass_down_a_chain_of_local_runs(source, tmp_path):
     run = runs.plain(is_baseline=True, objective="finetune")
     (baseline / "README.md").write_text(run_card(baseline, run, Source.open(original).ancestor))
     load_trainable(str(baseline), QATConfig()).save_pretrained(int4)
-    for folder, relation in (baseline, "finetune"), (int4, "quantized"):
+    (original / "README.md").write_text(
+        "---\nlicense: apache-2.0\nbase_model: org/model\nbase_model_relation: quantized\n---\n"
+    )
+    load_trainable(str(original), QATConfig()).save_pretrained(copy := tmp_path / "copy")
+    for folder, relation in (baseline, "finetune"), (int4, "finetune"), (copy, "quantized"):
         data = ModelCard.load(folder / "README.md").data
-        assert (data.license, data.base_model, data.base_model_relation) == (
-            "apache-2.0",
-            "org/model",
-            relation,
-        )
+        assert (data.license, data.base_model) == ("apache-2.0", "org/model")
+        assert data.base_model_relation == relation
     assert "int4" not in ModelCard.load(baseline / "README.md").data.tags
     assert "# baseline in INT4" in ModelCard.load(int4 / "README.md").text  # not a copy of org/model
 

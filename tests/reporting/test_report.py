@@ -10,7 +10,7 @@ import pytest
 
 from hf_qat.evaluation.findings import Answer, Answered, Findings, TaskScore
 from hf_qat.evaluation.scores import Scores
-from hf_qat.formats.private import without_private
+from hf_qat.formats.public import without_private
 from hf_qat.reporting import charts
 from hf_qat.reporting.report import write_report
 from hf_qat.reporting.table import SHIPPED, TWIN, Result, Table
