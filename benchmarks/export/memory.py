@@ -18,7 +18,7 @@ from hf_qat import QATConfig
 from hf_qat.export.run import EXPORTS
 from hf_qat.export.tensor_file import write_tensors
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Manifest
-from hf_qat.formats.tensors import placeholders
+from hf_qat.formats.tensors import expected_shapes
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import megabytes
@@ -64,7 +64,9 @@ def _random_model(folder: Path) -> Path:
             tensors[name] = parameter
         else:
             rows, width = oriented(model.get_submodule(layer), parameter).shape
-            leaves = placeholders(rows, width, plan.schemes[layer], "packed")
+            shapes = expected_shapes(parameter.shape, (rows, width), plan.schemes[layer], manifest, {})
+            dtypes = {"weight": torch.int32, "weight_scale": torch.float16}
+            leaves = {leaf: torch.empty(shapes[leaf], dtype=dtypes[leaf], device="meta") for leaf in dtypes}
             leaves["weight_shape"] = torch.tensor([rows, width])
             tensors |= {f"{layer}.{leaf}": tensor for leaf, tensor in leaves.items()}
     specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}

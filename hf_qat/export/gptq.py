@@ -42,8 +42,9 @@ from hf_qat.log import logger, progress
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx")
 _VLLM_MACRO = """
 {% macro vllm(folder) %}
-{% set asymmetric = manifest.schemes.values() | rejectattr("symmetric") | list %}
-{% if generates and not asymmetric and not bits | reject("in", (4, 8)) | list %}
+{% set grids = manifest.schemes.values() | map(attribute="grid") | list %}
+{% set readable = grids | selectattr("symmetric") | selectattr("bits", "in", (4, 8)) | list %}
+{% if generates and readable == grids %}
 vLLM takes it too, if it knows the architecture. In this folder:
 
 ```sh

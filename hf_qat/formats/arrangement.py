@@ -15,7 +15,7 @@ from hf_qat.formats.inventory import Inventory
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
 from hf_qat.formats.weight_files import WeightFiles
-from hf_qat.grid.scheme import DYNAMIC
+from hf_qat.grids.activations import DYNAMIC
 from hf_qat.integrations.private_names import keys_ignored_on_save
 from hf_qat.layers.experts import find_experts
 from hf_qat.layers.roles import OTHER_MODALITY

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.models.auto import modeling_auto
 from transformers.utils import CHAT_TEMPLATE_FILE
@@ -21,8 +20,10 @@ from hf_qat.formats.folder import own_auto_class, read_card_data, read_config, r
 from hf_qat.formats.lineage import ADAPTED, CONTINUED_FROM, LINEAGE, is_fine_tuned
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.public import Public
+from hf_qat.grids.scheme import NAMED_GRIDS
 
 _NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED, *LINEAGE)
+_NOT_FROM_TRAINER = ("tags", "library_name", "licence")  # TRL writes the last, with a placeholder
 _REPLY_TOKENS = 128
 _TASKS = (
     ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),  # some are causal LMs too
@@ -102,12 +103,11 @@ def model_card(
     run: Outcome | None = None,
     trainer_card: str | None = None,
 ) -> str:
-    """For the model in `folder`, which the `targets` can hold. No manifest means a float baseline.
+    """The card of the model in `folder`, which the `targets` can hold. No manifest means a float baseline.
 
-    A `trainer_card` comes first, and what we say of the grid follows it.
+    A `trainer_card` comes first, and our text follows it.
     """
     card = _Card(folder, manifest, ancestor, run)
-    metadata, opening, tags = card.metadata(card.title), "", list[str]()
     exported = run.exports if run else ()
     body = card.render(
         "card.md.jinja",
@@ -115,12 +115,12 @@ def model_card(
         was_trained=trainer_card is not None,
         made_with=manifest and _config_call(manifest),
     )
-    if trainer_card is not None:
-        theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
-        opening, tags = f"{theirs.text.strip()}\n\n", theirs.data.get("tags") or []
-        given = {key: value for key, value in theirs.data.to_dict().items() if key != "licence"}
-        metadata = {**metadata, **given, "tags": metadata["tags"], "library_name": "transformers"}
-    return _joined(metadata, opening + body, tags)
+    if trainer_card is None:
+        return _joined(card.front_matter(card.title, tags=()), body)
+    theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
+    ours = card.front_matter(card.title, theirs.data.tags or ()).to_dict()
+    given = {key: value for key, value in theirs.data.to_dict().items() if key not in _NOT_FROM_TRAINER}
+    return _joined(ModelCardData(**ours | given), f"{theirs.text.strip()}\n\n{body}")
 
 
 def export_card(
@@ -131,7 +131,7 @@ def export_card(
     file: str,
     run: Outcome | None,
 ) -> str:
-    """For an export of the model in `folder`, whose weights are in the file of that name."""
+    """The card of an export of the model in `folder`. `file` is the name of its weight file."""
     card = _Card(folder, manifest, ancestor, run)
     title = f"{card.title}, {runtime.title}"
     body = card.render(
@@ -141,7 +141,7 @@ def export_card(
         usage=card.render_text(runtime.usage, file=file),
         float_dtype=runtime.float_dtype or manifest.dtype,
     )
-    return _joined(card.metadata(title) | {"library_name": runtime.library_name}, body, runtime.tags)
+    return _joined(card.front_matter(title, runtime.tags, runtime.library_name), body)
 
 
 class _Card:
@@ -152,7 +152,7 @@ class _Card:
     ) -> None:
         self.manifest, self.ancestor, self.run = manifest, ancestor or Ancestor("a float model"), run
         self.public, config = Public(run.settings if run else {}), read_config(folder)
-        self.bits = sorted({scheme.bits for scheme in manifest.schemes.values()}) if manifest else []
+        self.grid_tags = _grid_tags(manifest) if manifest else []
         self.is_fine_tuned = run.is_fine_tuned if run else bool(manifest and is_fine_tuned(manifest))
         self.is_adapted = manifest is not None and ADAPTED in manifest.settings
         self.model_class, self.task = _task(config, self.ancestor.has_own_code)
@@ -160,27 +160,28 @@ class _Card:
         self.chats = self.generates and _has_chat_template(folder)
         context = config.get("max_position_embeddings") or config.get("n_positions")
         self.reply_tokens = min(_REPLY_TOKENS, context // 8) if isinstance(context, int) else _REPLY_TOKENS
-        grid = f" in {' and '.join(f'INT{width}' for width in self.bits)}" * bool(self.bits)
+        grid = f" in {' and '.join(map(str.upper, self.grid_tags))}" * bool(self.grid_tags)
         self.title = self.public.name(self.ancestor.name) + ", fine-tuned" * self.is_fine_tuned + grid
 
-    def metadata(self, title: str) -> dict[str, Any]:
-        hub_id, bits = self.ancestor.hub_id, self.bits
+    def front_matter(
+        self, title: str, tags: Sequence[str], library_name: str = "transformers"
+    ) -> ModelCardData:
         # The Hub lists "quantized" models as copies of their base. One that has learned data is none, nor is
         # one whose source, a local folder, only descends from that base.
         has_other_source = self.ancestor.descends_from and not self.ancestor.is_copy
         differs = self.is_fine_tuned or self.is_adapted or has_other_source
-        relation = "finetune" if differs else "quantized" if bits else None
+        relation = "finetune" if differs else "quantized" if self.grid_tags else None
         licence: dict[str, Any] = {key: self.public.name(each) for key, each in self.ancestor.licence.items()}
         return ModelCardData(
-            library_name="transformers",
+            library_name=library_name,
             pipeline_tag=self.task,
-            tags=["hf_qat", *(["quantization-aware-training"] if bits else []), *(f"int{b}" for b in bits)],
-            base_model=hub_id,
-            base_model_relation=hub_id and relation,
+            tags=["hf_qat", *["quantization-aware-training"] * bool(self.grid_tags), *self.grid_tags, *tags],
+            base_model=self.ancestor.hub_id,
+            base_model_relation=self.ancestor.hub_id and relation,
             model_name=title,
             eval_results=(self.run and _eval_results(self.run, self.public)) or None,
             **licence,
-        ).to_dict()
+        )
 
     def render(self, template: str | jinja2.Template, **values: Any) -> str:
         earlier = self.manifest.settings.get(CONTINUED_FROM, []) if self.manifest else []
@@ -198,7 +199,7 @@ def _compiled(text: str) -> jinja2.Template:
 
 @cache
 def _templates() -> jinja2.Environment:
-    """Compiling them would take most of a small model's save."""
+    """The cards' templates. They are cached: compiling them would take most of a small model's save."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hf_qat", "formats"),
         trim_blocks=True,
@@ -227,12 +228,21 @@ def without_source(card: str, path: str, name: str) -> str:
 
 def added_tags(card: Path) -> list[str]:
     """The tags of a card that do not describe the grid, and so hold for the next model too."""
-    return [tag for tag in map(str, read_card_data(card).tags or ()) if not re.fullmatch(r"int\d", tag)]
+    tags = map(str, read_card_data(card).tags or ())
+    return [tag for tag in tags if tag not in NAMED_GRIDS and not re.fullmatch(r"int\d", tag)]
 
 
-def _joined(metadata: Mapping[str, Any], body: str, tags: Iterable[str]) -> str:
-    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    return tagged(f"---\n{header}---\n\n{body}\n", tags)
+def _joined(front_matter: ModelCardData, body: str) -> str:
+    template = "---\n{{ card_data }}\n---\n\n{{ body }}"
+    return str(ModelCard.from_template(front_matter, template_str=template, body=f"{body}\n"))
+
+
+def _grid_tags(manifest: Manifest) -> list[str]:
+    """Such as "int4" and "q4_k", narrowest first."""
+    grids = sorted(
+        (scheme.grid for scheme in manifest.layers_by_scheme()), key=lambda each: (each.bits, each.name)
+    )
+    return list(dict.fromkeys(each.name if each.name in NAMED_GRIDS else f"int{each.bits}" for each in grids))
 
 
 def _has_chat_template(folder: Path) -> bool:
@@ -283,14 +293,14 @@ def _eval_results(run: Outcome, public: Public) -> list[EvalResult]:
 
 
 def _as_text(words: object) -> str:
-    """Character references mean the same in Markdown, HTML and templates: the character itself."""
+    """Escapes a user's text with character references, which mean the same in Markdown, HTML and Jinja."""
     return re.sub(
         r"[^\w ,./%:;()'±+-]|\b_|_\b|:(?=\S)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(words)
     )
 
 
 def _as_word(name: str) -> str:
-    """For a shell. On one line, it cannot end the block of code that it is in."""
+    """Quotes a name for a shell, on one line, so that it cannot end the code block that it is in."""
     return shlex.quote(printable(name))
 
 

@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats.classes import skeleton_of
-from hf_qat.formats.layer_specs import LAYER_MARKS
 from hf_qat.formats.names import KeyMap, Place, layer_of
 from hf_qat.formats.source import Source
+from hf_qat.formats.tensors import LAYER_MARKS
 from hf_qat.formats.weight_files import WeightFiles
-from hf_qat.layers.sharding import empty_like, stock_class
+from hf_qat.layers.shards import empty_like, stock_class
 
 MASK = "a causal mask, which the model computes"
 NOT_ASKED_FOR = "part of the source's architecture, but not of the class and config that it was loaded with"

@@ -73,10 +73,9 @@ def note_training(model: PreTrainedModel, learns_data: bool, has_other_teacher: 
 
 
 def note_own_loop(model: PreTrainedModel) -> None:
-    """Records training by a user's own loop, whose aim is unknown. Only training moves the scales' gains."""
-    gains = (layer.scale_log_gain for layer in find_layers(model, TrainableLayer).values())
-    shards = (gain.to_local() if hasattr(gain, "to_local") else gain for gain in gains)
-    if not model.hf_quantizer.training_is_noted and any(shard.any() for shard in shards):
+    """Records training by a user's own loop, whose aim is unknown. Call it before each save."""
+    layers = find_layers(model, TrainableLayer).values()
+    if not model.hf_quantizer.training_is_noted and any(layer.may_have_learned for layer in layers):
         _leave_ancestor(model, {})
 
 

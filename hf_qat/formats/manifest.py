@@ -9,7 +9,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 
 FORMAT_VERSION = 3
-"""The newest."""
+"""The newest version of the saved format that this hf_qat reads and writes."""
 MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
@@ -19,18 +19,20 @@ Layout = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
 
 @dataclass(frozen=True)
 class Manifest:
+    """How each layer of a saved model is quantized and stored, and where the model came from."""
+
     layout: Layout
     schemes: dict[str, Scheme]
     tied_to: dict[str, str]
     """Layers that are not stored, because they use another's weight."""
     left_in_float: dict[str, str]
     dtype: str
-    """Of the float tensors in the finished model. A checkpoint holds them in fp32."""
+    """The dtype of the float tensors in the finished model. A checkpoint holds them in fp32."""
     base_model: str | None
     """The float model that this one descends from."""
     settings: dict[str, Any] = field(default_factory=dict)
     version: int = 1
-    """The lowest that can hold the model, so that earlier releases read what they can."""
+    """The lowest format version that can hold the model, so that earlier releases read what they can."""
     carried: list[str] = field(default_factory=list)
     """The stored tensors that the architecture does not model. Version 1 has none."""
 
@@ -77,9 +79,7 @@ class Manifest:
                 f"{source} is an export, or already quantized by another tool "
                 f"({quantization.get('quant_method', 'unnamed method')}): use the model it was made from."
             )
-        if (
-            quantization[MANIFEST_KEY] is None
-        ):  # the text config's copy, which expanding to float leaves behind
+        if quantization[MANIFEST_KEY] is None:  # the text config's copy, which dequantizing leaves behind
             return None
         try:
             fields = dict(quantization[MANIFEST_KEY])

@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from hf_qat.formats.layer_specs import CODES_LEAVES
+from hf_qat.formats.tensors import CODES_LEAVES
 from hf_qat.integrations.private_names import with_weight_conversions
 from hf_qat.layers.base import QuantizedLayer, find_layers
 from hf_qat.layers.experts import fused_parts, fused_tensor, merges_experts

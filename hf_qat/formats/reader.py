@@ -20,14 +20,19 @@ from hf_qat.errors import QATError
 from hf_qat.formats.classes import saved_skeleton
 from hf_qat.formats.folder import GET_AGAIN
 from hf_qat.formats.inventory import take_inventory
-from hf_qat.formats.layer_specs import BAND_ROWS, damaged_leaf, expected_tensors, read_band
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.names import KeyMap, file_names, layer_of
 from hf_qat.formats.source import Source
-from hf_qat.formats.tensors import unpack_layer
+from hf_qat.formats.tensors import (
+    BAND_ROWS,
+    damaged_leaf,
+    expected_shapes,
+    read_band,
+    tied_shapes,
+    unpack_layer,
+)
 from hf_qat.formats.weight_files import WeightFiles
-from hf_qat.grid.quantize import QuantizedWeight
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.integrations.private_names import keys_ignored_on_save, strict_fp32_modules
 from hf_qat.layers.base import oriented
 from hf_qat.layers.experts import split_experts
@@ -74,7 +79,7 @@ class ModelReader:
         layers, ties = self.manifest.schemes, self.skeleton.all_tied_weights_keys
         absent = {*ties, *keys_ignored_on_save(self.skeleton)} - self._stored_as.keys()
         expected = {
-            key: tensor
+            key: tuple(tensor.shape)
             for key, tensor in self.skeleton.state_dict().items()
             if layer_of(key, layers) is None and key not in absent
         }
@@ -83,13 +88,13 @@ class ModelReader:
     def check_layer(self, name: str) -> dict[str, Tensor]:
         """Refuses files whose tensors for a quantized layer are wrong. Returns those on the meta device."""
         specs = {leaf: self._spec(f"{name}.{leaf}") for leaf in self._leaves[name]}
-        shape, is_tied = self._weights[name].shape, name in self.tied_to
-        expected = expected_tensors(
-            shape, *self._shape(name), self.schemes[name], self.manifest, is_tied, specs
-        )
-        self._check(
-            {f"{name}.{leaf}": each for leaf, each in expected.items()}, [f"{name}.{x}" for x in specs]
-        )
+        if name in self.tied_to:
+            expected = tied_shapes(self.manifest.layout)
+        else:
+            shapes = self._weights[name].shape, self._shape(name)
+            expected = expected_shapes(*shapes, self.schemes[name], self.manifest, specs)
+        prefix = f"{name}."
+        self._check({prefix + leaf: expected[leaf] for leaf in expected}, [prefix + leaf for leaf in specs])
         return {leaf: specs[leaf] for leaf in expected}
 
     def tensor(self, key: str, rows: slice | None = None) -> Tensor:
@@ -131,15 +136,15 @@ class ModelReader:
     def _spec(self, key: str) -> Tensor:
         return self._files.specs[self._stored_as[key]]
 
-    def _check(self, expected: Mapping[str, Tensor], found: Iterable[str]) -> None:
+    def _check(self, expected: Mapping[str, tuple[int, ...]], found: Iterable[str]) -> None:
         """Refuses a tensor that is `expected` but missing or misshapen, or `found` but not expected."""
         required = [key for key in expected if key not in self._made_by_conversion]
         self._require_present(required, self._stored_as)
         for key in required:
-            if (shape := self._spec(key).shape) != expected[key].shape:
+            if (shape := self._spec(key).shape) != expected[key]:
                 raise QATError(
                     f"{self._files.file_of[self._stored_as[key]]} holds {self._stored_as[key]} in the shape "
-                    f"{list(shape)}, where the config describes {list(expected[key].shape)}: {GET_AGAIN}"
+                    f"{list(shape)}, where the config describes {list(expected[key])}: {GET_AGAIN}"
                 )
         if extra := [
             self._stored_as[key] for key in found if key not in expected and key not in self._set_aside

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_imports
@@ -94,7 +94,8 @@ def kinds_defined_by(is_present: Callable[[str], bool]) -> set[str]:
 
 
 def side_file_names(folder: Path) -> list[str]:
-    found = (file for pattern in PATTERNS for file in folder.glob(pattern) if file.is_file())
+    listings = {str(PurePosixPath(pattern).with_name("*")) for pattern in PATTERNS}
+    found = (file for listing in listings for file in folder.glob(listing) if file.is_file())
     return sorted(set(filter(is_side_file, (file.relative_to(folder).as_posix() for file in found))))
 
 

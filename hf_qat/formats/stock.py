@@ -20,7 +20,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts, fused_experts
-from hf_qat.layers.sharding import empty_like
+from hf_qat.layers.shards import empty_like
 
 _FORMATS: dict[type, str] = {IntegerGrid: "pack-quantized", NVFP4Grid: "nvfp4-pack-quantized"}
 # They all have one scheme. Transformers gives them the group whose pattern has the word "experts".

@@ -24,10 +24,11 @@ CODES_LEAVES = ("weight", "weight_packed")
 BAND_ROWS = 32
 """A band of rows starts at a multiple of this, since zero points are packed down the rows."""
 _GLOBAL_SCALE = "weight_global_scale"
-_Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
+Shapes = dict[str, tuple[int, ...]]
 
 
 def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
+    """The tensors that a finished model's file holds for a layer, by leaf."""
     grid, params = weight.scheme.grid, weight.params.by_name()
     if _is_stock_fp4(weight.scheme, layout):
         signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
@@ -50,7 +51,7 @@ def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
 
 
 def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> QuantizedWeight:
-    """For a checkpoint, `tensors["weight"]` is the latent weight or frozen base as `[out, in]`."""
+    """A layer's weight from its stored tensors. A checkpoint's latent "weight" must be `[out, in]`."""
     if layout == "checkpoint":
         state, grid = LatentState.of(tensors), scheme.grid
         codes = quantize(state.latent(grid), grid.rounding_scales(state.frozen))
@@ -90,36 +91,37 @@ class PackedRows:
         return packed if packed.dtype == torch.int8 else unpack(packed, self.scheme.grid.bits, self.width)
 
 
-def placeholders(rows: int, width: int, scheme: Scheme, layout: Layout) -> dict[str, Tensor]:
-    """Empty tensors with the names, shapes and dtypes in the file, but for those that train_mode decides."""
-    is_checkpoint = layout == "checkpoint"
-    return _empty(
-        _checkpoint_specs(rows, width, scheme) if is_checkpoint else _specs(rows, width, scheme, layout)
-    )
-
-
-def expected_tensors(
-    weight_shape: Sequence[int],
-    rows: int,
-    width: int,
+def expected_shapes(
+    module_shape: Sequence[int],
+    matrix_shape: tuple[int, int],
     scheme: Scheme,
     manifest: Manifest,
-    is_tied: bool,
     found: Mapping[str, Tensor],
-) -> dict[str, Tensor]:
-    """Meta tensors with the leaves and shapes that a layer must have in its file, where it has `found`."""
-    tensors = placeholders(rows, width, scheme, manifest.layout)
-    if is_tied:
-        return {leaf: tensor for leaf, tensor in tensors.items() if leaf == TIED_LEAF}
+) -> Shapes:
+    """The leaves, with their shapes, that a file must have for a layer that is not tied. It has `found`.
+
+    The layer's weight has `module_shape` in its module, and `matrix_shape` as `[out, in]`.
+    """
+    rows, width = matrix_shape
     if manifest.layout != "checkpoint":
-        return tensors
+        return _finished_shapes(rows, width, scheme, manifest.layout)
     # A latent weight has an extra dimension, except in checkpoints of format version 1.
-    is_wrapped = "weight" in found and found["weight"].ndim > len(weight_shape)
-    shapes = {"weight": (*weight_shape, 1) if is_wrapped else tuple(weight_shape)}
+    is_wrapped = "weight" in found and found["weight"].ndim > len(module_shape)
+    shapes: Shapes = {"weight": (*module_shape, 1) if is_wrapped else tuple(module_shape), TIED_LEAF: ()}
+    for name, spec in scheme.grid.specs.items():
+        for leaf in [BASES[name], GAINS[name]] if spec.is_learned else [BASES[name]]:
+            shapes[leaf] = rows, spec.blocks(width)
     if manifest.settings.get("train_mode") == "lora":
         rank = manifest.settings["lora_rank"]
         shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}
-    return {leaf: torch.empty(shape, device="meta") for leaf, shape in shapes.items()} | tensors
+    if scheme.activations == STATIC:
+        shapes |= {"input_range": (1,), "input_histogram": (BINS,)}
+    return shapes
+
+
+def tied_shapes(layout: Layout) -> Shapes:
+    """The leaves, with their shapes, that a file must have for a layer that uses another's weight."""
+    return {TIED_LEAF: ()} if layout == "checkpoint" else {}
 
 
 def read_band(
@@ -152,39 +154,23 @@ def damaged_leaf(tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> tuple
     return None
 
 
-def _specs(rows: int, width: int, scheme: Scheme, layout: Layout) -> _Specs:
+def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: Layout) -> Shapes:
     grid = scheme.grid
     if _is_stock_fp4(scheme, layout):
         return {
-            "weight_packed": ((rows, width // 2), torch.uint8),
-            SCALE_LEAF: ((rows, grid.groups(width)), grid.specs["sub_scale"].dtype),
-            _GLOBAL_SCALE: ((1,), torch.float32),
+            "weight_packed": (rows, width // 2),
+            SCALE_LEAF: (rows, grid.groups(width)),
+            _GLOBAL_SCALE: (1,),
         }
-    specs: _Specs = {"weight": ((rows, width), torch.int8)}
+    shapes: Shapes = {"weight": (rows, width)}
     if layout != "int-quantized":
-        words = packed_width(width, grid.bits)
-        specs = {_codes_leaf(layout): ((rows, words), torch.int32), "weight_shape": ((2,), torch.int64)}
+        shapes = {_codes_leaf(layout): (rows, packed_width(width, grid.bits)), "weight_shape": (2,)}
     for name, spec in grid.specs.items():
-        specs[f"weight_{name}"] = (1,) if spec.block == PER_TENSOR else (rows, spec.blocks(width)), spec.dtype
-    if "zero_point" in grid.specs:
-        specs["weight_zero_point"] = (packed_width(rows, grid.bits), grid.groups(width)), torch.int32
+        height = packed_width(rows, grid.bits) if name == "zero_point" else rows
+        shapes[f"weight_{name}"] = (1,) if spec.block == PER_TENSOR else (height, spec.blocks(width))
     if scheme.activations == STATIC:
-        specs["input_scale"] = (1,), torch.float16
-    return specs
-
-
-def _checkpoint_specs(rows: int, width: int, scheme: Scheme) -> _Specs:
-    specs: _Specs = {TIED_LEAF: ((), torch.int64)}
-    for name, spec in scheme.grid.specs.items():
-        for leaf in [BASES[name], GAINS[name]] if spec.is_learned else [BASES[name]]:
-            specs[leaf] = (rows, spec.blocks(width)), torch.float32
-    if scheme.activations == STATIC:
-        specs |= {"input_range": ((1,), torch.float32), "input_histogram": ((BINS,), torch.float32)}
-    return specs
-
-
-def _empty(specs: _Specs) -> dict[str, Tensor]:
-    return {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
+        shapes["input_scale"] = (1,)
+    return shapes
 
 
 def _is_stock_fp4(scheme: Scheme, layout: Layout) -> bool:

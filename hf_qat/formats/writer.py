@@ -17,14 +17,13 @@ from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.arrangement import Arrangement
 from hf_qat.formats.folder import json_bytes, read_json
 from hf_qat.formats.inventory import take_inventory
-from hf_qat.formats.layer_specs import SCALE_LEAF, TIED_LEAF
 from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
 from hf_qat.formats.names import layer_of
 from hf_qat.formats.public import shareable_config
 from hf_qat.formats.side_files import add_stop_token, write_files
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_config, stock_obstacle
-from hf_qat.formats.tensors import pack_layer
+from hf_qat.formats.tensors import SCALE_LEAF, TIED_LEAF, pack_layer
 from hf_qat.integrations.private_names import strict_fp32_modules
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers

@@ -11,7 +11,7 @@ from hf_qat.formats.classes import skeleton_of
 from hf_qat.formats.reader import ModelReader
 from hf_qat.formats.source import Source
 from hf_qat.formats.tensors import unpack_layer
-from hf_qat.grid.quantize import QuantizedWeight
+from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.layers.base import as_stock
 from hf_qat.layers.experts import find_experts, fuse_experts
 

@@ -7,6 +7,7 @@ import transformers
 from huggingface_hub import ModelCard
 
 from hf_qat import QATConfig
+from hf_qat.formats.card import added_tags
 from hf_qat.formats.source import Source
 from tests import tiny
 
@@ -37,6 +38,13 @@ def test_the_cards_code_loads_the_model_and_remakes_its_config(
     exec(re.sub('"<.*>"', lambda _: repr(str(tmp_path)), loading), names)
     torch.testing.assert_close(names["model"](tiny.tokens())[0], model(tiny.tokens())[0], atol=1e-5, rtol=0)
     assert eval(making, {"QATConfig": QATConfig}).to_dict() == config.to_dict()
+
+
+def test_a_card_names_each_grid_and_a_later_push_takes_over_none_of_them(prepare, tmp_path):
+    prepare(grid="iq4_nl", overrides={"o_proj": {"bits": 8}}).save_pretrained(tmp_path)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert " in IQ4_NL and INT8\n" in card.text and card.data.tags[-2:] == ["iq4_nl", "int8"]
+    assert added_tags(tmp_path / "README.md") == ["hf_qat", "quantization-aware-training"]
 
 
 @pytest.mark.parametrize("header", ["[not: a mapping", "- a list", "base_model: /models/x\nlicense: {a: 1}"])

@@ -15,6 +15,8 @@ from tests import tiny
     [
         {"bits": 3, "symmetric": False, "embedding_bits": 4},
         {"train_mode": "lora"},
+        {"grid": "iq4_nl"},
+        {"grid": "nvfp4"},
         {"bits": 8, "activations": "int8-static"},
     ],
 )

@@ -30,13 +30,18 @@ class LlamaForCausalLM(transformers.LlamaForCausalLM):
 """
 
 
+def llama(**changes):
+    """With one block: what is tested here does not depend on depth, and each run of the recipe does."""
+    return tiny.build("llama", num_hidden_layers=1, **changes)
+
+
 def quantized(name, **options):
     return AutoModelForCausalLM.from_pretrained(name, quantization_config=QATConfig(bits=8), **options)
 
 
 def train(model, output, *flags):
     words = ["--model_name_or_path", model, "--output_dir", output, "--train_tokens", 256, *flags]
-    main(["train", "--bits", "8", *map(str, words)])
+    main(["train", "--bits", "8", "--max_length", "32", *map(str, words)])
 
 
 def distillation_loss(model, folder, **options):
@@ -51,8 +56,8 @@ def stored_names(folder):
 
 @pytest.fixture
 def copied(source, tmp_path):
-    def copy(*how, name="ada/model", **changes):
-        return shutil.copytree(source(*how, **changes), tmp_path / name)
+    def copy(name="ada/model"):
+        return shutil.copytree(source(num_hidden_layers=1), tmp_path / name)
 
     return copy
 
@@ -61,12 +66,12 @@ def copied(source, tmp_path):
 def versions(hub, source, copied):
     """A private repository whose branch v2 has other weights and another template, in a subfolder too."""
     second, tokenizer = copied(name="v2"), tiny.tokenizer()
-    tiny.build("llama", seed=2).save_pretrained(second)
+    llama(seed=2).save_pretrained(second)
     tokenizer.chat_template = "v2"
     tokenizer.save_pretrained(second)
     (second / "README.md").write_text("---\nlicense: mit\n---\n")
     repository = hub.repositories["org/model"] = Repository(private=True)
-    repository.add(source())
+    repository.add(source(num_hidden_layers=1))
     repository.add(second, "v2")
     repository.add(second, prefix="nested/second/")
     return repository
@@ -93,7 +98,7 @@ def test_all_is_taken_from_the_revision_that_was_loaded(place, versions, tmp_pat
     "flags", [("--model_revision", "v2"), ("--subfolder", "nested/second", "--train_mode", "scales")]
 )
 def test_every_command_opens_the_source_as_it_is_told(flags, versions, tmp_path, capsys):
-    out, second, text = tmp_path / "out", tiny.build("llama", seed=2), tmp_path / "text.txt"
+    out, second, text = tmp_path / "out", llama(seed=2), tmp_path / "text.txt"
     train("org/model", out, *flags, "--attn_implementation", "eager")
     assert (
         tiny.kl(second, load_packed(out)) < 1e-3 and AutoTokenizer.from_pretrained(out).chat_template == "v2"
@@ -146,7 +151,7 @@ def test_a_local_teacher_is_found_without_its_path_and_only_if_unchanged(copied,
     assert not [file for file in (tmp_path / "saved").iterdir() if b"ada/" in file.read_bytes()]
     assert reference("found") == FLOAT
 
-    tiny.build("llama", seed=1).save_pretrained(original)
+    llama(seed=1).save_pretrained(original)
     assert reference("changed") == SHIPPED
 
     monkeypatch.setenv("HF_QAT_CACHE", str(tmp_path / "another machine"))
@@ -164,10 +169,10 @@ def test_a_reloaded_teacher_has_the_config_that_was_asked_for(source, tmp_path):
 
 @pytest.mark.parametrize("mode", ["scales", "lora"])
 def test_the_index_decides_among_shards(mode, copied, tmp_path):
-    folder, model = copied(), tiny.build("llama")
+    folder, model = copied(), llama()
     (folder / "model.safetensors").unlink()
-    model.save_pretrained(folder, max_shard_size="250kB")
-    tiny.build("llama", seed=1).save_pretrained(tmp_path / "stale", max_shard_size="150kB")
+    model.save_pretrained(folder, max_shard_size="200kB")
+    llama(seed=1).save_pretrained(tmp_path / "stale", max_shard_size="80kB")
     for file in (tmp_path / "stale").glob("model-*"):
         assert not (folder / file.name).exists()
         shutil.copy(file, folder)
@@ -189,7 +194,7 @@ def test_a_models_own_code_runs_and_travels(route, copied, tmp_path):
     config["auto_map"] = {"AutoModelForCausalLM": "own.LlamaForCausalLM"}
     (folder / "config.json").write_text(json.dumps(config))
     own = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-    assert tiny.kl(own, tiny.build("llama")) > 0.1
+    assert tiny.kl(own, llama()) > 0.1
 
     if route == "python":
         quantized(folder, trust_remote_code=True).save_pretrained(out)
@@ -251,7 +256,7 @@ def test_an_old_map_of_special_tokens_counts_but_does_not_undo_the_users(copied,
     [("qwen3_5_vision", "full"), ("qwen3_5_vision", "lora"), ("gemma3_vision", "scales")],
 )
 def test_the_recipe_keeps_a_vision_tower(architecture, mode, source, tmp_path):
-    train(source(architecture), tmp_path, "--train_mode", mode, "--max_length", 32)
+    train(source(architecture), tmp_path, "--train_mode", mode)
     original, result = (
         AutoModelForImageTextToText.from_pretrained(each) for each in (source(architecture), tmp_path)
     )
@@ -261,9 +266,9 @@ def test_the_recipe_keeps_a_vision_tower(architecture, mode, source, tmp_path):
     assert ModelCard.load(tmp_path / "README.md").data.pipeline_tag == "image-text-to-text"
 
 
-def test_the_processor_of_a_saved_model_loads(copied, tmp_path):
+def test_the_processor_of_a_saved_model_loads(source, tmp_path):
     pytest.importorskip("PIL")
-    folder = copied("llava")
+    folder = shutil.copytree(source("llava"), tmp_path / "source")
     processor = {"processor_class": "LlavaProcessor", "patch_size": 4, "image_token": "<end>"}
     (folder / "processor_config.json").write_text(json.dumps(processor))
     (folder / "preprocessor_config.json").write_text(
