@@ -42,7 +42,7 @@ PROCESS_WIDE_HOOKS = re.compile(
 )
 ALLOWED_PRIVATE_NAMES = {
     *("_parameters", "_buffers", "_apply", "_load_from_state_dict"),  # for subclasses of nn.Module
-    *("_replace", "_asdict", "_fields"),  # a namedtuple's public interface
+    *("_replace", "_asdict", "_fields", "_make"),  # a namedtuple's public interface
     *("_info", "_compute"),  # what `evaluate` tells a metric to implement
 }
 TORCH_KERNELS = re.compile(r"_weight_int\dpack_mm\w*|_convert_weight_to_int4pack\w*|_int_mm")

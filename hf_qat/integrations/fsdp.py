@@ -38,7 +38,7 @@ class _Shardable(TrainableLayer):
             return super().weight
         if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "accelerate.")):
             return self.latent
-        state: list[Any] = [None if each is None else _whole_for_training(each) for each in self._state()]
+        state: list[Any] = [None if each is None else _whole_for_training(each) for each in self._tensors()]
         return as_stock(self, self._weight_from(self.output_like.dtype, *state))
 
 

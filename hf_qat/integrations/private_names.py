@@ -78,9 +78,9 @@ def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:
     tensor._is_param = is_parameter
 
 
-def recompile_limit(variants: int) -> Any:
-    """A context in which `torch.compile` keeps up to this many variants of one function."""
-    return torch._dynamo.config.patch(recompile_limit=variants)
+def specializing(variants: int) -> Any:
+    """A context in which `torch.compile` takes Python floats as constants, and keeps this many variants."""
+    return torch._dynamo.config.patch(recompile_limit=variants, specialize_float=True)
 
 
 def compile_error() -> type[Exception]:

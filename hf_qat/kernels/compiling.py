@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from hf_qat.errors import first_line
-from hf_qat.integrations.private_names import compile_error, recompile_limit
+from hf_qat.integrations.private_names import compile_error, specializing
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import logger
 
 FUSING_DEVICES = {"cpu", "cuda"}
-"""A device leaves this set when compiling for it has failed."""
+"""The device types to compile for. One is removed when compiling for it has failed."""
 _MOST_VARIANTS = 64
-"""Of one kernel. Each width of code, dtype and order in memory is one, and torch stops compiling at eight."""
+"""A kernel is compiled anew for each grid, dtype and memory order, and torch would stop at eight."""
 
 
 def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any, **named: Any) -> Any:
     with computing_in(torch.float32, first.device):
         if first.device.type in FUSING_DEVICES:
             try:
-                with recompile_limit(_MOST_VARIANTS):
+                with specializing(_MOST_VARIANTS):  # a grid's levels must be constants in the kernel
                     return _compiled(kernel)(first, *others, **named)
             except compile_error() as error:
                 FUSING_DEVICES.discard(first.device.type)

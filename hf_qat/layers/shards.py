@@ -10,10 +10,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.grid.latent import latent_weight
-from hf_qat.layers.base import oriented
-from hf_qat.layers.trainable import TrainableLayer
-
 
 def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(module, "reshard") for module in model.modules())
@@ -27,22 +23,6 @@ def stock_class(model: nn.Module) -> Any:
 def whole(tensor: Any) -> Tensor:
     """The full tensor, detached. If it is sharded, all ranks must call this."""
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
-
-
-def _whole(parameter: Any) -> Any:
-    return None if parameter is None else whole(parameter)
-
-
-def sampled_rows(layer: TrainableLayer, weights: int) -> list[Any]:
-    """The weight, step, gain and zero of evenly spaced rows. If they are sharded, all ranks must call it."""
-    base = oriented(layer, _whole(layer.latent))
-    count = min(len(base), max(4, weights // base.shape[1]))
-    stride = len(base) // count
-    chosen = slice(stride // 2, stride * count, stride)
-    others = map(_whole, (layer.base_scale, layer.scale_log_gain, layer.zero_point, layer.lora_b))
-    rows: list[Any] = [None if tensor is None else tensor[chosen].clone() for tensor in (base, *others)]
-    base, step, log_gain, zero, lora_b = rows
-    return [latent_weight(base, step, zero, layer.scheme, _whole(layer.lora_a), lora_b), step, log_gain, zero]
 
 
 def fill_shard(tensor: Any, value: Tensor) -> None:

@@ -2,11 +2,10 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from transformers.quantizers import AutoHfQuantizer, register_quantization_config
+from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
@@ -17,6 +16,7 @@ from hf_qat.grids.integer import IntegerGrid, check_bits, check_group_size
 from hf_qat.grids.latent import LARGEST_RANK
 from hf_qat.grids.observers import OBSERVERS
 from hf_qat.grids.scheme import NAMED_GRIDS, require_agreement
+from hf_qat.integrations.transformers.merge_refusal import RefusesMerging
 from hf_qat.layers.plan import TargetDefaults
 
 TRAIN_MODES = ("full", "lora", "scales")
@@ -28,7 +28,7 @@ _Fields = ParamSpec("_Fields")
 def _noting_given(
     init: Callable[Concatenate[Any, _Fields], None],
 ) -> Callable[Concatenate[Any, _Fields], None]:
-    """A default that is spelled out, such as `bits=4`, overrides a saved model's setting."""
+    """Records which arguments were passed: even a default, such as `bits=4`, overrides a saved model's."""
 
     @functools.wraps(init)
     def noting(self: Any, /, *args: _Fields.args, **kwargs: _Fields.kwargs) -> None:
@@ -45,7 +45,7 @@ class _Config(QuantizationConfigMixin):
 
 
 @register_quantization_config(TRAINABLE_METHOD)
-class QATConfig(_Config):
+class QATConfig(RefusesMerging, _Config):
     """Loads a model ready for quantization-aware training.
 
     A model that hf_qat saved keeps its own value for each field of the grid that is not given.
@@ -134,29 +134,6 @@ class QATConfig(_Config):
         self.activations = activations
         self.observer = observer
         self.target = list(dict.fromkeys(map(str, targets)))
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Given a quantized model, transformers asks only this of us, then fails or ignores our settings."""
-        caller = sys._getframe(1)
-        if caller.f_code is AutoHfQuantizer.merge_quantization_configs.__code__:
-            self._refuse_merging(caller.f_locals["quantization_config"])
-        return type(self)
-
-    def _refuse_merging(self, stored: Any) -> None:
-        stored = stored if isinstance(stored, dict) else stored.to_dict()
-        method = stored.get("quant_method")
-        if method == TRAINABLE_METHOD and QATConfig.from_dict(stored).to_dict() == self.to_dict():
-            return
-        if method != TRAINABLE_METHOD and MANIFEST_KEY not in stored:
-            raise QATError(
-                f"The model is an export, or already quantized by another tool ({method}): use the model "
-                "it was made from."
-            )
-        raise QATError(
-            "quantization_config= cannot replace that of a model that hf_qat saved: pass config=config "
-            "after `config = AutoConfig.from_pretrained(name); config.quantization_config = QATConfig(...)`."
-        )
 
     def asked(self) -> dict[str, Any]:
         """The fields that were given, or have been changed since."""

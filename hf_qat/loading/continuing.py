@@ -27,7 +27,7 @@ _SCHEME_FIELDS = (
 def continuing(
     config: QATConfig, saved: Manifest, model: PreTrainedModel, remixes: bool = False
 ) -> QATConfig:
-    """Like `make_plan`, it splits the fused experts of the `model` that is being loaded.
+    """Completes the user's config with the saved model's settings. It splits `model`'s fused experts.
 
     With `remixes`, the bits of each layer are about to be chosen again, as `--max_size` does.
     """

@@ -10,26 +10,24 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.integrations.fsdp import make_shardable
+from hf_qat.integrations.transformers.edits import allow_edits
 from hf_qat.layers.base import oriented
-from hf_qat.layers.edits import allow_edits
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.roles import TASK_HEAD, fused_sets
-from hf_qat.layers.sharding import fill_shard, is_sharded, make_shardable, whole
+from hf_qat.layers.shards import fill_shard, is_sharded, whole
 from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
 from hf_qat.loading.config import QATConfig
 
 
 def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
-    """`DistributedConfig` shards the model before it is loaded, and only the parameters that it has then."""
+    """Adds the grids' parameters on the meta device, since `DistributedConfig` shards before it loads."""
     for name, scheme in plan.schemes.items():
         module = model.get_submodule(name)
         # Like the weights, the grids of a tied pair are shared only after loading.
-        for leaf, like in grid_parameters(
-            oriented(module, module.weight), scheme.grid, _rank(config)
-        ).items():
-            module.register_parameter(
-                leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad)
-            )
+        matrix = oriented(module, module.weight)
+        for leaf, like in grid_parameters(matrix, scheme.grid, _rank(config)).items():
+            setattr(module, leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad))
     leaves = "|".join(map(re.escape, STATE[1:]))
     model._keys_to_ignore_on_load_missing = {
         *(model._keys_to_ignore_on_load_missing or ()),
@@ -40,7 +38,7 @@ def announce_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> Non
 def add_grids(
     model: PreTrainedModel, plan: Plan, config: QATConfig, stored: Mapping[str, Mapping[str, Tensor]]
 ) -> dict[str, str]:
-    """Layers without a `stored` grid start as round-to-nearest. Returns the ties among them."""
+    """Makes the planned layers trainable, from round-to-nearest or a `stored` grid. Returns their ties."""
     # Loading unties a pair whose stored values differ, so ties are only final now.
     tied_to = {
         user: owner
@@ -81,7 +79,7 @@ def add_grids(
 def _tensor_scales(
     model: PreTrainedModel, plan: Plan, stored: Mapping[str, Mapping[str, Tensor]]
 ) -> dict[str, Tensor | None]:
-    """For the grids that have one. Layers that a runtime fuses share it, and a stored one stays."""
+    """Each layer's per-tensor scale, or None. Layers that a runtime fuses share it; a stored one stays."""
     scales: dict[str, Tensor | None] = {}
     for names in fused_sets(plan.schemes):
         weights = (whole(model.get_submodule(name).weight) for name in names)
@@ -107,7 +105,7 @@ def _rank(config: QATConfig) -> int:
 
 
 def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:
-    """A task head may be freshly initialised, so it still learns."""
+    """Freezes the matrices that are left in float, but for a task head, which may be freshly initialised."""
     for name, parameter in model.named_parameters():
         reason = plan.left_in_float.get(name) or plan.left_in_float.get(name.removesuffix(".weight"))
         if reason not in (None, TASK_HEAD):

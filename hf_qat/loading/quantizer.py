@@ -17,10 +17,10 @@ from hf_qat.formats.lineage import ADAPTED, inherited_lineage
 from hf_qat.formats.manifest import PACKED_METHOD, TRAINABLE_METHOD, Manifest
 from hf_qat.formats.source import Source
 from hf_qat.formats.stock import stock_obstacle
-from hf_qat.formats.tensors import PackedRows, stored_latent
+from hf_qat.formats.tensors import PackedRows
 from hf_qat.formats.weight_files import WeightFiles
-from hf_qat.grid.activations import HALF_RANGE
-from hf_qat.grid.latent import compact
+from hf_qat.grids.activations import HALF_RANGE
+from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.integrations.peft.float_adapters import note_adapted
 from hf_qat.integrations.peft.wrapping import refuse_builtin_adapter_calls
 from hf_qat.integrations.transformers.saving import take_over_saving
@@ -46,11 +46,11 @@ from hf_qat.loading.share import OthersBlocks
 from hf_qat.loading.stored import StoredLayers
 from hf_qat.log import logger
 
-_GRID_LEAVES = ("scale_log_gain", "base_scale", "zero_point", *OBSERVED)
+_GRID_LEAVES = (*BASES.values(), *GAINS.values(), *OBSERVED)
 
 
 class _Quantizer(HfQuantizer):
-    """Holds what the writer needs to know about a model."""
+    """What both quantizers share. It stays on the model, and holds what saving needs to know."""
 
     manifest: Manifest
     source: Source
@@ -59,7 +59,7 @@ class _Quantizer(HfQuantizer):
     training_is_noted = False
     """Whether the manifest's lineage accounts for the training so far."""
     has_learned_data = False
-    """Since it was loaded."""
+    """Whether the model has been fine-tuned, not only distilled, since it was loaded."""
     inventory: Inventory
     to_save: tuple[dict[str, Tensor], dict[str, str]] | None = None
     """The tensors and the metadata for the files, while the writer is at work."""
@@ -239,18 +239,17 @@ class TrainableQuantizer(_Quantizer):
             tensors, scheme = stored.take(name), stored.schemes[name]
             unchanged = self.plan.schemes.get(name) == scheme
             if unchanged and stored.layout == "checkpoint":
-                latent = stored_latent(tensors, scheme)
+                latent = LatentState.of(tensors).latent(scheme.grid)
                 grids[name] = {leaf: tensors[leaf] for leaf in _GRID_LEAVES if leaf in tensors}
             else:
                 weight = stored.unpack(name, tensors)
                 latent = weight.dequantize()
                 if unchanged:
-                    zero = {} if weight.zero is None else {"zero_point": weight.zero}
-                    grids[name] = {"base_scale": weight.scale, **zero}
+                    grids[name] = {BASES[field]: each for field, each in weight.params.by_name().items()}
                     if weight.input_scale is not None:
                         grids[name]["input_range"] = weight.input_scale * HALF_RANGE
             if unchanged and self.quantization_config.train_mode != "full":
-                base = compact(latent, grids[name]["base_scale"], grids[name].get("zero_point"), scheme)
+                base = compact(latent, scheme.grid, LatentState.of(grids[name]).frozen)
                 stored.set_weight(name, base, base.dtype)
             else:
                 stored.set_weight(
@@ -325,16 +324,13 @@ def _source_dtype(source: Source) -> torch.dtype:
 
 
 def _skip_carried(model: PreTrainedModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A checkpoint holds them too, and Trainer would warn of them on resuming."""
+    """Drops the carried-over tensors from a checkpoint, since Trainer would warn of them on resuming."""
     for key in model.hf_quantizer.inventory.carried:
         state.pop(prefix + key, None)
 
 
 def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
-    """2- and 3-bit codes have no kernel of their own. A few of them are better held in four bits."""
-    sizes = [
-        (model.get_submodule(name).weight.numel(), stored.schemes[name].bits) for name in stored.owners()
-    ]
-    return sum(count * max(bits, 4) for count, bits in sizes) <= 1.08 * sum(
-        count * bits for count, bits in sizes
-    )
+    """Whether holding 2- and 3-bit codes, which have no kernel, in four bits costs at most 8% more memory."""
+    sizes = {name: model.get_submodule(name).weight.numel() for name in stored.owners()}
+    bits = [(size, stored.schemes[name].grid.bits) for name, size in sizes.items()]
+    return sum(size * max(each, 4) for size, each in bits) <= 1.08 * sum(size * each for size, each in bits)

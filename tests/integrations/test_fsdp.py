@@ -8,6 +8,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.integrations.fsdp import Twin, make_shardable
 from tests import tiny
 
@@ -26,12 +27,14 @@ def shard():
     distributed.destroy_process_group()
 
 
-def test_fsdp_finds_the_latent_weight_and_other_readers_the_quantized_one(prepare, shard):
-    plain = tiny.disturb(prepare())
+@pytest.mark.parametrize("grid", ["int", *NAMED_GRIDS])
+def test_fsdp_finds_the_latent_weight_and_other_readers_the_quantized_one(grid, load_wide, shard):
+    plain = tiny.disturb(load_wide(grid=grid))
     sharded = shard(plain)
     layer, expected = (model.model.layers[0].mlp.up_proj for model in (sharded, plain))
     tiny.assert_same(layer.weight, expected.quantized().dequantize())
     for model in (plain, sharded):
         model(input_ids=tiny.tokens(), labels=tiny.tokens()).loss.backward()
-    torch.testing.assert_close(layer.latent.grad.full_tensor(), expected.latent.grad)
+    for ours, theirs in zip((layer.latent, *layer.gains), (expected.latent, *expected.gains), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
     tiny.assert_same(tiny.logits(Twin(sharded).model), tiny.logits(plain))

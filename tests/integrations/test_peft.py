@@ -1,6 +1,7 @@
 """A user's LoraConfig, against PEFT on the float model and against the saved files."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
+from hf_qat.grids.scheme import NAMED_GRIDS
 from tests import tiny
 
 peft = pytest.importorskip("peft")
@@ -59,6 +61,28 @@ def test_the_saved_and_the_merged_model_are_the_trained_one(architecture, settin
         tiny.assert_same(tiny.weights(load_packed(tmp_path / name)), trained)
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path / name)
         torch.testing.assert_close(tiny.logits(loaded), logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("grid", NAMED_GRIDS)
+@pytest.mark.parametrize("train_mode", ["full", "scales"])
+def test_on_every_grid_an_adapter_is_restored_and_merged_exactly(grid, train_mode, load_wide, tmp_path):
+    load = partial(load_wide, grid=grid, train_mode=train_mode, modules_to_not_convert=["self_attn"])
+    floats = adapted(load_wide(), target_modules=["up_proj"], init_lora_weights=False)
+    floats.save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(load(), tmp_path / "adapter")
+    name, expected = (
+        "model.layers.0.mlp.up_proj",
+        floats.merge_and_unload().model.layers[0].mlp.up_proj.weight,
+    )
+    assert (codes(model)[name] - expected).norm() < 0.12 * expected.norm()
+
+    calibrate(model, tiny.batches(1), reconstruction_passes=0)
+    trained = codes(model)
+    for folder in ("checkpoint-1", "saved"):
+        model.save_pretrained(tmp_path / folder)
+    tiny.assert_same(codes(peft.PeftModel.from_pretrained(load(), tmp_path / "checkpoint-1")), trained)
+    tiny.assert_same(tiny.weights(load_packed(tmp_path / "saved")), trained)
+    tiny.assert_same(codes(model.merge_and_unload()), trained)
 
 
 def test_we_notice_each_layer_that_peft_builds(prepare):

@@ -123,17 +123,17 @@ def test_trees_are_walked_through_their_containers():
     assert private_names.tree_leaves(tree) == [1, "a", 2]
 
 
-def test_the_compiler_keeps_as_many_variants_as_the_limit_says():
+def test_the_compiler_makes_a_variant_for_each_float_up_to_the_limit():
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
-    doubled = torch.compile(lambda x: 2 * x, backend=backend, dynamic=False)
-    with private_names.recompile_limit(2):
-        for size in (2, 3, 4):
-            doubled(torch.ones(size))
+    scaled = torch.compile(lambda x, factor: factor * x, backend=backend, dynamic=True)
+    with private_names.specializing(2):
+        for factor in (2.5, 3.5, 4.5):
+            scaled(torch.ones(2), factor)
     assert len(graphs) == 2
 
 

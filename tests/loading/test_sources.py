@@ -62,7 +62,7 @@ def test_a_config_for_a_saved_model_is_refused_with_the_route_that_works(
     config = AutoConfig.from_pretrained(tmp_path / name)
     config.quantization_config = QATConfig(bits=4)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / name, config=config)
-    assert {scheme.bits for scheme in model.hf_quantizer.manifest.schemes.values()} == {4}
+    assert {scheme.grid.bits for scheme in model.hf_quantizer.manifest.schemes.values()} == {4}
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

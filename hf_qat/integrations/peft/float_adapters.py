@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.formats.lineage import ADAPTED
-from hf_qat.grid.scales import min_max_grid
 from hf_qat.integrations.peft.lora import (
     InsideLora,
     merged_module,
@@ -63,8 +62,8 @@ def adapters_in_weights(model: PreTrainedModel, layers: list[TrainableLayer]) ->
 def widen_first_grids(model: nn.Module) -> None:
     """Refits the round-to-nearest scales of uncalibrated layers, which would clip what an adapter adds."""
     for layer in trainable_layers(model).values():
-        if layer.adapter is not None and not (layer.calibrated or layer.scale_log_gain.any()):
-            layer.set_grid(*min_max_grid(_widest(layer), layer.scheme))
+        if layer.adapter is not None and not (layer.calibrated or any(gain.any() for gain in layer.gains)):
+            layer.set_grid(layer.grid.round_to_nearest(_widest(layer), layer.shared_scale))
 
 
 def _widest(layer: Any) -> Tensor:

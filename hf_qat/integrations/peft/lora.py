@@ -11,8 +11,8 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.grid.latent import LARGEST_RANK
-from hf_qat.grid.quantize import quantize
+from hf_qat.grids.latent import LARGEST_RANK
+from hf_qat.grids.quantize import quantize
 from hf_qat.layers.base import PROJECTIONS, QuantizedLayer, as_stock, combined
 from hf_qat.layers.channel_scales import channel_scales, restore_scaling
 from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer
@@ -140,9 +140,9 @@ def peft_wrappers(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 def set_latent(layer: TrainableLayer, weight: Tensor) -> None:
     """Sets the latent weight from `[out, in]` fp32. A frozen base rounds it to 16 bits, keeping its codes."""
     if layer.has_frozen_base:
-        narrow, grid = weight.to(FROZEN_FLOAT), (layer.base_scale, layer.zero_point, layer.scheme)
+        narrow, scales = weight.to(FROZEN_FLOAT), layer.grid.rounding_scales(layer.params)
         other_side = narrow.nextafter(torch.where(weight > narrow, torch.inf, -torch.inf).to(narrow))
-        weight = narrow.where(quantize(narrow.float(), *grid) == quantize(weight, *grid), other_side)
+        weight = narrow.where(quantize(narrow.float(), scales) == quantize(weight, scales), other_side)
     layer.latent.data = as_stock(layer, weight).contiguous()
 
 

@@ -19,6 +19,7 @@ from hf_qat.formats.atomic import atomic_file, give_usual_permissions, writing_t
 from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.lineage import ADAPTED
 from hf_qat.formats.writer import is_checkpoint
+from hf_qat.grids.latent import BASES
 from hf_qat.integrations.peft.float_adapters import (
     is_adapted,
     note_adapted,
@@ -127,7 +128,7 @@ def _restore_base(wrapper: Any, file: str, adapter_name: str) -> None:
         stored = [key for key in tensors.keys() if _unwrapped(key) in keys]  # noqa: SIM118
         state = {keys[_unwrapped(key)]: tensors.get_tensor(key) for key in stored}
         was_adapted = ADAPTED in tensors.metadata()
-    grids = [key for key in state if key.endswith(".base_scale")]
+    grids = [key for key in state if key.rpartition(".")[2] in BASES.values()]
     others = wrapper.peft_config.keys() - {adapter_name}
     if others and not all(torch.equal(state[key], live[key].cpu()) for key in grids):
         wrapper.delete_adapter(adapter_name)
