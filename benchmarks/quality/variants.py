@@ -1,21 +1,28 @@
 """Our recipe with one thing changed."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 from benchmarks.quality.cases import ABLATIONS, RUINOUS_RATE
+from hf_qat.calibration.block import Step
+from hf_qat.calibration.calibrate import default_steps
 from hf_qat.training import rates
 
 
+def calibration_steps(variant: str) -> list[Step]:
+    """The default steps, less the method that an ablation leaves out."""
+    scale_channels, tensor_scales, gptq, reconstruct = steps = default_steps()
+    ablations: list[list[Step]] = [
+        [tensor_scales, gptq, reconstruct],
+        [scale_channels, tensor_scales, partial(gptq, input_error_correction=False), reconstruct],
+        [scale_channels, tensor_scales, partial(gptq, output_feedback=False), reconstruct],
+        [scale_channels, tensor_scales, gptq],
+    ]
+    return dict(zip(ABLATIONS, ablations, strict=True)).get(variant, steps)
+
+
 def changed(variant: str) -> AbstractContextManager[object]:
-    """The stages have no switches, since users should never turn them off, so they are patched out."""
-    no_folding, no_aiming, no_passing, no_reconstruction = ABLATIONS
+    """Inside, training has the variant's learning rates."""
     faster = {bits: 100 * rate for bits, rate in rates.CODE_RATES.items()}
-    patches: dict[str, AbstractContextManager[object]] = {
-        no_folding: patch("hf_qat.calibration.calibrate.fold_block"),
-        no_aiming: patch("hf_qat.calibration.aiming._RIDGE", 1e9),
-        no_passing: patch("hf_qat.calibration.rounding._BANDS", 1),
-        no_reconstruction: patch("hf_qat.calibration.calibrate.reconstruct"),
-        RUINOUS_RATE: patch.dict(rates.CODE_RATES, faster),
-    }
-    return patches.get(variant, nullcontext())
+    return patch.dict(rates.CODE_RATES, faster) if variant == RUINOUS_RATE else nullcontext()

@@ -1,1 +1,1 @@
-"""Chooses scales and codes from sample data, before any training step."""
+"""Post-training quantization, from which training starts: scales and codes chosen from sample data."""

@@ -22,25 +22,27 @@ _FIRST_TOKEN_SHARE = 1 / 16
 
 @dataclass(frozen=True)
 class Batch:
+    """The arguments of one forward pass, with how many real tokens they hold and how much each counts."""
+
     inputs: dict[str, Any]
     tokens: int
     _root_weights: tuple[Tensor, ...]
     """For the main input and, if there is one, for the decoder's."""
 
-    def root_weights(self, rows: Tensor) -> Tensor:
+    def root_weights(self, activations: Tensor) -> Tensor:
         """For `[tokens, width]` activations, the root of how much each token counts.
 
-        Padding counts for nothing. A row's first token counts for more than others, because in most models
-        every later token attends to it, so that its errors reach them all.
+        Padding counts for nothing. A sequence's first token counts for more than others, because in most
+        models it is the attention sink, so that its errors reach every later token.
         """
-        fitting = [weights for weights in self._root_weights if weights.numel() == len(rows)]
+        fitting = [weights for weights in self._root_weights if weights.numel() == len(activations)]
         if not fitting:
-            return torch.ones(len(rows), device=rows.device)
-        # With as many tokens on both sides, the rows may be either's.
-        return reduce(torch.maximum, (weights.flatten() for weights in fitting)).to(rows.device)
+            return torch.ones(len(activations), device=activations.device)
+        # With as many tokens on both sides, the activations may be either's.
+        return reduce(torch.maximum, (weights.flatten() for weights in fitting)).to(activations.device)
 
     def without_padding(self) -> list["Batch"]:
-        """Padded text as one batch for each row, for whatever cannot weigh its tokens."""
+        """Padded text as one batch for each sequence, for whatever cannot weigh its tokens."""
         ids, mask = self.inputs.get("input_ids"), self.inputs.get("attention_mask")
         others = {
             name: each for name, each in self.inputs.items() if name not in ("input_ids", "attention_mask")
@@ -66,7 +68,7 @@ def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
 def collect(
     model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor], max_tokens: int
 ) -> list[Batch]:
-    """A rank with fewer batches than another repeats its own, so that all take the same steps."""
+    """Reads up to `max_tokens`. A rank with fewer batches repeats its own, so that all take as many steps."""
     own = list(_own_batches(model, batches, max_tokens / ranks.count()))
     counts = ranks.gathered(len(own))
     if not all(counts):
@@ -89,7 +91,7 @@ def _own_batches(
 
 
 def measured(inputs: dict[str, Any], main: Tensor, first_token_share: float = _FIRST_TOKEN_SHARE) -> Batch:
-    """A row's first token counts for the given share of the row, and at least for one token."""
+    """Weighs the tokens: a sequence's first counts for the given share of it, and at least for one."""
     decoder = () if (labels := inputs.get("labels")) is None else ((labels != IGNORED_LABEL).float(),)
     if main.is_floating_point():
         return Batch(inputs, _positions(main), decoder)
@@ -146,6 +148,7 @@ def without_cache(model: PreTrainedModel) -> dict[str, bool]:
 
 
 def _split(inputs: dict[str, Any], main_name: str, limit: int) -> list[dict[str, Any]]:
+    """Cuts the inputs between sequences, into parts of about `limit` tokens."""
     main = inputs[main_name]
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     if any(value.shape[:1] != main.shape[:1] for value in tensors.values()):

@@ -1,43 +1,60 @@
-"""One block with its calibration data."""
+"""What a calibration step works on: one block, its inputs and targets, and its statistics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
+import torch
 from torch import Tensor, nn
 
-from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.stacks import Call
-from hf_qat.calibration.stream import Stream
+from hf_qat import ranks
+from hf_qat.calibration.activation_cache import ActivationCache
+from hf_qat.calibration.batches import Batch, leading
+from hf_qat.calibration.fisher import summing_into
+from hf_qat.calibration.hessian import Gram, add_to
+from hf_qat.calibration.hooks import backpropagate, input_groups, watching_inputs
+from hf_qat.calibration.stacks import Replay
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import expert_parts
+from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
+
+_STATISTICS_TOKENS = 12_288
 
 
 @dataclass(frozen=True)
-class Side:
-    """What a block receives in one of the two models: the float one, or the one quantized so far."""
+class BlockStatistics:
+    """Of a float block's dense layers. The matrices are large, so the last step to need one takes it out."""
 
-    calls: Sequence[Call]
-    inputs: Stream
-
-    def run(self, index: int) -> Tensor:
-        return self.calls[index](self.inputs[index])
-
-    def outputs(self) -> Stream:
-        return Stream(map(self.run, range(len(self.calls))))
+    groups: list[list[TrainableLayer]]
+    """The layers in the order of their calls. Those that read one tensor form a group."""
+    hessians: dict[TrainableLayer, Tensor]
+    """Of each group's inputs, under its first layer."""
+    peaks: dict[TrainableLayer, Tensor]
+    """The largest size of each of those inputs, where activations are quantized."""
+    fishers: dict[TrainableLayer, Tensor]
+    """Of each layer's outputs."""
+    negated: set[TrainableLayer] = field(default_factory=set)
+    """The layers whose inputs' signs channel scaling has chosen."""
 
 
 @dataclass(frozen=True)
 class Block:
+    name: str
     module: nn.Module
     batches: Sequence[Batch]
-    original: Side
-    quantized: Side
-    targets: Stream
+    original: Replay
+    """Runs the block on the inputs that it gets in the float model."""
+    quantized: Replay
+    """Runs it on those that it gets in the model quantized so far."""
+    targets: ActivationCache
     """The float block's outputs in the float model."""
     metric: Tensor
-    """An error e in the output costs about |e @ metric|^2."""
+    """The root of the Fisher matrix: an error e in the block's output costs about |e @ metric|^2."""
+    generator: torch.Generator
+    """The only source of random numbers for the steps."""
+    may_scale_channels: bool
 
     @cached_property
     def layers(self) -> list[TrainableLayer]:
@@ -45,6 +62,49 @@ class Block:
 
     @cached_property
     def dense_modules(self) -> list[nn.Module]:
-        """All but the routed experts, which are too many to run the block for each."""
+        """All modules but the routed experts, which are too many to run the block for each."""
         routed = expert_parts(self.module)
         return [module for module in self.module.modules() if module not in routed]
+
+    @cached_property
+    def statistics(self) -> BlockStatistics:
+        """Gathered when a step first asks, in the precision then in force, and shared with later steps.
+
+        Noise shaped by the block's metric, sent back through it, stands in for the whole model's gradients.
+        """
+        hessians: dict[TrainableLayer, Gram] = {}
+        fishers: dict[TrainableLayer, Gram] = {}
+        peaks: dict[TrainableLayer, Tensor] = {}
+
+        def take_inputs(index: int, layer: TrainableLayer, inputs: Tensor) -> None:
+            inputs = inputs * self.batches[index].root_weights(inputs).gt(0).unsqueeze(-1)
+            add_to(hessians, layer, inputs)
+            if layer.scheme.activations and len(inputs):
+                peaks[layer] = inputs.float().abs().amax(0).clamp_min(peaks.get(layer, 0))
+
+        def run(index: int) -> tuple[Tensor, Tensor]:
+            outputs = self.original.run(index).flatten(0, -2)
+            noise = torch.randn(outputs.shape, generator=self.generator).to(outputs.device)
+            sizes = outputs.detach().float().square().mean(-1).sqrt()
+            counts = self.batches[index].root_weights(outputs).gt(0) & (sizes > 0)
+            return outputs, (noise @ self.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)
+
+        with unquantized(self.layers):
+            dense = [module for module in self.dense_modules if isinstance(module, TrainableLayer)]
+            groups = input_groups(partial(self.original.run, 0), dense)
+            called = [layer for group in groups for layer in group]
+            for index in range(len(leading(self.batches, _STATISTICS_TOKENS))):
+                with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
+                    backpropagate(called, partial(run, index), summing_into(fishers))
+        ranks.add_up(each.upper for each in (*hessians.values(), *fishers.values()))
+        ranks.take_largest(peaks.values())
+        release_freed_memory()
+        return BlockStatistics(groups, _matrices(hessians), peaks, _matrices(fishers))
+
+
+Step = Callable[[Block], None]
+"""A method that changes a block's weights in place. Calibration runs a list of them on each block."""
+
+
+def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:
+    return {layer: each.matrix() for layer, each in sums.items()}

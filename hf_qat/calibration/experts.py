@@ -1,4 +1,4 @@
-"""Rounds the routed experts of a block from one pass over it.
+"""GPTQ for the routed experts of a mixture-of-experts block, from one pass over the block.
 
 Each expert is calibrated on its own tokens, weighted as the router weights them, and on a light sample of all
 tokens. That sample is all that an unused expert has, and it hardly matters to a busy one.
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
-from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
+from hf_qat.calibration.hessian import Hessian
 from hf_qat.calibration.signs import against_shared_errors
-from hf_qat.calibration.statistics import InputStatistics
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import StopForward, find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
@@ -27,8 +27,8 @@ _TOKENS_AT_ONCE = 4096
 _NAMES_SHOWN = 3
 
 
-def round_experts(block: Block, experts: SplitExperts) -> None:
-    """The caller has put the block's other layers in the state in which the experts should see them."""
+def quantize_experts(block: Block, experts: SplitExperts) -> None:
+    """Quantizes each expert on the inputs that the block gives it with the weights now in force."""
     routed = _routed_tokens(block, experts)
     if not all(ranks.gathered(routed is not None and len(routed[0]) > 0)) or routed is None:
         experts.calibration_tokens = [0] * len(experts.experts)
@@ -42,12 +42,12 @@ def round_experts(block: Block, experts: SplitExperts) -> None:
     shared_weights = (_mean(weights.abs().flatten()) * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
     for index in range(len(experts.experts)):
         tokens, places = torch.where(chosen == index)
-        rows, root_weights = torch.cat([hidden[tokens], shared]), weights[tokens, places].abs()
-        _round_expert(experts, index, rows, torch.cat([root_weights, shared_weights]))
+        root_weights = torch.cat([weights[tokens, places].abs(), shared_weights])
+        _quantize_expert(experts, index, torch.cat([hidden[tokens], shared]), root_weights)
 
 
 def report_starved(model: nn.Module) -> None:
-    """An expert with fewer tokens than inputs has directions that its own data never shows."""
+    """Warns of experts with fewer tokens than inputs, whose own data leaves some directions unseen."""
     starved, total = {}, 0
     for name, experts in find_experts(model).items():
         for index, tokens in enumerate(experts.calibration_tokens or []):
@@ -63,7 +63,7 @@ def report_starved(model: nn.Module) -> None:
         )
 
 
-def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights: Tensor) -> None:
+def _quantize_expert(experts: SplitExperts, index: int, hidden: Tensor, root_weights: Tensor) -> None:
     # The damping assumes weights near 1.
     root_weights = root_weights / _mean(root_weights.square()).sqrt().clamp_min(1e-12)
     for stage in (1, 0):  # the last projection first, while the others are still float
@@ -74,29 +74,29 @@ def _round_expert(experts: SplitExperts, index: int, rows: Tensor, root_weights:
         ]
         if not layers:
             continue
-        statistics = InputStatistics(layers[0].matrix.shape[1], rows.device)
+        hessian = Hessian(layers[0].matrix.shape[1], hidden.device)
         for part, weights in zip(
-            rows.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
+            hidden.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
         ):
-            statistics.add(experts.activations(index, part) if stage else part, weights)
-        statistics.add_other_ranks()
-        with computing_in(torch.float32, rows.device):
+            hessian.add(experts.activations(index, part) if stage else part, weights)
+        hessian.add_other_ranks()
+        with computing_in(torch.float32, hidden.device):
             inputs = None
-            if statistics.is_usable:
-                inputs = Compensation(against_shared_errors(statistics.damped(), layers))
+            if hessian.is_usable:
+                inputs = ErrorFeedback(against_shared_errors(hessian.damped(), layers))
             for layer in layers:
-                round_layer(layer, layer.matrix.clone(), inputs)
+                quantize_layer(layer, layer.matrix.clone(), inputs)
 
 
 def _mean(values: Tensor) -> Tensor:
-    """Over the values of all ranks."""
+    """The mean over the values of all ranks."""
     totals = torch.stack([values.float().sum(), values.new_tensor(len(values), dtype=torch.float32)])
     ranks.add_up([totals])
     return totals[0] / totals[1]
 
 
 def _routed_tokens(block: Block, experts: SplitExperts) -> list[Tensor] | None:
-    """The real tokens that reach the experts, their choices, and the weights of those."""
+    """The real tokens that reach the experts, the experts chosen for each, and the router's weights."""
     seen: list[tuple[Tensor, ...]] = []
 
     def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,115 +1,66 @@
-"""Rounds a block's layers in turn, each aiming at the float model's output.
-
-A layer's inputs carry the errors of all layers before it, so its weight first moves to undo them.
-"""
+"""The GPTQ step: quantizes a block's layers in the order of their calls, each on the outputs of the last."""
 
 from functools import partial
 
 import torch
-from torch import Tensor
-from torch.nn.functional import linear
 
-from hf_qat import ranks
-from hf_qat.calibration.aiming import add_in_halves, aiming_step
 from hf_qat.calibration.block import Block
-from hf_qat.calibration.experts import round_experts
-from hf_qat.calibration.probes import call_order, input_of
-from hf_qat.calibration.rounding import Compensation, round_layer
+from hf_qat.calibration.experts import quantize_experts
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
+from hf_qat.calibration.hooks import call_order
+from hf_qat.calibration.input_error_correction import Weights, correction, gather_input_errors
 from hf_qat.calibration.signs import against_shared_errors
-from hf_qat.calibration.statistics import InputStatistics, discounted
-from hf_qat.calibration.survey import Survey
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
-from hf_qat.layers.states import standing_in
+from hf_qat.layers.states import share_tensor_scales, standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
-Weights = dict[TrainableLayer, Tensor]
+
+def fit_tensor_scales(block: Block) -> None:
+    """Fits the scale of each whole tensor, on grids that have one, to the weights after channel scaling."""
+    share_tensor_scales(find_layers(block.module, TrainableLayer))
 
 
-def round_block(block: Block, survey: Survey) -> None:
-    """Sets the grid and the latent weight of each layer."""
-    device = block.layers[0].latent.device
-    originals = {layer: layer.matrix.to(ambient_dtype(device), copy=True) for layer in block.layers}
-    current = dict(originals)
-    groups = {group[0]: group for group in survey.groups}
+def gptq(block: Block, input_error_correction: bool = True, output_feedback: bool = True) -> None:
+    """Sets the grid and the latent weight of each of the block's layers.
+
+    Args:
+        block: The block to quantize.
+        input_error_correction: Whether a layer first moves to undo the errors of earlier ones (GPTAQ).
+        output_feedback: Whether errors pass between a layer's outputs (YAQA), as well as between its inputs.
+    """
+    statistics = block.statistics
+    statistics.hessians.clear()  # they are of the float model's inputs
+    dtype = ambient_dtype(block.layers[0].latent.device)
+    originals = {layer: layer.matrix.to(dtype, copy=True) for layer in block.layers}
+    current: Weights = dict(originals)
+
+    def quantize_group(group: list[TrainableLayer]) -> None:
+        hessian, errors = gather_input_errors(block, group, originals, current)
+        if not hessian.is_usable:
+            return
+        with computing_in(torch.float32, errors.device):
+            change = correction(hessian, errors) if input_error_correction else torch.zeros_like(errors[0].T)
+            inputs = ErrorFeedback(against_shared_errors(hessian.damped(), set(group) - statistics.negated))
+            del hessian, errors
+            fishers = statistics.fishers if output_feedback else {}
+            for layer, own in zip(group, change.split([len(each.matrix) for each in group]), strict=True):
+                quantize_layer(layer, layer.matrix + own, inputs, fishers.pop(layer, None))
+                current[layer] = layer.quantized_matrix().to(dtype)
+
+    groups = {group[0]: group for group in statistics.groups}
     experts = list(find_experts(block.module).values())
     with standing_in(current):
         order = call_order(partial(block.quantized.run, 0), [*groups, *experts]) if experts else list(groups)
     for module in order:
         if isinstance(module, SplitExperts):
             with standing_in(current):
-                round_experts(block, module)
+                quantize_experts(block, module)
             for layer in find_layers(module, TrainableLayer).values():
-                current[layer] = layer.quantized_matrix().to(originals[layer].dtype)
+                current[layer] = layer.quantized_matrix().to(dtype)
         else:
-            _round_group(block, groups[module], survey, originals, current)
+            quantize_group(groups[module])
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
-            round_layer(layer, layer.matrix)
-
-
-def _round_group(
-    block: Block, group: list[TrainableLayer], survey: Survey, originals: Weights, current: Weights
-) -> None:
-    statistics, drift = _gather(block, group, originals, current)
-    if not statistics.is_usable:
-        return
-    with computing_in(torch.float32, drift.device):
-        step = aiming_step(statistics, drift)
-        inputs = Compensation(against_shared_errors(statistics.damped(), set(group) - survey.negated))
-        del statistics, drift
-        for layer, change in zip(group, step.split([len(each.matrix) for each in group]), strict=True):
-            round_layer(layer, layer.matrix + change, inputs, survey.fishers.pop(layer, None))
-            current[layer] = layer.quantized_matrix().to(originals[layer].dtype)
-
-
-def _gather(
-    block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
-) -> tuple[InputStatistics, Tensor]:
-    """The inputs' statistics, and their products with what the group's outputs would lack, in two halves."""
-    first = group[0]
-    rows, width = first.matrix.shape
-    with standing_in(current):
-        is_last = len(group) == 1 and _adds_to_output(block, first)
-    statistics = InputStatistics(width, first.matrix.device)
-    drift = first.matrix.new_zeros(2, width, rows if is_last else width)
-    for index, batch in enumerate(block.batches):
-        with standing_in(current):
-            inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
-        if inputs is None:
-            continue
-        weights = batch.root_weights(inputs)
-        if is_last:  # it can make up for the errors in the residual stream too
-            target = block.targets[index]
-            weights = statistics.add(inputs, discounted(weights, block.original.inputs[index], target))
-            lacking = (target - outputs).flatten(0, -2)
-        else:
-            weights = statistics.add(inputs, weights)
-            with standing_in(originals):
-                wanted, _ = input_of(first, partial(block.original.run, index))
-            if wanted is None or wanted.shape != inputs.shape:  # an expert that got other tokens
-                continue
-            lacking = wanted - inputs
-        add_in_halves(drift, inputs, lacking * weights.square(), index)
-    statistics.add_other_ranks()
-    ranks.add_up([drift])
-    if is_last:
-        return statistics, drift
-    with computing_in(torch.float32, drift.device):  # from what the inputs lack to what the outputs do
-        return statistics, torch.cat([linear(drift, originals[layer].float()) for layer in group], -1)
-
-
-def _adds_to_output(block: Block, layer: TrainableLayer) -> bool:
-    """Whether a shift of the layer's output shifts the block's output by as much."""
-    if len(layer.matrix) != block.targets[0].shape[-1]:
-        return False
-    plain = block.quantized.run(0).float()
-
-    def shift(module: TrainableLayer, args: object, output: Tensor) -> Tensor | None:
-        """With several residual streams, the block has more outputs than the layer."""
-        return output.float() + 1 if output.numel() == plain.numel() else None
-
-    with layer.register_forward_hook(shift):
-        shifted = block.quantized.run(0).float()
-    return all(ranks.gathered(bool((shifted - plain - 1).abs().mean() < 1e-3)))
+            quantize_layer(layer, layer.matrix)

@@ -1,40 +1,77 @@
-"""`--max_size`: the bits of each layer, chosen to fit a size."""
+"""Mixed precision: spends a budget of bytes on the layers whose sensitivity repays it most."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.allocation import Choice, allocate
-from hf_qat.calibration.batches import Batch, collect
-from hf_qat.calibration.probes import input_groups
-from hf_qat.calibration.sensitivity import harm_by_bits
+from hf_qat.calibration.batches import collect
+from hf_qat.calibration.hooks import input_groups
+from hf_qat.calibration.sensitivity import kl_of_schemes
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.data.batching import calibration_batches
-from hf_qat.data.cache import Rows
+from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError
-from hf_qat.grid.targets import bit_widths
+from hf_qat.export.run import TARGETS, bit_widths
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import make_plan
-from hf_qat.layers.summary import expected_bytes, layer_bytes
-from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.layers.summary import expected_bytes
+from hf_qat.layers.trainable import trainable_layers
 from hf_qat.loading.config import QATConfig
 from hf_qat.log import logger
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MEASURED_TOKENS = 8192
 _TRUSTED_SHARE = 0.25
-"""Of the gain estimated for more bits: folding and aiming mend the worst layers without them."""
+"""Of the gain estimated for more bytes, since calibration mends much of the worst layers' error anyway."""
 _TRUSTED_GAIN = 0.95
-"""A mixture takes bits from some layers only if its harm is below this share of one width's."""
+"""A mixture takes bytes from some layers only if its KL is below this share of the requested schemes'."""
 _HEADER_BYTES_PER_TENSOR = 112
+
+
+class Candidate(NamedTuple):
+    """One way to quantize a group of layers that servers fuse, with its bytes and the KL that it adds."""
+
+    schemes: dict[str, Scheme]
+    size: int
+    kl: float
+
+    @classmethod
+    def of(cls, schemes: dict[str, Scheme], shapes: Mapping[str, Sequence[int]], kl: float) -> "Candidate":
+        return cls(schemes, sum(each.grid.stored_bytes(*shapes[name]) for name, each in schemes.items()), kl)
+
+
+def allocate(
+    options: Sequence[Sequence[Candidate]], spare_bytes: float, enough: float = -1
+) -> list[Candidate]:
+    """Chooses one of each group's candidates, for at most `spare_bytes` more than the smallest ones take.
+
+    Greedily, it takes the upgrade that saves the most KL for each byte, until none fits or the total KL is
+    down to `enough`.
+    """
+    chosen = [min(candidates, key=lambda each: each.size) for candidates in options]
+    while math.fsum(each.kl for each in chosen) > enough:
+        upgrades = [
+            ((now.kl - then.kl) / extra, group, extra, place)
+            for group, now in enumerate(chosen)
+            for place, then in enumerate(options[group])
+            if 0 < (extra := then.size - now.size) <= spare_bytes and then.kl < now.kl
+        ]
+        if not upgrades:
+            break
+        _, group, extra, place = max(upgrades)
+        chosen[group] = options[group][place]
+        spare_bytes -= extra
+    return chosen
 
 
 def parse_size(text: str) -> int:
@@ -45,88 +82,84 @@ def parse_size(text: str) -> int:
 
 
 class SizeLimit:
-    """Chooses the bits of every layer that neither `embedding_bits` nor `overrides` gives bits to."""
+    """`--max_size`: chooses the scheme of every layer that `embedding_bits` and `overrides` leave open.
+
+    It is made from the model's skeleton, so that a limit that cannot be met is refused before any long work.
+    """
 
     def __init__(self, text: str, skeleton: PreTrainedModel, dtype: torch.dtype, request: QATConfig) -> None:
-        self._limit, self._request = parse_size(text), request
+        limit, targets = parse_size(text), [TARGETS[name] for name in request.target]
         if request.bits == 8 and request.group_size == "auto":
             raise QATError("--bits 8 has no groups, which fewer bits need: add --group_size to --max_size.")
         plan = make_plan(skeleton, request)
-        self._bits = bit_widths(request.target, request.symmetric)
-        is_served = "vllm" in request.target
-        alike = expert_parts(skeleton) if is_served else ()  # vLLM fuses them
-        self._free = {name for name in plan.follow_bits if skeleton.get_submodule(name) not in alike}
-        smallest = {
-            name: replace(scheme, bits=min(self._bits)) if name in self._free else scheme
+        fixed = expert_parts(skeleton) if any(target.fuses_experts for target in targets) else ()
+        widths = bit_widths(request.target, request.symmetric)
+        self._candidates = {
+            name: [
+                replace(scheme, grid=grid) for bits, grid in scheme.grid.by_width().items() if bits in widths
+            ]
             for name, scheme in plan.schemes.items()
+            if name in plan.follow_bits and skeleton.get_submodule(name) not in fixed
         }
+        if not all(self._candidates.values()):
+            raise QATError(
+                f"--max_size mixes bit widths, and grid={request.grid!r} has only one: drop one of the two."
+            )
+        smallest = plan.schemes | {name: schemes[0] for name, schemes in self._candidates.items()}
         tensors = [*skeleton.state_dict(), *(3 * [f"{name}.weight_zero_point" for name in smallest])]
         header = sum(len(name) + _HEADER_BYTES_PER_TENSOR for name in tensors)
-        self._least = expected_bytes(skeleton, replace(plan, schemes=smallest), dtype) + header
-        if self._least > self._limit:
-            megabytes = math.ceil(self._least / 1e4) / 100
-            hint = "" if request.embedding_bits or is_served else ", or add --embedding_bits 4"
+        least = expected_bytes(skeleton, replace(plan, schemes=smallest), dtype) + header
+        if least > limit:
+            is_settled = request.embedding_bits or any(target.needs_float_embeddings for target in targets)
+            megabytes, hint = (
+                math.ceil(least / 1e4) / 100,
+                "" if is_settled else ", or add --embedding_bits 4",
+            )
             raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
+        self._request, self._limit, self._spare_bytes = request, limit, limit - least
 
-    def fit(self, model: PreTrainedModel, rows: Rows, saved_bytes: int) -> QATConfig | None:
+    @torch.no_grad()
+    def fit(self, model: PreTrainedModel, sequences: Sequences, saved_bytes: int) -> QATConfig | None:
         """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""
-        names = {layer: name for name, layer in trainable_layers(model).items() if name in self._free}
-        own = calibration_batches(rows, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
-        batches = collect(model, own, _MEASURED_TOKENS)
-        harm = harm_by_bits(model, list(names), batches)
-        groups = _fused_groups(model, list(names), batches[0])
-        options = [_choices(group, harm, self._bits, self._request.bits) for group in groups]
-        chosen = allocate(
-            options, self._limit - self._least + sum(each[min(self._bits)].size for each in options)
+        requested, options = (
+            zip(*self._options(model, sequences), strict=True) if self._candidates else ((), ())
         )
-        mixed = sum(each[bits].harm for each, bits in zip(options, chosen, strict=True))
-        uniform = sum(each[self._request.bits].harm for each in options)
-        needed = _TRUSTED_GAIN * uniform if any(bits < self._request.bits for bits in chosen) else uniform
-        if saved_bytes <= self._limit and not mixed < needed:
+        chosen = allocate(options, self._spare_bytes)
+        takes_bytes = any(new.size < old.size for new, old in zip(chosen, requested, strict=True))
+        needed = (_TRUSTED_GAIN if takes_bytes else 1) * sum(each.kl for each in requested)
+        if saved_bytes <= self._limit and not sum(each.kl for each in chosen) < needed:
             logger.info(
                 "INT%d fits --max_size, and no mixture that fits is clearly better.", self._request.bits
             )
             return None
+        schemes = {name: scheme for each in chosen for name, scheme in each.schemes.items()}
+        counts = sorted(Counter(scheme.grid.bits for scheme in schemes.values()).items())
+        logger.info("To fit --max_size: %s.", ", ".join(f"{n} layers at {bits} bits" for bits, n in counts))
+        overrides = dict(self._request.overrides)
+        for name, scheme in schemes.items():
+            if scheme != model.get_submodule(name).scheme:
+                overrides[name] = overrides.get(name, {}) | scheme.grid.as_override()
+        return self._request.replace(overrides=overrides)
 
-        overrides = {
-            names[layer]: {"bits": bits, "group_size": layer.scheme.group_size}
-            for group, bits in zip(groups, chosen, strict=True)
-            for layer in group
-            if bits != layer.scheme.bits
-        }
-        counts = Counter(bits for group, bits in zip(groups, chosen, strict=True) for _ in group)
-        logger.info(
-            "To fit --max_size: %s.", ", ".join(f"{n} layers at {b} bits" for b, n in sorted(counts.items()))
-        )
-        given = self._request.overrides
-        merged = {name: {**given.get(name, {}), **override} for name, override in overrides.items()}
-        return self._request.replace(overrides={**given, **merged})
-
-
-def _choices(
-    group: list[TrainableLayer],
-    harm: Mapping[TrainableLayer, Mapping[int, float]],
-    widths: Sequence[int],
-    usual_bits: int,
-) -> dict[int, Choice]:
-    estimates = {bits: sum(harm[layer][bits] for layer in group) for bits in widths}
-    usual, choices = estimates[usual_bits], {}
-    for bits, estimate in estimates.items():
-        trusted = usual + (_TRUSTED_SHARE if bits > usual_bits else 1) * (estimate - usual)
-        choices[bits] = Choice(sum(_bytes(layer, bits) for layer in group), trusted)
-    return choices
-
-
-def _bytes(layer: TrainableLayer, bits: int) -> int:
-    rows, width = layer.matrix.shape
-    return layer_bytes(rows, width, replace(layer.scheme, bits=bits))
-
-
-@torch.no_grad()
-def _fused_groups(
-    model: PreTrainedModel, layers: list[TrainableLayer], batch: Batch
-) -> list[list[TrainableLayer]]:
-    """Servers fuse the layers that read one tensor, such as q, k and v, so those get the same bits."""
-    groups = input_groups(partial(run_without_head, model, batch), layers)
-    called = {layer for group in groups for layer in group}
-    return groups + [[layer] for layer in layers if layer not in called]
+    def _options(
+        self, model: PreTrainedModel, sequences: Sequences
+    ) -> Iterable[tuple[Candidate, list[Candidate]]]:
+        """For each group of layers, the candidate that it was loaded with, and all its candidates."""
+        names = {layer: name for name, layer in trainable_layers(model).items() if name in self._candidates}
+        shapes = {name: layer.matrix.shape for layer, name in names.items()}
+        own = calibration_batches(sequences, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
+        batches = collect(model, own, _MEASURED_TOKENS)
+        kl = kl_of_schemes(model, {layer: self._candidates[name] for layer, name in names.items()}, batches)
+        # Servers fuse the layers that read one tensor, such as q, k and v, so those are chosen together.
+        groups = input_groups(partial(run_without_head, model, batches[0]), names)
+        called = {layer for group in groups for layer in group}
+        for group in groups + [[layer] for layer in names if layer not in called]:
+            loaded = {names[layer]: layer.scheme for layer in group}
+            requested = Candidate.of(loaded, shapes, sum(kl[layer][layer.scheme] for layer in group))
+            candidates = []
+            for schemes in zip(*(self._candidates[name] for name in loaded), strict=True):
+                estimate = sum(kl[layer][scheme] for layer, scheme in zip(group, schemes, strict=True))
+                each = Candidate.of(dict(zip(loaded, schemes, strict=True)), shapes, estimate)
+                trust = _TRUSTED_SHARE if each.size > requested.size else 1
+                candidates.append(each._replace(kl=requested.kl + trust * (estimate - requested.kl)))
+            yield requested, candidates

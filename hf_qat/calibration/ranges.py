@@ -1,4 +1,4 @@
-"""The first ranges of static activations."""
+"""Observes the ranges with which statically quantized activations start training."""
 
 from collections.abc import Sequence
 

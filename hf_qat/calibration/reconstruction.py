@@ -1,7 +1,7 @@
-"""Gradient descent on a block's codes, scales, norms and biases, towards the float block's output.
+"""Block reconstruction (BRECQ, Li et al. 2021; AutoRound, Cheng et al. 2024; EfficientQAT, Chen et al. 2024).
 
-Unlike rounding layer by layer, it sees through attention and gating (as in BRECQ, Li et al. 2021, AutoRound,
-Cheng et al. 2024, and EfficientQAT, Chen et al. 2024).
+Gradient descent on a block's codes, scales, norms and biases brings its output towards the float block's.
+Unlike GPTQ, which takes one layer at a time, it sees through attention and gating.
 """
 
 from typing import Any
@@ -18,22 +18,22 @@ from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
 _CODE_RATE = 0.003
-"""In positions: from one level of the grid to the next is 1."""
+"""The codes' learning rate, in positions: from one level of the grid to the next is 1."""
 _OUTERMOST_LEVEL_RATE = 0.008
-"""The same for the scales, by how far they move the outermost level."""
+"""For the scales, by how many positions they move the outermost level."""
 _CHECKED_BATCHES = 4
 _LARGEST_OFFSET = 0.48
 
 
-def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
-    """Leaves the block as it was unless its error falls."""
-    grids = {layer: _Grid(layer) for layer in block.layers}
+def reconstruct(block: Block, passes: int) -> None:
+    """Runs Adam over the batches `passes` times, and leaves the block as it was unless its error falls."""
+    weights = {layer: _LearnedWeight(layer) for layer in block.layers}
     vectors = [p for p in block.module.parameters() if p.ndim == 1 and p.requires_grad]
     originals = [vector.detach().clone() for vector in vectors]
     checked = range(min(_CHECKED_BATCHES, len(block.batches)))
 
     def error(index: int) -> Tensor:
-        with standing_in({layer: grid.weight() for layer, grid in grids.items()}):
+        with standing_in({layer: each.weight() for layer, each in weights.items()}):
             outputs = block.quantized.run(index).flatten(0, -2)
         targets = block.targets[index].flatten(0, -2).float()
         # Norms follow, so errors count relative to their token's size. Unsquared, no token can take over.
@@ -47,11 +47,11 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
     before = checked_error()
     if not 0 < before < torch.inf:
         return
-    gain_rates = {grid: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach for layer, grid in grids.items()}
+    gain_rates = {each: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach for layer, each in weights.items()}
     optimizer = torch.optim.Adam(
         [
-            {"params": [grid.positions for grid in grids.values()], "lr": _CODE_RATE},
-            *({"params": [gain], "lr": rate} for grid, rate in gain_rates.items() for gain in grid.gains),
+            {"params": [each.positions for each in weights.values()], "lr": _CODE_RATE},
+            *({"params": [gain], "lr": rate} for each, rate in gain_rates.items() for gain in each.gains),
             *({"params": [v], "lr": max(gain_rates.values()) * float(v.abs().median())} for v in vectors),
         ],
         betas=(0.9, 0.99),
@@ -59,9 +59,10 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         fused=True,
     )
     boost = ranks.count() ** 0.5  # for fewer steps on larger batches
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: boost * (1 - step / steps))
+    order = torch.cat([torch.randperm(len(block.batches), generator=block.generator) for _ in range(passes)])
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: boost * (1 - step / len(order)))
     learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for index in _shuffled(len(block.batches), steps, generator):
+    for index in order.tolist():
         # Unlike backward(), this does not set off the hooks of data parallelism.
         with torch.enable_grad():
             if not (loss := error(index)).requires_grad:  # a reversible block keeps no graph
@@ -73,18 +74,18 @@ def reconstruct(block: Block, steps: int, generator: torch.Generator) -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        for grid in grids.values():
-            grid.positions.clamp_(*grid.limits)
+        for each in weights.values():
+            each.positions.clamp_(*each.limits)
 
     if checked_error() < before:
-        for grid in grids.values():
-            grid.store()
+        for each in weights.values():
+            each.store()
     else:
         for vector, original in zip(vectors, originals, strict=True):
             vector.copy_(original)
 
 
-class _Grid:
+class _LearnedWeight:
     """A layer's weight as positions on its grid, less any zero point, so that one rate suits every group."""
 
     def __init__(self, layer: TrainableLayer) -> None:
@@ -143,8 +144,3 @@ class _FromPositions(torch.autograd.Function):
         step_grad = (grad * ctx.levels).sum(-1).float() if needs_step else None
         offset_grad = -grad.sum(-1).float() if needs_offset else None
         return position_grad, step_grad, offset_grad, None, None, None
-
-
-def _shuffled(count: int, steps: int, generator: torch.Generator) -> list[int]:
-    passes = [torch.randperm(count, generator=generator) for _ in range(-(-steps // count))]
-    return torch.cat(passes)[:steps].tolist()

@@ -1,74 +1,174 @@
-"""Estimates the KL that each layer would add at each bit width.
+"""Sensitivity: the KL, in nats per token, that a change of one layer's weight alone would add.
 
-To second order it is the rounding error, weighted by how strongly each output moves the model's predictions
-(the Fisher information) and by the part of each input that compensated rounding cannot make up for.
+To second order, the error e that the change makes in the layer's output adds the mean of (g . e)^2 / 2, where
+the gradient g has the Fisher matrix as its covariance. `measure_sensitivity` estimates that. `inspect` gives
+it the layers of a saved model, and mixed precision the rounding errors that a scheme is expected to make.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.fisher import prediction_gradients, sparing_memory
-from hf_qat.calibration.loose import gather_compensations
-from hf_qat.calibration.rounding import Compensation
-from hf_qat.grid.quantize import fake_quantize
-from hf_qat.grid.scales import search_grid
-from hf_qat.grid.scheme import BIT_WIDTHS
-from hf_qat.layers.base import find_blocks
+from hf_qat.calibration.fisher import fisher_gradients, label_noise, sign_noise, trimmed
+from hf_qat.calibration.outside_blocks import input_feedbacks
+from hf_qat.calibration.scale_recovery import recover_factors
+from hf_qat.errors import QATError
+from hf_qat.grids.grid import Grid
+from hf_qat.grids.quantize import fake_quantize
+from hf_qat.grids.scheme import Scheme
+from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.paging import holding
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 
 _SAMPLED_ROWS = 256
+_SEQUENCES_OF_PRIOR = 16
+
+
+def measure_sensitivity(
+    model: PreTrainedModel,
+    layers: Sequence[Any],
+    batches: Sequence[Batch],
+    changed: Callable[..., Tensor] | None = None,
+) -> dict[nn.Module, Tensor]:
+    """For each layer, the KL that its errors add: first as if they were independent, then summed by batch.
+
+    `changed(layer, *args, **kwargs)` gives the output of the changed layer, and the result is `[2, 1]`.
+    Without it the change is not known yet, and the result is `[2, out]`, for errors of size 1 in each output.
+    """
+    sums = {
+        layer: torch.zeros(2, 1 if changed else len(layer.matrix), device=model.device) for layer in layers
+    }
+
+    def add(layer: nn.Module, error: Tensor | None, gradient: Tensor) -> None:
+        effects = trimmed(layer, gradient) if error is None else (gradient * error).sum(-1).reshape(-1, 1)
+        sums[layer] += torch.stack([effects.square().sum(0), effects.sum(0).square()]).to(model.device)
+
+    @torch.no_grad()
+    def watch(
+        layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor
+    ) -> Callable[[Tensor], None]:
+        # A broken layer's figure stays a number, so that it ranks first.
+        error = (changed(layer, *args, **kwargs) - output).nan_to_num_(1e9, 1e9, -1e9) if changed else None
+        return partial(add, layer, error)
+
+    blocks = list(find_blocks(model).values())
+    fisher_gradients(model, blocks, layers, batches, watch, sign_noise if changed else label_noise)
+    ranks.add_up(sums.values())
+    tokens = sum(ranks.gathered(sum(batch.tokens for batch in batches)))
+    return {layer: total.div_(2 * tokens) for layer, total in sums.items()}
 
 
 @torch.no_grad()
-def harm_by_bits(
-    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
-) -> dict[TrainableLayer, dict[int, float]]:
-    """For projections of a model that gives logits. The figures share one unknown factor."""
-    fishers = {layer: layer.base_scale.new_zeros(len(layer.matrix)) for layer in layers}
-
-    def take(layer: TrainableLayer, rows: Tensor) -> None:
-        fishers[layer] += rows.square().sum(0)
-
+def kl_of_schemes(
+    model: PreTrainedModel, candidates: Mapping[TrainableLayer, Sequence[Scheme]], batches: Sequence[Batch]
+) -> dict[TrainableLayer, dict[Scheme, float]]:
+    """The KL that each projection would add if GPTQ quantized it by each of its candidate schemes."""
+    homes = {module: block for block in find_blocks(model).values() for module in block.modules()}
+    tokens = sum(ranks.gathered(sum(batch.tokens for batch in batches)))
+    estimates = {layer: dict.fromkeys(schemes, 0.0) for layer, schemes in candidates.items()}
     with unquantized(trainable_layers(model).values()):
-        blocks = list(find_blocks(model).values())
-        with sparing_memory(model, blocks):
-            prediction_gradients(model, layers, batches, take)
-        ranks.add_up(fishers.values())
-        homes = {module: block for block in blocks for module in block.modules()}
-        harm = {}
-        for layer, inputs in gather_compensations(model, layers, batches):
-            with holding(homes.get(layer, model)):
-                harm[layer] = _harm(layer, fishers[layer], inputs)
-        return harm
+        sensitivities = measure_sensitivity(model, list(candidates), batches)
+        for layer, inputs in input_feedbacks(model, list(candidates), batches):
+            if inputs is not None:
+                with holding(homes.get(layer, model)):
+                    weight, costs = layer.float_weight(), (sensitivities[layer][0], inputs.uncompensated)
+                    for scheme in candidates[layer]:
+                        estimates[layer][scheme] = rounding_cost(weight, scheme.grid, *costs) / tokens
+    return estimates
 
 
-def _harm(layer: TrainableLayer, fisher: Tensor, inputs: Compensation | None) -> dict[int, float]:
-    if inputs is None:
-        return dict.fromkeys(BIT_WIDTHS, 0.0)
-    variance, weight = inputs.uncompensated, layer.float_weight()
-    at_stake = fisher * (weight.square() * variance).sum(-1)
+def rounding_cost(weight: Tensor, grid: Grid, output_costs: Tensor, input_costs: Tensor) -> float:
+    """The squared errors of rounding `weight`, times the costs of their rows and columns, from a sample."""
+    at_stake = output_costs * (weight.square() * input_costs).sum(-1)
     # A sample of rows gives the share that is lost. A row with one huge weight can hold most of what is at
-    # stake and lose little of it, so each row is drawn in proportion to its stake.
-    rows = weight[_spread_over(at_stake, _SAMPLED_ROWS)]
-    harm = {}
-    for bits in BIT_WIDTHS:
-        scheme = replace(layer.scheme, bits=bits)
-        error = fake_quantize(rows, *search_grid(rows, variance, scheme), scheme) - rows
-        shares = (error.square() * variance).sum(-1) / (rows.square() * variance).sum(-1)
-        harm[bits] = float(shares.nan_to_num(0).mean() * at_stake.sum())
-    return harm
+    # stake and lose little of it, so each row is drawn in proportion to its stake, at evenly spaced points.
+    ends = at_stake.cumsum(0)
+    points = (torch.arange(_SAMPLED_ROWS, device=weight.device) + 0.5) / _SAMPLED_ROWS * ends[-1]
+    rows = weight[torch.searchsorted(ends, points).clamp_max(len(weight) - 1)]
+    scales = grid.rounding_scales(grid.fit(rows, input_costs))
+    errors = fake_quantize(rows, scales, scales) - rows
+    shares = (errors.square() * input_costs).sum(-1) / (rows.square() * input_costs).sum(-1)
+    return float(shares.nan_to_num(0).mean() * at_stake.sum())
 
 
-def _spread_over(sizes: Tensor, count: int) -> Tensor:
-    """The items under `count` evenly spaced points, with the items laid end to end."""
-    ends = sizes.cumsum(0)
-    points = (torch.arange(count, device=sizes.device) + 0.5) / count * ends[-1]
-    return torch.searchsorted(ends, points).clamp_max(len(sizes) - 1)
+@dataclass(frozen=True)
+class Ranking:
+    kl: dict[str, float]
+    """What each layer adds alone, largest first. A tied pair is under its owner's name."""
+    groups: list[list[str]]
+    """The layers that read one tensor, which servers fuse."""
+
+
+def rank_saved_layers(
+    original: PreTrainedModel,
+    saved: nn.Module,
+    sequences: Tensor | Sequence[Tensor],
+    tied_to: Mapping[str, str],
+    counted: Sequence[Tensor] | None = None,
+) -> Ranking:
+    """The KL that each layer of `saved`, from `load_packed`, adds to its float `original`, both in fp32.
+
+    `counted` marks each sequence's positions whose predictions count: by default, all. It freezes `original`.
+    """
+    layers = find_layers(saved, QuantizedLayer)
+    _require_same_layers(original, saved, layers)
+    original.requires_grad_(False)  # so that no activations are kept for the weights' gradients
+    factors = recover_factors(original, saved, sequences[0])
+    names = {original.get_submodule(name): name for name in layers}
+
+    def changed(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        """The saved layer's output, with channel scaling taken out."""
+        if (name := names[module]) in factors.inputs:
+            args = (args[0] * factors.inputs[name], *args[1:])
+        return layers[name](*args, **kwargs) / factors.outputs.get(name, 1)
+
+    batches = [
+        Batch({"input_ids": ids[None].to(original.device), "use_cache": False}, int(mask.sum()), (mask,))
+        for ids, mask in zip(sequences, counted or map(torch.ones_like, sequences), strict=True)
+    ]
+    sums: dict[str, Any] = defaultdict(float)
+    for module, each in measure_sensitivity(original, list(names), batches, changed).items():
+        sums[tied_to.get(names[module], names[module])] += each
+    kl = _steadied({name: each.flatten().tolist() for name, each in sums.items()}, len(batches))
+    return Ranking(dict(sorted(kl.items(), key=lambda item: -item[1])), factors.groups)
+
+
+def _steadied(estimates: Mapping[str, Sequence[float]], sequences: int) -> dict[str, float]:
+    """One KL from each layer's two estimates.
+
+    Attention adds up the errors of a sequence's tokens, so the summed estimate is the right one, but it has
+    one noisy sample a sequence. Its ratio to the independent one, which is steady, is therefore drawn towards
+    that of the same layer in the other blocks.
+    """
+    ratios = {name: summed / (independent or 1) for name, (independent, summed) in estimates.items()}
+    kinds = {name: re.sub(r"\.\d+\.", ".", name) for name in ratios}
+    alike = defaultdict(list)
+    for name, ratio in ratios.items():
+        alike[kinds[name]].append(ratio if math.isfinite(ratio) else 1)
+    own = sequences / (sequences + _SEQUENCES_OF_PRIOR)
+    kl = {n: (own * ratios[n] + (1 - own) * fmean(alike[kinds[n]])) * estimates[n][0] for n in ratios}
+    return {name: math.inf if math.isnan(value) else value for name, value in kl.items()}
+
+
+def _require_same_layers(original: PreTrainedModel, saved: nn.Module, layers: Mapping[str, Any]) -> None:
+    theirs: dict[str, Any] = dict(original.named_modules())
+    if theirs.keys() - dict(saved.named_modules()).keys() or any(
+        name not in theirs or theirs[name].weight.shape != layer.weight.shape
+        for name, layer in layers.items()
+    ):
+        raise QATError(
+            f"{original.name_or_path} has other layers than the saved model: "
+            "give the float model that it was made from as --reference."
+        )

@@ -36,7 +36,7 @@ def gains_from_negating(layer: TrainableLayer, output_costs: Tensor, input_costs
 
 
 def against_shared_errors(hessian: Tensor, layers: Iterable[TrainableLayer]) -> Tensor:
-    """For layers whose inputs cannot be negated: makes rounding cancel each row's errors. Works in place."""
+    """For layers whose inputs cannot be negated: makes GPTQ cancel each row's errors. Works in place."""
     if any(is_lopsided(layer.scheme) for layer in layers):
         hessian.add_(_COST_OF_A_SHARED_ERROR * hessian.diagonal().median() / len(hessian))
     return hessian

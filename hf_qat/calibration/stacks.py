@@ -1,7 +1,7 @@
 """Finds a model's stacks of blocks, and records their arguments so that each block can run on its own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.calibration.activation_cache import ActivationCache
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.stream import Stream
+from hf_qat.calibration.hooks import hidden_states, hooked
 from hf_qat.layers.base import StopForward, block_lists, find_layers
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -34,9 +35,25 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Replay:
+    """Runs one block by itself, on the inputs that each batch gave it."""
+
+    calls: Sequence[Call]
+    inputs: ActivationCache
+
+    def run(self, index: int) -> Tensor:
+        return self.calls[index](self.inputs[index])
+
+    def outputs(self) -> ActivationCache:
+        return ActivationCache(map(self.run, range(len(self.calls))))
+
+
+@dataclass(frozen=True)
 class Trace:
-    inputs: Stream
-    """Of the first block."""
+    """What a stack received while the model ran on each batch."""
+
+    inputs: ActivationCache
+    """The hidden states before the first block."""
     calls: list[list[Call]]
     """By block, then by batch."""
 
@@ -59,7 +76,7 @@ class Stack:
                     of_block.append(call)
                 yield seen[0][1]
 
-        return Trace(Stream(first_inputs()), calls)
+        return Trace(ActivationCache(first_inputs()), calls)
 
 
 def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:
@@ -78,6 +95,8 @@ def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:
 
 
 def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
+    """Runs the model up to the input of its head, since logits take much time and memory."""
+
     def stop(module: nn.Module, args: Any) -> None:
         raise StopForward
 
@@ -85,10 +104,6 @@ def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
     stopping = nullcontext() if head is None else head.register_forward_pre_hook(stop, prepend=True)
     with stopping, suppress(StopForward):
         model(**batch.inputs)
-
-
-def hidden_states(output: Any) -> Tensor:
-    return output if isinstance(output, Tensor) else output[0]
 
 
 @contextmanager
@@ -120,14 +135,13 @@ def _record(model: PreTrainedModel, batch: Batch, blocks: list[nn.Module]) -> li
         hidden = args[0] if args else kwargs.pop("hidden_states", None)
         seen.append((Call(block, args[1:], kwargs, not args), hidden, output))
 
-    with ExitStack() as hooks:
-        for block in set(blocks):
-            hooks.enter_context(block.register_forward_hook(watch, with_kwargs=True))
+    with hooked(set(blocks), watch, after=True):
         run_without_head(model, batch)
     return seen
 
 
 def _replays(seen: list[tuple[Call, Any, Any]]) -> bool:
+    """Whether the recorded calls, chained without the model around them, give the recorded outputs."""
     hidden = seen[0][1]
     if not isinstance(hidden, Tensor) or len({call.block for call, _, _ in seen}) < len(seen):
         return False
@@ -150,5 +164,5 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Hands the input on, so that recording a block's arguments costs nothing."""
+    """A wrapper for `wrapped` that hands the input on, so that recording a block's call costs nothing."""
     return hidden_states

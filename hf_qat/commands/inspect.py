@@ -1,11 +1,11 @@
-"""`hf-qat inspect`: shows what a saved model holds and, against a float one, which layers do the harm."""
+"""`hf-qat inspect`: shows what a saved model holds and, against a float one, its most sensitive layers."""
 
 import argparse
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from hf_qat.calibration.harm import measure_harm
+from hf_qat.calibration.sensitivity import rank_saved_layers
 from hf_qat.commands import SOURCE_FLAGS, open_sources
 from hf_qat.commands.eval import describe_tables
 from hf_qat.commands.scoring import Scoring, ScoringParser, open_models
@@ -17,7 +17,7 @@ from hf_qat.layers.base import oriented
 from hf_qat.layers.summary import megabytes
 from hf_qat.log import say
 from hf_qat.reporting.inspection import describe_model
-from hf_qat.reporting.ranking import describe_harm
+from hf_qat.reporting.ranking import describe_ranking
 
 _MOST_CHATS = 4 * WINDOWS
 """Of each file, for the ranking: each takes a backward pass."""
@@ -48,13 +48,12 @@ def _against_reference(arguments: argparse.Namespace) -> Iterator[str]:
         return
     original, saved = reference.load(), model.load()
     rows, counted = zip(*_rows(scoring), strict=True)
-    harm = measure_harm(original, saved, rows, manifest.tied_to, counted)
+    ranking = rank_saved_layers(original, saved, rows, manifest.tied_to, counted)
     yield from (*map(printable, describe_model(model.source)), "")
     yield from (*describe_tables(scoring, scoring.tables(scoring.run_reference(original), saved)), "")
-    modules = {name: original.get_submodule(name) for name in harm.by_layer}
-    matrices = {name: oriented(module, module.weight) for name, module in modules.items()}
-    shapes = {name: (matrix.shape[0], matrix.shape[1]) for name, matrix in matrices.items()}
-    yield from describe_harm(harm, manifest, shapes, model.weight_bytes, arguments.top)
+    modules = {name: original.get_submodule(name) for name in ranking.kl}
+    shapes = {name: oriented(module, module.weight).shape for name, module in modules.items()}
+    yield from describe_ranking(ranking, manifest, shapes, model.weight_bytes, arguments.top)
 
 
 def _rows(scoring: Scoring) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

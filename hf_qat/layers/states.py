@@ -71,7 +71,7 @@ def forget_grid(layer: TrainableLayer) -> None:
 
 @torch.no_grad()
 def share_tensor_scales(layers: Mapping[str, TrainableLayer]) -> None:
-    """Fits any scale of a whole tensor anew, alike for layers that a runtime fuses. Call it in `editable`."""
+    """Fits any scale of a whole tensor anew, alike for layers that a runtime fuses. It needs float bases."""
     for names in fused_sets({name: layer.scheme for name, layer in layers.items()}):
         members = [layers[name] for name in names]
         if (shared := members[0].grid.fit_shared(layer.matrix for layer in members)) is not None:

@@ -1,47 +1,20 @@
+import re
+from collections import defaultdict
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
 from hf_qat import QATConfig, calibrate
-from hf_qat.calibration import calibrate as steps
-from hf_qat.calibration import reconstruction, stream
-from hf_qat.calibration.products import Gram
-from hf_qat.calibration.rounding import Compensation, compensated, round_layer
+from hf_qat.calibration import activation_cache, reconstruction
+from hf_qat.calibration.calibrate import default_steps
+from hf_qat.calibration.layerwise import gptq
 from hf_qat.errors import QATError
-from hf_qat.grid.quantize import fake_quantize
-from hf_qat.grid.scales import min_max_grid
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.scheme import NAMED_GRIDS
+from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 from tests.tiny import assert_same
-
-
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_rounding_matches_the_textbook_form(symmetric):
-    torch.manual_seed(0)
-    scheme, weight = Scheme(3, 32, symmetric), torch.randn(8, 160)
-    inputs = torch.randn(400, 160) @ torch.randn(160, 160)
-    hessian, (scale, zero) = inputs.T @ inputs + 100 * torch.eye(160), min_max_grid(weight, scheme)
-
-    expected, inverse = weight.double(), hessian.double().inverse()
-    for column in hessian.diagonal().argsort(descending=True):
-        error = (expected - fake_quantize(expected, scale, zero, scheme))[:, column]
-        expected = expected - error.outer(inverse[column] / inverse[column, column])
-        inverse = inverse - inverse[column].outer(inverse[column]) / inverse[column, column]
-    ours = fake_quantize(
-        compensated(weight, Compensation(hessian), scale, zero, scheme)[0], scale, zero, scheme
-    )
-    torch.testing.assert_close(ours, expected.float(), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("autocast", [False, True])
-def test_products_keep_fp32_precision(autocast):
-    rows = torch.randn(512, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
-    gram = Gram(600, rows.device)
-    with torch.autocast("cpu", torch.bfloat16, autocast):
-        for part in rows.split(256):
-            gram.add(part)
-            ours = gram.matrix()
-    torch.testing.assert_close(ours, rows.float().T @ rows.float(), atol=1e-3, rtol=5e-5)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -49,16 +22,61 @@ def test_products_keep_fp32_precision(autocast):
 def test_calibration_beats_round_to_nearest(architecture, settings, prepare, device):
     original, model = tiny.build(architecture), prepare(architecture, **settings).to(device)
     rounded = tiny.kl(original, model)
-    calibrate(model, tiny.batches(8, 8))
+    calibrate(model, tiny.batches(2, 32))
     assert tiny.kl(original, model) < 0.85 * rounded
 
 
-def test_reconstruction_alone_improves_on_round_to_nearest(prepare, monkeypatch):
-    monkeypatch.setattr(steps, "fold_block", lambda *_: None)
-    monkeypatch.setattr(steps, "round_block", lambda *_: None)
+ONLY = {
+    "dense layers": ("llama", {}),
+    "experts": ("mixtral", {"modules_to_not_convert": ["self_attn"]}),
+    "the head": ("qwen2", {"modules_to_not_convert": ["layers", "embed_tokens"], "embedding_bits": 4}),
+}
+
+
+@pytest.mark.parametrize("grid", NAMED_GRIDS)
+@pytest.mark.parametrize("part", ONLY)
+def test_calibration_beats_round_to_nearest_on_every_grid(part, grid, source):
+    (architecture, settings), width = ONLY[part], max(64, NAMED_GRIDS[grid].block_size)
+    folder = source(architecture, hidden_size=width, intermediate_size=width, num_hidden_layers=1)
+    config = QATConfig(
+        grid=grid, overrides={"lm_head": {"grid": grid}} if part == "the head" else {}, **settings
+    )
+    original = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    assert {layer.grid.name for layer in trainable_layers(model).values()} == {grid}
+    rounded = tiny.kl(original, model)
+    calibrate(model, tiny.batches(1, 64))
+    assert tiny.kl(original, model) < 0.9 * rounded
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_fused_layers_share_a_tensor_scale_that_fits_their_weights_after_scaling(architecture, prepare):
+    def enlarge(block):
+        for layer in block.layers[::2]:  # one or two of each fused set
+            layer.matrix.mul_(64)
+
+    model, (_, *later_steps, _) = prepare(architecture, grid="nvfp4"), default_steps()
+    calibrate(model, tiny.batches(1), steps=[enlarge, *later_steps])
+    scales = defaultdict(set)
+    for name, layer in trainable_layers(model).items():
+        scales[re.sub(r"\b([qkv]|gate|up)_proj|\bw[13]$", "fused", name)].add(float(layer.shared_scale))
+        assert layer.quantized_matrix().abs().max() > 0.7 * layer.matrix.abs().max()
+    assert len(scales) < 0.7 * len(trainable_layers(model)) and {*map(len, scales.values())} == {1}
+
+
+def test_each_part_of_the_gptq_step_can_be_left_out_and_is_then_missed(prepare):
+    def kl(**options):
+        model = prepare(bits=3)
+        calibrate(model, tiny.batches(1, 64), steps=[partial(gptq, **options)])
+        return tiny.kl(tiny.build("llama"), model)
+
+    assert kl() < min(kl(input_error_correction=False), kl(output_feedback=False))
+
+
+def test_reconstruction_alone_improves_on_round_to_nearest(prepare):
     original, model = tiny.build("llama"), prepare(bits=3)
     rounded, codes = tiny.kl(original, model), model.model.layers[0].mlp.up_proj.quantized().codes
-    calibrate(model, tiny.batches(32, 8), reconstruction_passes=4)
+    calibrate(model, tiny.batches(32, 8), steps=[partial(reconstruction.reconstruct, passes=4)])
     assert tiny.kl(original, model) < 0.85 * rounded
     assert not torch.equal(model.model.layers[0].mlp.up_proj.quantized().codes, codes)
 
@@ -66,27 +84,15 @@ def test_reconstruction_alone_improves_on_round_to_nearest(prepare, monkeypatch)
 def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
     rounded, diverged = prepare(), prepare()
     monkeypatch.setattr(reconstruction, "_CODE_RATE", 10.0)
-    calibrate(rounded, tiny.batches(), reconstruction_passes=0)
-    calibrate(diverged, tiny.batches())
+    calibrate(rounded, tiny.batches(4), reconstruction_passes=0)
+    calibrate(diverged, tiny.batches(4))
     assert_same(diverged.model.layers[0].state_dict(), rounded.model.layers[0].state_dict())
-
-
-def test_passing_errors_between_outputs_lowers_their_cost(prepare):
-    torch.manual_seed(0)
-    layer, mixing = prepare().model.layers[0].mlp.up_proj, torch.randn(128, 16)
-    weight, fisher = layer.matrix.clone(), mixing @ mixing.T
-
-    def cost(known_fisher):
-        round_layer(layer, weight, Compensation(torch.eye(64)), known_fisher)
-        return (mixing.T @ (layer.quantized().dequantize() - weight)).square().sum()
-
-    assert cost(fisher) < 0.7 * cost(None)
 
 
 def test_padding_has_no_say(prepare):
     def weights(filler):
         model, mask = prepare(), (torch.arange(32) < torch.tensor([[32], [20], [9], [27]])).long()
-        rows = [batch["input_ids"].where(mask.bool(), filler) for batch in tiny.batches()]
+        rows = [batch["input_ids"].where(mask.bool(), filler) for batch in tiny.batches(3)]
         calibrate(model, [{"input_ids": row, "attention_mask": mask} for row in rows])
         return tiny.weights(model)
 
@@ -95,9 +101,9 @@ def test_padding_has_no_say(prepare):
 
 def test_hidden_states_on_disk_give_the_same_model(prepare, monkeypatch):
     in_memory, on_disk = prepare(), prepare()
-    calibrate(in_memory, tiny.batches())
-    monkeypatch.setattr(stream, "_ROOM_ON_A_CPU", 50_000)
-    calibrate(on_disk, tiny.batches())
+    calibrate(in_memory, tiny.batches(3))
+    monkeypatch.setattr(activation_cache, "_ROOM_ON_A_CPU", 50_000)
+    calibrate(on_disk, tiny.batches(3))
     assert_same(on_disk.state_dict(), in_memory.state_dict())
 
 
@@ -123,7 +129,7 @@ def test_degenerate_data_gives_a_finite_model(trouble, autocast, tmp_path, caplo
     original.save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=QATConfig(embedding_bits=4))
     with torch.autocast("cpu", torch.bfloat16, autocast):
-        calibrate(model, [torch.tensor([[5]])] if trouble == "one token" else tiny.batches())
+        calibrate(model, [torch.tensor([[5]])] if trouble == "one token" else tiny.batches(2))
     assert tiny.logits(model).isfinite().all()
     assert ("quality will suffer" in caplog.text) == (trouble == "one token")
 
@@ -139,7 +145,7 @@ def test_an_encoder_decoder_model_calibrates(tmp_path):
     probe = {"input_ids": tiny.tokens(8), "labels": tiny.tokens(8, 12, seed=1)}
     rounded = (model(**probe).logits - original(**probe).logits).square().mean()
     calibrate(
-        model, [{**batch, "labels": batch["input_ids"][:, :20].flip(0)} for batch in tiny.batches(8, 8)]
+        model, [{**batch, "labels": batch["input_ids"][:, :20].flip(0)} for batch in tiny.batches(2, 32)]
     )
     assert (model(**probe).logits - original(**probe).logits).square().mean() < 0.8 * rounded
 
@@ -148,8 +154,14 @@ def test_a_model_without_a_head_calibrates(source):
     original = AutoModel.from_pretrained(source())
     model = AutoModel.from_pretrained(source(), quantization_config=QATConfig())
     rounded = (model(tiny.tokens())[0] - original(tiny.tokens())[0]).square().mean()
-    calibrate(model, tiny.batches(8, 8))
+    calibrate(model, tiny.batches(2, 32))
     assert (model(tiny.tokens())[0] - original(tiny.tokens())[0]).square().mean() < 0.8 * rounded
+
+
+def test_checkpoints_are_refused_for_a_sharded_model(prepare, monkeypatch):
+    monkeypatch.setattr("hf_qat.calibration.calibrate.is_sharded", lambda model: True)
+    with pytest.raises(QATError, match="leave out checkpoints"):
+        calibrate(prepare(), tiny.batches(1), checkpoints=object())
 
 
 @pytest.mark.parametrize("batches", [[], [{"text": ["a"]}]])

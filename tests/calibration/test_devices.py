@@ -12,8 +12,8 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_qat import QATConfig, calibrate, ranks
-from hf_qat.calibration import aiming, folding
-from hf_qat.calibration.statistics import InputStatistics
+from hf_qat.calibration import channel_scaling, input_error_correction
+from hf_qat.calibration.hessian import Hessian
 from tests import processes, tiny
 
 
@@ -22,11 +22,11 @@ def statistics(folder):
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     peaks, weights = [], defaultdict(float)
-    smoothing, add = folding._smoothing_factors, InputStatistics.add
+    smoothing, add = channel_scaling._smoothquant_factors, Hessian.add
 
-    def watch_peaks(group, survey):
-        peaks.append(survey.input_peaks[group[0]].tolist())
-        return smoothing(group, survey)
+    def watch_peaks(group, gathered):
+        peaks.append(gathered.peaks[group[0]].tolist())
+        return smoothing(group, gathered)
 
     def watch_weights(self, inputs, root_weights):
         weights[self] += float(root_weights.square().sum())
@@ -34,10 +34,12 @@ def statistics(folder):
 
     config = QATConfig(bits=8, activations="int8")
     model = tiny.auto_class("mixtral").from_pretrained(folder, quantization_config=config)
-    rows = tiny.tokens(4, 16).index_fill(1, torch.tensor(0), 1)  # with one opening, no short rows are added
+    rows = tiny.tokens(4, 16).index_fill(
+        1, torch.tensor(0), 1
+    )  # with one opening, no short sequences are added
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folding, "_smoothing_factors", watch_peaks)
-        patch.setattr(InputStatistics, "add", watch_weights)
+        patch.setattr(channel_scaling, "_smoothquant_factors", watch_peaks)
+        patch.setattr(Hessian, "add", watch_weights)
         calibrate(model, rows.split(2)[ranks.index() :: ranks.count()], reconstruction_passes=0)
     return torch.tensor(peaks), torch.tensor(list(weights.values()))
 
@@ -68,8 +70,8 @@ class OnMps(torch.Tensor):
 
 def test_eigenvalues_are_not_asked_of_mps():
     noisy, noise = torch.randn(2, 12, 8, generator=torch.Generator().manual_seed(0))
-    actual = aiming._denoised(3 * noisy.as_subclass(OnMps), noise.as_subclass(OnMps))
-    tiny.assert_same(actual.as_subclass(torch.Tensor), aiming._denoised(3 * noisy, noise))
+    actual = input_error_correction._denoised(3 * noisy.as_subclass(OnMps), noise.as_subclass(OnMps))
+    tiny.assert_same(actual.as_subclass(torch.Tensor), input_error_correction._denoised(3 * noisy, noise))
 
 
 def test_mps_has_every_other_kernel_that_calibration_uses(prepare):

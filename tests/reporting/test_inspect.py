@@ -1,19 +1,19 @@
-"""`hf-qat inspect --reference`, on calibrated models, whose layers differ from the float ones by folds."""
+"""`hf-qat inspect --reference`, on calibrated models, whose channels are scaled against the float ones."""
 
 import copy
 import json
 import shlex
-from functools import cache
-from unittest.mock import patch
+from functools import cache, partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from hf_qat import QATConfig, calibrate, load_packed
-from hf_qat.calibration import aiming
-from hf_qat.calibration.harm import measure_harm
-from hf_qat.calibration.unfolding import find_factors
+from hf_qat.calibration.channel_scaling import scale_channels
+from hf_qat.calibration.layerwise import gptq
+from hf_qat.calibration.scale_recovery import recover_factors
+from hf_qat.calibration.sensitivity import rank_saved_layers
 from hf_qat.cli import main
 from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
@@ -31,7 +31,7 @@ DAMAGE = {
 
 @cache
 def uneven(architecture):
-    """Channels of very different sizes make calibration fold large factors."""
+    """Channels of very different sizes make channel scaling use large factors."""
     model = tiny.build(architecture)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -43,7 +43,7 @@ def uneven(architecture):
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
     @cache
-    def make(architecture, aims=True, bits=4):
+    def make(architecture, corrects=True, bits=4):
         folder = tmp_path_factory.mktemp("float")
         uneven(architecture).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
@@ -53,47 +53,47 @@ def calibrated(tmp_path_factory):
             overrides={"embed_tokens" if "gpt" not in architecture else "wte": {"bits": 8}},
         )
         model = tiny.auto_class(architecture).from_pretrained(folder, quantization_config=config)
-        with patch.object(aiming, "_RIDGE", aiming._RIDGE if aims else 1e9):
-            calibrate(model, tiny.batches(4), reconstruction_passes=0)
+        steps = [scale_channels, partial(gptq, input_error_correction=corrects)]
+        calibrate(model, tiny.batches(4), steps=steps)
         return model
 
     return make
 
 
-def harm_of(model, architecture):
-    return measure_harm(uneven(architecture), model, ROWS, model.hf_quantizer.manifest.tied_to).by_layer
+def kl_by_layer(model, architecture):
+    return rank_saved_layers(uneven(architecture), model, ROWS, model.hf_quantizer.manifest.tied_to).kl
 
 
-@pytest.mark.parametrize(("architecture", "folds"), [("llama", 9), ("gpt2", 7), ("gemma", 9), ("opt", 10)])
-def test_folds_are_found_and_are_no_harm(architecture, folds, calibrated):
+@pytest.mark.parametrize(("architecture", "sources"), [("llama", 9), ("gpt2", 7), ("gemma", 9), ("opt", 10)])
+def test_scaled_channels_are_found_and_add_no_kl(architecture, sources, calibrated):
     model, original = calibrated(architecture), uneven(architecture)
-    factors = find_factors(original, model, ROWS[0]).outputs
-    assert len(factors) == folds and max(each.log().abs().max() for each in factors.values()) > 0.1
-    # Harms add up to the whole only where later layers do not make up for earlier ones.
-    model = calibrated(architecture, aims=False)
-    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
+    factors = recover_factors(original, model, ROWS[0]).outputs
+    assert len(factors) == sources and max(each.log().abs().max() for each in factors.values()) > 0.1
+    # The layers' KLs add up to the whole only where later layers do not make up for earlier ones.
+    model = calibrated(architecture, corrects=False)
+    assert 0.7 < sum(kl_by_layer(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma", "opt"])
-def test_negated_channels_are_no_harm(architecture, calibrated):
-    original, model = uneven(architecture), calibrated(architecture, aims=False, bits=3)
-    assert min(each.min() for each in find_factors(original, model, ROWS[0]).outputs.values()) < 0
-    assert 0.7 < sum(harm_of(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
+def test_negated_channels_add_no_kl(architecture, calibrated):
+    original, model = uneven(architecture), calibrated(architecture, corrects=False, bits=3)
+    assert min(each.min() for each in recover_factors(original, model, ROWS[0]).outputs.values()) < 0
+    assert 0.7 < sum(kl_by_layer(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
 
 
-def test_harm_is_the_kl_of_a_model_with_that_layer_alone_quantized(prepare, tmp_path):
+def test_sensitivity_is_the_kl_of_a_model_with_that_layer_alone_quantized(prepare, tmp_path):
     prepare().save_pretrained(tmp_path)
     original, saved, rows = (
         tiny.build("llama"),
         load_packed(tmp_path, dtype=torch.float32),
         tiny.tokens(64, 32),
     )
-    harms = measure_harm(original, saved, rows, {}).by_layer
-    assert len(harms) == 14
+    estimates = rank_saved_layers(original, saved, rows, {}).kl
+    assert len(estimates) == 14
     for name, weight in tiny.weights(saved).items():
         alone = copy.deepcopy(original)
         alone.get_submodule(name).weight.data = weight
-        assert harms[name] == pytest.approx(tiny.kl(original, alone, rows), rel=0.4), name
+        assert estimates[name] == pytest.approx(tiny.kl(original, alone, rows), rel=0.4), name
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
@@ -107,7 +107,7 @@ def test_a_damaged_layer_comes_first_whichever_it_is(architecture, kind, calibra
         torch.manual_seed(0)
         with torch.no_grad():
             DAMAGE[kind](model.get_submodule(name))
-        firsts.append(next(iter(harm_of(model, architecture))))
+        firsts.append(next(iter(kl_by_layer(model, architecture))))
         model.load_state_dict(sound)
     assert firsts == names
 
@@ -135,7 +135,7 @@ def test_the_printed_overrides_can_be_pasted_and_cover_fused_layers(calibrated, 
     assert flag == "--overrides" and next(iter(overrides)) == "embed_tokens"
     config = QATConfig(embedding_bits=4, overrides=overrides)
     again = tiny.auto_class("llama").from_pretrained(model.name_or_path, quantization_config=config)
-    wide = {name for name, layer in trainable_layers(again).items() if layer.scheme.bits == 8}
+    wide = {name for name, layer in trainable_layers(again).items() if layer.grid.bits == 8}
     assert wide == {"model.embed_tokens", "lm_head", *(damaged.replace("v_", f"{k}_") for k in "qkv")}
 
 

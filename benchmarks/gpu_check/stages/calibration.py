@@ -12,8 +12,8 @@ from benchmarks.gpu_check.bench import CPU, DTYPES, Bench, Checks, Figure, as_re
 from benchmarks.gpu_check.comparing import differing, gain_missed, kl, logits_of, relative_error
 from benchmarks.gpu_check.models import load_float, load_for_qat, random_tokens, small_model
 from hf_qat import calibrate
-from hf_qat.calibration import stream
-from hf_qat.calibration.products import Gram
+from hf_qat.calibration import activation_cache
+from hf_qat.calibration.hessian import Gram
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -70,7 +70,10 @@ def _hessian(bench: Bench) -> Iterator[Figure]:
 
 def _spilling(bench: Bench) -> Iterator[Figure]:
     states = torch.randn(3, 4, 64, device=bench.device).bfloat16()
-    with patch.object(stream, "working_memory", return_value=0), patch.object(stream, "_ROOM_ON_A_CPU", 0):
-        kept = stream.Stream(states)
-    read = torch.stack([kept[index] for index in range(len(kept))])
+    with (
+        patch.object(activation_cache, "working_memory", return_value=0),
+        patch.object(activation_cache, "_ROOM_ON_A_CPU", 0),
+    ):
+        kept = activation_cache.ActivationCache(states)
+    read = torch.stack([kept[index] for index in range(len(states))])
     yield Figure("Values that differ", int((read != states).sum()), 0)

@@ -1,7 +1,7 @@
-"""Rounding in which each weight makes up for the errors of those before it.
+"""GPTQ (Frantar et al. 2023): rounding in which each weight makes up for the errors of those before it.
 
-Errors pass from input to input as in GPTQ (Frantar et al. 2023), and from one band of outputs to the next as
-in YAQA (Tseng et al. 2025).
+Errors feed back from input to input by the Hessian, as in GPTQ, and from one band of outputs to the next by
+the Fisher matrix, as in YAQA (Tseng et al. 2025).
 """
 
 from operator import itemgetter
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.calibration.fisher import damped_fisher
-from hf_qat.calibration.statistics import cholesky
+from hf_qat.calibration.hessian import cholesky
 from hf_qat.grids.quantize import Scales
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -20,8 +20,12 @@ _BANDS = 8
 _FISHER_DAMPING = 0.5
 
 
-class Compensation:
-    """How errors pass along one axis of a weight. Its most costly entries are rounded first."""
+class ErrorFeedback:
+    """How rounding errors pass along one axis of a weight, given that axis's Hessian or Fisher matrix.
+
+    `order` has the most costly entries first (activation order), `feedback[i, j]` is the share of the i-th's
+    error that the j-th takes on, and `uncompensated` is what each entry's error costs once the others have.
+    """
 
     def __init__(self, costs: Tensor, priority: Tensor | None = None) -> None:
         self.order = (costs.diagonal() if priority is None else priority).argsort(
@@ -38,10 +42,10 @@ class Compensation:
         self.uncompensated = diagonal.square()[self.order.argsort()]
 
 
-def round_layer(
-    layer: TrainableLayer, weight: Tensor, inputs: Compensation | None = None, fisher: Tensor | None = None
+def quantize_layer(
+    layer: TrainableLayer, weight: Tensor, inputs: ErrorFeedback | None = None, fisher: Tensor | None = None
 ) -> None:
-    """Puts `weight` on the layer's grid. With no statistics, it only searches for the scales."""
+    """Gives the layer scales and codes for `weight`. Without `inputs`, it only searches for the scales."""
     layer.calibrated = True
     if inputs is None or fisher is None:
         stride = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
@@ -50,30 +54,33 @@ def round_layer(
                 importance = weight.new_ones(weight.shape[1])
                 layer.set_grid(layer.grid.fit(weight[part], importance, layer.shared_scale), part)
             else:
-                _round_rows(layer, part, weight[part], inputs)
+                _quantize_rows(layer, part, weight[part], inputs)
         return
     fisher = damped_fisher(fisher, _FISHER_DAMPING)
-    outputs = Compensation(fisher, fisher.diagonal() * weight.square().mean(-1))
+    outputs = ErrorFeedback(fisher, fisher.diagonal() * weight.square().mean(-1))
     del fisher
     errors, start = torch.empty_like(weight, memory_format=torch.contiguous_format), 0
     for rows in outputs.order.chunk(_BANDS):
         band = slice(start, start + len(rows))
         passed_on = outputs.feedback[:start, band].T @ errors[:start]
         shift = torch.linalg.solve_triangular(outputs.feedback[band, band].T, passed_on, upper=False)
-        errors[band] = _round_rows(layer, rows, weight[rows] + shift, inputs) - shift
+        errors[band] = _quantize_rows(layer, rows, weight[rows] + shift, inputs) - shift
         start = band.stop
 
 
-def _round_rows(layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: Compensation) -> Tensor:
+def _quantize_rows(
+    layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: ErrorFeedback
+) -> Tensor:
+    """Searches for the rows' scales and rounds them. Returns their errors."""
     params = layer.grid.fit(weight, inputs.uncompensated, layer.shared_scale)
-    latent, errors = compensated(weight, inputs, layer.grid.rounding_scales(params))
+    latent, errors = round_with_feedback(weight, inputs, layer.grid.rounding_scales(params))
     layer.set_grid(params, rows)
     layer.matrix[rows] = latent
     return errors
 
 
-def compensated(weight: Tensor, inputs: Compensation, scales: Scales) -> tuple[Tensor, Tensor]:
-    """Latent weights whose plain rounding is the compensated one, and that rounding's errors."""
+def round_with_feedback(weight: Tensor, inputs: ErrorFeedback, scales: Scales) -> tuple[Tensor, Tensor]:
+    """GPTQ's loop over columns. Returns latent weights that round to its codes, and the codes' errors."""
     order, feedback = inputs.order, inputs.feedback
     groups = (order // (weight.shape[1] // scales.step.shape[1])).tolist()
     transposed = scales.map(lambda each: each.T.contiguous())

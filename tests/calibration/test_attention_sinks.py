@@ -5,23 +5,23 @@ import torch
 from transformers import AutoModelForCausalLM, MambaConfig, MambaForCausalLM
 
 from hf_qat import QATConfig, calibrate
-from hf_qat.calibration import calibrate as steps
+from hf_qat.calibration import calibrate as driver
+from hf_qat.calibration.attention_sinks import with_short_sequences
 from hf_qat.calibration.batches import collect
-from hf_qat.calibration.short_rows import with_short_rows
 from hf_qat.cli import main
 from tests import tiny
 
 
-def added_rows(model, batches):
+def added_sequences(model, batches):
     data = collect(model, batches, 1 << 20)
     return [
         row
-        for batch in with_short_rows(model, data)[len(data) :]
+        for batch in with_short_sequences(model, data)[len(data) :]
         for row in batch.inputs["input_ids"].tolist()
     ]
 
 
-def test_first_tokens_that_open_no_row_are_served_better(tmp_path, monkeypatch):
+def test_first_tokens_that_open_no_sequence_are_served_better(tmp_path, monkeypatch):
     original, text = tiny.build("gpt2"), tiny.tokens(128, 64)
     original.transformer.wpe.weight.detach()[1:] += torch.randn(64)  # sets the first position apart
     original.save_pretrained(tmp_path)
@@ -33,13 +33,13 @@ def test_first_tokens_that_open_no_row_are_served_better(tmp_path, monkeypatch):
         return tiny.kl(original, model, torch.arange(3, tiny.VOCABULARY).unsqueeze(-1))
 
     with_them = kl_at_the_first_token()
-    monkeypatch.setattr(steps, "with_short_rows", lambda model, data, _: data)
+    monkeypatch.setattr(driver, "with_short_sequences", lambda model, data, _: data)
     assert with_them < 0.4 * kl_at_the_first_token()
 
 
-def test_short_rows_are_pieces_of_the_text_that_each_open_differently():
+def test_short_sequences_are_pieces_of_the_text_that_each_open_differently():
     text, mask = tiny.tokens(16, 64), (torch.arange(64) >= 16).long().expand(16, 64)
-    rows = added_rows(tiny.build("llama"), [{"input_ids": text, "attention_mask": mask}])
+    rows = added_sequences(tiny.build("llama"), [{"input_ids": text, "attention_mask": mask}])
     pieces = [row[start : start + 4] for row in text.tolist() for start in range(16, 61)]
     assert len({row[0] for row in rows}) == len(rows) == 16 * 48 // 8 // 4
     assert all(row in pieces for row in rows)
@@ -56,11 +56,11 @@ def test_distilling_on_chats_serves_plain_text_that_has_no_bos(tokenizer, has_th
     added = []
 
     def noting(model, data, *options):
-        widened = with_short_rows(model, data, *options)
+        widened = with_short_sequences(model, data, *options)
         added.append(len(widened) > len(data))
         return widened
 
-    monkeypatch.setattr(steps, "with_short_rows", noting)
+    monkeypatch.setattr(driver, "with_short_sequences", noting)
     monkeypatch.chdir(tmp_path)
     main(["train", "--model_name_or_path=model", "--train_file=chats.jsonl", "--output_dir=out"])
     assert added == [has_them]
@@ -77,4 +77,4 @@ def test_none_are_added_where_they_would_not_serve(reason):
         batch["token_type_ids"] = torch.zeros(16, 64, dtype=torch.long)
     elif reason == "too short":
         batch["input_ids"] = tiny.tokens(16, 3)
-    assert added_rows(model, [batch]) == []
+    assert added_sequences(model, [batch]) == []

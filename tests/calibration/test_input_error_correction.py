@@ -3,19 +3,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, calibrate
-from hf_qat.calibration.aiming import add_in_halves, aiming_step
-from hf_qat.calibration.statistics import InputStatistics
+from hf_qat.calibration.hessian import Hessian
+from hf_qat.calibration.input_error_correction import add_in_halves, correction
 from tests import tiny
 
 TOKENS, WIDTH = 4096, 64
 
 
-def step_for(inputs, lacking):
-    statistics, halves = InputStatistics(WIDTH, inputs.device), torch.zeros(2, WIDTH, lacking.shape[1])
-    for turn, (rows, wanted) in enumerate(zip(inputs.split(512), lacking.split(512), strict=True)):
-        statistics.add(rows, torch.ones(len(rows)))
+def correction_for(inputs, errors):
+    hessian, halves = Hessian(WIDTH, inputs.device), torch.zeros(2, WIDTH, errors.shape[1])
+    for turn, (rows, wanted) in enumerate(zip(inputs.split(512), errors.split(512), strict=True)):
+        hessian.add(rows, torch.ones(len(rows)))
         add_in_halves(halves, rows, wanted, turn)
-    return aiming_step(statistics, halves).T
+    return correction(hessian, halves).T
 
 
 def problem(outputs, strength, noise):
@@ -26,23 +26,23 @@ def problem(outputs, strength, noise):
 
 @pytest.mark.parametrize("outputs", [32, 200])
 def test_a_change_that_the_data_shows_clearly_is_found(outputs):
-    inputs, lacking, truth = problem(outputs, strength=1, noise=0.1)
-    assert (step_for(inputs, lacking) - truth).norm() < 0.2 * truth.norm()
+    inputs, errors, truth = problem(outputs, strength=1, noise=0.1)
+    assert (correction_for(inputs, errors) - truth).norm() < 0.2 * truth.norm()
 
 
 @pytest.mark.parametrize("outputs", [32, 200])
 @pytest.mark.parametrize("strength", [0, 0.01])
 def test_less_noise_is_learned_than_by_least_squares(outputs, strength):
-    inputs, lacking, truth = problem(outputs, strength, noise=1)
-    plain = torch.linalg.lstsq(inputs, lacking).solution
-    assert (step_for(inputs, lacking) - truth).norm() < 0.5 * (plain - truth).norm()
+    inputs, errors, truth = problem(outputs, strength, noise=1)
+    plain = torch.linalg.lstsq(inputs, errors).solution
+    assert (correction_for(inputs, errors) - truth).norm() < 0.5 * (plain - truth).norm()
 
 
 @pytest.mark.parametrize("value", [0, torch.inf, torch.nan])
-def test_an_output_that_lacks_nothing_or_overflows_is_left_alone(value):
-    inputs, lacking, truth = problem(32, strength=1, noise=0.1)
-    lacking[:, 0] = value
-    step = step_for(inputs, lacking)
+def test_an_output_that_has_no_error_or_overflows_is_left_alone(value):
+    inputs, errors, truth = problem(32, strength=1, noise=0.1)
+    errors[:, 0] = value
+    step = correction_for(inputs, errors)
     assert not step[:, 0].any()
     assert (step - truth)[:, 1:].norm() < 0.2 * truth.norm()
 

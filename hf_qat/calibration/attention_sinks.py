@@ -1,8 +1,8 @@
-"""Very short rows, cut from the calibration text, which show calibration many different first tokens.
+"""Very short sequences, cut from the calibration text, which show calibration many different first tokens.
 
-In most language models a row's first token grows huge activations, and all later tokens attend to it (the
-attention sink, Xiao et al. 2024). Long rows hold too few first tokens to keep that working for all others,
-and where it fails, so do the whole row's predictions.
+In most language models a sequence's first token grows massive activations, and all later tokens attend to it
+(the attention sink, Xiao et al. 2024). Long sequences hold too few first tokens to keep that working for all
+others, and where it fails, so do the whole sequence's predictions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,18 +15,18 @@ from hf_qat import ranks
 from hf_qat.calibration.batches import Batch, collect, measured
 
 _LENGTH = 4
-"""Most tokens of a batch must be ordinary ones, since huge activations are told by the batch's median."""
+"""Most tokens of a batch must be ordinary ones, since massive activations are told by the batch's median."""
 _SHARE_OF_TOKENS = 1 / 8
 _MOST_TOKENS = 8192
 _FIRST_TOKEN_SHARE = 1 / 128
-"""Less than otherwise, or the few first tokens of the long rows would outweigh all the others."""
+"""Less than otherwise, or the few first tokens of the long sequences would outweigh all the others."""
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
 
 
-def with_short_rows(
+def with_short_sequences(
     model: PreTrainedModel, data: Sequence[Batch], any_first_token: bool = False
 ) -> Sequence[Batch]:
-    """Data whose rows all open with one token, such as BOS, needs none, unless inputs may open with any."""
+    """Adds them to `data`. It needs none if it always opens alike, as with BOS, unless `any_first_token`."""
     if not all(ranks.gathered(_suits(model, data))):
         return data
     texts = [text for batch in data for text in _texts(batch)]
@@ -36,13 +36,13 @@ def with_short_rows(
     if has_one_opener or not all(ranks.gathered(bool(windows))):
         return data
     tokens = min(_SHARE_OF_TOKENS * sum(batch.tokens for batch in data), _MOST_TOKENS / ranks.count())
-    rows = _one_for_each_first_token(torch.cat(windows))[: max(1, int(tokens) // _LENGTH)]
+    sequences = _one_for_each_first_token(torch.cat(windows))[: max(1, int(tokens) // _LENGTH)]
     lighter = [measured(batch.inputs, batch.inputs["input_ids"], _FIRST_TOKEN_SHARE) for batch in data]
-    return lighter + collect(model, [rows], rows.numel() * ranks.count())
+    return lighter + collect(model, [sequences], sequences.numel() * ranks.count())
 
 
 def _suits(model: PreTrainedModel, data: Sequence[Batch]) -> bool:
-    # Recurrent layers, known by their convolution, pad each row to a whole chunk: memory would run out.
+    # Recurrent layers, known by their convolution, pad each sequence to a whole chunk, at great cost.
     is_recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())
     is_causal = model.can_generate() and not model.config.is_encoder_decoder
     is_text = all(
@@ -52,14 +52,14 @@ def _suits(model: PreTrainedModel, data: Sequence[Batch]) -> bool:
 
 
 def _texts(batch: Batch) -> Iterator[Tensor]:
-    """Each row without its padding."""
+    """Each sequence without its padding."""
     ids = batch.inputs["input_ids"]
     is_real = batch.root_weights(ids.flatten()).view_as(ids) > 0
     return (row[real].cpu() for row, real in zip(ids, is_real, strict=True) if real.any())
 
 
 def _one_for_each_first_token(windows: Tensor) -> Tensor:
-    """In a random order, in which common tokens tend to come early."""
+    """One window for each first token, in a random order, in which common tokens tend to come early."""
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
     earliest: dict[int, int] = {}
     for index, token in enumerate(windows[:, 0].tolist()):

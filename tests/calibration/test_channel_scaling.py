@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from hf_qat import calibrate
-from hf_qat.calibration import calibrate as steps
 from hf_qat.calibration import signs
+from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.layers.base import oriented
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 
-FOLDED = {
+SOURCES = {
     "llama": {"input_layernorm", "post_attention_layernorm", "v_proj", "up_proj"},
     "llama-untied": {"input_layernorm", "post_attention_layernorm", "v_proj", "up_proj"},
     "gemma2": {"input_layernorm", "pre_feedforward_layernorm", "v_proj", "up_proj"},
@@ -20,12 +20,12 @@ FOLDED = {
 
 
 @pytest.mark.parametrize("bits", [4, 2])
-@pytest.mark.parametrize("architecture", FOLDED)
-def test_every_exact_fold_is_found_and_leaves_the_function_alone(architecture, bits, prepare, monkeypatch):
-    monkeypatch.setattr(steps, "round_block", lambda *_: None)
-    monkeypatch.setattr(steps, "round_loose", lambda *_: None)
-    model, original = prepare(architecture, bits=bits), tiny.build(architecture)
-    calibrate(model, tiny.batches(), reconstruction_passes=0)
+@pytest.mark.parametrize("architecture", SOURCES)
+def test_every_exact_source_is_found_and_the_function_is_left_alone(architecture, bits, prepare):
+    outside_blocks = {"opt": ["project_in", "project_out"], "bert": ["cls"]}.get(architecture)
+    model = prepare(architecture, bits=bits, modules_to_not_convert=outside_blocks)
+    original = tiny.build(architecture)
+    calibrate(model, tiny.batches(), steps=[scale_channels])
     layers = trainable_layers(model)
     with unquantized(layers.values()):
         torch.testing.assert_close(tiny.logits(model), tiny.logits(original), atol=1e-4, rtol=0)
@@ -38,7 +38,7 @@ def test_every_exact_fold_is_found_and_leaves_the_function_alone(architecture, b
             by_output = oriented(original.get_submodule(name), ratios)[:, 0] if ratios.ndim == 2 else ratios
             if by_output.std() > 1e-4:  # its outputs were scaled, each by its own factor
                 sources.add(name.rpartition(".")[2])
-    assert sources == FOLDED[architecture]
+    assert sources == SOURCES[architecture]
 
 
 def test_at_2_bits_hidden_states_of_one_sign_do_not_shift_all_outputs_one_way(prepare, monkeypatch):

@@ -1,0 +1,113 @@
+"""Input-error correction (GPTAQ, Li et al. 2025; Qronos, Zhang et al. 2025).
+
+A layer's inputs carry the errors of all quantized layers before it. Before it is rounded, its weight moves by
+the least-squares change that gives the float model's outputs from those inputs. Most of the error is noise,
+which least squares would overfit and each later layer would inherit. So the data is summed in two halves,
+and the change keeps only what they agree on.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from hf_qat import ranks
+from hf_qat.calibration.block import Block
+from hf_qat.calibration.hessian import Hessian, cholesky, product_dtype, residual_weights
+from hf_qat.calibration.hooks import input_of
+from hf_qat.kernels.device import computing_in
+from hf_qat.layers.states import standing_in
+from hf_qat.layers.trainable import TrainableLayer
+
+Weights = dict[TrainableLayer, Tensor]
+_RIDGE = 0.015
+
+
+def gather_input_errors(
+    block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
+) -> tuple[Hessian, Tensor]:
+    """The Hessian of a group's inputs X, and `X.T @ (float outputs - outputs)` for each half of the data.
+
+    `originals` are the block's float weights, and `current` has those quantized so far in their place.
+    """
+    first = group[0]
+    rows, width = first.matrix.shape
+    with standing_in(current):
+        is_last = len(group) == 1 and _adds_to_residual(block, first)
+    hessian = Hessian(width, first.matrix.device)
+    halves = first.matrix.new_zeros(2, width, rows if is_last else width)
+    for index, batch in enumerate(block.batches):
+        with standing_in(current):
+            inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
+        if inputs is None:
+            continue
+        weights = batch.root_weights(inputs)
+        if is_last:  # it can make up for the errors in the residual stream too
+            target = block.targets[index]
+            weights = hessian.add(inputs, residual_weights(weights, block.original.inputs[index], target))
+            errors = (target - outputs).flatten(0, -2)
+        else:
+            weights = hessian.add(inputs, weights)
+            with standing_in(originals):
+                float_inputs, _ = input_of(first, partial(block.original.run, index))
+            if float_inputs is None or float_inputs.shape != inputs.shape:  # an expert that got other tokens
+                continue
+            errors = float_inputs - inputs
+        add_in_halves(halves, inputs, errors * weights.square(), index)
+    hessian.add_other_ranks()
+    ranks.add_up([halves])
+    if is_last:
+        return hessian, halves
+    with computing_in(torch.float32, halves.device):  # from the inputs' errors to the outputs'
+        return hessian, torch.cat([linear(halves, originals[layer].float()) for layer in group], -1)
+
+
+def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> None:
+    """Adds `inputs.T @ errors` to `[2, in, out]`. Taking turns evens out the padding at a batch's end."""
+    dtype = product_dtype(inputs.device)
+    with computing_in(torch.float32, inputs.device):
+        for half, (left, right) in enumerate(
+            zip(inputs.tensor_split(2), errors.tensor_split(2), strict=True)
+        ):
+            halves[(half + turn) % 2] += left.to(dtype).T.contiguous() @ right.to(dtype)
+
+
+def correction(hessian: Hessian, halves: Tensor) -> Tensor:
+    """The `[out, in]` change of the weight, by denoised ridge regression. It overwrites `halves`."""
+    factor = cholesky(hessian.damped(_RIDGE, _RIDGE))
+    total, noise = halves
+    total.add_(noise)
+    noise.mul_(-2).add_(total)
+    for each in halves:
+        each.copy_(torch.linalg.solve_triangular(factor, each, upper=False))
+    sizes = noise.norm(dim=0).clamp_min(1e-3 * total.norm(dim=0))
+    halves.div_(sizes).nan_to_num_(0, 0, 0)
+    change = torch.linalg.solve_triangular(factor.T, _denoised(total, noise).mul_(sizes), upper=True)
+    return change.T.nan_to_num_(0, 0, 0)
+
+
+def _denoised(noisy: Tensor, noise: Tensor) -> Tensor:
+    """A Wiener filter on the singular values of `noisy`, given another draw of the noise that is in it."""
+    if len(noisy) < noisy.shape[1]:
+        return _denoised(noisy.T, noise.T).T
+    home = torch.device("cpu") if noisy.is_mps else noisy.device  # MPS has no kernel for eigenvalues
+    powers, directions = torch.linalg.eigh((noisy.T @ noisy).to(home))
+    kept = (1 - torch.linalg.eigvalsh((noise.T @ noise).to(home)) / powers).where(powers > 0, 0).clamp_(0, 1)
+    directions, kept = directions.to(noisy), kept.to(noisy)
+    return (noisy @ directions).mul_(kept) @ directions.T
+
+
+def _adds_to_residual(block: Block, layer: TrainableLayer) -> bool:
+    """Whether a shift of the layer's output shifts the block's output by as much."""
+    if len(layer.matrix) != block.targets[0].shape[-1]:
+        return False
+    plain = block.quantized.run(0).float()
+
+    def shift(module: TrainableLayer, args: object, output: Tensor) -> Tensor | None:
+        """With several residual streams, the block has more outputs than the layer."""
+        return output.float() + 1 if output.numel() == plain.numel() else None
+
+    with layer.register_forward_hook(shift):
+        shifted = block.quantized.run(0).float()
+    return all(ranks.gathered(bool((shifted - plain - 1).abs().mean() < 1e-3)))
