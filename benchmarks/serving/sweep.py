@@ -21,8 +21,9 @@ from benchmarks.serving.saving import prepare, save_pair, save_source
 from benchmarks.serving.verdicts import fault_of, read_with_vllm, registered_classes
 from hf_qat.errors import first_line
 from hf_qat.export import vllm_architectures
-from hf_qat.export.vllm import FUSED, architecture_of
+from hf_qat.export.vllm import architecture_of
 from hf_qat.formats.stock import stock_obstacle
+from hf_qat.layers.roles import FUSED
 
 _FOR_POOLING = ("bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3")
 _CLASSIFIERS = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES

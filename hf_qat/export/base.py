@@ -14,24 +14,32 @@ from hf_qat.errors import QATError
 from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
-from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
-from hf_qat.grid.targets import TargetDefaults
+from hf_qat.grids.integer import BIT_WIDTHS
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.integrations.private_names import attention_implementation
-from hf_qat.layers.base import STOCK_TYPES
+from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.experts import expert_parts
+from hf_qat.layers.plan import TargetDefaults
 
 
 class Unsupported(QATError):
-    """A refusal that no setting lifts. Its message is only the cause: the targets that work are added."""
+    """A refusal whose fix is another target. Its message is the cause: the targets that work are added."""
+
+    def __init__(self, cause: str, setting: str | None = None) -> None:
+        super().__init__(cause)
+        self.setting = setting
+        """The setting to train with instead, if one lifts the refusal too."""
 
 
-class Target(ABC):
+class Target:
     """A runtime to train for. Unless it is an `ExportTarget`, it reads the saved model itself."""
 
     name: str
     """The value of `target=` and `--target`."""
     title: str
     """The name of the runtime or its format in messages."""
+    grids: tuple[str, ...]
+    """The names of the grids that it holds exactly."""
     card: RuntimeCard
     """What model cards say of the runtime."""
     serve_command: str
@@ -53,12 +61,21 @@ class Target(ABC):
         """The widths of the int grid that the runtime has kernels for."""
         return BIT_WIDTHS
 
-    @abstractmethod
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
         """Raises `QATError` for what the runtime cannot hold exactly, and warns of what it runs badly.
 
         It runs before any weight is read: `model` may be on the meta device, and has its experts split.
+        A subclass adds its own rules to this one, which refuses the grids that are not in `grids`.
         """
+        if refused := [name for name, scheme in schemes.items() if scheme.grid.name not in self.grids]:
+            widths = {input_width(model, name) for name in refused}
+            fitting = [
+                f"grid={name!r}"
+                for name in self.grids
+                if name not in NAMED_GRIDS or all(map(NAMED_GRIDS[name].fits, widths))
+            ]
+            cause = f"{self.title} cannot hold {refused[0]} as {schemes[refused[0]].grid}"
+            raise Unsupported(cause, " or ".join(fitting))
 
 
 @dataclass(frozen=True)
@@ -100,7 +117,7 @@ class Export:
         return model
 
 
-class ExportTarget(Target):
+class ExportTarget(Target, ABC):
     """A runtime with a file format of its own, into which `hf-qat export` copies the codes and scales."""
 
     output_name: str
@@ -120,6 +137,7 @@ class ExportTarget(Target):
                     f"No export holds quantized experts, such as {name}: serve the saved model with "
                     "transformers."
                 )
+        super().check(model, schemes, source)
 
     @abstractmethod
     def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
@@ -131,6 +149,12 @@ class ExportTarget(Target):
     @abstractmethod
     def open(self, location: Location) -> Export | None:
         """Reads back what `write` wrote, for scoring. None if `location` is not in this format."""
+
+
+def input_width(model: PreTrainedModel, name: str) -> int:
+    """The number of inputs of the named layer, along which its groups run."""
+    layer = model.get_submodule(name)
+    return oriented(layer, layer.weight).shape[1]
 
 
 def require_same(name: str, found: Tensor, expected: Tensor) -> None:

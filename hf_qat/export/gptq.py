@@ -27,12 +27,12 @@ from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.classes import language_model_class, load_config
 from hf_qat.formats.folder import config_file, read_json
 from hf_qat.formats.names import KeyMap
-from hf_qat.formats.reader import Entry, SavedModel, float_values
+from hf_qat.formats.reader import Entry, SavedModel
 from hf_qat.formats.source import Source
 from hf_qat.formats.weight_files import WeightFiles, require_readable
-from hf_qat.grid.packing import pack, packed_width, unpack
-from hf_qat.grid.quantize import QuantizedWeight
-from hf_qat.grid.scheme import Scheme
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.packing import pack, packed_width, unpack
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.base import CONVOLUTIONS
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
@@ -82,6 +82,7 @@ class GPTQ(ExportTarget):
 
     name = output_name = "gptq"
     title = "GPTQ"
+    grids = (IntegerGrid.name,)
     card = RuntimeCard(
         name, _VLLM_MACRO + _CARD_SECTION, "as GPTQ", _CARD_SUMMARY, _VLLM_MACRO + _CARD_USAGE, tags=[name]
     )
@@ -100,30 +101,27 @@ class GPTQ(ExportTarget):
 
     def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
         layers = _block_layers(model.skeleton)
-        scheme = model.manifest.schemes[next(iter(layers))]
+        grid = model.manifest.schemes[next(iter(layers))].grid
+        assert isinstance(grid, IntegerGrid)
         entries = model.entries + model.verbatim
         packed = {entry for entry in entries if entry.scheme and entry.module in layers}
-        settings = _settings(scheme)
+        settings = _settings(grid)
         if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
             settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
 
         specs: dict[str, Spec] = {}
         for entry in entries:
             if entry in packed:
-                specs |= {
-                    f"{entry.stored_module}.{leaf}": spec for leaf, spec in _specs(entry, scheme).items()
-                }
+                specs |= _specs(entry, grid)
             else:
                 specs[entry.stored] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
 
         def pieces() -> Iterator[tuple[str, Tensor]]:
             for entry in entries:
-                if entry not in packed:
+                if entry in packed:
+                    yield from _encode(model.quantized(entry.module), entry.stored_module, grid).items()
+                else:
                     yield from ((entry.stored, piece) for piece in stock_pieces(model, entry))
-                elif isinstance(weight := next(model.pieces(entry)), QuantizedWeight):
-                    yield from (
-                        (f"{entry.stored_module}.{leaf}", part) for leaf, part in _encode(weight).items()
-                    )
 
         with model_folder(model, self.name, output, card, specs, pieces()) as draft:
             write_config(model, draft, model.manifest.dtype, quantization_config=settings)
@@ -131,8 +129,8 @@ class GPTQ(ExportTarget):
             written = WeightFiles([draft / SAFE_WEIGHTS_NAME])
             for entry in progress(entries, "Checking", "tensor"):
                 if entry in packed:
-                    found = _decode(written, entry.stored_module, scheme)
-                    require_same(entry.name, found, float_values(next(model.pieces(entry))))
+                    found = _decode(written, entry.stored_module, grid)
+                    require_same(entry.name, found, model.quantized(entry.module).dequantize())
                 else:
                     check_float(model, entry, written)
 
@@ -186,7 +184,7 @@ def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme
                 f"({schemes[first]}): train without overrides or --max_size, or with group_size=-1 if the "
                 "widths differ."
             )
-        bits, shape = schemes[name].bits, list(layer.get_parameter("weight").shape)
+        bits, shape = schemes[name].grid.bits, list(layer.get_parameter("weight").shape)
         if any(size * bits % 32 for size in shape):
             raise Unsupported(
                 f"GPTQ packs whole 32-bit words, which {name} of shape {shape} does not fill at {bits} bits"
@@ -195,17 +193,15 @@ def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme
 
 def _dequantize_all(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
     """The tensors of a GPTQ export as those of a float model. `settings` is its `quantization_config`."""
-    scheme, names = Scheme(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
+    grid, names = IntegerGrid(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
     stored, tensors = WeightFiles([file]), {}
     for key in stored.specs:
         module, _, leaf = key.rpartition(".")
         if leaf not in _LEAVES:
             tensors[key] = stored.read(key)
         elif leaf == "qweight":
-            weight, layer = (
-                _decode(stored, module, scheme),
-                skeleton.get_submodule(names.module(module) or ""),
-            )
+            weight = _decode(stored, module, grid)
+            layer = skeleton.get_submodule(names.module(module) or "")
             tensors[f"{module}.weight"] = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
     return tensors
 
@@ -225,50 +221,50 @@ def _block_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
-def _zero_offset(scheme: Scheme) -> int:
+def _zero_offset(grid: IntegerGrid) -> int:
     """What is subtracted from the stored zero points: 1 in the original layout, and 0 in `gptq_v2`.
 
     Every reader takes the original, but it cannot express the lowest zero point of an asymmetric grid.
     """
-    return 1 if scheme.symmetric else 0
+    return 1 if grid.symmetric else 0
 
 
-def _settings(scheme: Scheme) -> dict[str, Any]:
+def _settings(grid: IntegerGrid) -> dict[str, Any]:
     return {
         "quant_method": "gptq",
-        "checkpoint_format": "gptq" if _zero_offset(scheme) else "gptq_v2",
-        "bits": scheme.bits,
-        "group_size": scheme.group_size,
-        "sym": scheme.symmetric,
+        "checkpoint_format": "gptq" if _zero_offset(grid) else "gptq_v2",
+        "bits": grid.bits,
+        "group_size": grid.group_size,
+        "sym": grid.symmetric,
         "desc_act": False,
         "lm_head": False,
     }
 
 
-def _specs(entry: Entry, scheme: Scheme) -> dict[str, Spec]:
-    rows, width = entry.shape
+def _specs(entry: Entry, grid: IntegerGrid) -> dict[str, Spec]:
+    module, (rows, width) = entry.stored_module, entry.shape
     return {
-        "qweight": (torch.int32, (packed_width(width, scheme.bits), rows)),
-        "qzeros": (torch.int32, (scheme.groups(width), packed_width(rows, scheme.bits))),
-        "scales": (torch.float16, (scheme.groups(width), rows)),
-        "g_idx": (torch.int32, (width,)),
+        f"{module}.qweight": (torch.int32, (packed_width(width, grid.bits), rows)),
+        f"{module}.qzeros": (torch.int32, (grid.groups(width), packed_width(rows, grid.bits))),
+        f"{module}.scales": (torch.float16, (grid.groups(width), rows)),
+        f"{module}.g_idx": (torch.int32, (width,)),
     }
 
 
-def _encode(weight: QuantizedWeight) -> dict[str, Tensor]:
-    bits, width = weight.scheme.bits, weight.codes.shape[1]
-    zero = torch.zeros_like(weight.scale, dtype=torch.int8) if weight.zero is None else weight.zero
+def _encode(weight: QuantizedWeight, module: str, grid: IntegerGrid) -> dict[str, Tensor]:
+    bits, width, scale = grid.bits, weight.width, weight.params.scale
+    zero = torch.zeros_like(scale) if weight.params.zero_point is None else weight.params.zero_point
     return {
-        "qweight": pack(weight.codes, bits).T,
-        "qzeros": pack(zero.T - _zero_offset(weight.scheme), bits),
-        "scales": weight.scale.T.half(),
-        "g_idx": torch.arange(width, dtype=torch.int32) // (width // weight.scheme.groups(width)),
+        f"{module}.qweight": pack(weight.codes, bits).T,
+        f"{module}.qzeros": pack(zero.T.to(torch.int8) - _zero_offset(grid), bits),
+        f"{module}.scales": scale.T.half(),
+        f"{module}.g_idx": torch.arange(width, dtype=torch.int32) // (width // grid.groups(width)),
     }
 
 
-def _decode(stored: WeightFiles, module: str, scheme: Scheme) -> Tensor:
+def _decode(stored: WeightFiles, module: str, grid: IntegerGrid) -> Tensor:
     """The `[out, in]` weight, dequantized as GPTQ's readers do it."""
     qweight, qzeros, scales, g_idx = (stored.read(f"{module}.{leaf}") for leaf in _LEAVES)
-    zeros = unpack(qzeros, scheme.bits, scales.shape[1]).float() + _zero_offset(scheme)
-    codes = unpack(qweight.T, scheme.bits, len(g_idx)).float()
+    zeros = unpack(qzeros, grid.bits, scales.shape[1]).float() + _zero_offset(grid)
+    codes = unpack(qweight.T, grid.bits, len(g_idx)).float()
     return codes.sub_(zeros[g_idx].T).mul_(scales[g_idx].T)

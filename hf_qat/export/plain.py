@@ -11,6 +11,8 @@ from hf_qat.export.model_folder import check_float, model_folder, stock_pieces, 
 from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.weight_files import WeightFiles
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.log import progress
 
 _CARD = RuntimeCard(
@@ -36,6 +38,7 @@ class Float(ExportTarget):
     """The dequantized model, for any tool that reads transformers' folders."""
 
     name = title = output_name = "float"
+    grids = (IntegerGrid.name, *NAMED_GRIDS)
     card = _CARD
     is_export_only = True
 

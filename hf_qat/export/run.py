@@ -21,9 +21,10 @@ from hf_qat.formats.classes import saved_skeleton
 from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
-from hf_qat.grid.scheme import BIT_WIDTHS, Scheme
-from hf_qat.grid.targets import TargetDefaults
+from hf_qat.grids.integer import BIT_WIDTHS
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.experts import split_experts
+from hf_qat.layers.plan import TargetDefaults
 from hf_qat.log import silenced
 
 TARGETS: dict[str, Target] = {
@@ -171,6 +172,8 @@ def _naming_other_targets(
             if name != refusing and _holds(target, model, schemes, source)
         ]
         fix = f"use target {_one_of(others)}" if others else f"drop target {refusing!r}"
+        if cause.setting:
+            fix = f"train with {cause.setting}, or {fix}"
         raise QATError(f"{cause}: {fix}.") from None
 
 

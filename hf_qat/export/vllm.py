@@ -9,26 +9,18 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.export.base import Target, Unsupported
+from hf_qat.export.base import Target, Unsupported, input_width
 from hf_qat.export.vllm_architectures import ARCHITECTURES
 from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.source import Source
-from hf_qat.grid.scheme import PER_CHANNEL, Scheme
+from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.grid import PER_CHANNEL
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.experts import expert_parts, find_experts
-from hf_qat.layers.roles import OTHER_MODALITY, float_roles
+from hf_qat.layers.roles import FUSED, OTHER_MODALITY, float_roles
 from hf_qat.log import logger
 
-FUSED = (
-    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("wk", "weights_proj"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-"""The sets of sibling layers that vLLM concatenates into one matrix, which has one scheme."""
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _MARLIN_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 _MARLIN_EXPERT_TILE = 128
@@ -47,6 +39,7 @@ class VLLM(Target):
 
     name = "vllm"
     title = "vLLM"
+    grids = (IntegerGrid.name, NVFP4Grid.name)
     card = RuntimeCard(name, _CARD_SECTION)
     serve_command = "vllm serve"
     needs_float_embeddings = True
@@ -56,7 +49,9 @@ class VLLM(Target):
         return (4, 8) if symmetric else (4,)
 
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
+        super().check(model, schemes, source)
         _require_linear(model, schemes)
+        _require_one_grid(schemes)
         _require_readable_experts(model, schemes)
         if architecture_of(model) not in ARCHITECTURES:
             raise QATError(
@@ -66,16 +61,16 @@ class VLLM(Target):
         _require_w8a8(schemes)
         _require_fusable(model, schemes)
         for name, scheme in schemes.items():
-            if setting := self._nearest_with_kernel(scheme):
+            if isinstance(scheme.grid, IntegerGrid) and (setting := self._nearest_with_kernel(scheme.grid)):
                 raise QATError(f"vLLM's Marlin kernel cannot run {name} as {scheme}: use {setting}.")
         _note_tensor_parallelism(model, schemes)
 
-    def _nearest_with_kernel(self, scheme: Scheme) -> str:
+    def _nearest_with_kernel(self, grid: IntegerGrid) -> str:
         """The settings to change for Marlin, if any. For other schemes vLLM may fail to compile a kernel."""
         changes = []
-        if scheme.bits not in self.bit_widths(scheme.symmetric):
-            changes.append("bits=4" if scheme.bits < 4 else "symmetric=True")
-        if scheme.group_size not in _MARLIN_GROUP_SIZES:
+        if grid.bits not in self.bit_widths(grid.symmetric):
+            changes.append("bits=4" if grid.bits < 4 else "symmetric=True")
+        if grid.group_size not in _MARLIN_GROUP_SIZES:
             changes.append("group_size='auto'")
         return " and ".join(changes)
 
@@ -105,6 +100,14 @@ def _require_linear(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> No
             )
 
 
+def _require_one_grid(schemes: Mapping[str, Scheme]) -> None:
+    """Refuses integer layers beside FP4 ones, since the saved config names one packing format for all."""
+    layers = {scheme.grid.name: name for name, scheme in schemes.items()}
+    if len(layers) > 1:
+        found = " and ".join(f"{name} has grid={grid!r}" for grid, name in layers.items())
+        raise QATError(f"vLLM needs one grid for all layers, and {found}: drop bits and grid from overrides.")
+
+
 def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
     """Refuses the experts that compressed-tensors cannot hold, or that vLLM has no fused kernel for."""
     if not all(fused.is_stock for experts in find_experts(model).values() for fused in experts.fused):
@@ -121,12 +124,14 @@ def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Sche
     for name, layer in list(layers.items())[:1]:
         if schemes[name].activations:
             raise QATError(f"vLLM cannot read {name} with quantized activations: drop activations.")
-        if not schemes[name].symmetric:
+        if not isinstance(grid := schemes[name].grid, IntegerGrid):
+            raise QATError(f"vLLM cannot read {name} as we save {grid} experts: use grid='int'.")
+        if not grid.symmetric:
             raise QATError(
                 f"vLLM cannot read the zero points of {name}: "
                 f"use overrides={{'experts': {{'symmetric': True}}}}."
             )
-        if schemes[name].group_size == PER_CHANNEL and layer.in_features % _MARLIN_EXPERT_TILE:
+        if grid.group_size == PER_CHANNEL and layer.in_features % _MARLIN_EXPERT_TILE:
             raise QATError(f"vLLM has no kernel for {name} per channel at this width: use group_size=32.")
 
 
@@ -161,8 +166,8 @@ def _note_tensor_parallelism(model: nn.Module, schemes: Mapping[str, Scheme]) ->
     """Logs the fewest GPUs over which a row-parallel layer cannot be split without cutting a group."""
     for gpus in (2, 4, 8):
         for name, scheme in schemes.items():
-            if name.endswith(_SPLIT_BY_INPUTS) and scheme.group_size != PER_CHANNEL:
-                groups = scheme.groups(model.get_submodule(name).get_parameter("weight").shape[1])
+            if name.endswith(_SPLIT_BY_INPUTS) and scheme.grid.group_size != PER_CHANNEL:
+                groups = scheme.grid.groups(input_width(model, name))
                 if groups % gpus:
                     logger.info(
                         "vLLM cannot split %s over %d GPUs: if you need that, use a smaller group_size.",

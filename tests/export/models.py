@@ -49,7 +49,18 @@ GGUF_FAMILIES = [
     ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
     ("gpt2", {}),
 ]
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+"""Widths that the super-blocks of K-quants divide."""
 TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
+
+
+def everywhere(grid):
+    """The settings that give a Llama's embeddings and head the grid too."""
+    return {
+        "grid": grid,
+        "embedding_bits": 4,
+        "overrides": {"embed_tokens": {"grid": grid}, "lm_head": {"grid": grid}},
+    }
 
 
 def build(architecture, **changes):

@@ -12,8 +12,10 @@ from hf_qat import QATConfig, calibrate
 from hf_qat.errors import QATError
 from hf_qat.export.run import export
 from hf_qat.formats import reader
+from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.loading.load import load_float
 from tests import tiny
+from tests.export import models
 
 
 def fields(words, bits):
@@ -74,6 +76,15 @@ def test_float_is_a_stock_model_with_our_logits(save, tmp_path, architecture):
     assert not hasattr(plain.config, "quantization_config")
     torch.testing.assert_close(tiny.logits(plain), tiny.logits(model), rtol=0, atol=1e-5)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("a") == tiny.tokenizer().encode("a")
+
+
+@pytest.mark.parametrize("grid", NAMED_GRIDS)
+def test_float_holds_every_grid(save, tmp_path, grid):
+    model, folder = save("llama-untied", models.WIDE, **models.everywhere(grid))
+    export(folder, "float", tmp_path / "out")
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    for name, weight in tiny.weights(model).items():
+        tiny.assert_same(tensors[f"{name}.weight"], weight)
 
 
 def test_float_is_fp32_from_any_source(prepare, tmp_path):

@@ -8,9 +8,16 @@ import torch
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM
 
+from hf_qat import QATConfig, calibrate
 from hf_qat.errors import QATError
+from hf_qat.export.gguf.blocks import BLOCK_TYPES, encode
 from hf_qat.export.run import export
+from hf_qat.formats import reader as saved_reader
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
+from hf_qat.kernels import compiling
 from tests import tiny
+from tests.export import models
 
 _LAYERS = {
     "embed_tokens": "token_embd",
@@ -46,7 +53,8 @@ def assert_same_weights(model, reader):
         kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
         block = "".join(f"blk.{part}." for part in name.split(".") if part.isdecimal())
         tensor = tensors[block + kind]
-        blocks = "Q8_0" if model.get_submodule(name).scheme.bits == 8 else "Q4_0"
+        grid = model.get_submodule(name).scheme.grid
+        blocks = grid.name.upper() if grid.name != "int" else "Q8_0" if grid.bits == 8 else "Q4_0"
         assert tensor.tensor_type.name == ("F32" if name.endswith("wte") else blocks)  # GPT-2's head
         found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         if model.config.model_type in ("llama", "mistral") and kind in ("attn_q", "attn_k"):
@@ -75,6 +83,43 @@ def test_each_family_decodes_to_our_weights(save, architecture):
 def test_each_scheme_decodes_to_our_weights(save, settings):
     model, folder = save(**settings)
     assert_same_weights(model, read(folder))
+
+
+@pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda each: each.kind.name)
+def test_each_block_type_decodes_to_our_weights(block_type):
+    torch.manual_seed(0)
+    sizes = 30 ** -torch.rand(64, 16, 1)  # so that sub-scales fill their range
+    weight = (torch.randn(64, 16, 32) * sizes).flatten(1)
+    weight[0], weight[1, :32], weight[2], weight[3] = 0, 0, weight[2].abs(), 1e-5 * weight[3]
+    grid = NAMED_GRIDS.get(block_type.grid) or IntegerGrid(block_type.bits, 32)
+    quantized = tiny.round_to_nearest(weight, Scheme(grid))
+    found = gguf.dequantize(encode(quantized, block_type.kind).flatten(1).numpy(), block_type.kind)
+    tiny.assert_same(torch.from_numpy(found), quantized.dequantize())
+
+
+@pytest.mark.parametrize("mode", ["full", "lora", "scales"])
+@pytest.mark.parametrize(("grid", "file_type"), [("iq4_nl", 25), ("q4_k", 14)])
+def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, grid, file_type, mode):
+    monkeypatch.setattr(
+        compiling, "FUSING_DEVICES", ()
+    )  # at this width, compiling would take most of the time
+    config = QATConfig(train_mode=mode, **models.everywhere(grid))
+    folder = source("llama" if mode == "lora" else "llama-untied", **models.WIDE)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    calibrate(model, tiny.batches(1), reconstruction_passes=1)
+    calibrated = tiny.weights(model)
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.02)
+    model.train()(input_ids=(ids := tiny.tokens(2, 16)), labels=ids).loss.backward()
+    optimizer.step()
+    name = "model.layers.0.self_attn.q_proj"
+    assert not torch.equal(tiny.weights(model)[name], calibrated[name])
+
+    monkeypatch.setattr(saved_reader, "PIECE_SIZE", 64 * 256)  # cuts the tables into five bands
+    for saved in (tmp_path / "checkpoint-1", tmp_path / "finished"):
+        model.save_pretrained(saved)
+        reader = read(saved)
+        assert_same_weights(model, reader)
+        assert reader.fields["general.file_type"].contents() == file_type
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])

@@ -15,17 +15,27 @@ from tests.export import models
 pytestmark = pytest.mark.usefixtures("llama_cpp")
 
 
+def kl_from(model, folder):
+    """The KL divergence from the model's predictions to llama.cpp's, on the export of its saved `folder`."""
+    export(folder, "gguf", file := folder.parent / "model.gguf")
+    (text := folder.parent / "text").write_text(" ".join(tiny.sentences(20)))
+    ids, found = llama.predictions(file, text, length=64, chunks=2)
+    return llama.kl(llama.own_predictions(model, ids), found)
+
+
 @pytest.mark.parametrize(("architecture", "changes"), models.GGUF_FAMILIES)
-def test_predictions_are_ours(save, tmp_path, architecture, changes):
+def test_predictions_are_ours(save, architecture, changes):
     tokenizer = models.tokenizer("qwen") if architecture == "qwen2" else tiny.tokenizer()
     changes = {**changes, "vocab_size": len(tokenizer)}
     model, folder = save(architecture, changes, tokenizer, group_size=32, embedding_bits=8)
-    export(folder, "gguf", file := tmp_path / "model.gguf")
-    (text := tmp_path / "text").write_text(" ".join(tiny.sentences(20)))
+    assert kl_from(model, folder) < 3e-4  # rounding the activations costs up to 1e-4
 
-    ids, found = llama.predictions(file, text, length=64, chunks=2)
-    ours = llama.own_predictions(model, ids)
-    assert llama.kl(ours, found) < 3e-4  # rounding the activations costs up to 1e-4
+
+@pytest.mark.parametrize("grid", ["iq4_nl", "q4_k"])
+def test_predictions_are_ours_in_its_own_grids(save, grid):
+    changes = {**models.WIDE, "initializer_range": 0.05}
+    model, folder = save("llama-untied", changes, **models.everywhere(grid))
+    assert kl_from(model, folder) < 5e-4  # Q4_K rounds the activations in blocks of 256, which costs 2e-4
 
 
 @pytest.mark.parametrize("kind", models.TOKENIZERS)
@@ -51,10 +61,7 @@ def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
     config = QATConfig(target="gguf", **settings)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "original", quantization_config=config)
     model.save_pretrained(tmp_path / "saved")
-    export(tmp_path / "saved", "gguf", file := tmp_path / "model.gguf")
-    (text := tmp_path / "text").write_text(" ".join(tiny.sentences(20)))
-    ids, found = llama.predictions(file, text, length=64, chunks=2)
-    assert llama.kl(llama.own_predictions(model, ids), found) < 3e-4
+    assert kl_from(model, tmp_path / "saved") < 3e-4
 
 
 def test_every_stop_token_ends_a_reply(save, tmp_path):

@@ -29,6 +29,8 @@ def opened_alone(folder, target):
     [
         *(("gguf", *case, {"group_size": 32, "embedding_bits": 8}) for case in models.GGUF_FAMILIES),
         ("gguf", "llama", {}, {"bits": 3}),
+        ("gguf", "llama-untied", models.WIDE, models.everywhere("q4_k")),
+        ("gguf", "gpt2", {}, {"grid": "iq4_nl", "embedding_bits": 8}),
         ("gptq", "llama", {}, {"bits": 3, "embedding_bits": 8}),
         ("gptq", "llama-untied", {}, {"bits": 2, "symmetric": False}),
         ("gptq", "gpt2", {}, {"group_size": 32}),

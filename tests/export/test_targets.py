@@ -10,13 +10,17 @@ from transformers import AutoConfig
 from benchmarks.serving.cases import APPROVED, REFUSED
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
-from hf_qat.export.run import TRAINING_TARGETS, check_target, defaults_for
+from hf_qat.export.base import Target
+from hf_qat.export.run import TARGETS, TRAINING_TARGETS, check_target, defaults_for, export
 from hf_qat.export.vllm_architectures import ARCHITECTURES
-from hf_qat.grid.scheme import Scheme
+from hf_qat.formats.card import RuntimeCard
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.plan import make_plan
 from hf_qat.loading.load import load_trainable
 from tests import tiny
 
+_WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 _LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
@@ -78,6 +82,14 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("vllm", {"activations": "int8"}, "bits=8, group_size=-1"),
         ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
         ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
+        ("gguf", {"grid": "nvfp4"}, "NVFP4: train with grid='int' or grid='iq4_nl', or use target 'float'"),
+        ("gguf", {"grid": "nvfp4", "changes": _WIDE}, "or grid='q4_k', or use"),
+        ("gptq", {"grid": "iq4_nl"}, "IQ4_NL: train with grid='int', or use target 'gguf' or 'float'"),
+        ("gptq", {"grid": "nvfp4"}, "NVFP4: train with grid='int', or use target 'float'"),
+        ("vllm", {"grid": "q4_k", "changes": _WIDE}, "Q4_K: train with grid='int' or grid='nvfp4'"),
+        ("vllm", {"grid": "iq4_nl", "architecture": "mixtral"}, "IQ4_NL: .*, or drop target 'vllm'"),
+        ("vllm", {"grid": "nvfp4", "architecture": "mixtral"}, "NVFP4 experts: use grid='int'"),
+        ("vllm", {"grid": "nvfp4", "overrides": {"down_proj": {"bits": 8}}}, "one grid for all layers"),
         ("onnx", {}, "'vllm', 'gguf' or 'gptq'"),
     ],
 )
@@ -117,9 +129,33 @@ def test_gguf_asks_for_the_tokenizer_at_load(tmp_path):
 @pytest.mark.parametrize("mode", ["full", "lora"])
 def test_a_named_target_is_checked_at_load(source, mode):
     model = load_trainable(source(), QATConfig(target="gguf", train_mode=mode))
-    assert set(model.hf_quantizer.manifest.schemes.values()) == {Scheme(4, 32), Scheme(8, 32)}
+    grids = {scheme.grid for scheme in model.hf_quantizer.manifest.schemes.values()}
+    assert grids == {IntegerGrid(4, 32), IntegerGrid(8, 32)}
     with pytest.raises(QATError, match="symmetric=True"):
         load_trainable(source(), QATConfig(target="gguf", train_mode=mode, symmetric=False))
+
+
+@pytest.mark.parametrize(("target", "grid"), [("gguf", "iq4_nl"), ("vllm", "nvfp4")])
+def test_a_named_grid_is_checked_at_load(prepare, target, grid):
+    schemes = prepare(target=target, grid=grid).hf_quantizer.manifest.schemes
+    assert schemes["model.layers.0.mlp.up_proj"].grid.name == grid
+    assert schemes.get("lm_head") == (Scheme(IntegerGrid(8, 32)) if target == "gguf" else None)
+    with pytest.raises(QATError, match=f"GPTQ cannot hold .* as {grid.upper()}"):
+        prepare(target="gptq", grid=grid)
+
+
+def test_a_new_runtime_needs_only_its_row_in_the_table(prepare, tmp_path, monkeypatch):
+    class Other(Target):
+        name, title, serve_command, grids = "other", "Other", "other serve", ("nvfp4",)
+        card = RuntimeCard(name, "Other reads this {{ model_class }}.")
+
+    monkeypatch.setitem(TARGETS, "other", Other())
+    for grid in ("int", "nvfp4"):
+        prepare(grid=grid).save_pretrained(tmp_path / grid)
+        card = (tmp_path / grid / "README.md").read_text()
+        assert ("Other reads this AutoModelForCausalLM." in card) == (grid == "nvfp4")
+    with pytest.raises(QATError, match="Other reads a saved model as it is: run `other serve"):
+        export(tmp_path / "nvfp4", "other", tmp_path / "out")
 
 
 def test_each_approved_architecture_is_a_whole_name():

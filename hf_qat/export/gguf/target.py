@@ -6,8 +6,8 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError, first_line
-from hf_qat.export.base import Export, ExportTarget, Location, Unsupported
-from hf_qat.export.gguf.blocks import BLOCK_SIZE, require_blocks
+from hf_qat.export.base import Export, ExportTarget, Location, Unsupported, input_width
+from hf_qat.export.gguf.blocks import BLOCK_SIZE, BLOCK_TYPES, require_blocks
 from hf_qat.export.gguf.card import CARD
 from hf_qat.export.gguf.container import is_gguf
 from hf_qat.export.gguf.families import context_length, family_of, model_metadata, needs_float_head
@@ -17,9 +17,9 @@ from hf_qat.export.gguf.write_model import text_metadata, write_gguf
 from hf_qat.formats.folder import refuse_lfs_pointer
 from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.source import Source
-from hf_qat.grid.scheme import Scheme
-from hf_qat.grid.targets import TargetDefaults
-from hf_qat.layers.base import oriented
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
+from hf_qat.layers.plan import TargetDefaults
 from hf_qat.log import logger
 
 
@@ -28,6 +28,7 @@ class GGUF(ExportTarget):
 
     name = "gguf"
     title = "GGUF"
+    grids = tuple(dict.fromkeys(each.grid for each in BLOCK_TYPES))
     card = CARD
     output_name = "model.gguf"
 
@@ -40,10 +41,10 @@ class GGUF(ExportTarget):
         super().check(model, schemes, source)
         family, config = family_of(model), model.config
         for name, scheme in schemes.items():
-            layer = model.get_submodule(name)
-            require_blocks(name, scheme, oriented(layer, layer.weight).shape[1])
-        model_metadata(config, family)
-        if any(scheme.bits < 4 for scheme in schemes.values()):
+            if isinstance(scheme.grid, IntegerGrid):  # the others are llama.cpp's own
+                require_blocks(name, scheme.grid, input_width(model, name))
+        model_metadata(config, family)  # for its refusals
+        if any(isinstance(each.grid, IntegerGrid) and each.grid.bits < 4 for each in schemes.values()):
             logger.warning(
                 "GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there."
             )

@@ -13,7 +13,6 @@ from gguf import (
     MODEL_ARCH_NAMES,
     GGMLQuantizationType,
     Keys,
-    LlamaFileType,
     TensorNameMap,
 )
 from torch import Tensor
@@ -21,7 +20,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from hf_qat.errors import QATError
 from hf_qat.export.base import Unsupported, misread, require_same
-from hf_qat.export.gguf.blocks import encode, tensor_type
+from hf_qat.export.gguf.blocks import FILE_TYPES, encode, tensor_type
 from hf_qat.export.gguf.container import GGUFFile, LazyTensor, as_stored, is_gguf, write_file
 from hf_qat.export.gguf.families import (
     context_length,
@@ -163,9 +162,9 @@ def _tensors(model: SavedModel) -> dict[str, _Tensor]:
 
 def _file_type(tensors: Mapping[str, _Tensor]) -> int:
     """The label that llama.cpp and Ollama show: the commonest type among the matrices."""
-    kinds = Counter(tensor.kind.name for tensor in tensors.values() if len(tensor.shape) == 2)
+    kinds = Counter(tensor.kind for tensor in tensors.values() if len(tensor.shape) == 2)
     ((kind, _),) = kinds.most_common(1)
-    return int(LlamaFileType.ALL_F32 if kind == "F32" else LlamaFileType[f"MOSTLY_{kind}"])
+    return int(FILE_TYPES[kind])
 
 
 def _read_back(file: GGUFFile, metadata: Mapping[str, Any], tensors: Mapping[str, _Tensor]) -> None:
