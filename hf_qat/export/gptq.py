@@ -10,18 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.export.base import Export, ExportTarget, Location, Unsupported, require_same
-from hf_qat.export.model_folder import (
-    check_float,
-    model_folder,
-    stock_pieces,
-    target_of,
-    write_config,
-    write_json,
-)
+from hf_qat.export.model_folder import TensorWriter, float_config, target_of, write_folder
 from hf_qat.export.tensor_file import Spec
 from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.classes import language_model_class, load_config
@@ -32,12 +25,12 @@ from hf_qat.formats.source import Source
 from hf_qat.formats.weight_files import WeightFiles, require_readable
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.packing import pack, packed_width, unpack
-from hf_qat.grids.scheme import QuantizedWeight, Scheme
+from hf_qat.grids.scheme import Scheme
 from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.base import CONVOLUTIONS
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.layers.summary import fold_names
-from hf_qat.log import logger, progress
+from hf_qat.log import logger
 
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx")
 _VLLM_MACRO = """
@@ -103,36 +96,18 @@ class GPTQ(ExportTarget):
         layers = _block_layers(model.skeleton)
         grid = model.manifest.schemes[next(iter(layers))].grid
         assert isinstance(grid, IntegerGrid)
-        entries = model.entries + model.verbatim
-        packed = {entry for entry in entries if entry.scheme and entry.module in layers}
         settings = _settings(grid)
         if OTHER_MODALITY in float_roles(model.skeleton).values():  # or a reader may take the tower's blocks
             settings["block_name_to_quantize"] = re.split(r"\.\d+\.", next(iter(layers)))[0]
-
-        specs: dict[str, Spec] = {}
-        for entry in entries:
-            if entry in packed:
-                specs |= _specs(entry, grid)
-            else:
-                specs[entry.stored] = (torch.float32 if entry.scheme else entry.dtype, entry.stock_shape)
-
-        def pieces() -> Iterator[tuple[str, Tensor]]:
-            for entry in entries:
-                if entry in packed:
-                    yield from _encode(model.quantized(entry.module), entry.stored_module, grid).items()
-                else:
-                    yield from ((entry.stored, piece) for piece in stock_pieces(model, entry))
-
-        with model_folder(model, self.name, output, card, specs, pieces()) as draft:
-            write_config(model, draft, model.manifest.dtype, quantization_config=settings)
-            write_json(draft / "quantize_config.json", settings)
-            written = WeightFiles([draft / SAFE_WEIGHTS_NAME])
-            for entry in progress(entries, "Checking", "tensor"):
-                if entry in packed:
-                    found = _decode(written, entry.stored_module, grid)
-                    require_same(entry.name, found, model.quantized(entry.module).dequantize())
-                else:
-                    check_float(model, entry, written)
+        tensors = [
+            _PackedLayer(model, entry, grid)
+            if entry.scheme and entry.module in layers
+            else TensorWriter(model, entry, torch.float32 if entry.scheme else entry.dtype)
+            for entry in model.entries + model.verbatim
+        ]
+        config = float_config(model, model.manifest.dtype) | {"quantization_config": settings}
+        configs = {CONFIG_NAME: config, "quantize_config.json": settings}
+        write_folder(model, self.name, output, card, tensors, configs)
 
     def open(self, location: Location) -> Export | None:
         name, subfolder, attention = location.name, location.subfolder, location.attn_implementation
@@ -159,6 +134,36 @@ class GPTQ(ExportTarget):
             skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **options)
         read = partial(_dequantize_all, files[0], settings, skeleton)
         return Export(name, self.name, skeleton, source.tokenizer(), source.weight_bytes(), read)
+
+
+class _PackedLayer(TensorWriter):
+    """Writes a layer of the blocks as its four tensors, which are transposed from `[out, in]`."""
+
+    def __init__(self, model: SavedModel, entry: Entry, grid: IntegerGrid) -> None:
+        super().__init__(model, entry, torch.int32)
+        self.grid, self.prefix = grid, entry.stored_module
+
+    def specs(self) -> dict[str, Spec]:
+        bits, (rows, width) = self.grid.bits, self.entry.shape
+        return {
+            f"{self.prefix}.qweight": (torch.int32, (packed_width(width, bits), rows)),
+            f"{self.prefix}.qzeros": (torch.int32, (self.grid.groups(width), packed_width(rows, bits))),
+            f"{self.prefix}.scales": (torch.float16, (self.grid.groups(width), rows)),
+            f"{self.prefix}.g_idx": (torch.int32, (width,)),
+        }
+
+    def pieces(self) -> Iterator[tuple[str, Tensor]]:
+        grid, weight = self.grid, self.model.quantized(self.entry.module)
+        scale, zero, inputs = weight.params.scale, weight.params.zero_point, torch.arange(weight.width)
+        zero = torch.zeros_like(scale) if zero is None else zero
+        yield f"{self.prefix}.qweight", pack(weight.codes, grid.bits).T
+        yield f"{self.prefix}.qzeros", pack(zero.T.to(torch.int8) - _zero_offset(grid), grid.bits)
+        yield f"{self.prefix}.scales", scale.T.half()
+        yield f"{self.prefix}.g_idx", inputs.int() // (weight.width // grid.groups(weight.width))
+
+    def verify(self, written: WeightFiles) -> None:
+        expected = self.model.quantized(self.entry.module).dequantize()
+        require_same(self.entry.name, _decode(written, self.prefix, self.grid), expected)
 
 
 class _GPTQFolder(Source):
@@ -238,27 +243,6 @@ def _settings(grid: IntegerGrid) -> dict[str, Any]:
         "sym": grid.symmetric,
         "desc_act": False,
         "lm_head": False,
-    }
-
-
-def _specs(entry: Entry, grid: IntegerGrid) -> dict[str, Spec]:
-    module, (rows, width) = entry.stored_module, entry.shape
-    return {
-        f"{module}.qweight": (torch.int32, (packed_width(width, grid.bits), rows)),
-        f"{module}.qzeros": (torch.int32, (grid.groups(width), packed_width(rows, grid.bits))),
-        f"{module}.scales": (torch.float16, (grid.groups(width), rows)),
-        f"{module}.g_idx": (torch.int32, (width,)),
-    }
-
-
-def _encode(weight: QuantizedWeight, module: str, grid: IntegerGrid) -> dict[str, Tensor]:
-    bits, width, scale = grid.bits, weight.width, weight.params.scale
-    zero = torch.zeros_like(scale) if weight.params.zero_point is None else weight.params.zero_point
-    return {
-        f"{module}.qweight": pack(weight.codes, bits).T,
-        f"{module}.qzeros": pack(zero.T.to(torch.int8) - _zero_offset(grid), bits),
-        f"{module}.scales": scale.T.half(),
-        f"{module}.g_idx": torch.arange(width, dtype=torch.int32) // (width // grid.groups(width)),
     }
 
 

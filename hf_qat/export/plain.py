@@ -4,16 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers.utils import SAFE_WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME
 
 from hf_qat.export.base import ExportTarget, Location
-from hf_qat.export.model_folder import check_float, model_folder, stock_pieces, write_config
+from hf_qat.export.model_folder import TensorWriter, float_config, write_folder
 from hf_qat.formats.card import RuntimeCard
 from hf_qat.formats.reader import SavedModel
-from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS
-from hf_qat.log import progress
 
 _CARD = RuntimeCard(
     "float",
@@ -43,21 +41,11 @@ class Float(ExportTarget):
     is_export_only = True
 
     def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
-        entries = model.entries + model.verbatim
-        specs = {
-            entry.stored: (torch.float32 if entry.dtype.is_floating_point else entry.dtype, entry.stock_shape)
-            for entry in entries
-        }
-        pieces = (
-            (entry.stored, piece.to(specs[entry.stored][0]))
-            for entry in entries
-            for piece in stock_pieces(model, entry)
-        )
-        with model_folder(model, self.name, output, card, specs, pieces) as draft:
-            write_config(model, draft, "float32")
-            written = WeightFiles([draft / SAFE_WEIGHTS_NAME])
-            for entry in progress(entries, "Checking", "tensor"):
-                check_float(model, entry, written)
+        tensors = [
+            TensorWriter(model, entry, torch.float32 if entry.dtype.is_floating_point else entry.dtype)
+            for entry in model.entries + model.verbatim
+        ]
+        write_folder(model, self.name, output, card, tensors, {CONFIG_NAME: float_config(model, "float32")})
 
     def open(self, location: Location) -> None:
         """Always None: `from_pretrained` opens this export as it does every float model."""

@@ -27,15 +27,8 @@ from hf_qat.layers.experts import split_experts
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.log import silenced
 
-TARGETS: dict[str, Target] = {
-    target.name: target
-    for target in (
-        VLLM(),
-        GGUF(),
-        GPTQ(),
-        Float(),
-    )
-}
+TARGETS: dict[str, Target] = {target.name: target for target in (VLLM(), GGUF(), GPTQ(), Float())}
+"""Every runtime, in the order in which cards and messages list them."""
 TRAINING_TARGETS = tuple(name for name, target in TARGETS.items() if not target.is_export_only)
 """The names that `QATConfig(target=)` takes."""
 EXPORTS = {name: target for name, target in TARGETS.items() if isinstance(target, ExportTarget)}

@@ -4,8 +4,15 @@ import shutil
 import pytest
 
 from hf_qat import QATConfig
+from hf_qat.kernels import compiling
 from tests import tiny
 from tests.export import models
+
+
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
+    """The models that are wide enough for K-quants would spend most of a test on compiling."""
+    monkeypatch.setattr(compiling, "FUSING_DEVICES", set())
 
 
 @pytest.fixture

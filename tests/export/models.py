@@ -49,7 +49,7 @@ GGUF_FAMILIES = [
     ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
     ("gpt2", {}),
 ]
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 """Widths that the super-blocks of K-quants divide."""
 TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
 

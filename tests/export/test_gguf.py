@@ -15,7 +15,6 @@ from hf_qat.export.run import export
 from hf_qat.formats import reader as saved_reader
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
-from hf_qat.kernels import compiling
 from tests import tiny
 from tests.export import models
 
@@ -100,9 +99,6 @@ def test_each_block_type_decodes_to_our_weights(block_type):
 @pytest.mark.parametrize("mode", ["full", "lora", "scales"])
 @pytest.mark.parametrize(("grid", "file_type"), [("iq4_nl", 25), ("q4_k", 14)])
 def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, grid, file_type, mode):
-    monkeypatch.setattr(
-        compiling, "FUSING_DEVICES", ()
-    )  # at this width, compiling would take most of the time
     config = QATConfig(train_mode=mode, **models.everywhere(grid))
     folder = source("llama" if mode == "lora" else "llama-untied", **models.WIDE)
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)

@@ -19,8 +19,8 @@ from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.plan import make_plan
 from hf_qat.loading.load import load_trainable
 from tests import tiny
+from tests.export.models import WIDE
 
-_WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 _LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
@@ -83,10 +83,14 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
         ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
         ("gguf", {"grid": "nvfp4"}, "NVFP4: train with grid='int' or grid='iq4_nl', or use target 'float'"),
-        ("gguf", {"grid": "nvfp4", "changes": _WIDE}, "or grid='q4_k', or use"),
+        ("gguf", {"grid": "nvfp4", "changes": {**WIDE, "head_dim": 64}}, "or grid='q4_k', or use"),
         ("gptq", {"grid": "iq4_nl"}, "IQ4_NL: train with grid='int', or use target 'gguf' or 'float'"),
         ("gptq", {"grid": "nvfp4"}, "NVFP4: train with grid='int', or use target 'float'"),
-        ("vllm", {"grid": "q4_k", "changes": _WIDE}, "Q4_K: train with grid='int' or grid='nvfp4'"),
+        (
+            "vllm",
+            {"grid": "q4_k", "changes": {**WIDE, "head_dim": 64}},
+            "Q4_K: train with grid='int' or grid='nvfp4'",
+        ),
         ("vllm", {"grid": "iq4_nl", "architecture": "mixtral"}, "IQ4_NL: .*, or drop target 'vllm'"),
         ("vllm", {"grid": "nvfp4", "architecture": "mixtral"}, "NVFP4 experts: use grid='int'"),
         ("vllm", {"grid": "nvfp4", "overrides": {"down_proj": {"bits": 8}}}, "one grid for all layers"),

@@ -19,7 +19,10 @@ from gguf import (
 )
 from torch import Tensor
 
+from hf_qat.export.base import misread, require_same
+from hf_qat.export.gguf.blocks import encode
 from hf_qat.export.tensor_file import raw_bytes
+from hf_qat.formats.reader import Piece, float_values
 from hf_qat.log import progress
 
 _MAGIC = b"GGUF"
@@ -40,15 +43,17 @@ class LazyTensor:
 
     kind: GGMLQuantizationType
     shape: tuple[int, ...]
-    encoded_bands: Callable[[], Iterator[Tensor]]
+    pieces: Callable[[], Iterator[Piece]]
+    adapt: Callable[[Tensor], Tensor] = lambda rows: rows
+    """Turns transformers' tensor into llama.cpp's. It may move encoded rows, as no block spans two rows."""
 
     @property
     def nbytes(self) -> int:
         return prod(quant_shape_to_byte_shape(self.shape, self.kind))
 
     def tofile(self, file: BinaryIO) -> None:
-        for band in self.encoded_bands():
-            file.write(raw_bytes(band))
+        for piece in self.pieces():
+            file.write(raw_bytes(self.adapt(encode(piece, self.kind))))
 
 
 def write_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
@@ -84,6 +89,22 @@ class GGUFFile:
         # Read from the file, since the pages of the reader's memory map would stay in memory.
         data = np.fromfile(self._path, mapped.dtype, mapped.size, offset=offset)
         return torch.from_numpy(dequantize(data.reshape(mapped.shape), tensor.tensor_type))
+
+
+def verify_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
+    """Compares a file with what was to be written. The gguf package decodes it, so bad packing shows."""
+    file = GGUFFile(path)
+    for key, value in metadata.items():
+        if file.metadata.get(key) != as_stored(value):
+            raise misread(key)
+    for name, tensor in progress(tensors.items(), "Checking", "tensor"):
+        if file.shapes.get(name) != tensor.shape:
+            raise misread(name)
+        start = 0
+        for piece in tensor.pieces():
+            expected = tensor.adapt(float_values(piece).float())
+            require_same(name, file.values(name, start, start + len(expected)), expected)
+            start += len(expected)
 
 
 def as_stored(value: Any) -> Any:

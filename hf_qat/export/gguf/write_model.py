@@ -1,27 +1,20 @@
 """Writes a saved model as one GGUF file, and compares the result with the model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gguf import (
-    GGML_QUANT_VERSION,
-    MODEL_ARCH_NAMES,
-    GGMLQuantizationType,
-    Keys,
-    TensorNameMap,
-)
-from torch import Tensor
+from gguf import GGML_QUANT_VERSION, MODEL_ARCH_NAMES, GGMLQuantizationType, Keys, TensorNameMap
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.export.base import Unsupported, misread, require_same
-from hf_qat.export.gguf.blocks import FILE_TYPES, encode, tensor_type
-from hf_qat.export.gguf.container import GGUFFile, LazyTensor, as_stored, is_gguf, write_file
+from hf_qat.export.base import Unsupported
+from hf_qat.export.gguf.blocks import FILE_TYPES, tensor_type
+from hf_qat.export.gguf.container import LazyTensor, is_gguf, verify_file, write_file
 from hf_qat.export.gguf.families import (
     context_length,
     family_of,
@@ -36,34 +29,17 @@ from hf_qat.formats.ancestor import Ancestor
 from hf_qat.formats.atomic import atomic_file, atomic_folder
 from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.public import Public
-from hf_qat.formats.reader import Piece, SavedModel, float_values
+from hf_qat.formats.reader import SavedModel
 from hf_qat.formats.record import LocalFolder, read_record
 from hf_qat.formats.source import Source
 from hf_qat.layers.summary import fold_names
-from hf_qat.log import logger, progress
+from hf_qat.log import logger
 
 _LICENCE = {
     "license": Keys.General.LICENSE,
     "license_name": Keys.General.LICENSE_NAME,
     "license_link": Keys.General.LICENSE_LINK,
 }
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    """One tensor of the file, with the pieces of the saved model that it is made from."""
-
-    kind: GGMLQuantizationType
-    shape: tuple[int, ...]
-    pieces: Callable[[], Iterator[Piece]]
-    adapt: Callable[[Tensor], Tensor] = lambda rows: rows
-    """Turns transformers' tensor into llama.cpp's. It may move encoded rows, as no block spans two rows."""
-
-    def encoded_bands(self) -> Iterator[Tensor]:
-        return (self.adapt(encode(piece, self.kind)) for piece in self.pieces())
-
-    def float_bands(self) -> Iterator[Tensor]:
-        return (self.adapt(float_values(piece).float()) for piece in self.pieces())
 
 
 def write_gguf(model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
@@ -77,12 +53,12 @@ def write_gguf(model: SavedModel, output: Path, card: Callable[[str], str]) -> N
             fold_names([entry.stored for entry in model.verbatim]),
         )
     metadata[Keys.General.NAME] = Path(model.manifest.base_model or model.folder).name
-    metadata[Keys.General.FILE_TYPE] = _file_type(tensors)
+    kinds = Counter(tensor.kind for tensor in tensors.values() if len(tensor.shape) == 2)
+    metadata[Keys.General.FILE_TYPE] = int(FILE_TYPES[kinds.most_common(1)[0][0]])
     metadata |= _origin(model.source.ancestor)
     with _draft_of_file(output, card) as draft:
-        lazy = {name: LazyTensor(each.kind, each.shape, each.encoded_bands) for name, each in tensors.items()}
-        write_file(draft, metadata, lazy)
-        _read_back(GGUFFile(draft), metadata, tensors)
+        write_file(draft, metadata, tensors)
+        verify_file(draft, metadata, tensors)
 
 
 @contextmanager
@@ -138,17 +114,19 @@ def text_metadata(model: PreTrainedModel, source: Source) -> dict[str, Any]:
     return tokenizer_metadata(tokenizer, config.vocab_size, generation) | sampling
 
 
-def _tensors(model: SavedModel) -> dict[str, _Tensor]:
+def _tensors(model: SavedModel) -> dict[str, LazyTensor]:
     """The file's tensors, under llama.cpp's names."""
     config, family = model.skeleton.config, family_of(model.skeleton)
     names = TensorNameMap(family.architecture, config.num_hidden_layers)
     tensors, head = {}, model.manifest.tied_to.get("lm_head", "lm_head")
     if (divisors := frequency_divisors(config)) is not None:
-        tensors[DIVISORS_NAME] = _Tensor(GGMLQuantizationType.F32, divisors.shape, lambda: iter([divisors]))
+        tensors[DIVISORS_NAME] = LazyTensor(
+            GGMLQuantizationType.F32, divisors.shape, lambda: iter([divisors])
+        )
     for entry in model.entries:
         if (name := names.get_name(entry.name, try_suffixes=(".weight", ".bias"))) is None:
             raise Unsupported(f"GGUF has no place for {entry.name}")
-        tensor = _Tensor(tensor_type(entry), entry.shape, partial(model.pieces, entry))
+        tensor = LazyTensor(tensor_type(entry), entry.shape, partial(model.pieces, entry))
         if entry.scheme and entry.module == head and needs_float_head(config.model_type):
             logger.info("The head is written as exact fp32 values, or llama.cpp would round its inputs.")
             tensor = replace(tensor, kind=GGMLQuantizationType.F32)
@@ -158,24 +136,3 @@ def _tensors(model: SavedModel) -> dict[str, _Tensor]:
             tensor = replace(tensor, adapt=lambda weight: weight + 1)
         tensors[name] = tensor
     return tensors
-
-
-def _file_type(tensors: Mapping[str, _Tensor]) -> int:
-    """The label that llama.cpp and Ollama show: the commonest type among the matrices."""
-    kinds = Counter(tensor.kind for tensor in tensors.values() if len(tensor.shape) == 2)
-    ((kind, _),) = kinds.most_common(1)
-    return int(FILE_TYPES[kind])
-
-
-def _read_back(file: GGUFFile, metadata: Mapping[str, Any], tensors: Mapping[str, _Tensor]) -> None:
-    """Compares the file with the model. The gguf package decodes it, so faulty packing cannot hide."""
-    for key, value in metadata.items():
-        if file.metadata.get(key) != as_stored(value):
-            raise misread(key)
-    for name, tensor in progress(tensors.items(), "Checking", "tensor"):
-        if file.shapes.get(name) != tensor.shape:
-            raise misread(name)
-        start = 0
-        for expected in tensor.float_bands():
-            require_same(name, file.values(name, start, start + len(expected)), expected)
-            start += len(expected)
