@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 
 from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, SIZE_LIMITED, Case
 from benchmarks.quality.text import shared_text
-from benchmarks.quality.variants import changed
+from benchmarks.quality.variants import calibration_steps, changed
 from hf_qat import QATConfig, load_packed
+from hf_qat.calibration.block import Step
 from hf_qat.formats.folder import weight_bytes
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import make_plan
@@ -41,14 +42,14 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         return
     flags = _flags(case, scratch)
     with _job(flags, scratch / "text") as job:
-        rows, _ = job.prepare_data()  # cached from here on
+        training, _ = job.prepare_data()  # cached from here on
     if case.method == OURS:
         with changed(case.variant):
-            seconds = _ours(flags, scratch)
+            seconds = _ours(flags, calibration_steps(case.variant), scratch)
         for stage in seconds if case.is_plain else ["final"]:
             yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), seconds[stage])
     else:
-        torch.save(rows.tokens.view(-1, rows.length).long().clone(), scratch / "rows.pt")
+        torch.save(training.tokens.view(-1, training.length).long().clone(), scratch / "rows.pt")
         yield run_peer(case, scratch)
 
 
@@ -75,16 +76,16 @@ def _job(flags: dict[str, object], folder: Path) -> Job:
     return Job(parse_settings(["--use_cpu", f"--output_dir={folder}", *words]))
 
 
-def _ours(flags: dict[str, object], scratch: Path) -> dict[str, float]:
+def _ours(flags: dict[str, object], steps: list[Step], scratch: Path) -> dict[str, float]:
     """The recipe with its defaults. The time to each stage includes its saving and scoring."""
     start = time.perf_counter()
     with _job(flags, scratch / "final") as job:
-        rows, held_out = job.prepare_data()
+        training, held_out = job.prepare_data()
         model = job.load_model()
-        job.calibrate(model, rows)
+        job.calibrate(model, training, steps=steps)
         seconds = {"calibrated": time.perf_counter() - start}
         model.save_pretrained(scratch / "calibrated")
-        job.train(model, rows, held_out)
+        job.train(model, training, held_out)
         job.finish()
     return {**seconds, "final": time.perf_counter() - start}
 

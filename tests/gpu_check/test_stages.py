@@ -10,15 +10,19 @@ from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.report import FAILED, MEASURED, PASSED
 from benchmarks.gpu_check.stages import STAGES, calibration
 from benchmarks.gpu_check.worker import run_check
+from hf_qat.grids.quantize import Scales
 from hf_qat.kernels import compiling, fake_quant
 from hf_qat.kernels.packed_weight import PackedWeight
 from tests.kernels.compiler import needs_compiler
 
 
 def divide_approximately(patch):
-    exact = fake_quant.to_levels
+    class ByReciprocal(Scales):
+        def in_steps(self, weight):
+            return weight * (1 / self.step)
+
     patch.setattr(compiling, "_compiled", lambda kernel: kernel)
-    patch.setattr(fake_quant, "to_levels", lambda values, step, *rest: exact(values * (1 / step), 1, *rest))
+    patch.setattr(fake_quant, "Scales", ByReciprocal)
 
 
 def multiply_wrongly(patch, factor=1.001):
