@@ -13,9 +13,9 @@ from benchmarks.export import llama_cpp as llama
 from benchmarks.machine import describe_cpu
 from hf_qat.export.gguf.write_model import write_gguf
 from hf_qat.export.run import export
-from hf_qat.formats.folder import require_manifest
 from hf_qat.formats.manifest import Manifest
 from hf_qat.formats.reader import SavedModel
+from hf_qat.formats.source import Source
 from hf_qat.layers.summary import megabytes
 from hf_qat.loading.load import load_float
 from hf_qat.recipe import as_command
@@ -37,7 +37,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.text.resolve() == arguments.calibration_text.resolve():
         parser.error("calibrate on another text than the one that is scored")
-    reference = arguments.reference or require_manifest(arguments.model).base_model
+    reference = arguments.reference or Source.open(arguments.model).require_manifest().base_model
     if reference is None:
         parser.error("the model does not name its ancestor: give --reference")
     with tempfile.TemporaryDirectory() as scratch:

@@ -38,7 +38,7 @@ def atomic_folder(folder: Path, option: str = "folder", outdated: Sequence[str] 
     """
     with writing_to(folder, option), _scratch_near(folder, option) as draft:
         yield draft
-        move_files(draft, folder, outdated)
+        _move_files(draft, folder, outdated)
 
 
 @contextmanager
@@ -65,12 +65,6 @@ def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
-def visible_files(folder: Path) -> list[str]:
-    """The names of a folder's files at any depth, without drafts and other hidden names."""
-    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return sorted(name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts))
-
-
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
@@ -87,9 +81,9 @@ def give_usual_permissions(file: Path) -> None:
     probe.unlink(missing_ok=True)
 
 
-def move_files(draft: Path, folder: Path, outdated: Sequence[str] = ()) -> None:
+def _move_files(draft: Path, folder: Path, outdated: Sequence[str]) -> None:
     """The config leaves first and arrives last, so that a folder caught in between passes for no model."""
-    new = {name: digest_of([draft / name]) for name in visible_files(draft) if name != RECORD_NAME}
+    new = {name: digest_of([draft / name]) for name in _visible_files(draft) if name != RECORD_NAME}
     changes = plan_changes(LocalFolder(folder), LocalFolder(draft), new)
     for name, content in changes.made.items():
         (draft / name).unlink(missing_ok=True)  # it may be a link to another folder's
@@ -106,6 +100,12 @@ def move_files(draft: Path, folder: Path, outdated: Sequence[str] = ()) -> None:
             inner.rmdir()
     if theirs := [name for name in changes.kept if (folder / name).exists()]:
         logger.info("Kept your %s in %s.", ", ".join(theirs), folder)
+
+
+def _visible_files(folder: Path) -> list[str]:
+    """The names of a folder's files at any depth, without drafts and other hidden names."""
+    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    return sorted(name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts))
 
 
 def _publish(draft: Path, target: Path) -> None:

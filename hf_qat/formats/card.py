@@ -118,7 +118,7 @@ def model_card(
     if trainer_card is None:
         return _joined(card.front_matter(card.title, tags=()), body)
     theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
-    ours = card.front_matter(card.title, theirs.data.tags or ()).to_dict()
+    ours = card.front_matter(card.title, theirs.data.get("tags", ())).to_dict()
     given = {key: value for key, value in theirs.data.to_dict().items() if key not in _NOT_FROM_TRAINER}
     return _joined(ModelCardData(**ours | given), f"{theirs.text.strip()}\n\n{body}")
 

@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
-from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
@@ -119,13 +117,6 @@ def read_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest | No
     return Manifest.from_config(read_config(name_or_path, **hub_options), str(name_or_path))
 
 
-def require_manifest(name_or_path: str | Path, **hub_options: Any) -> Manifest:
-    manifest = read_manifest(name_or_path, **hub_options)
-    if manifest is None:
-        raise QATError(f"{name_or_path} is a float model: give a model that hf_qat saved.")
-    return manifest
-
-
 def own_auto_class(config: Mapping[str, Any]) -> str | None:
     """The Auto class under which a config names the model's own code for its architecture."""
     saved_as = f".{(config.get('architectures') or [''])[0]}"
@@ -171,11 +162,6 @@ def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_opt
     return []
 
 
-def safetensors_files(name_or_path: str | Path) -> list[Path]:
-    """The model's weight files. A model in `.bin` files has none."""
-    return [file for file in weight_files(name_or_path) if file.suffix == ".safetensors"]
-
-
 def weight_bytes(name_or_path: str | Path) -> int:
     return sum(file.stat().st_size for file in weight_files(name_or_path))
 
@@ -198,23 +184,3 @@ def remembered_digest(files: Iterable[Path]) -> str:
 @cache
 def _digest_when(states: tuple[tuple[Path, int, int, int], ...]) -> str:
     return digest_of(file for file, *_ in states)
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise QATError(
-            f"{folder} cannot be written ({first_line(error)}): make room, close what has its files open, "
-            "or choose another folder. What was saved before is intact."
-        ) from error
-
-
-def give_usual_permissions(file: Path) -> None:
-    """safetensors writes files that only their owner can read, which a server's own user then cannot."""
-    probe = file.with_name(f".{file.name}.mode")
-    with suppress(OSError):  # some file systems have no permissions
-        probe.touch()
-        shutil.copymode(probe, file)
-    probe.unlink(missing_ok=True)

@@ -14,14 +14,15 @@ MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
 
-Layout = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
+FileFormat = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
+"""How a file stores quantized layers: in compressed-tensors' two ways, in ours, or as latent weights."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     """How each layer of a saved model is quantized and stored, and where the model came from."""
 
-    layout: Layout
+    layout: FileFormat
     schemes: dict[str, Scheme]
     tied_to: dict[str, str]
     """Layers that are not stored, because they use another's weight."""

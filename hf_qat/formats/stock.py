@@ -62,7 +62,7 @@ def stock_obstacle(model: PreTrainedModel) -> str | None:
 
 
 def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
-    """Servers go by the names in the files and transformers by those in memory, so it lists both."""
+    """The `quantization_config`. It lists names both as in the files, for servers, and as in memory."""
     manifest, architecture = stored.manifest, stored.architecture
     groups, has_tables = manifest.layers_by_scheme(), _has_quantized_embedding(model)
     expand_on_load = has_tables or _initialises_packed_weights(model)
@@ -104,7 +104,7 @@ def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
 
 
 def _float_modules(model: PreTrainedModel, manifest: Manifest, with_tables: bool) -> Iterator[str]:
-    """Those that a server may take for linear layers. A router, for one, is often a bare matrix here."""
+    """The float modules that a server may take for linear layers, such as a router that is a bare matrix."""
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         is_matrix = isinstance(module, nn.Linear) or (weight is not None and weight.ndim == 2)
@@ -132,7 +132,7 @@ def _unmodelled(stored: Arrangement) -> list[str]:
 
 
 def _outside_the_blocks(quantized: list[str]) -> str:
-    """A pattern for the float layers there, which takes in the fresh head of any other Auto class."""
+    """A pattern for the float layers outside the blocks, and for the new head of any other Auto class."""
     leaves = sorted({name.rpartition(".")[2] for name in quantized if not re.search(r"\.\d+\.", name)})
     unless = rf"(?!(.*\.)?({'|'.join(map(re.escape, leaves))})$)" if leaves else ""
     return rf"re:(?!.*\.\d+\.){unless}\w"
@@ -150,7 +150,7 @@ def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:
 
 
 def _obstacle_in_experts(model: nn.Module) -> str | None:
-    """The stock loader expands all experts by one scheme, without zero points or activations."""
+    """Why the stock loader would misread the experts: it takes one symmetric scheme for all of them."""
     mixtures = find_experts(model).values()
     if fused_experts(model) or not all(fused.is_stock for experts in mixtures for fused in experts.fused):
         return "transformers reads the experts of this architecture only as fused float tensors"
@@ -162,7 +162,7 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
 
 
 def _cuts_float_weights(model: PreTrainedModel) -> bool:
-    """The stock loader fails to set up a conversion of one weight into several that are not packed."""
+    """Whether loading cuts a fused weight into parts that are not packed, which the stock loader cannot."""
     cuts = [
         each.target_patterns[0]
         for each in get_model_conversion_mapping(model)
@@ -178,7 +178,7 @@ def _cuts_float_weights(model: PreTrainedModel) -> bool:
 
 
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:
-    """The stock loader runs the initialisers, and some reach for a weight that a packed layer lacks."""
+    """Whether an initialiser, which the stock loader runs, needs a weight that a packed layer lacks."""
     packed = find_layers(model, QuantizedLayer)
     skeleton = empty_like(model)
     for name, module in skeleton.named_modules():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hf_qat.formats.manifest import Layout, Manifest
+from hf_qat.formats.manifest import FileFormat, Manifest
 from hf_qat.grids.activations import STATIC, static_scale
 from hf_qat.grids.fp4 import NVFP4Grid
 from hf_qat.grids.grid import PER_TENSOR, GridParams
@@ -27,7 +27,7 @@ _GLOBAL_SCALE = "weight_global_scale"
 Shapes = dict[str, tuple[int, ...]]
 
 
-def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
+def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]:
     """The tensors that a finished model's file holds for a layer, by leaf."""
     grid, params = weight.scheme.grid, weight.params.by_name()
     if _is_stock_fp4(weight.scheme, layout):
@@ -50,7 +50,7 @@ def pack_layer(weight: QuantizedWeight, layout: Layout) -> dict[str, Tensor]:
     return {leaf: tensor.contiguous() for leaf, tensor in tensors.items()}
 
 
-def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> QuantizedWeight:
+def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> QuantizedWeight:
     """A layer's weight from its stored tensors. A checkpoint's latent "weight" must be `[out, in]`."""
     if layout == "checkpoint":
         state, grid = LatentState.of(tensors), scheme.grid
@@ -66,7 +66,7 @@ class PackedRows:
 
     width: int
 
-    def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: Layout) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> None:
         self.scheme, self._packed = scheme, tensors[_codes_leaf(layout)]
         self.input_scale = tensors["input_scale"].float() if "input_scale" in tensors else None
         rows, columns = self._packed.shape
@@ -119,7 +119,7 @@ def expected_shapes(
     return shapes
 
 
-def tied_shapes(layout: Layout) -> Shapes:
+def tied_shapes(layout: FileFormat) -> Shapes:
     """The leaves, with their shapes, that a file must have for a layer that uses another's weight."""
     return {TIED_LEAF: ()} if layout == "checkpoint" else {}
 
@@ -154,7 +154,7 @@ def damaged_leaf(tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> tuple
     return None
 
 
-def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: Layout) -> Shapes:
+def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: FileFormat) -> Shapes:
     grid = scheme.grid
     if _is_stock_fp4(scheme, layout):
         return {
@@ -173,15 +173,11 @@ def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: Layout) -> S
     return shapes
 
 
-def _is_stock_fp4(scheme: Scheme, layout: Layout) -> bool:
+def _is_stock_fp4(scheme: Scheme, layout: FileFormat) -> bool:
     """Whether the layer takes compressed-tensors' `nvfp4-pack-quantized` bytes, and not a stream of codes."""
     return layout == "compressed-tensors" and isinstance(scheme.grid, NVFP4Grid)
 
 
-def _codes_leaf(layout: Layout) -> str:
+def _codes_leaf(layout: FileFormat) -> str:
     """Under the name `weight` the codes make a loader that lacks our method fail, on their shape."""
     return "weight_packed" if layout == "compressed-tensors" else "weight"
-
-
-def stored_latent(tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:  # TRANSITION
-    return LatentState.of(tensors).latent(scheme.grid)

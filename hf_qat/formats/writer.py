@@ -17,7 +17,7 @@ from hf_qat.formats.ancestor import SOURCE_KEY
 from hf_qat.formats.arrangement import Arrangement
 from hf_qat.formats.folder import json_bytes, read_json
 from hf_qat.formats.inventory import take_inventory
-from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Layout, Manifest
+from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, FileFormat, Manifest
 from hf_qat.formats.names import layer_of
 from hf_qat.formats.public import shareable_config
 from hf_qat.formats.side_files import add_stop_token, write_files
@@ -96,7 +96,8 @@ def _complete(folder: Path, source: Source, config: dict[str, Any]) -> None:
     (folder / CONFIG_NAME).write_bytes(json_bytes(shareable_config(config)))
 
 
-def _layout(model: PreTrainedModel, as_checkpoint: bool) -> Layout:
+def _layout(model: PreTrainedModel, as_checkpoint: bool) -> FileFormat:
+    """A finished model is compressed-tensors wherever stock transformers loads that exactly."""
     layers = find_layers(model, TrainableLayer).values()
     if as_checkpoint and layers and all(layer.adapter is None for layer in layers):
         if not model.training:

@@ -14,7 +14,7 @@ from hf_qat.calibration.calibrate import calibrate
 from hf_qat.data.batching import Batch
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import GateMissed, QATError
-from hf_qat.formats.upload_plan import Upload
+from hf_qat.formats.hub import Upload
 from hf_qat.integrations.signals import Signals, Stopped
 from hf_qat.layers.head import Head
 from hf_qat.recipe import delivery, selection, training

@@ -18,10 +18,9 @@ from hf_qat.export.run import working_targets
 from hf_qat.formats.atomic import atomic_folder
 from hf_qat.formats.card import model_card, tagged
 from hf_qat.formats.folder import CARD_NAME
-from hf_qat.formats.hub import HubRepository
+from hf_qat.formats.hub import HubRepository, Upload
 from hf_qat.formats.lineage import note_own_loop
 from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.upload_plan import Upload
 from hf_qat.formats.writer import is_checkpoint, require_packed, write_model
 from hf_qat.layers.adapters import merged
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers

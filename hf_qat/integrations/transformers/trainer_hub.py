@@ -23,11 +23,10 @@ from hf_qat.errors import QATError
 from hf_qat.formats.atomic import DRAFT_PREFIX, atomic_folder
 from hf_qat.formats.card import without_source
 from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_manifest
-from hf_qat.formats.hub import RETRY_NAME, HubRepository
+from hf_qat.formats.hub import RETRY_NAME, Commit, HubRepository, Upload
 from hf_qat.formats.public import last_part
 from hf_qat.formats.record import RECORD_NAME, LocalFolder, holds_trainers_card, read_record, refuse_shadows
 from hf_qat.formats.side_files import is_side_file
-from hf_qat.formats.upload_plan import Commit, Upload
 from hf_qat.formats.writer import require_packed
 from hf_qat.integrations.peft.lora import inner_model, is_from_peft
 from hf_qat.integrations.transformers.saving import card_of
