@@ -1,1 +1,1 @@
-"""Carries a saved model's codes and scales into other runtimes' formats. Nothing is quantized again."""
+"""The runtimes that models are trained for. An export copies the codes and scales, and never requantizes."""

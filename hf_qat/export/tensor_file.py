@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Spec = tuple[torch.dtype, tuple[int, ...]]
+"""The dtype and shape of a tensor, which the header needs before any data is written."""
 
 _DTYPE_NAMES = {
     torch.float64: "F64",
@@ -29,7 +30,7 @@ _DTYPE_NAMES = {
 def write_tensors(
     path: Path, specs: Mapping[str, Spec], pieces: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]
 ) -> None:
-    """`pieces` may name the tensors in any order, but gives the rows of each in order."""
+    """Writes the tensors of `specs`. `pieces` come in any order of tensors, but the rows of each in order."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     positions, end = {}, 0
     for name in sorted(specs, key=lambda name: -specs[name][0].itemsize):  # widest first keeps all aligned
