@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
         length, tokens = plan.footprint.work.sequence_length, default_tokens(options, plan.arguments)
         seed, context = data_seed(plan.arguments), shared_context(skeleton)
         data = read_corpus(options, source.tokenizer(), length, tokens, seed, context).prepared
-        plan = plan_memory(settings, skeleton, layout, data=data and data.training)
+        plan = plan_memory(settings, skeleton, layout, data=data.training if data else None)
     for line in _describe(plan, settings):
         print(line)
 

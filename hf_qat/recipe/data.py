@@ -211,7 +211,7 @@ def unused_data(corpus: Corpus) -> str | None:
 def announce_corpus(corpus: Corpus) -> None:
     amount = f"{corpus.training_tokens:,} tokens"
     if corpus.prepared is None:
-        logger.info("Distilling on %s that the model writes itcorpus.", amount)
+        logger.info("Distilling on %s that the model writes itself.", amount)
         return
     if corpus.options.objective == "distill":
         logger.info("Distilling on %s of your data. To learn the data, use --objective finetune.", amount)

@@ -24,7 +24,6 @@ from hf_qat.formats.folder import CARD_NAME
 from hf_qat.formats.public import Public
 from hf_qat.formats.record import REPORT_NAME
 from hf_qat.loading.language_model import load_for_scoring
-from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import logger, say
 from hf_qat.recipe.preflight import RunContext
 from hf_qat.recipe.selection import (
@@ -81,7 +80,7 @@ def deliver(context: RunContext, run: Run, record: dict[str, Any] | None) -> Non
     examiner, output, reference = context.examiner, context.output, None
     # A teacher that no process can hold is offloaded to files, which all ranks must help to write.
     if context.layout.is_split and ranks.first_does(lambda: examiner and examiner.lacking(run.findings)):
-        reference = _load_teacher(context, output.path / _REFERENCE_BLOCKS)
+        reference = context.load_teacher(output.path / _REFERENCE_BLOCKS)
     ranks.wait()
     if examiner is None:  # the other ranks leave now: an export or an upload may outlast their timeout
         return
@@ -123,7 +122,7 @@ def _examine(
     folder, failure = context.output.path, None
     models = (
         lambda: load_for_scoring(context.model.source.beside(folder), context.arguments.device),
-        lambda: _load_teacher(context) if teacher is None else teacher,
+        lambda: context.load_teacher() if teacher is None else teacher,
     )
     try:
         for part in examiner.lacking(findings):
@@ -140,11 +139,6 @@ def _examine(
     finally:
         shutil.rmtree(folder / _REFERENCE_BLOCKS, ignore_errors=True)
     return findings, failure
-
-
-def _load_teacher(context: RunContext, offload_folder: Path | None = None) -> PreTrainedModel:
-    source, device = context.teacher.source, context.arguments.device
-    return load_teacher(source, context.setup.train_mode, device, offload_folder)
 
 
 def _describe(folder: Path, run: Run, ancestor: Ancestor | None) -> None:

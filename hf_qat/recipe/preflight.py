@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat import ranks
@@ -28,10 +28,11 @@ from hf_qat.formats.source import Source
 from hf_qat.formats.weight_files import WeightFiles, require_finite
 from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
 from hf_qat.kernels.device import computing_in
-from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import gibibytes
 from hf_qat.loading.config import QATConfig
 from hf_qat.loading.language_model import LanguageModel
+from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
 from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
@@ -69,6 +70,9 @@ class RunContext:
     def autocast(self) -> AbstractContextManager[object]:
         return computing_in(compute_dtype(self.arguments), self.arguments.device)
 
+    def load_teacher(self, offload_folder: Path | None = None) -> PreTrainedModel:
+        return load_teacher(self.teacher.source, self.setup.train_mode, self.arguments.device, offload_folder)
+
     def offload_folder(self, name: str) -> Path | None:
         """Where a model's blocks are offloaded to, if no process can hold them all."""
         return self.output.work / name if self.layout.is_split else None
@@ -86,11 +90,9 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         _check_baseline(settings, model, layout)
     else:
         settings = settings.starting_from(model.source, model.skeleton)
-    plan = None if is_float else make_plan(model.skeleton, settings.quantization)
-    if plan is not None:
-        _check_targets(settings, model, plan)
-    _check_checkpoint(settings, None if layout.is_split else plan)
+        _check_scheme(settings, model, layout)
 
+    # A job that cannot fit in memory is refused before its data is read.
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
@@ -98,17 +100,18 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments)
     output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
     choose = partial(_choose_setup, settings, output.earlier("setup", machine))
-    setup = ranks.first_does(partial(choose, memory))  # a job that cannot fit is refused before data is read
+    setup = ranks.first_does(partial(choose, memory))
     if device.type == "cpu":
         undo_launchers_thread_limit()
 
+    # The data is read, and memory is planned again for its amount and its longest example.
     arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
     budget = partial(token_budget, fitted, arguments, teacher, length)
     tokens = output.earlier("tokens", machine) or ranks.first_does(budget)
     skeletons = model.skeleton, teacher.skeleton
     seed, longest = data_seed(arguments), shared_context(*skeletons)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, longest)
-    if corpus.prepared is not None:  # now the amount of data and its longest example are known
+    if corpus.prepared is not None:
         memory = plan_memory(settings, model.skeleton, layout, is_float, corpus.prepared.training)
         setup = ranks.first_does(partial(choose, memory))
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
@@ -213,7 +216,9 @@ def _choose_setup(settings: Settings, earlier: dict[str, Any] | None, memory: Me
     return setup
 
 
-def _check_targets(settings: Settings, model: LanguageModel, plan: Plan) -> None:
+def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
+    """Refuses a scheme that does not suit the model, a `--target`, or the checkpoint to resume from."""
+    plan = make_plan(model.skeleton, settings.quantization)
     for name in settings.quantization.target:
         with silenced():  # loading gives the warnings
             check_target(name, model.skeleton, plan.schemes, model.source)
@@ -221,16 +226,8 @@ def _check_targets(settings: Settings, model: LanguageModel, plan: Plan) -> None
             raise QATError(
                 f"--max_size mixes bit widths, and {target.title} holds only one: drop one of the two."
             )
-
-
-def _check_checkpoint(settings: Settings, plan: Plan | None) -> None:
-    """`plan` is None where checkpoints have no manifest to compare it with: float and split ones."""
-    folder = settings.training.get("resume_from_checkpoint")
-    if not folder:
-        return
-    if not Path(folder, TRAINER_STATE_NAME).is_file():
-        raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
-    if plan is None:
+    folder = _named_checkpoint(settings)
+    if not folder or layout.is_split:  # a sharded checkpoint has no manifest
         return
     manifest = Source.open(folder).require_manifest()
     if settings.options.max_minutes is not None:
@@ -238,6 +235,13 @@ def _check_checkpoint(settings: Settings, plan: Plan | None) -> None:
         raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
     if settings.options.max_size is None and manifest.schemes != plan.schemes:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
+
+
+def _named_checkpoint(settings: Settings) -> str | None:
+    folder = settings.training.get("resume_from_checkpoint")
+    if folder and not Path(folder, TRAINER_STATE_NAME).is_file():
+        raise QATError(f"{folder} is not a checkpoint: give --resume_from_checkpoint a checkpoint-N folder.")
+    return folder
 
 
 def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
@@ -250,6 +254,7 @@ def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLay
         raise QATError(f"{model.name} is quantized: give the baseline a float model.")
     if layout.is_split:
         raise QATError("The float baseline runs on one device or data parallel: drop FSDP and the stages.")
+    _named_checkpoint(settings)
 
 
 def _check_compare_float(setup: Setup, model: LanguageModel, layout: ProcessLayout) -> None:

@@ -33,7 +33,6 @@ from hf_qat.layers.head import Head
 from hf_qat.layers.paging import holding, is_hollow
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.loading.language_model import LanguageModel, load_for_scoring
-from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import logger
 from hf_qat.recipe.data import held_out_sequences
 from hf_qat.recipe.preflight import RunContext
@@ -64,7 +63,7 @@ class TeacherOutputs:
 def run_teacher(context: RunContext) -> TeacherOutputs:
     """Loads the teacher, lets it read the user's data or write its own, and caches its outputs on disk."""
     source, corpus, folder = context.teacher.source, context.corpus, context.offload_folder("teacher")
-    teacher = load_teacher(source, context.setup.train_mode, context.arguments.device, folder)
+    teacher = context.load_teacher(folder)
     if context.layout.stages > 1:
         Outline(teacher)  # refuses an architecture that cannot run as a pipeline
     share, identity = (ranks.index(), ranks.count()), ranks.first_does(lambda: source.identity)

@@ -100,7 +100,7 @@ def test_fewer_bits_follow_the_fine_tune_and_not_its_ancestor(home, tmp_path):
     table = train(home / "tuned", tmp_path, *flags)
     assert FLOAT not in table and table[SHIPPED] == pytest.approx(on_replies(home / "tuned", test), rel=1e-4)
     assert on_replies(tmp_path, test) < 1.1 * table[SHIPPED]
-    assert {(each.bits, each.group_size) for each in read_manifest(tmp_path).schemes.values()} == {
+    assert {(each.grid.bits, each.grid.group_size) for each in read_manifest(tmp_path).schemes.values()} == {
         (3, 32),
         (8, 32),
     }
@@ -142,7 +142,9 @@ def test_a_fine_tune_that_learns_nothing_fails_and_says_so(rate, home, hub, tmp_
     assert "learned nothing" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("saved", "flags", "bits"), [(8, (), 4), (3, (), 3), (8, ("--bits=3",), 3)])
+@pytest.mark.parametrize(
+    ("saved", "flags", "bits"), [(8, (), 4), (3, (), 3), (8, ("--bits=3",), 3), (8, ("--grid=iq4_nl",), 4)]
+)
 def test_the_int4_recipe_lowers_only_what_has_more_bits(
     saved, flags, bits, source, tmp_path, monkeypatch, pytestconfig
 ):
@@ -155,7 +157,7 @@ def test_the_int4_recipe_lowers_only_what_has_more_bits(
         sys, "argv", ["", "--model_name_or_path=saved", "--output_dir=out", "--train_tokens=256", *flags]
     )
     runpy.run_path(str(pytestconfig.rootpath / "recipes/int4.py"), run_name="__main__")
-    assert {each.bits for each in read_manifest("out").schemes.values()} == {bits}
+    assert {each.grid.bits for each in read_manifest("out").schemes.values()} == {bits}
     assert {FLOAT, SHIPPED} < perplexities(tmp_path / "out").keys()
 
 

@@ -8,7 +8,7 @@ from hf_qat.recipe import data
 def train(model, folder, *flags):
     words = ["--model_name_or_path", model, "--output_dir", folder, "--max_length", 32, *flags]
     main(["train", *map(str, words)])
-    return {name: scheme.bits for name, scheme in read_manifest(folder).schemes.items()}
+    return {name: scheme.grid.bits for name, scheme in read_manifest(folder).schemes.items()}
 
 
 def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, monkeypatch):

@@ -63,9 +63,8 @@ def test_the_phases_chain_with_the_baseline_as_teacher(recipe, like_cerebras, ca
         record = recipe(name, model, "--max_perplexity", 1.2 * tuned, "--report_to", "tensorboard")
         assert record["results"][0]["scores"]["perplexity"] == pytest.approx(tuned, rel=1e-4)
         manifest = read_manifest(name)
-        assert manifest.base_model == "baseline" and {each.bits for each in manifest.schemes.values()} == {
-            bits
-        }
+        assert manifest.base_model == "baseline"
+        assert {each.grid.bits for each in manifest.schemes.values()} == {bits}
         assert f"recipes/{name}.py" in ModelCard.load(f"{name}/README.md").text
         assert record["samples"] and record["layer_errors"] and "qat/snr_db" in record["log_history"][0]
     capsys.readouterr()
@@ -116,6 +115,6 @@ def test_targets_steer_the_grid_and_are_exported(recipe, source, tmp_path, capsy
     assert "symmetric" in capsys.readouterr().err and not (tmp_path / "int4").exists()
     record = recipe("int4", source(), "--target", "gguf", "gptq")
     schemes = read_manifest("int4").schemes
-    assert {each.group_size for each in schemes.values()} == {32} and schemes["lm_head"].bits == 8
+    assert {each.grid.group_size for each in schemes.values()} == {32} and schemes["lm_head"].grid.bits == 8
     assert record["exports"] == ["model.gguf", "gptq"] and set(record["exports"]) < set(record["files"])
     assert "model.gguf" in (tmp_path / "int4/README.md").read_text()

@@ -1,18 +1,20 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
 import pytest
 from huggingface_hub import ModelCard
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_qat import load_packed
 from hf_qat.cli import main
-from hf_qat.recipe import parse_settings
+from hf_qat.recipe import Job, parse_settings, training
 from tests import tiny
 
 
@@ -60,6 +62,41 @@ def test_the_script_and_the_command_write_the_same_model(train, source, tmp_path
     assert (tmp_path / "script/model.safetensors").read_bytes() == (
         tmp_path / "out/model.safetensors"
     ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("grid", "mode"), [("iq4_nl", "full"), ("q4_k", "lora"), ("nvfp4", "scales")], ids=lambda each: each
+)
+def test_a_named_grid_is_planned_trained_and_recorded(grid, mode, train, source, tmp_path, capsys):
+    model = source(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    flags = ["--grid", grid, "--train_mode", mode, "--train_tokens=256"]
+    main(["plan", "--model_name_or_path", model, *flags])
+    planned = float(re.search(r"Saved weights: ([\d.]+) MB", capsys.readouterr().out)[1])
+    _, scores = train(*flags, model=model)
+    assert scores["calibrated"]["kl"] < scores["round-to-nearest"]["kl"] and "trained" in scores
+    assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.grid.name == grid
+    assert (tmp_path / "out/model.safetensors").stat().st_size / 1e6 == pytest.approx(planned, abs=0.06)
+    assert f"--grid {grid}" in (tmp_path / "out/README.md").read_text()
+
+
+def test_the_optimizer_is_freed_before_the_trained_model_is_scored(source, tmp_path, monkeypatch):
+    """A script still holds its trainer by then."""
+    optimizers, alive, add_candidate = [], [], training.add_candidate
+
+    class Watch(TrainerCallback):
+        def on_train_begin(self, *args, optimizer, **context):
+            optimizers.append(weakref.ref(optimizer.optimizer))
+
+    def watched(*arguments):
+        alive.extend(each() is not None for each in optimizers)
+        add_candidate(*arguments)
+
+    monkeypatch.setattr(training, "add_candidate", watched)
+    flags = ["--model_name_or_path", source(), f"--output_dir={tmp_path}", "--train_tokens=64"]
+    with Job(parse_settings([*flags, "--max_length=32"])) as job:
+        data = job.prepare_data()
+        job.train(job.load_model(), *data, callbacks=[Watch()])
+    assert alive == [False]
 
 
 def test_the_table_eval_and_inspect_agree(train, source, text, tmp_path, capsys):
@@ -113,7 +150,7 @@ def test_our_output_is_an_input_and_its_ancestor_is_the_teacher(train, tmp_path)
     _, first = train("--bits", 8, output="int8")
     _, second = train("--bits", 4, model=tmp_path / "int8")
     assert second["float"] == first["float"]
-    assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.bits == 4
+    assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.grid.bits == 4
 
 
 def test_a_run_resumes_from_its_checkpoint(train, tmp_path):
@@ -157,7 +194,7 @@ def test_another_runs_result_is_replaced_only_on_request(train, tmp_path, capsys
         train("--bits", 8)
     assert "--overwrite_output_dir" in capsys.readouterr().err
     train("--bits", 8, "--overwrite_output_dir")
-    assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.bits == 8
+    assert load_packed(tmp_path / "out").model.layers[0].mlp.up_proj.scheme.grid.bits == 8
 
 
 def test_yaml_values_mean_what_the_flags_mean(tmp_path):
