@@ -65,7 +65,7 @@ def stock_config(model: PreTrainedModel, stored: Arrangement) -> dict[str, Any]:
     """The `quantization_config`. It lists names both as in the files, for servers, and as in memory."""
     manifest, architecture = stored.manifest, stored.architecture
     groups, has_tables = manifest.layers_by_scheme(), _has_quantized_embedding(model)
-    expand_on_load = has_tables or _initialises_packed_weights(model)
+    expand_on_load = _is_expanded_on_load(model)
     mixtures = tuple(f"{name}." for name in find_experts(architecture))
     prefixes = _other_prefixes(architecture)
 
@@ -173,8 +173,17 @@ def _cuts_float_weights(model: PreTrainedModel) -> bool:
     if not cuts:
         return False
     packed = "\n".join(f"{name}.weight" for name in find_layers(model, QuantizedLayer))
-    is_expanded = _has_quantized_embedding(model) or _initialises_packed_weights(model)
-    return is_expanded or not all(re.search(f"{target}$", packed, re.MULTILINE) for target in cuts)
+    return _is_expanded_on_load(model) or not all(
+        re.search(f"{target}$", packed, re.MULTILINE) for target in cuts
+    )
+
+
+def _is_expanded_on_load(model: PreTrainedModel) -> bool:
+    """Whether the config must ask for float weights at once. Left packed, FP4 becomes bf16 in any model."""
+    is_fp4 = any(
+        isinstance(each.scheme.grid, NVFP4Grid) for each in find_layers(model, QuantizedLayer).values()
+    )
+    return is_fp4 or _has_quantized_embedding(model) or _initialises_packed_weights(model)
 
 
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:

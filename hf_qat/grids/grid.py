@@ -111,7 +111,7 @@ class Grid(ABC):
             is_better = error < least_error
             least_error = torch.where(is_better, error, least_error)
             chosen: list[Any] = [
-                old if new is old else new.where(is_better, old)
+                old if new is old or new is None or old is None else new.where(is_better, old)
                 for new, old in zip(candidate, best, strict=True)
             ]
             best = GridParams(*chosen)

@@ -55,23 +55,6 @@ class Scheme:
     def __str__(self) -> str:
         return f"{self.grid}, {self.activations} activations" if self.activations else str(self.grid)
 
-    # BEGIN TRANSITION
-    def __init__(self, grid, *args, activations=None, **changes):  # type: ignore[no-untyped-def]
-        if isinstance(grid, int):
-            grid, args = IntegerGrid(grid, *args[:2], **changes), args[2:]
-        elif changes:
-            grid = replace(grid, **changes)
-        vars(self).update(grid=grid, activations=args[0] if args else activations)
-
-    def __getattr__(self, name):  # type: ignore[no-untyped-def]
-        if name in ("bits", "group_size", "symmetric", "groups", "fits"):
-            return getattr(self.grid, name)
-        if name in ("min_code", "max_code"):
-            return getattr(self.grid.levels, name)
-        raise AttributeError(name)
-
-    # END TRANSITION
-
 
 @dataclass(frozen=True)
 class QuantizedWeight:
@@ -100,12 +83,3 @@ class QuantizedWeight:
     def to(self, device: torch.device) -> "QuantizedWeight":
         input_scale = None if self.input_scale is None else self.input_scale.to(device)
         return replace(self.map_rows(lambda each: each.to(device)), input_scale=input_scale)
-
-    # BEGIN TRANSITION
-    def __init__(self, codes, params, scheme, input_scale=None, scale=None):  # type: ignore[no-untyped-def]
-        params = params if scale is None else params._replace(scale=scale)
-        vars(self).update(codes=codes, params=params, scheme=scheme, input_scale=input_scale)
-
-    scale = property(lambda self: self.params.scale)
-    zero = property(lambda self: None if (zero := self.params.zero_point) is None else zero.to(torch.int8))
-    # END TRANSITION

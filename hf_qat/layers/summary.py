@@ -7,14 +7,9 @@ from collections.abc import Mapping
 import torch
 from transformers import PreTrainedModel
 
-from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import oriented
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import Plan
-
-
-def layer_bytes(rows: int, width: int, scheme: Scheme) -> int:
-    return scheme.grid.stored_bytes(rows, width)  # TRANSITION
 
 
 def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype) -> int:

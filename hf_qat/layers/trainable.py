@@ -106,10 +106,6 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return any(bool(shard.any()) for shard in shards) or self._has_made_a_graph
 
     @property
-    def scale(self) -> Tensor:  # TRANSITION
-        return self.state().learned(self.grid).scale
-
-    @property
     def weight(self) -> Tensor:
         if (substitute := self._substitute) is not None:
             return as_stock(self, substitute).to(self._compute_dtype)
@@ -146,8 +142,6 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     @torch.no_grad()
     def set_grid(self, params: GridParams, rows: Tensor | slice = slice(None)) -> None:
         """Gives these rows new frozen parameters, on which nothing has been learned."""
-        if isinstance(params, Tensor):  # TRANSITION
-            params, rows = GridParams(params, rows), slice(None)  # TRANSITION
         for name, values in params.by_name().items():
             getattr(self, BASES[name])[rows] = values
         for gain in self.gains:

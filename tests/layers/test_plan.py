@@ -18,7 +18,7 @@ from tests import tiny
 )
 def test_auto_takes_the_largest_group_that_divides_every_width(width, bits, group_size):
     plan = make_plan(tiny.build("llama", hidden_size=width), QATConfig(bits=bits))
-    assert {scheme.group_size for scheme in plan.schemes.values()} == {group_size}
+    assert {scheme.grid.group_size for scheme in plan.schemes.values()} == {group_size}
 
 
 def test_a_group_that_does_not_fit_is_refused_at_load(source):

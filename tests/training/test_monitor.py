@@ -46,7 +46,7 @@ def test_figures_match_the_layers_own_codes_and_weights(architecture, settings, 
         rows.append(
             {
                 "qat/snr_db": 10 * math.log10(latent.square().sum() / error.square().sum()),
-                "qat/code_use": torch.distributions.Categorical(counts).perplexity() / 2**layer.scheme.bits,
+                "qat/code_use": torch.distributions.Categorical(counts).perplexity() / 2**layer.grid.bits,
                 "qat/changed_share": (saved.codes != before[name]).float().mean(),
                 "qat/scale_drift": gain.abs().mean().expm1(),
             }

@@ -1,1 +1,0 @@
-"""Pure tensor functions that define the integer grid. Nothing here imports transformers."""
