@@ -23,7 +23,9 @@ FLOAT_MODELS = [
     *("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 ]
 FINISHED_RUNS = ["DIR", "out", "int8", "int4", "saved-from-python"]
-SHORT_RUN = ["--use_cpu", "--bf16=false", "--train_tokens=512", "--max_steps=3"]
+SHORT_ANSWERS = "--max_new_tokens=2"
+"""A model with random weights never ends an answer by itself."""
+SHORT_RUN = ["--use_cpu", "--bf16=false", "--train_tokens=512", "--max_steps=3", SHORT_ANSWERS]
 SUBCOMMANDS = ["train", "plan", "data", "inspect", "eval", "export", "compare"]
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--mixed_precision", "--num_cpu_threads_per_process", "--tensor-parallel-size"),
@@ -86,7 +88,7 @@ def run_command(words, monkeypatch, capsys):
         case ["hf-qat", subcommand, *flags] if "--tasks" in flags:
             assert {word for word in flags if word.startswith("--")} <= help_flags(subcommand, capsys)
         case ["hf-qat", *flags]:
-            main(flags)
+            main([*flags, *[SHORT_ANSWERS] * (flags[0] == "eval")])
             assert capsys.readouterr().out
         case ["accelerate", "launch", *rest]:
             script = next(word for word in rest if word.endswith(".py"))

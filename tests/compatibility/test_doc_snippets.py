@@ -23,6 +23,10 @@ def snippets(page):
     return [block for block in pages.blocks(page, "python") if not any(mark in block for mark in NOT_RUN)]
 
 
+def load_for_qat(name, **settings):
+    return AutoModelForCausalLM.from_pretrained(name, quantization_config=QATConfig(**settings))
+
+
 @pytest.fixture
 def run_page(source, tmp_path, monkeypatch):
     """Runs a page's snippets in order, with what they take for granted, and returns their variables."""
@@ -30,9 +34,7 @@ def run_page(source, tmp_path, monkeypatch):
     name = source(num_hidden_layers=1, max_position_embeddings=1024)
     lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora).save_pretrained("adapter")
-    AutoModelForCausalLM.from_pretrained(name, quantization_config=QATConfig(bits=8)).save_pretrained(
-        "int8-model"
-    )
+    load_for_qat(name, bits=8).save_pretrained("int8-model")
     given = {
         **{
             each: getattr(transformers, each)
@@ -41,8 +43,8 @@ def run_page(source, tmp_path, monkeypatch):
         **{each: getattr(peft, each) for each in ("AutoPeftModelForCausalLM", "PeftModel")},
         **{each: getattr(hf_qat, each) for each in hf_qat.__all__},
         **{"name": name, "base": name, "adapter": "adapter", "text": " ".join(tiny.sentences(4))},
-        **{"model": AutoModelForCausalLM.from_pretrained(name), "tokenizer": tiny.tokenizer()},
-        **{"args": tiny.arguments("run"), "data": tiny.dataset()},
+        **{"model": load_for_qat(name), "tokenizer": tiny.tokenizer()},
+        **{"args": tiny.arguments("run"), "data": tiny.dataset(), "batches": tiny.batches(4)},
     }
 
     def run(page):
@@ -77,12 +79,19 @@ def the_metric_follows_the_trainers_loss(names):
     assert found["eval_perplexity"] == pytest.approx(torch.e ** found["eval_loss"], 1e-4)
 
 
+def the_model_is_calibrated(names):
+    reference = AutoModelForCausalLM.from_pretrained(names["name"])
+    assert tiny.kl(reference, names["model"]) < 0.9 * tiny.kl(reference, load_for_qat(names["name"]))
+
+
 OUTCOMES = {
     "README.md": the_saved_model_is_the_trained_one,
     "python.md": the_int8_model_is_now_int4,
     "ecosystem.md": the_adapter_is_applied_and_merged,
     "reports.md": the_metric_follows_the_trainers_loss,
+    "method.md": the_model_is_calibrated,
 }
+"""What must hold after the snippets of each page that has any."""
 
 
 @pytest.mark.parametrize("page", [page for page in pages.USER_PAGES if snippets(page)])
