@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer
 from tests import tiny
+from tests.twin.table import SMALL
 
 
 class Once(IterableDataset):
@@ -20,8 +21,7 @@ class Once(IterableDataset):
 
 
 def small(side, architecture="llama", dtype=torch.float32, auto_class=AutoModelForCausalLM, **settings):
-    """A model of one block, which calibrates in half the time."""
-    folder = side.source(architecture, dtype, num_hidden_layers=1)
+    folder = side.source(architecture, dtype, **SMALL)
     return auto_class.from_pretrained(folder, **side.options(**settings))
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, LlamaForCausalLM
 
 from tests import tiny
-from tests.twin.table import row
+from tests.twin.table import FULL_WIDTH, SMALL, TWO_BLOCKS, row
 
 
 def reloaded(side, model, auto_class=AutoModelForCausalLM, saving=None, **options):
@@ -41,24 +41,27 @@ def observed(side, model):
     }
 )
 def option(side, options):
-    model = side.load("llama-untied", **options)
+    model = side.load("llama-untied", size=TWO_BLOCKS if "num_hidden_layers" in options else SMALL, **options)
     again = reloaded(side, model)
     return tiny.logits(model), tiny.logits(again), again.dtype, model.config._attn_implementation
 
 
+def write_in_shards(folder, subfolder, variant):
+    tiny.build("mixtral", **FULL_WIDTH).save_pretrained(
+        folder / subfolder, variant=variant, max_shard_size="100KB"
+    )
+
+
 @row(cases={"subfolder": {"subfolder": "inner"}, "variant": {"variant": "fp32"}})
 def other_files(side, options):
-    place = side.folder / "float" / options.get("subfolder", "")
-    tiny.build("mixtral").save_pretrained(place, variant=options.get("variant"), max_shard_size="200KB")
-    return observed(
-        side, AutoModelForCausalLM.from_pretrained(side.folder / "float", **side.options(), **options)
-    )
+    folder = side.shared(write_in_shards, options.get("subfolder", ""), options.get("variant"))
+    return observed(side, AutoModelForCausalLM.from_pretrained(folder, **side.options(), **options))
 
 
 @row()
 def pickled_weights(side):
-    shutil.copytree(side.source("llama"), side.folder / "float")
-    torch.save(tiny.build("llama", seed=1).state_dict(), side.folder / "float/pytorch_model.bin")
+    shutil.copytree(side.source("llama", torch.float32, **SMALL), side.folder / "float")
+    torch.save(tiny.build("llama", seed=1, **SMALL).state_dict(), side.folder / "float/pytorch_model.bin")
     model = AutoModelForCausalLM.from_pretrained(
         side.folder / "float", use_safetensors=False, **side.options()
     )
@@ -68,7 +71,10 @@ def pickled_weights(side):
 @row()
 def config_object(side):
     return observed(
-        side, side.load(config=AutoConfig.from_pretrained(side.source("llama"), rms_norm_eps=0.1))
+        side,
+        side.load(
+            config=AutoConfig.from_pretrained(side.source("llama", torch.float32, **SMALL), rms_norm_eps=0.1)
+        ),
     )
 
 
@@ -80,14 +86,14 @@ def generation_config(side):
 
 @row(cases={"llama": "llama", "mixtral": "mixtral"})
 def state_dict(side, architecture):
-    original = tiny.build(architecture)
+    original = tiny.build(architecture, **FULL_WIDTH)
     options = {"config": original.config, "state_dict": original.state_dict(), **side.options()}
     return observed(side, type(original).from_pretrained(None, **options))
 
 
 @row()
 def key_mapping(side):
-    folder = shutil.copytree(side.source("llama"), side.folder / "float")
+    folder = shutil.copytree(side.source("llama", torch.float32, **SMALL), side.folder / "float")
     tensors = {
         key.replace(".mlp.", ".ffn."): t.clone() for key, t in load_file(folder / "model.safetensors").items()
     }
@@ -132,7 +138,8 @@ def other_classes(side, settings):
     }
     states = []
     for architecture, names in tasks.items():
-        side.load(architecture, settings=settings).save_pretrained(side.folder / architecture)
+        size = {} if "overrides" in settings else SMALL  # they name the second block
+        side.load(architecture, settings=settings, size=size).save_pretrained(side.folder / architecture)
         autos = (getattr(transformers, f"AutoModel{name}") for name in names)
         states += [hidden_states(auto.from_pretrained(side.folder / architecture)) for auto in autos]
     return states
@@ -146,7 +153,9 @@ def a_body_gains_a_head(side, settings):
 
 @row(cases={"gemma3": "gemma3_vision", "qwen3_5": "qwen3_5_vision"}, modes=["full"])
 def other_classes_with_a_tower(side, architecture):
-    side.load(architecture, settings={"modules_to_not_convert": ["q_proj"]}).save_pretrained(side.folder)
+    side.load(architecture, settings={"modules_to_not_convert": ["q_proj"]}, size={}).save_pretrained(
+        side.folder
+    )
     autos = transformers.AutoModel, AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
     return [hidden_states(auto.from_pretrained(side.folder)) for auto in autos]
 
@@ -160,7 +169,12 @@ def other_classes_with_a_tower(side, architecture):
     }
 )
 def saving(side, options):
-    again = reloaded(side, side.load("mixtral"), saving=options, variant=options.get("variant"))
+    again = reloaded(
+        side,
+        side.load("mixtral", size=FULL_WIDTH),
+        saving=options,
+        variant=options.get("variant"),
+    )
     files = [file.name for file in (side.folder / "out").glob("model*")]
     keys = [key for file in (side.folder / "out").glob("*.safetensors") for key in load_file(file)]
     return (

@@ -9,7 +9,7 @@ from torch.nn.utils import prune
 
 from tests import tiny
 from tests.twin.observing import is_calibrated, is_saved_as_it_is, small, trained
-from tests.twin.table import row
+from tests.twin.table import FULL_WIDTH, MLP_WIDTH, SMALL, TWO_BLOCKS, WIDTH, row
 
 EDITED = "cannot be resized, replaced or edited"
 
@@ -79,7 +79,7 @@ def state_dict_into_a_fresh_model(side):
 
 @row(refused="not a QAT checkpoint")
 def state_dict_of_a_float_model(side):
-    side.load().load_state_dict(tiny.build("llama", seed=1).state_dict())
+    side.load().load_state_dict(tiny.build("llama", seed=1, **SMALL).state_dict())
 
 
 @row()
@@ -98,7 +98,7 @@ def reading_a_weight(side):
     weight = up_proj(small(side)).weight
     copied = weight.detach().clone().mul_(2)
     with torch.inference_mode():
-        product = torch.ones(1, 64) @ weight.T
+        product = torch.ones(1, WIDTH) @ weight.T
     return (
         weight.shape,
         weight.data[3],
@@ -111,7 +111,7 @@ def reading_a_weight(side):
 
 @row(modes=["full"])
 def reading_a_gradient(side):
-    model = small(side)
+    model = side.load(size=FULL_WIDTH)
     model(input_ids=tiny.tokens(), labels=tiny.tokens()).loss.backward()
     return up_proj(model).weight.grad
 
@@ -243,7 +243,7 @@ def resizing_to_the_same_size_and_tying(side, bits):
 def replacing_the_head(side):
     model = small(side, "llama-untied")
     torch.manual_seed(0)
-    model.lm_head = nn.Linear(64, tiny.VOCABULARY, bias=False)
+    model.lm_head = nn.Linear(WIDTH, tiny.VOCABULARY, bias=False)
     before = model.lm_head.weight.clone()
     return trained(side.trainer(model)), model.lm_head.weight.equal(before), is_saved_as_it_is(side, model)
 
@@ -251,13 +251,13 @@ def replacing_the_head(side):
 @row(refused="up_proj was replaced after loading", cases={"training": True, "saving": False})
 def replacing_a_quantized_layer(side, trains):
     model = small(side)
-    model.model.layers[0].mlp.up_proj = nn.Linear(64, 128, bias=False)
+    model.model.layers[0].mlp.up_proj = nn.Linear(WIDTH, MLP_WIDTH, bias=False)
     side.trainer(model).train() if trains else model.save_pretrained(side.folder)
 
 
 @row(cases={"dropped": [1], "repeated": [0, 1, 1]})
 def changing_the_blocks(side, kept):
-    model = side.load(settings={"modules_to_not_convert": ["layers.1.mlp.down_proj"]})
+    model = side.load(settings={"modules_to_not_convert": ["layers.1.mlp.down_proj"]}, size=TWO_BLOCKS)
     model.model.layers = nn.ModuleList(copy.deepcopy(model.model.layers[index]) for index in kept)
     model.config.num_hidden_layers = len(kept)
     for index, block in enumerate(model.model.layers):
@@ -267,7 +267,7 @@ def changing_the_blocks(side, kept):
 
 @row(modes=["full", "lora"])
 def compiling(side):
-    model = small(side, embedding_bits=8)
+    model = small(side, embedding_bits=8, modules_to_not_convert=["self_attn"])  # each layer is traced anew
     loss = torch.compile(model, backend="eager", fullgraph=True)(tiny.tokens(), labels=tiny.tokens()).loss
     loss.backward()
     return loss, model.model.norm.weight.grad

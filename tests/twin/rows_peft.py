@@ -32,17 +32,20 @@ def adapted(side, model=None, **changes):
     return peft.get_peft_model(model, config(**changes))
 
 
-def learnt(side, name, **changes):
+def write_adapters(folder):
+    second = {"r": 2, "lora_alpha": 1, "target_modules": ["q_proj", "down_proj"]}
+    for name, changes in ("first", {}), ("second", second):
+        adapted(None, tiny.build("llama", **table.SMALL), **changes).save_pretrained(folder / name)
+
+
+def learnt(side, name="first"):
     """The folder of an adapter of the float model."""
-    adapted(side, tiny.build("llama"), **changes).save_pretrained(side.folder / name)
-    return str(side.folder / name)
+    return str(side.shared(write_adapters) / name)
 
 
 def with_two(side):
-    model = peft.PeftModel.from_pretrained(side.load(), learnt(side, "first"))
-    model.load_adapter(
-        learnt(side, "second", r=2, lora_alpha=1, target_modules=["q_proj", "down_proj"]), "other"
-    )
+    model = peft.PeftModel.from_pretrained(side.load(), learnt(side))
+    model.load_adapter(learnt(side, "second"), "other")
     return model
 
 
@@ -130,7 +133,7 @@ def state_dict(side):
 
 @row(cases={"eager": False, "low_cpu_mem_usage": True})
 def from_pretrained(side, lazily):
-    folder = learnt(side, "adapter")
+    folder = learnt(side)
     return tiny.logits(peft.PeftModel.from_pretrained(side.load(), folder, low_cpu_mem_usage=lazily))
 
 
@@ -168,5 +171,5 @@ def transformers_add_adapter(side):
 
 @row(modes=("full", "scales", "lora"), refused="PeftModel.from_pretrained")
 def transformers_load_adapter(side):
-    side.load().load_adapter(learnt(side, "adapter"))
+    side.load().load_adapter(learnt(side))
     return True

@@ -136,12 +136,15 @@ def inside_a_module_of_the_users(side, has_plugin):
     return trainer.train().training_loss, is_calibrated(model)
 
 
+def write_t5(folder):
+    config = T5Config(vocab_size=tiny.VOCABULARY, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=4)
+    config.update({"dropout_rate": 0.0, "decoder_start_token_id": 0})
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+
+
 @row()
 def sequence_to_sequence(side):
-    config = T5Config(vocab_size=tiny.VOCABULARY, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=4)
-    config.update({"dropout_rate": 0.0, "decoder_start_token_id": 0})
-    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(side.folder / "t5")
-    model = AutoModelForSeq2SeqLM.from_pretrained(side.folder / "t5", **side.options())
+    model = AutoModelForSeq2SeqLM.from_pretrained(side.shared(write_t5), **side.options())
     quick = {"max_steps": 2, "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
     args = Seq2SeqTrainingArguments(side.folder, predict_with_generate=True, generation_max_length=4, **quick)
     trainer = Seq2SeqTrainer(model, args, train_dataset=tiny.dataset(), callbacks=side.callbacks())

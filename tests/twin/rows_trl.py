@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from tests import tiny
 from tests.twin.observing import is_calibrated, is_saved_as_it_is, outcome, small
-from tests.twin.table import row
+from tests.twin.table import SMALL, row
 
 TEXTS = tiny.sentences(8)
 PAIRS = [{"prompt": "Say: ", "chosen": text, "rejected": text[::-1]} for text in TEXTS]
@@ -89,16 +89,17 @@ def on_its_own_completions(side, case):
 
 @row()
 def distillation(side):
-    model, teacher = small(side), tiny.build("llama")
+    model, teacher = small(side), tiny.build("llama", seed=1, **SMALL)
     make(side, "Distillation", model, PROMPTS, {"max_completion_length": 4}, teacher_model=teacher).train()
     return is_calibrated(model), tiny.logits(model)
 
 
+def write_reward_model(folder, source):
+    AutoModelForSequenceClassification.from_pretrained(source, num_labels=1).save_pretrained(folder)
+
+
 @row()
 def reward_model(side):
-    folder = side.source("llama", torch.float32, num_hidden_layers=1)
-    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(
-        side.folder / "m"
-    )
-    model = AutoModelForSequenceClassification.from_pretrained(side.folder / "m", **side.options())
+    folder = side.shared(write_reward_model, side.source("llama", torch.float32, **SMALL))
+    model = AutoModelForSequenceClassification.from_pretrained(folder, **side.options())
     return make(side, "Reward", model, PAIRS, {}).train().training_loss, is_calibrated(model)

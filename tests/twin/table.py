@@ -15,6 +15,12 @@ from hf_qat.loading.config import TRAIN_MODES
 from tests import tiny
 
 ROWS = {}
+WIDTH, MLP_WIDTH = 32, 48
+SMALL = {"num_hidden_layers": 1, "hidden_size": WIDTH, "intermediate_size": MLP_WIDTH}
+"""Loading takes time for each layer, and calibration for each input channel."""
+TWO_BLOCKS = {**SMALL, "num_hidden_layers": 2}
+FULL_WIDTH = {"num_hidden_layers": 1}
+"""For rows where one rounded weight counts for too much in a narrow model, as when it reroutes a token."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Side:
     mode: str | None
     folder: Path
     source: Callable[..., str]
+    shared: Callable[..., Path]
+    """`shared(write, *arguments)` is a folder that `write(folder, *arguments)` fills once for all rows."""
 
     def options(self, **settings):
         """What our side adds to `from_pretrained`."""
@@ -65,11 +73,11 @@ class Side:
             return {}
         return {"quantization_config": QATConfig(**{"bits": 8, "train_mode": self.mode, **settings})}
 
-    def load(self, architecture="llama", auto_class=None, settings=None, **options):
-        """`settings` go to our `QATConfig`, and `options` to `from_pretrained`."""
+    def load(self, architecture="llama", auto_class=None, settings=None, size=SMALL, **options):
+        """`settings` go to our `QATConfig`, `size` to the architecture, `options` to `from_pretrained`."""
         auto_class = auto_class or tiny.auto_class(architecture)
         return auto_class.from_pretrained(
-            self.source(architecture), **self.options(**settings or {}), **options
+            self.source(architecture, torch.float32, **size), **self.options(**settings or {}), **options
         )
 
     def callbacks(self):

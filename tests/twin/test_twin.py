@@ -5,8 +5,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import set_seed
 
+from hf_qat.calibration import gptq
 from hf_qat.errors import QATError
 from tests.twin.table import ROWS, Side, assert_alike
 
@@ -14,12 +16,25 @@ for _file in sorted(Path(__file__).parent.glob("rows_*.py")):
     import_module(f"tests.twin.{_file.stem}")
 
 
+@pytest.fixture(autouse=True)
+def one_band(monkeypatch):
+    """GPTQ takes as long for each band of a tiny layer's outputs as for all, and no row is about bands."""
+    monkeypatch.setattr(gptq, "_BANDS", 1)
+
+
 @pytest.fixture(scope="module")
 def run(source, tmp_path_factory):
     @cache
+    def shared(write, *arguments):
+        with torch.random.fork_rng():  # or the first row to ask would go on with other random numbers
+            set_seed(0)
+            write(folder := tmp_path_factory.mktemp("shared"), *arguments)
+        return folder
+
+    @cache
     def observed(name, mode):
         set_seed(0)
-        return ROWS[name].script(Side(mode, tmp_path_factory.mktemp("side"), source))
+        return ROWS[name].script(Side(mode, tmp_path_factory.mktemp("side"), source, shared))
 
     return observed
 
