@@ -19,17 +19,8 @@ ORDER = [
 LEAF = "hf_qat.integrations.private_names"
 """The one exception to the order: it imports nothing of ours, and any layer may import it."""
 FORMER_NAMES = {"grid": "grids", "formats": "serialization", "export": "targets", "loading": "integrations"}
-PENDING = {
-    f"hf_qat.{name}"
-    for name in (
-        *("layers.sharding", "layers.float_adapters", "layers.edits", "layers.adapters", "layers.leftovers"),
-        *("data.decoding", "evaluation.metrics.base", "export.saved", "kernels.compiling"),
-        *("formats.arrangement", "formats.composite", "formats.contents", "formats.folder", "formats.names"),
-        *("recipe.corpus", "recipe.parsing", "recipe.source", "recipe.trainers", "recipe.stopping"),
-        *("training.parallel.checkpoint", "training.parallel.splitting", "data.documents"),
-    )
-}
-"""Modules that have yet to move, or to use an accessor."""
+PENDING = {"hf_qat.layers.adapters", "hf_qat.layers.edits", "hf_qat.layers.sharding"}
+"""Modules that only pass on names which have moved."""
 
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -95,7 +86,7 @@ def outside_integrations():
 
 @cache
 def own_names():
-    """The methods and attributes that our own classes define, but for those that have an accessor."""
+    """The methods and attributes that our own classes define."""
     names = set()
     for node in (node for module in FILES if layer_of(module) != "integrations" for node in nodes(module)):
         if isinstance(node, ast.FunctionDef):
@@ -104,18 +95,22 @@ def own_names():
             names.add(node.id)
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             names.update([node.attr] if ast.unparse(node.value) == "self" else [])
-    return names - {node.attr for node in nodes(LEAF) if isinstance(node, ast.Attribute)}
+    return names
 
 
 def foreign_private_names(module):
     for name in imported_names(module):
         yield from [] if name.startswith("hf_qat.") else filter(is_private, name.split("."))
-    names = [node.attr for node in nodes(module) if isinstance(node, ast.Attribute)]
+    attributes = [node for node in nodes(module) if isinstance(node, ast.Attribute)]
+    names = [node.attr for node in attributes]
+    # One of our classes may have an attribute of its own that is named like a library's.
+    with_accessor = {node.attr for node in nodes(LEAF) if isinstance(node, ast.Attribute)}
+    of_others = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
     for call in (node for node in nodes(module) if isinstance(node, ast.Call)):
         names += [keyword.arg for keyword in call.keywords if keyword.arg]
         if ast.unparse(call.func) in ("getattr", "hasattr", "setattr"):
             names += [each.value for each in call.args[1:2] if isinstance(each, ast.Constant)]
-    for name in set(filter(is_private, names)) - own_names():
+    for name in set(filter(is_private, names)) - (own_names() - (with_accessor & of_others)):
         if not (layer_of(module) == "kernels" and TORCH_KERNELS.fullmatch(name)):
             yield name
 

@@ -23,6 +23,7 @@ from hf_qat.grids.activations import HALF_RANGE
 from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.integrations.peft.float_adapters import note_adapted
 from hf_qat.integrations.peft.wrapping import refuse_builtin_adapter_calls
+from hf_qat.integrations.private_names import strict_fp32_modules
 from hf_qat.integrations.transformers.saving import take_over_saving
 from hf_qat.integrations.transformers.source import source_of
 from hf_qat.integrations.transformers.trainer import notice_trainer
@@ -30,7 +31,7 @@ from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
 from hf_qat.layers.experts import fuse_experts, fused_experts, merges_experts, split_experts
 from hf_qat.layers.inputs import OBSERVED
-from hf_qat.layers.leftovers import use_all_as_saved
+from hf_qat.layers.leftovers import is_rounded_on_saving, use_all_as_saved
 from hf_qat.layers.packed import make_packed
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.roles import UNSUPPORTED
@@ -292,6 +293,8 @@ class PackedQuantizer(_Quantizer):
         refuse_offloading(getattr(model, "hf_device_map", {}))
         stored, dtype = self.stored, model.config.dtype
         del self.stored
+        if stored.layout == "checkpoint":
+            _round_as_trained(model, getattr(torch, self.manifest.dtype))
         if self.quantization_config.dequantize:
             for name in stored.owners():
                 stored.set_weight(name, stored.unpack(name, stored.take(name)).dequantize(), dtype)
@@ -315,6 +318,13 @@ class PackedQuantizer(_Quantizer):
         self._take_inventory(model)
         self._take_over_saving(model)
         return model
+
+
+def _round_as_trained(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """A checkpoint holds unquantized parameters in fp32, but training used them rounded to `dtype`."""
+    for key, parameter in model.named_parameters():
+        if is_rounded_on_saving(key, parameter, strict_fp32_modules(model)):
+            parameter.data = parameter.data.to(dtype).to(parameter.dtype)
 
 
 def _source_dtype(source: Source) -> torch.dtype:

@@ -96,3 +96,11 @@ def test_calibration_keeps_the_blocks_whose_scheme_is_unchanged(prepare, tmp_pat
     calibrate(model, tiny.batches(8, 8))
     assert_same(tiny.weights(model.model.layers[0]), tiny.weights(trained.model.layers[0]))
     assert tiny.kl(trained, model) < rounded
+
+
+@pytest.mark.parametrize("architecture", ["llama-untied", "mixtral"])
+def test_a_packed_checkpoint_of_a_16_bit_model_gives_the_logits_of_training(architecture, prepare, tmp_path):
+    model = tiny.disturb(prepare(architecture, torch.bfloat16))
+    model.save_pretrained(tmp_path / "checkpoint-1")
+    packed = load_packed(tmp_path / "checkpoint-1", dtype=torch.float32)
+    torch.testing.assert_close(tiny.logits(packed), tiny.logits(model), atol=1e-4, rtol=0)
