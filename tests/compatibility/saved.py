@@ -33,7 +33,7 @@ CASES = {
     "gemma3": ("gemma3_vision", {"train_mode": "scales"}),
     "iq4_nl": ("llama", {"grid": "iq4_nl", "train_mode": "scales"}),
     "q4_k": ("gpt2-wide", {"overrides": {"mlp.c_proj": {"grid": "q4_k"}}, "train_mode": "scales"}),
-    "nvfp4": ("llama-bf16", {"grid": "nvfp4", "train_mode": "lora", "lora_rank": 2}),
+    "nvfp4": ("llama", {"grid": "nvfp4", "train_mode": "lora", "lora_rank": 2}),
 }
 """The architecture and the `QATConfig` of each run with a stock `Trainer`."""
 SHARDED_CASES = {
@@ -54,8 +54,6 @@ def build_source(architecture):
         model = tiny.build(architecture, text_config=text, vision_config=tower)
     elif architecture == "gpt2-wide":  # a super-block of a K-quant has 256 inputs
         model = tiny.build("gpt2", **_SMALL, n_inner=256)
-    elif architecture == "llama-bf16":  # compressed-tensors expands FP4 to bf16 only
-        model = tiny.build("llama", **_SMALL, intermediate_size=32).bfloat16()
     else:
         narrow = {"n_inner": 32} if architecture == "gpt2" else {"intermediate_size": 32}
         few = {"num_local_experts": 2, "tie_word_embeddings": True} if architecture == "mixtral" else {}

@@ -30,8 +30,6 @@ def assert_gives(model, folder, name):
     tolerance = 0.02 if folder.name in ("int-quantized", "dynamic") else 1e-4
     if folder.parts[-2:] == ("version-2", "dynamic") and not find_layers(model, QuantizedLayer):
         tolerance = 0.05  # compressed-tensors has 127.5 steps to a token's peak, where vLLM and we have 127
-    if model.dtype == torch.bfloat16:
-        tolerance = 0.05
     expected = load_file(folder / "logits.safetensors")[name]
     torch.testing.assert_close(tiny.logits(model, tiny.tokens(1, 8)), expected, atol=tolerance, rtol=0)
 
