@@ -28,7 +28,7 @@ def saved(source, folder, **settings):
 
 def grids(model):
     schemes = model.hf_quantizer.manifest.schemes.values()
-    return {(each.bits, each.group_size, each.activations) for each in schemes}
+    return {(each.grid.bits, each.grid.group_size, each.activations) for each in schemes}
 
 
 def teacher_logits(model, folder, **options):

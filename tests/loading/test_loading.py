@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.errors import QATError
+from hf_qat.formats.manifest import FORMAT_VERSION
 from tests import tiny
 from tests.tiny import assert_same
 
@@ -75,7 +76,7 @@ def test_a_newer_format_and_a_float_model_are_refused(prepare, source, tmp_path)
         load_packed(source())
     prepare().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["hf_qat"]["format_version"] = 3
+    config["quantization_config"]["hf_qat"]["format_version"] = FORMAT_VERSION + 1
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(QATError, match="upgrade"):
         load_packed(tmp_path)
