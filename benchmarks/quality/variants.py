@@ -7,12 +7,13 @@ from unittest.mock import patch
 from benchmarks.quality.cases import ABLATIONS, RUINOUS_RATE
 from hf_qat.calibration.block import Step
 from hf_qat.calibration.calibrate import default_steps
+from hf_qat.calibration.layerwise import gptq
 from hf_qat.training import rates
 
 
 def calibration_steps(variant: str) -> list[Step]:
     """The default steps, less the method that an ablation leaves out."""
-    scale_channels, tensor_scales, gptq, reconstruct = steps = default_steps()
+    scale_channels, tensor_scales, _, reconstruct = steps = default_steps()
     ablations: list[list[Step]] = [
         [tensor_scales, gptq, reconstruct],
         [scale_channels, tensor_scales, partial(gptq, input_error_correction=False), reconstruct],

@@ -4,9 +4,14 @@ A layer's input channels are multiplied by factors in its weight and divided by 
 them, which leaves the block's function as it is. Inputs that are large and hard to predict then get finer
 steps, and outlying columns stop stretching their groups. Each pair of modules is first tried on the block,
 so no architecture needs to be known.
+
+A factor may also be -1. A symmetric grid has one level fewer above zero than below, so clipping lowers the
+mean of every layer's weights. At 2 bits, layer after layer then amplifies hidden states whose entries share a
+sign, until a token's runs away. With about half of the channels negated, the errors no longer line up with
+that direction. Negating those whose large weights are positive also clips fewer.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +20,7 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.block import Block, BlockStatistics
 from hf_qat.calibration.hessian import cholesky
-from hf_qat.calibration.signs import gains_from_negating, is_lopsided
+from hf_qat.grids.quantize import grouped
 from hf_qat.integrations.peft.lora import InsideLora, peft_wrappers
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.channel_scales import note_scaling
@@ -24,40 +29,44 @@ from hf_qat.layers.trainable import TrainableLayer
 
 _STRENGTH = 0.15
 _LARGEST_FACTOR = 16
+_HIGHEST_LEVEL = {2: 1.0, 3: 1.8}
+"""By bits, about where it lies, in root mean squares of a group. Finer grids clip too little to matter."""
+_COST_OF_A_SHARED_ERROR = 100
+"""In costs of an error in the median input."""
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A module whose outputs may be a group's inputs."""
+class _Pair:
+    """A group of layers, and a layer or norm whose outputs may be their inputs."""
 
-    module: nn.Module
+    source: nn.Module
+    group: list[TrainableLayer]
     channels: Tensor
-    """For each input, the output that it comes from."""
+    """For each input, the source's output that it comes from."""
     offset: float = 0
     """Gemma's norms multiply by 1 + weight."""
 
     @property
-    def weight(self) -> Tensor:
-        """A view of the module's weight with a row for each output."""
-        if isinstance(self.module, TrainableLayer):
-            return self.module.matrix
-        return self.module.get_parameter("weight").detach().unsqueeze(-1)
+    def source_tensors(self) -> list[Tensor]:
+        """The source's weight, viewed with a row for each output, and then any bias."""
+        biases = [] if (bias := self.source._parameters.get("bias")) is None else [bias.detach()]
+        if isinstance(self.source, TrainableLayer):
+            return [self.source.matrix, *biases]
+        return [self.source.get_parameter("weight").detach().unsqueeze(-1), *biases]
 
-    def tensors(self, group: list[TrainableLayer]) -> list[Tensor]:
-        bias = self.module._parameters.get("bias")
-        return [self.weight, *([] if bias is None else [bias.detach()]), *(layer.matrix for layer in group)]
-
-    def rescale(self, group: list[TrainableLayer], factors: Tensor) -> None:
-        self.weight.add_(self.offset).div_(factors.unsqueeze(-1)).sub_(self.offset)
-        if (bias := self.module._parameters.get("bias")) is not None:
+    def rescale(self, factors: Tensor) -> None:
+        """Divides the source's outputs by `factors`, and multiplies the group's columns by them."""
+        weight, *biases = self.source_tensors
+        weight.add_(self.offset).div_(factors.unsqueeze(-1)).sub_(self.offset)
+        for bias in biases:
             bias.div_(factors)
-        for layer in group:
+        for layer in self.group:
             layer.matrix.mul_(factors[self.channels])
 
-    def factors(self, by_input: Tensor) -> Tensor:
-        """Each output's factor: the geometric mean over the inputs that it feeds, or 1 if it feeds none."""
-        logarithms = by_input.new_zeros(len(self.weight))
-        return logarithms.scatter_reduce_(0, self.channels, by_input.log(), "mean", include_self=False).exp()
+    def by_output(self, by_input: Tensor, reduce: str) -> Tensor:
+        """For each of the source's outputs, the "sum" or "mean" over the inputs that it feeds, or 0."""
+        zeros = by_input.new_zeros(len(self.source_tensors[0]))
+        return zeros.scatter_reduce_(0, self.channels, by_input, reduce, include_self=False)
 
 
 def scale_channels(block: Block) -> None:
@@ -65,81 +74,42 @@ def scale_channels(block: Block) -> None:
     if not block.may_scale_channels:
         return
     statistics, device = block.statistics, block.metric.device
+    input_costs: dict[TrainableLayer, Tensor] = {}  # the inputs' squares, with the few huge ones capped
+    for group in (group for group in statistics.groups if group[0] in statistics.hessians):
+        squares = statistics.hessians[group[0]].diagonal()
+        input_costs |= dict.fromkeys(group, squares.clamp_max(squares.quantile(0.98)))
+
+    def apply(pair: _Pair, factors: Tensor) -> None:
+        """Rescales the weights, and keeps the statistics and the layers' records true to them."""
+        pair.rescale(factors)
+        for layer in pair.group:
+            note_scaling(layer, columns=factors[pair.channels])
+            input_costs[layer] = input_costs[layer] / factors[pair.channels].square()
+        if isinstance(pair.source, TrainableLayer):
+            note_scaling(pair.source, rows=1 / factors)
+            if pair.source in statistics.fishers:
+                statistics.fishers[pair.source].mul_(factors).mul_(factors.unsqueeze(-1))
+
     # In fp16, even a power of two changes how small weights are rounded.
     dtype = torch.bfloat16 if ambient_dtype(device) == torch.bfloat16 else torch.float32
     with unquantized(block.layers), computing_in(dtype, device):
-        expected, input_costs = block.original.run(0), _input_costs(statistics)
+        expected = block.original.run(0)
         for group in statistics.groups:
             smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as scaling gains.
             is_fine = all(layer.grid.bits == 8 for layer in group)
             if (is_fine and not smooths) or not statistics.fishers.keys() >= set(group):
                 continue
-            source = next((s for s in _sources(block, group) if _is_exact(block, group, s, expected)), None)
-            if source is None:
+            pair = next((each for each in _pairs(block, group) if _is_exact(block, each, expected)), None)
+            if pair is None:
                 continue
-            may_negate = any(is_lopsided(layer.scheme) for layer in group) and _is_exact(
-                block, group, source, expected, negating=True
-            )
-            factors = source.factors((_smoothquant_factors if smooths else _awq_factors)(group, statistics))
-            _rescale(source, group, factors, statistics, input_costs)
+            may_negate = any(map(_is_lopsided, group)) and _is_exact(block, pair, expected, negating=True)
+            wanted = (_smoothquant_factors if smooths else _awq_factors)(group, statistics)
+            apply(pair, pair.by_output(wanted.log(), "mean").exp())
             if may_negate:
-                _rescale(
-                    source,
-                    group,
-                    _wanted_signs(source, group, statistics, input_costs),
-                    statistics,
-                    input_costs,
-                )
+                apply(pair, _signs(pair, statistics.fishers, input_costs))
                 statistics.negated.update(group)
             expected = block.original.run(0)
-
-
-def _input_costs(statistics: BlockStatistics) -> dict[TrainableLayer, Tensor]:
-    """The squares of each layer's inputs, with the few huge ones capped."""
-    costs: dict[TrainableLayer, Tensor] = {}
-    for group in statistics.groups:
-        if group[0] in statistics.hessians:
-            squares = statistics.hessians[group[0]].diagonal()
-            costs |= dict.fromkeys(group, squares.clamp_max(squares.quantile(0.98)))
-    return costs
-
-
-def _rescale(
-    source: _Source,
-    group: list[TrainableLayer],
-    factors: Tensor,
-    statistics: BlockStatistics,
-    input_costs: dict[TrainableLayer, Tensor],
-) -> None:
-    """Applies the factors to the weights, and keeps the statistics and the layers' records true to them."""
-    source.rescale(group, factors)
-    for layer in group:
-        note_scaling(layer, columns=factors[source.channels])
-    if isinstance(source.module, TrainableLayer):
-        note_scaling(source.module, rows=1 / factors)
-    input_costs |= dict.fromkeys(group, input_costs[group[0]] / factors[source.channels].square())
-    if isinstance(source.module, TrainableLayer) and source.module in statistics.fishers:
-        statistics.fishers[source.module].mul_(factors).mul_(factors.unsqueeze(-1))
-
-
-def _wanted_signs(
-    source: _Source,
-    group: list[TrainableLayer],
-    statistics: BlockStatistics,
-    input_costs: dict[TrainableLayer, Tensor],
-) -> Tensor:
-    """-1 for each of the source's outputs whose weights would lose less to clipping if negated, else 1."""
-
-    def gains(layer: TrainableLayer) -> Tensor:
-        return gains_from_negating(layer, statistics.fishers[layer].diagonal(), input_costs[layer])
-
-    by_input = torch.stack([gains(layer).sum(0) for layer in group]).sum(0)
-    by_output = by_input.new_zeros(len(source.weight)).index_add_(0, source.channels, by_input)
-    if isinstance(source.module, TrainableLayer) and source.module in statistics.fishers:
-        fed = source.channels.unique()  # a fused layer has other outputs too
-        by_output[fed] += gains(source.module).sum(1)[fed]
-    return torch.where(by_output > 0, -1.0, 1.0)
 
 
 def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
@@ -167,6 +137,38 @@ def _smoothquant_factors(group: list[TrainableLayer], statistics: BlockStatistic
     return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, 4 * _LARGEST_FACTOR)
 
 
+def _signs(
+    pair: _Pair, fishers: Mapping[TrainableLayer, Tensor], input_costs: Mapping[TrainableLayer, Tensor]
+) -> Tensor:
+    """-1 for each of the source's outputs whose weights would lose less to clipping if negated, else 1."""
+
+    def gains(layer: TrainableLayer) -> Tensor:
+        """`[out, in]`: how much less each weight would lose with the other sign."""
+        if not _is_lopsided(layer):
+            return torch.zeros_like(layer.matrix)
+        groups = grouped(layer.matrix, layer.grid.groups(layer.matrix.shape[1]))
+        highest = _HIGHEST_LEVEL[layer.grid.bits] * groups.square().mean(-1, keepdim=True).sqrt()
+        clipped = groups.abs().sub_(highest).clamp_min_(0).square_().copysign_(groups).flatten(-2)
+        return clipped.mul_(fishers[layer].diagonal().unsqueeze(-1)).mul_(input_costs[layer])
+
+    by_output = pair.by_output(torch.stack([gains(layer).sum(0) for layer in pair.group]).sum(0), "sum")
+    if isinstance(pair.source, TrainableLayer) and pair.source in fishers:
+        fed = pair.channels.unique()  # a fused layer has other outputs too
+        by_output[fed] += gains(pair.source).sum(1)[fed]
+    return torch.where(by_output > 0, -1.0, 1.0)
+
+
+def against_shared_errors(hessian: Tensor, layers: Iterable[TrainableLayer]) -> Tensor:
+    """For layers whose inputs could not be negated: makes GPTQ cancel each row's errors. Works in place."""
+    if any(map(_is_lopsided, layers)):
+        hessian.add_(_COST_OF_A_SHARED_ERROR * hessian.diagonal().median() / len(hessian))
+    return hessian
+
+
+def _is_lopsided(layer: TrainableLayer) -> bool:
+    return layer.grid.is_lopsided and layer.grid.bits in _HIGHEST_LEVEL
+
+
 def channel_maps(outputs: int, inputs: int, head_widths: Iterable[int]) -> Iterator[Tensor]:
     """The ways in which one layer may feed another: for each input, the output that it comes from."""
     if outputs >= inputs:  # a fused layer has its values, or its up projection, last
@@ -180,8 +182,8 @@ def head_widths(modules: Iterable[nn.Module]) -> set[int]:
     return {vars(module).get("head_dim") or 0 for module in modules} - {0}
 
 
-def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
-    """The block's layers and norms whose shapes let them be the source of the group's inputs."""
+def _pairs(block: Block, group: list[TrainableLayer]) -> Iterator[_Pair]:
+    """The group with each of the block's layers and norms whose shape lets it be the source."""
     inputs, device = group[0].matrix.shape[1], group[0].matrix.device
     widths = head_widths(block.dense_modules)
     # PEFT keeps a copy of such a module for each adapter, and only the one in use would be scaled.
@@ -189,29 +191,27 @@ def _sources(block: Block, group: list[TrainableLayer]) -> Iterator[_Source]:
     copied = {part for wrapper in wrappers for part in wrapper.modules()}
     for module in (module for module in block.dense_modules if module not in copied):
         if isinstance(module, TrainableLayer) and module not in group:
-            yield from (
-                _Source(module, each.to(device)) for each in channel_maps(len(module.matrix), inputs, widths)
-            )
+            for channels in channel_maps(len(module.matrix), inputs, widths):
+                yield _Pair(module, group, channels.to(device))
         elif (weight := module._parameters.get("weight")) is not None and weight.shape == (inputs,):
-            yield from (_Source(module, torch.arange(inputs, device=device), offset) for offset in (0, 1))
+            for offset in 0, 1:
+                yield _Pair(module, group, torch.arange(inputs, device=device), offset)
 
 
-def _is_exact(
-    block: Block, group: list[TrainableLayer], source: _Source, expected: Tensor, negating: bool = False
-) -> bool:
+def _is_exact(block: Block, pair: _Pair, expected: Tensor, negating: bool = False) -> bool:
     """Whether the block still gives `expected` with trial factors. The weights are then put back."""
-    tensors = source.tensors(group)
+    tensors = [*pair.source_tensors, *(layer.matrix for layer in pair.group)]
     saved = [tensor.clone() for tensor in tensors]
     # Powers of two change no rounding, unless an offset is added to them.
-    trial = torch.ones(len(source.weight), device=source.channels.device)
-    trial[source.channels] = torch.where(source.channels % 3 == 0, -4.0 if negating else 4.0, 0.25)
+    trial = torch.ones(len(tensors[0]), device=pair.channels.device)
+    trial[pair.channels] = torch.where(pair.channels % 3 == 0, -4.0 if negating else 4.0, 0.25)
     try:
-        source.rescale(group, trial)
+        pair.rescale(trial)
         actual = block.original.run(0)
     finally:
         for tensor, value in zip(tensors, saved, strict=True):
             tensor.copy_(value)
     change = (expected.float() - block.original.inputs[0]).norm(dim=-1)
     error = (actual.float() - expected).norm(dim=-1)
-    is_same = error <= (0.03 if source.offset else 1e-5) * change
+    is_same = error <= (0.03 if pair.offset else 1e-5) * change
     return all(ranks.gathered(bool(is_same.float().mean() > 0.99)))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
+from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
 from hf_qat.calibration.hessian import Hessian
-from hf_qat.calibration.signs import against_shared_errors
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import StopForward, find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts

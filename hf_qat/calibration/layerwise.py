@@ -5,11 +5,11 @@ from functools import partial
 import torch
 
 from hf_qat.calibration.block import Block
+from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
 from hf_qat.calibration.hooks import call_order
 from hf_qat.calibration.input_error_correction import Weights, correction, gather_input_errors
-from hf_qat.calibration.signs import against_shared_errors
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -93,37 +93,23 @@ class SizeLimit:
             raise QATError("--bits 8 has no groups, which fewer bits need: add --group_size to --max_size.")
         plan = make_plan(skeleton, request)
         fixed = expert_parts(skeleton) if any(target.fuses_experts for target in targets) else ()
-        widths = bit_widths(request.target, request.symmetric)
-        self._candidates = {
-            name: [
-                replace(scheme, grid=grid) for bits, grid in scheme.grid.by_width().items() if bits in widths
-            ]
-            for name, scheme in plan.schemes.items()
-            if name in plan.follow_bits and skeleton.get_submodule(name) not in fixed
-        }
-        if not all(self._candidates.values()):
-            raise QATError(
-                f"--max_size mixes bit widths, and grid={request.grid!r} has only one: drop one of the two."
-            )
-        smallest = plan.schemes | {name: schemes[0] for name, schemes in self._candidates.items()}
+        self._widths = bit_widths(request.target, request.symmetric)
+        self._free = {name for name in plan.follow_bits if skeleton.get_submodule(name) not in fixed}
+        smallest = plan.schemes | {name: self._candidates(plan.schemes[name])[0] for name in self._free}
         tensors = [*skeleton.state_dict(), *(3 * [f"{name}.weight_zero_point" for name in smallest])]
         header = sum(len(name) + _HEADER_BYTES_PER_TENSOR for name in tensors)
         least = expected_bytes(skeleton, replace(plan, schemes=smallest), dtype) + header
         if least > limit:
             is_settled = request.embedding_bits or any(target.needs_float_embeddings for target in targets)
-            megabytes, hint = (
-                math.ceil(least / 1e4) / 100,
-                "" if is_settled else ", or add --embedding_bits 4",
-            )
+            hint = "" if is_settled else ", or add --embedding_bits 4"
+            megabytes = math.ceil(least / 1e4) / 100
             raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
         self._request, self._limit, self._spare_bytes = request, limit, limit - least
 
     @torch.no_grad()
     def fit(self, model: PreTrainedModel, sequences: Sequences, saved_bytes: int) -> QATConfig | None:
         """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""
-        requested, options = (
-            zip(*self._options(model, sequences), strict=True) if self._candidates else ((), ())
-        )
+        requested, options = self._options(model, sequences)
         chosen = allocate(options, self._spare_bytes)
         takes_bytes = any(new.size < old.size for new, old in zip(chosen, requested, strict=True))
         needed = (_TRUSTED_GAIN if takes_bytes else 1) * sum(each.kl for each in requested)
@@ -141,25 +127,36 @@ class SizeLimit:
                 overrides[name] = overrides.get(name, {}) | scheme.grid.as_override()
         return self._request.replace(overrides=overrides)
 
+    def _candidates(self, scheme: Scheme) -> list[Scheme]:
+        """The schemes that a layer may take in the place of this one, smallest first."""
+        if not (grids := scheme.grid.by_width()):
+            raise QATError(
+                f"--max_size mixes bit widths, and grid={scheme.grid.name!r} has only one: drop one of them."
+            )
+        return [replace(scheme, grid=grids[bits]) for bits in self._widths]
+
     def _options(
         self, model: PreTrainedModel, sequences: Sequences
-    ) -> Iterable[tuple[Candidate, list[Candidate]]]:
+    ) -> tuple[list[Candidate], list[list[Candidate]]]:
         """For each group of layers, the candidate that it was loaded with, and all its candidates."""
-        names = {layer: name for name, layer in trainable_layers(model).items() if name in self._candidates}
+        names = {layer: name for name, layer in trainable_layers(model).items() if name in self._free}
         shapes = {name: layer.matrix.shape for layer, name in names.items()}
         own = calibration_batches(sequences, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
         batches = collect(model, own, _MEASURED_TOKENS)
-        kl = kl_of_schemes(model, {layer: self._candidates[name] for layer, name in names.items()}, batches)
+        kl = kl_of_schemes(model, {layer: self._candidates(layer.scheme) for layer in names}, batches)
         # Servers fuse the layers that read one tensor, such as q, k and v, so those are chosen together.
         groups = input_groups(partial(run_without_head, model, batches[0]), names)
         called = {layer for group in groups for layer in group}
+        requested, options = [], []
         for group in groups + [[layer] for layer in names if layer not in called]:
             loaded = {names[layer]: layer.scheme for layer in group}
-            requested = Candidate.of(loaded, shapes, sum(kl[layer][layer.scheme] for layer in group))
+            usual = Candidate.of(loaded, shapes, sum(kl[layer][layer.scheme] for layer in group))
             candidates = []
-            for schemes in zip(*(self._candidates[name] for name in loaded), strict=True):
+            for schemes in zip(*(kl[layer] for layer in group), strict=True):
                 estimate = sum(kl[layer][scheme] for layer, scheme in zip(group, schemes, strict=True))
                 each = Candidate.of(dict(zip(loaded, schemes, strict=True)), shapes, estimate)
-                trust = _TRUSTED_SHARE if each.size > requested.size else 1
-                candidates.append(each._replace(kl=requested.kl + trust * (estimate - requested.kl)))
-            yield requested, candidates
+                trust = _TRUSTED_SHARE if each.size > usual.size else 1
+                candidates.append(each._replace(kl=usual.kl + trust * (estimate - usual.kl)))
+            requested.append(usual)
+            options.append(candidates)
+        return requested, options

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_qat import calibrate
-from hf_qat.calibration import signs
+from hf_qat.calibration import channel_scaling
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.layers.base import oriented
 from hf_qat.layers.states import unquantized
@@ -55,7 +55,7 @@ def test_at_2_bits_hidden_states_of_one_sign_do_not_shift_all_outputs_one_way(pr
         return abs(mean_output(model) - mean_output(tiny.build("llama")))
 
     with_signs = shift()
-    monkeypatch.setattr(signs, "_HIGHEST_LEVEL", {})
+    monkeypatch.setattr(channel_scaling, "_HIGHEST_LEVEL", {})
     assert with_signs < 0.4 * shift()
 
 
@@ -78,5 +78,5 @@ def test_where_no_channel_can_be_negated_the_errors_cancel(architecture, kind, p
         return (torch.cat([layer.quantized_matrix().flatten() for layer in layers]) - before).mean().abs()
 
     cancelled = mean_error()
-    monkeypatch.setattr(signs, "_COST_OF_A_SHARED_ERROR", 0)
+    monkeypatch.setattr(channel_scaling, "_COST_OF_A_SHARED_ERROR", 0)
     assert cancelled < 0.4 * mean_error()
