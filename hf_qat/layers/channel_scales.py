@@ -19,7 +19,7 @@ class ChannelScales(NamedTuple):
 
 
 def channel_scales(layer: TrainableLayer) -> ChannelScales:
-    """Ones, where none are on record."""
+    """The factors on record for the layer, or ones if it has none."""
     device, known = layer.base_scale.device, getattr(layer, "channel_scales", None)
     if known is None:
         rows, columns = (torch.ones(size, device=device) for size in layer.matrix.shape)
@@ -28,13 +28,13 @@ def channel_scales(layer: TrainableLayer) -> ChannelScales:
 
 
 def note_scaling(layer: TrainableLayer, rows: Tensor | float = 1, columns: Tensor | float = 1) -> None:
-    """Calibration has multiplied the layer's rows and columns by these."""
+    """Records that channel scaling has multiplied the layer's rows and columns by these factors."""
     known = channel_scales(layer)
     vars(layer)["channel_scales"] = known._replace(rows=known.rows * rows, columns=known.columns * columns)
 
 
 def restore_scaling(layer: TrainableLayer, stored: Tensor | None) -> None:
-    """From a checkpoint's rows and columns, joined. The first version had none, as its adapters used none."""
+    """Reads the record from a checkpoint's row and column factors, joined. Format version 1 has none."""
     if stored is None:
         vars(layer).pop("channel_scales", None)
     elif not torch.equal(stored := stored.to(layer.base_scale), torch.cat(channel_scales(layer)[:2])):
@@ -43,6 +43,6 @@ def restore_scaling(layer: TrainableLayer, stored: Tensor | None) -> None:
 
 
 def knows_scaling(model: PreTrainedModel) -> bool:
-    """Whether the way from the float model's channels to this one's is known. No finished model has it."""
+    """Whether every layer's factors from the float model are on record. A finished model has none."""
     is_known = all(channel_scales(layer).is_known for layer in trainable_layers(model).values())
     return model.hf_quantizer.starts_from_float and is_known
