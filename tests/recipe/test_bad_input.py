@@ -37,7 +37,7 @@ CASES = [
     ("--teacher wider", "another vocabulary"),
     ("--train_file missing.txt", "missing.txt does not exist"),
     ("--eval_file missing.txt", "missing.txt does not exist"),
-    ("--train_file short.txt", "one training row and one held-out row"),
+    ("--train_file short.txt", "one training sequence and one held-out sequence"),
     ("--train_file broken.jsonl", "broken.jsonl, line 2 is not valid JSON"),
     ("--dataset_name nobody/nothing", "--dataset_name"),
     ("--train_file short.txt --dataset_name x", "keep one"),

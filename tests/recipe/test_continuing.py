@@ -30,7 +30,8 @@ def write_chats(file, reply, numbers):
 
 
 def train(model, output, *flags):
-    main(["train", *map(str, ["--model_name_or_path", model, "--output_dir", output, *flags])])
+    words = ["--model_name_or_path", model, "--output_dir", output, "--max_new_tokens", 2, *flags]
+    main(["train", *map(str, words)])
     return perplexities(output)
 
 

@@ -1,6 +1,7 @@
 """A run that is killed, stopped, starved of disk or led astray loses nothing."""
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from hf_qat import QATConfig, load_packed
 from hf_qat.calibration import calibrate
 from hf_qat.cli import main
 from hf_qat.errors import QATError
+from hf_qat.kernels.device import fastest_dtype
 from hf_qat.recipe import Job, parse_settings, training
 from tests import processes, tiny
 
@@ -207,6 +209,11 @@ def test_an_unfinished_run_of_the_first_release_goes_on(source, tmp_path, during
     with pytest.raises(SystemExit):
         train(flags(source, tmp_path))
     progress = json.loads((file := tmp_path / ".unfinished/run.json").read_text())
+    # What that release hashed. The other two digests depend on the paths of this test.
+    dtype = fastest_dtype(torch.device("cpu"))
+    setup = "Setup(train_mode='full', optim='adamw_torch_fused', checkpointing=False, batch_rows=4)"
+    described = f"(('0.1.0', 'one process on cpu', {dtype}, 'full'), {setup})"
+    progress["identity"]["training"] = hashlib.sha256(described.encode()).hexdigest()
     del progress["scored"], progress["shown"]
     for stage in progress["stages"].values():
         stage["scores"] = {key: stage["scores"][0][key] for key in ("kl", "perplexity", "top1_agreement")}
@@ -216,8 +223,10 @@ def test_an_unfinished_run_of_the_first_release_goes_on(source, tmp_path, during
     with pytest.raises(SystemExit, match="2"):
         train(flags(source, tmp_path, "--bits", 3))
     assert "--resume_from_checkpoint" in capsys.readouterr().err
+    steps = []
+    during_training(lambda step, model: steps.append(step))
     train(flags(source, tmp_path))
-    assert outcome(tmp_path) == unbroken[0]
+    assert steps[0] == 3 and outcome(tmp_path) == unbroken[0]
 
 
 def fill_the_disk(words):
