@@ -134,16 +134,16 @@ def test_every_setting_reaches_the_model_the_file_and_the_config(prepare, tmp_pa
 def test_learned_scales_and_biases_are_the_saved_ones(prepare, tmp_path):
     model = prepare("llama-untied")
     layer = model.model.layers[0].mlp.up_proj
-    scale, bias = layer.scale.detach(), layer.bias.detach().clone()
+    scale, bias = layer.quantized().params.scale.detach(), layer.bias.detach().clone()
     plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=0.02)
     trainer = Trainer(model, tiny.arguments(tmp_path), train_dataset=tiny.dataset(), callbacks=[plugin])
     trainer.train()
     trainer.save_model(tmp_path)
 
     tensors = load_file(tmp_path / "model.safetensors")
-    assert (layer.scale != scale).float().mean() > 0.8
+    assert (layer.quantized().params.scale != scale).float().mean() > 0.8
     assert (layer.bias != bias).all()
-    assert_same(tensors["model.layers.0.mlp.up_proj.weight_scale"].float(), layer.scale)
+    assert_same(tensors["model.layers.0.mlp.up_proj.weight_scale"].float(), layer.quantized().params.scale)
     assert_same(tensors["model.layers.0.mlp.up_proj.bias"], layer.bias)
 
 
