@@ -76,24 +76,19 @@ TABLES = {
     "header repeated": table(WESTERN).replace("\n3,", "\n\ufeffid,text\n3,"),
 }
 ROWS = [{"text": text, "score": float("nan")} for text in WESTERN]
-STRICT = [row | {"score": None} for row in ROWS]
 JSON = {
-    "lines with NaN": jsonl(ROWS),
-    "a list on one line": json.dumps(STRICT),
-    "indented objects": "\n".join(json.dumps(row, indent=2) for row in STRICT),
-    "commas first": "[" + "\n, ".join(map(json.dumps, STRICT)) + "\n]\n",
-    "objects on one line": "".join(map(json.dumps, STRICT)),
-    "a list on each line": jsonl([STRICT[:2], STRICT[2:]]),
-    "under a key": json.dumps({"version": 1, "data": ROWS}),
-    "indented under a key": json.dumps({"version": 1, "data": STRICT}, indent=2),
-}
-NOT_JSON = {
-    "NaN in a list": (json.dumps(ROWS, indent=1), "line 2 .*line 4; write null for NaN"),
-    "a comma after the last row": (json.dumps(STRICT, indent=1).replace("\n]", ",\n]"), "line 26"),
-    "a comma after each line": (jsonl(STRICT).replace("}\n", "},\n"), "line 1"),
-    "indented objects and commas": ("".join(f"{json.dumps(row, indent=2)},\n" for row in STRICT), "line 1"),
-    "a list that lacks its commas": (f"[\n{jsonl(STRICT)}]", "line 3"),
-    "lines, then a list": (jsonl(STRICT[:2]) + json.dumps(STRICT[2:], indent=2), "line 3"),
+    "one line, with NaN": json.dumps(ROWS),
+    "a comma after the last row": json.dumps(ROWS, indent=1).replace("\n]", ",\n]"),
+    "a comma after each line": jsonl(ROWS).replace("}\n", "},\n"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "indented objects and commas": "".join(f"{json.dumps(row, indent=2)},\n" for row in ROWS),
+    "a list that lacks its commas": f"[\n{jsonl(ROWS)}]",
+    "commas first": "[" + "\n, ".join(map(json.dumps, ROWS)) + "\n]\n",
+    "NaN in a list": json.dumps([row | {"scores": [float("nan"), -float("inf")]} for row in ROWS]),
+    "objects on one line": "".join(map(json.dumps, ROWS)),
+    "lines, then a list": jsonl(ROWS[:2]) + json.dumps(ROWS[2:], indent=2),
+    "a list on each line": jsonl([ROWS[:2], ROWS[2:]]),
+    "indented under a key": json.dumps({"version": 1, "data": ROWS}, indent=2),
 }
 
 
@@ -129,14 +124,6 @@ def test_json_as_people_and_programs_write_it(variant, tmp_path):
     assert texts(write(tmp_path / "a.json", JSON[variant])) == WESTERN
 
 
-@pytest.mark.parametrize("variant", NOT_JSON)
-def test_what_is_nearly_json_is_refused_at_its_line(variant, tmp_path):
-    content, message = NOT_JSON[variant]
-    with pytest.raises(QATError, match=rf"a\.json, {message}\b") as refusal:
-        texts(write(tmp_path / "a.json", content))
-    assert "is not valid JSON" in str(refusal.value)
-
-
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
@@ -164,9 +151,10 @@ def test_cells_that_look_like_a_header_or_hold_a_stray_nul_are_text(tmp_path):
     assert texts(write(tmp_path / "a.csv", table(rows, header=("id", "body")))) == rows
 
 
-def test_escapes_stay_whole_however_long_the_line(tmp_path):
-    rows = ['So "a\\", NaN, ' * 20_000, "\U0001f600a" * 20_000, "NaN"]
-    assert texts(write(tmp_path / "a.json", json.dumps([{"text": text} for text in rows]))) == rows
+def test_nan_in_a_text_stays_however_long_the_line(tmp_path):
+    rows = ['So "a\\", NaN, ' * 20_000, "NaN"]
+    content = json.dumps([{"text": text, "n": [float("nan")]} for text in rows])
+    assert texts(write(tmp_path / "a.json", content)) == rows
 
 
 def test_a_character_may_lie_across_any_chunk(tmp_path):

@@ -24,6 +24,9 @@ _DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _SHARED = CHAT_COLUMNS | {"instruction", "prompt", "context"}
 """Keys beside a wrapped list of rows that become columns of every row."""
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)
+# Python writes these, where ijson takes only strict JSON.
+_NOT_A_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
+_LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))", re.IGNORECASE)
 
 
@@ -48,38 +51,47 @@ def json_records(chunks: Iterator[str], name: str, names: Set[str], tally: Tally
 
 
 def _by_line(chunks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Parses JSONL. A file whose first line is not a whole value is indented JSON, and is streamed."""
-    lines, is_jsonl = lines_of(chunks, name), False
+    """Parses JSONL. From the first line that is not one whole row, the streaming parser reads on."""
+    lines = lines_of(chunks, name)
     for number, line in enumerate(lines, 1):
-        if not line.strip():
+        if not (row := line.strip().strip(",")):
             continue
-        place = f"{name}, line {number}"
         try:
-            value, is_jsonl = _DECODER.decode(line.strip()), True
-        except RecursionError:
-            raise too_deep(place) from None
-        except ValueError as error:
-            if is_jsonl:
-                raise _invalid(place, getattr(error, "msg", first_line(error))) from error
+            value = _DECODER.decode(row)
+        except (ValueError, RecursionError):
             yield from _streamed(chain([line], lines), name, number)
             return
-        if line.count("[") + line.count("{") > NESTING:
+        place = f"{name}, line {number}"
+        if row.count("[") + row.count("{") > NESTING:
             check_nesting(value, place)
-        yield place, value
+        if isinstance(value, list):
+            yield from ((f"{place}, row {count}", each) for count, each in enumerate(value, 1))
+        else:
+            yield place, value
 
 
 def _streamed(chunks: Iterable[str], name: str, line: int) -> Iterator[tuple[str, Any]]:
-    """Parses top-level values, or the items of top-level lists, with ijson. The text starts on `line`."""
-    events = ijson.sendable_list()
-    parser, place, open_list = ijson.basic_parse_coro(events, multiple_values=True), "", None
+    """Parses with ijson, which gets a line at a time, or less, so that each row's first line is known.
+
+    A line between rows starts it afresh, so commas there are as optional as they are in JSONL.
+    """
+    events, parser = ijson.sendable_list(), None
+    builder, place, open_list = ijson.ObjectBuilder(), "", None
     depth = size = rows_in_line = 0
-    for piece in chain(_pieces(chunks), [""]):
+    for piece in chain(_without_nan(_pieces(chunks)), [""]):
         here = f"{name}, line {line}"
         if not piece and open_list and not depth:
             raise QATError(f"{open_list} opens a list that is never closed: check that the file is whole.")
         if (size := size + len(piece)) > _MOST_HELD:
             raise too_long(place if depth else here)
-        _send(parser, piece, place if depth else here, line)
+        if parser is None:
+            if not (piece := piece.lstrip(", \t")):
+                continue
+            parser = ijson.basic_parse_coro(events, multiple_values=True)
+            parser.send(b"[" if open_list else b" ")
+            events.clear()
+        if depth or piece != ",\n":
+            _send(parser, piece, place if depth else here, line)
         for event, value in events:
             if not depth and event == ("end_array" if open_list else "start_array"):
                 open_list = None if open_list else here
@@ -95,18 +107,43 @@ def _streamed(chunks: Iterable[str], name: str, line: int) -> Iterator[tuple[str
                 yield place, builder.value
         events.clear()
         if piece.endswith("\n"):
-            line, rows_in_line = line + 1, 0
+            line, rows_in_line, parser = line + 1, 0, parser if depth else None
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """Cuts text into lines, to number the rows. A long line is cut at commas, which splits no escape."""
-    held = ""
-    for chunk in chain(chunks, [""]):
-        end = 1 + max(chunk.rfind(","), chunk.rfind("\n"))
-        if end or not chunk or len(held) > _MOST_HELD:
-            yield from re.findall(r".+\n?|\n", held + chunk[:end])
-            held = ""
-        held += chunk[end:]
+    """Cuts text into pieces that end at a line's end or before a comma, which splits no word or escape."""
+    held: list[str] = []
+    size = 0
+    for chunk in chunks:
+        end = chunk.rfind(",")
+        if end < 0 and chunk.strip(" \t\n]"):
+            end = chunk.rfind("\n")
+        if end < 0 and (size := size + len(chunk)) <= _MOST_HELD:
+            held.append(chunk)
+        else:
+            yield from _split("".join([*held, chunk[:end]]))
+            held, size = [chunk[end:]], 0
+    yield from _split(_LAST_COMMA.sub("", "".join(held)))
+
+
+def _split(text: str) -> list[str]:
+    """Splits at the ends of lines, and before a comma that ends one after a bracket."""
+    *whole, rest = text.split("\n")
+    pieces = []
+    for line in whole:
+        pieces += [line[:-1], ",\n"] if line.endswith(("},", "],")) else [f"{line}\n"]
+    return pieces + [rest] * bool(rest)
+
+
+def _without_nan(pieces: Iterable[str]) -> Iterator[str]:
+    """Writes null for NaN and Infinity, but not in a string, which may have begun in an earlier piece."""
+    quote = ""
+    for piece in pieces:
+        text = quote + piece
+        if "NaN" in piece or "Infinity" in piece:
+            piece = _NOT_A_NUMBER.sub(lambda match: match[1] or "null", text)[len(quote) :]
+        yield piece
+        quote = "" if text[-1] == "\n" else '"' * (text.replace("\\\\", "").replace('\\"', "").count('"') % 2)
 
 
 def _send(parser: Any, piece: str, place: str, line: int) -> None:
@@ -122,11 +159,7 @@ def _send(parser: Any, piece: str, place: str, line: int) -> None:
     except (ijson.JSONError, ValueError, ArithmeticError, SystemError) as error:  # the last for huge numbers
         cause = first_line(error).removeprefix("b'").split("\\n")[0].rstrip(".")
         where = "" if place.endswith(f" {line}") or not piece else f" on line {line}"
-        raise _invalid(place, cause + where + "; write null for NaN" * ("NaN" in str(error))) from error
-
-
-def _invalid(place: str, cause: str) -> QATError:
-    return QATError(f"{place} is not valid JSON ({cause}): correct or remove that row.")
+        raise QATError(f"{place} is not valid JSON ({cause}{where}): correct or remove that row.") from error
 
 
 def _key_of_rows(value: Any, names: Set[str]) -> str | None:
