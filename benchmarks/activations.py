@@ -12,7 +12,7 @@ from hf_qat.data.sequences import Sequences
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import Reference
 from hf_qat.grids.activations import DYNAMIC, STATIC
-from hf_qat.loading.load import load_float, load_trainable
+from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.training.rates import distillation_rate
 
 

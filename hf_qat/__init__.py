@@ -10,12 +10,12 @@ _require_version(_TRANSFORMERS, f'hf_qat needs it: run pip install "{_TRANSFORME
 
 # Transformers imports torchao if it is installed, which then warns of kernels that nobody has asked for.
 with _silenced("torchao", "torch.utils._pytree"):
-    import hf_qat.loading.quantizer  # noqa: F401
+    import hf_qat.integrations.transformers.quantizer  # noqa: F401
     from hf_qat.calibration.calibrate import calibrate
     from hf_qat.integrations.peft.wrapping import watch_for_peft as _watch_for_peft
+    from hf_qat.integrations.transformers.config import QATConfig
+    from hf_qat.integrations.transformers.load import load_packed
     from hf_qat.integrations.transformers.trainer import watch_for_trainers as _watch_for_trainers
-    from hf_qat.loading.config import QATConfig
-    from hf_qat.loading.load import load_packed
     from hf_qat.training.plugin import DefaultCalibration as _DefaultCalibration
     from hf_qat.training.plugin import QuantizerPlugin
     from hf_qat.training.trainer import QATTrainer

@@ -18,9 +18,6 @@ ORDER = [
 ]
 LEAF = "hf_qat.integrations.private_names"
 """The one exception to the order: it imports nothing of ours, and any layer may import it."""
-FORMER_NAMES = {"grid": "grids", "formats": "serialization", "export": "targets", "loading": "integrations"}
-PENDING = {"hf_qat.layers.adapters", "hf_qat.layers.edits", "hf_qat.layers.sharding"}
-"""Modules that only pass on names which have moved."""
 
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -40,8 +37,7 @@ TORCH_KERNELS = re.compile(r"_weight_int\dpack_mm\w*|_convert_weight_to_int4pack
 
 
 def layer_of(module):
-    name = f"{module}.__init__".split(".")[1]
-    return FORMER_NAMES.get(name, name)
+    return f"{module}.__init__".split(".")[1]
 
 
 @cache
@@ -81,7 +77,7 @@ def is_private(name):
 
 
 def outside_integrations():
-    return [module for module in FILES if layer_of(module) != "integrations" and module not in PENDING]
+    return [module for module in FILES if layer_of(module) != "integrations"]
 
 
 @cache
@@ -126,7 +122,7 @@ def overridden_private_methods(module):
 def test_imports_point_only_up_the_list():
     wrong = [
         f"{module} imports {other}"
-        for module in FILES.keys() - PENDING
+        for module in FILES
         for other in imported_modules(module) - {LEAF, "hf_qat.integrations"}
         if ORDER.index(layer_of(other)) > ORDER.index(layer_of(module))
     ]

@@ -9,9 +9,9 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
-from hf_qat.export.run import export
-from hf_qat.loading.load import load_float
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.recipe import as_command
+from hf_qat.targets.table import export
 
 LENGTH = 512
 QUESTION = "What is the capital of France?"

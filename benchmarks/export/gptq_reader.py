@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
 
 from benchmarks.export.llama_cpp import MIXED_TEXT, kl
-from hf_qat.export.run import export
-from hf_qat.loading.load import load_float
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.recipe import as_command
+from hf_qat.targets.table import export
 
 
 @torch.no_grad()

@@ -15,13 +15,13 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from benchmarks.machine import describe_cpu
 from benchmarks.quality.cases import GPT2
 from hf_qat import QATConfig
-from hf_qat.export.run import EXPORTS
-from hf_qat.export.tensor_file import write_tensors
-from hf_qat.formats.manifest import MANIFEST_KEY, PACKED_METHOD, Manifest
-from hf_qat.formats.tensors import expected_shapes
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import megabytes
+from hf_qat.serialization.manifest import MANIFEST_KEY, PACKED_METHOD, Manifest
+from hf_qat.serialization.tensors import expected_shapes
+from hf_qat.targets.table import EXPORTS
+from hf_qat.targets.tensor_file import write_tensors
 
 # getrusage would count the memory of the parent that the process was forked from.
 _PROGRAM = "from hf_qat.cli import main; main(); print(open('/proc/self/status').read())"

@@ -11,14 +11,14 @@ from transformers import AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
 from benchmarks.machine import describe_cpu
-from hf_qat.export.gguf.write_model import write_gguf
-from hf_qat.export.run import export
-from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.reader import SavedModel
-from hf_qat.formats.source import Source
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.layers.summary import megabytes
-from hf_qat.loading.load import load_float
 from hf_qat.recipe import as_command
+from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.reader import SavedModel
+from hf_qat.serialization.source import Source
+from hf_qat.targets.gguf.write_model import write_gguf
+from hf_qat.targets.table import export
 
 PEERS = ("Q4_0", "Q4_K_M", "IQ4_NL")
 

@@ -15,7 +15,7 @@ from benchmarks.quality.report import RESULTS, read_results, write_report
 from benchmarks.quality.runs import run_case
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
-from hf_qat.loading.load import load_float
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.recipe import as_command
 
 LONG_WINDOW, LONG_WINDOWS = 4096, 2

@@ -16,11 +16,11 @@ from benchmarks.quality.text import shared_text
 from benchmarks.quality.variants import calibration_steps, changed
 from hf_qat import QATConfig, load_packed
 from hf_qat.calibration.block import Step
-from hf_qat.formats.folder import weight_bytes
+from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import make_plan
-from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.recipe import Job, parse_settings
+from hf_qat.serialization.folder import weight_bytes
 
 _HERE = Path(__file__).parent
 _PEERS_ENVIRONMENT = _HERE.parents[1] / ".venv-peers"

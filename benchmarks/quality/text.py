@@ -12,8 +12,8 @@ from hf_qat.data.openings import make_prompts
 from hf_qat.data.pool import HELD_OUT_TOKENS
 from hf_qat.data.sampler import sample
 from hf_qat.evaluation.scoring import WINDOW_LENGTH
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.kernels.device import computing_in, fastest_dtype
-from hf_qat.loading.load import load_float
 
 _ROWS = Path(__file__).with_name("rows")
 

@@ -12,8 +12,8 @@ from benchmarks.serving.saving import prepare, save_pair, save_source
 from benchmarks.serving.sweep import sweep
 from benchmarks.serving.verdicts import fault_of, read_with_vllm
 from hf_qat.errors import QATError
-from hf_qat.export.run import export
 from hf_qat.log import silenced
+from hf_qat.targets.table import export
 from tests import tiny
 
 _CASES = {**APPROVED, **REFUSED}

@@ -20,10 +20,10 @@ from benchmarks.architectures.configs import tiny_configs
 from benchmarks.serving.saving import prepare, save_pair, save_source
 from benchmarks.serving.verdicts import fault_of, read_with_vllm, registered_classes
 from hf_qat.errors import first_line
-from hf_qat.export import vllm_architectures
-from hf_qat.export.vllm import architecture_of
-from hf_qat.formats.stock import stock_obstacle
 from hf_qat.layers.roles import FUSED
+from hf_qat.serialization.compressed_tensors import compressed_tensors_obstacle
+from hf_qat.targets import vllm_architectures
+from hf_qat.targets.vllm import architecture_of
 
 _FOR_POOLING = ("bert", "roberta", "xlm-roberta", "llama", "mistral", "qwen2", "qwen3")
 _CLASSIFIERS = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
@@ -96,7 +96,7 @@ def _save(original: PreTrainedModel, folder: Path) -> str | None:
     try:
         save_source(original, folder, None)
         model = prepare(original, folder, {})
-        if obstacle := stock_obstacle(model):
+        if obstacle := compressed_tensors_obstacle(model):
             return f"our own layout, because {obstacle}"
         save_pair(original, model, folder, {})
         shutil.rmtree(folder / "source")

@@ -12,7 +12,7 @@ from benchmarks.machine import describe_cpu
 from benchmarks.pages import DOCS, write_tables
 from benchmarks.speed import inference, monitor, parallel, recipes, steps
 from benchmarks.speed.measuring import DEVICE, Figure
-from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.integrations.transformers.config import TRAIN_MODES
 
 _RESULTS = Path(__file__).with_name("results.json")
 GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {

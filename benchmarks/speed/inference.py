@@ -11,8 +11,8 @@ from benchmarks.quality.peers import as_linears
 from benchmarks.speed.large import float_folder, packed_folder
 from benchmarks.speed.measuring import DEVICE, Figure, held_bytes, in_fresh_process, peak_bytes, seconds_each
 from hf_qat import load_packed
-from hf_qat.formats.folder import weight_bytes
 from hf_qat.kernels.device import fastest_dtype
+from hf_qat.serialization.folder import weight_bytes
 
 _DECODED_TOKENS = 16
 

@@ -11,8 +11,8 @@ from benchmarks.quality.cases import GPT2
 from benchmarks.shapes import CEREBRAS_1_3B
 from benchmarks.speed.measuring import in_fresh_process
 from hf_qat import QATConfig
-from hf_qat.formats.cache_folder import cache_root
-from hf_qat.loading.load import load_trainable
+from hf_qat.integrations.transformers.load import load_trainable
+from hf_qat.serialization.cache import cache_root
 
 
 def float_folder() -> str:

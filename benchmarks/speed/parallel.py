@@ -19,7 +19,7 @@ from benchmarks.quality.cases import SMOL
 from benchmarks.speed.large import float_folder, random_rows
 from benchmarks.speed.measuring import Figure, peak_bytes
 from hf_qat import load_packed, ranks
-from hf_qat.layers.paging import is_hollow
+from hf_qat.layers.offloading import is_placeholder
 from hf_qat.layers.summary import gibibytes
 from hf_qat.recipe import Job, parse_settings
 from hf_qat.training.parallel.placement import local
@@ -67,7 +67,7 @@ class _Gauge(TrainerCallback):
         self.times.append(time.perf_counter())
         parameters = list(context["model"].parameters())
         moments = [each for entry in context["optimizer"].state.values() for each in entry.values()]
-        held = sum(local(each).nbytes for each in (*parameters, *moments) if not is_hollow(local(each)))
+        held = sum(local(each).nbytes for each in (*parameters, *moments) if not is_placeholder(local(each)))
         # One process holds each parameter, and two moments for those that learn.
         self.share = held / sum(
             each.numel() * each.element_size() * (1 + 2 * each.requires_grad) for each in parameters

@@ -13,11 +13,11 @@ from benchmarks.speed.large import float_folder, random_rows
 from benchmarks.speed.measuring import Figure, in_fresh_process, peak_bytes
 from hf_qat import load_packed
 from hf_qat.cli import main
-from hf_qat.formats.folder import weight_bytes
+from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes
-from hf_qat.loading.language_model import open_skeleton
 from hf_qat.recipe import parse_settings
 from hf_qat.recipe.memory import choose_setup, plan_memory
+from hf_qat.serialization.folder import weight_bytes
 
 # The second step is the first that has the optimizer's state beside its activations.
 _SMALL_JOB = ["--train_tokens=1024", "--max_steps=2", "--gradient_checkpointing", "--embedding_bits=4"]

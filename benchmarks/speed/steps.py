@@ -11,9 +11,9 @@ from benchmarks.speed.measuring import DEVICE, Figure, in_fresh_process, peak_by
 from hf_qat import QATConfig
 from hf_qat.data.openings import make_prompts
 from hf_qat.data.sampler import sample
+from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers.head import Head, HeadSplit
-from hf_qat.loading.load import load_float, load_trainable
 from hf_qat.training.kl import kl_term, summed_loss
 from hf_qat.training.scale_rate import ScaleRate
 

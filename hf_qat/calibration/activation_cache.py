@@ -9,8 +9,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from hf_qat.formats.cache_folder import cache_root
 from hf_qat.kernels.device import working_memory
+from hf_qat.serialization.cache import cache_root
 
 _CACHES_AT_ONCE = 6
 _ROOM_ON_A_CPU = 64 << 20

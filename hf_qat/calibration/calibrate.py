@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.attention_sinks import with_short_sequences
 from hf_qat.calibration.batches import Batch, collect, leading
 from hf_qat.calibration.block import Block, Step
@@ -19,18 +20,17 @@ from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
-from hf_qat.calibration.ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.reconstruction import reconstruct
 from hf_qat.calibration.stacks import Replay, Trace, find_stacks
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import evaluating
-from hf_qat.integrations.fsdp import Twin
+from hf_qat.integrations.fsdp import GatheredModel
 from hf_qat.integrations.peft.float_adapters import adapters_in_weights
 from hf_qat.integrations.peft.lora import inner_model
 from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.inputs import float_inputs
-from hf_qat.layers.paging import holding, is_hollow
+from hf_qat.layers.offloading import holding, is_placeholder
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import editable, forget_grid, standing_in, unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
@@ -89,17 +89,17 @@ def calibrate(
     model = inner_model(model)
     if is_sharded(model) and checkpoints is not None:
         raise QATError("The blocks of a sharded model cannot be checkpointed: leave out checkpoints.")
-    twin = Twin(model) if is_sharded(model) else None
+    twin = GatheredModel(model) if is_sharded(model) else None
     model, checkpoints = (twin.model, twin) if twin else (model, checkpoints)
     with undisturbing(model), torch.no_grad(), float_inputs(trainable_layers(model).values()):
         _calibrate_model(model, collect(model, batches, max_tokens), steps, checkpoints, any_first_token)
     if twin:
-        twin.keep_the_rest()
+        twin.keep_outside_blocks()
 
 
 def observe(model: PreTrainedModel, batches: Iterable[Mapping[str, Any] | Tensor]) -> None:
     """Gives static activations their ranges, and leaves the weights alone."""
-    plain = Twin(model).model if is_sharded(model) else inner_model(model)
+    plain = GatheredModel(model).model if is_sharded(model) else inner_model(model)
     with undisturbing(plain):
         observe_ranges(plain, collect(plain, batches, OBSERVED_TOKENS))
 
@@ -153,7 +153,7 @@ def _uncalibrated(
     by_block = [find_layers(block, TrainableLayer).values() for block in blocks]
     inside = {layer for layers in by_block for layer in layers}
     outside = [each for each in trainable_layers(model).values() if not (each in inside or each.calibrated)]
-    if any(is_hollow(layer.latent) for layer in outside):
+    if any(is_placeholder(layer.latent) for layer in outside):
         raise QATError(
             f"The blocks of a {type(model).__name__} do not run one by one, so it cannot be sharded: "
             "use plain data parallelism."

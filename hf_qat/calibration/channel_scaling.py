@@ -21,7 +21,7 @@ from hf_qat import ranks
 from hf_qat.calibration.block import Block, BlockStatistics
 from hf_qat.calibration.hessian import cholesky
 from hf_qat.grids.quantize import grouped
-from hf_qat.integrations.peft.lora import InsideLora, peft_wrappers
+from hf_qat.integrations.peft.lora import QuantizedLoraMixin, peft_wrappers
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.channel_scales import note_scaling
 from hf_qat.layers.states import unquantized
@@ -187,7 +187,9 @@ def _pairs(block: Block, group: list[TrainableLayer]) -> Iterator[_Pair]:
     inputs, device = group[0].matrix.shape[1], group[0].matrix.device
     widths = head_widths(block.dense_modules)
     # PEFT keeps a copy of such a module for each adapter, and only the one in use would be scaled.
-    wrappers = [each for each in peft_wrappers(block.module).values() if not isinstance(each, InsideLora)]
+    wrappers = [
+        each for each in peft_wrappers(block.module).values() if not isinstance(each, QuantizedLoraMixin)
+    ]
     copied = {part for wrapper in wrappers for part in wrapper.modules()}
     for module in (module for module in block.dense_modules if module not in copied):
         if isinstance(module, TrainableLayer) and module not in group:

@@ -20,7 +20,7 @@ from hf_qat.calibration.stacks import recomputing, wrapped
 from hf_qat.data.sampler import draw
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.paging import is_paged
+from hf_qat.layers.offloading import is_offloaded
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import progress
 
@@ -62,7 +62,7 @@ def fisher_gradients(
 
     # A model that was loaded to take little memory keeps no activations for the backward pass.
     is_frozen = any(layer.has_frozen_base for layer in find_layers(model, TrainableLayer).values())
-    with wrapped(blocks if is_frozen or any(map(is_paged, blocks)) else [], recomputing):
+    with wrapped(blocks if is_frozen or any(map(is_offloaded, blocks)) else [], recomputing):
         for batch in progress(batches, "Estimating the Fisher information", "batch"):
             backpropagate(modules, partial(run, batch), watch)
 

@@ -20,14 +20,14 @@ from hf_qat.calibration.stacks import run_without_head
 from hf_qat.data.batching import calibration_batches
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError
-from hf_qat.export.run import TARGETS, bit_widths
 from hf_qat.grids.scheme import Scheme
+from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.loading.config import QATConfig
 from hf_qat.log import logger
+from hf_qat.targets.table import TARGETS, bit_widths
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MEASURED_TOKENS = 8192

@@ -28,7 +28,7 @@ from hf_qat.grids.grid import Grid
 from hf_qat.grids.quantize import fake_quantize
 from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
-from hf_qat.layers.paging import holding
+from hf_qat.layers.offloading import holding
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 

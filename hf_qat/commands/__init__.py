@@ -7,7 +7,7 @@ from typing import NoReturn
 from transformers.hf_argparser import string_to_bool
 
 from hf_qat.errors import QATError
-from hf_qat.formats.source import Source
+from hf_qat.serialization.source import Source
 
 SOURCE_FLAGS = ("model_revision", "subfolder", "trust_remote_code", "attn_implementation")
 

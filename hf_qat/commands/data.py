@@ -6,14 +6,14 @@ from hf_qat.data.batching import Batches
 from hf_qat.data.preview import describe_batches, describe_documents, describe_overlap, describe_sequences
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import shared_context
-from hf_qat.formats.cache_folder import cache_root
+from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.kernels.device import computing_in
-from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import say
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, token_budget, unused_data
 from hf_qat.recipe.preflight import open_models
 from hf_qat.recipe.settings import Settings, parse_settings
+from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import compute_dtype, data_seed
 
 

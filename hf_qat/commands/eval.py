@@ -13,10 +13,10 @@ from hf_qat.errors import QATError, printable
 from hf_qat.evaluation.evidence import Evidence, Examiner
 from hf_qat.evaluation.findings import Findings
 from hf_qat.evaluation.scoring import require_same_vocabulary
-from hf_qat.formats.lineage import CONTINUED_FROM, is_fine_tuned
 from hf_qat.log import logger, say
 from hf_qat.reporting.table import Table, answers_text, results_table, tasks_text
 from hf_qat.reporting.verdict import against, columns_legend
+from hf_qat.serialization.lineage import CONTINUED_FROM, is_fine_tuned
 
 
 def main(argv: Sequence[str]) -> None:

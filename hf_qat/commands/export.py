@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from hf_qat.commands import Parser, open_sources
 from hf_qat.errors import QATError
-from hf_qat.export.run import EXPORTS, export
-from hf_qat.formats.card import Outcome
-from hf_qat.formats.folder import read_json
-from hf_qat.formats.source import Source
 from hf_qat.log import say
 from hf_qat.recipe.output import RECORD_NAME, is_saved_over
 from hf_qat.reporting.card import outcome_of
 from hf_qat.reporting.run import Run
+from hf_qat.serialization.card import Outcome
+from hf_qat.serialization.folder import read_json
+from hf_qat.serialization.source import Source
+from hf_qat.targets.table import EXPORTS, export
 
 
 def main(argv: Sequence[str]) -> None:

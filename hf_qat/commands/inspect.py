@@ -12,12 +12,12 @@ from hf_qat.commands.scoring import Scoring, ScoringParser, open_models
 from hf_qat.errors import QATError, printable
 from hf_qat.evaluation.scored import counted_positions
 from hf_qat.evaluation.scoring import WINDOWS
-from hf_qat.export.run import open_export
 from hf_qat.layers.base import oriented
 from hf_qat.layers.summary import megabytes
 from hf_qat.log import say
 from hf_qat.reporting.inspection import describe_model
 from hf_qat.reporting.ranking import describe_ranking
+from hf_qat.targets.table import open_export
 
 _MOST_CHATS = 4 * WINDOWS
 """Of each file, for the ranking: each takes a backward pass."""

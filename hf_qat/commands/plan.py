@@ -10,9 +10,9 @@ from itertools import product
 from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.commands import Parser
 from hf_qat.evaluation.scoring import shared_context
+from hf_qat.integrations.transformers.config import TRAIN_MODES
+from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes, megabytes
-from hf_qat.loading.config import TRAIN_MODES
-from hf_qat.loading.language_model import open_skeleton
 from hf_qat.recipe.arguments import process_layout
 from hf_qat.recipe.data import default_tokens, read_corpus
 from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan, choose_setup, disk_bytes, plan_memory

@@ -16,14 +16,14 @@ from hf_qat.errors import QATError
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES, Measure
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference, require_same_vocabulary
-from hf_qat.export.base import Export
-from hf_qat.export.run import open_export
-from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.source import Source
+from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
 from hf_qat.kernels.device import default_device
-from hf_qat.loading.language_model import LanguageModel, load_for_scoring
 from hf_qat.recipe.data import sequence_length
 from hf_qat.reporting.table import Result, Table
+from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.source import Source
+from hf_qat.targets.base import Export
+from hf_qat.targets.table import open_export
 
 Flags = TypeVar("Flags")
 MODEL, REFERENCE = "model", "reference"

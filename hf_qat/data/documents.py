@@ -24,8 +24,8 @@ from hf_qat.data.readers.reading import Reading
 from hf_qat.data.spool import spool
 from hf_qat.data.tally import Tally
 from hf_qat.errors import QATError
-from hf_qat.formats.cache_folder import cache_root, private_folder
 from hf_qat.integrations.private_names import dataset_fingerprint
+from hf_qat.serialization.cache import cache_root, private_folder
 
 _PASSAGE_CHARACTERS = 1 << 16
 _STREAM_BUFFER_ROWS = 10_000

@@ -21,7 +21,7 @@ from hf_qat.data.tally import Tally
 from hf_qat.data.teacher_cache import cache_key
 from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
-from hf_qat.formats.cache_folder import cache_entry, cache_root
+from hf_qat.serialization.cache import cache_entry, cache_root
 
 _CACHE_VERSION = 3
 _FILES = {"tokens": "<i4", "mask": "?", "bounds": "<i8"}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_qat.data.examples import IGNORED_LABEL
 
-TEACHER_HIDDEN_STATES = "teacher_features"
+TEACHER_HIDDEN_STATES = "teacher_hidden_states"
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,9 @@ from hf_qat.data.batching import TOKENS_IN_A_PASS, collated, group_by_length
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError, first_line
-from hf_qat.formats.cache_folder import cache_entry, cache_root
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import logger, progress
+from hf_qat.serialization.cache import cache_entry, cache_root
 
 _TOKENS_IN_A_FILE = 8192
 _CACHE_VERSION = 3

@@ -19,8 +19,8 @@ from hf_qat.data.chats.template import TAG, ChatTemplate, TemplateRefusal, argum
 from hf_qat.data.tokenizing import added_bos
 from hf_qat.errors import QATError, first_line
 from hf_qat.flags import flag
-from hf_qat.formats.folder import load_tokenizer
-from hf_qat.formats.source import Source
+from hf_qat.serialization.folder import load_tokenizer
+from hf_qat.serialization.source import Source
 
 _TEMPLATE_BYTES = 1 << 20
 # Every rendering passes these, so a default for one would never hold.

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_qat.data.readers.reading import Reading
 from hf_qat.errors import QATError, first_line
 from hf_qat.evaluation.findings import Answer, Answered, Findings, Question
+from hf_qat.evaluation.generation import context_of, generate_answers, stop_tokens
 from hf_qat.evaluation.prompts import read_prompts
-from hf_qat.evaluation.samples import context_of, generate_answers, stop_tokens
 from hf_qat.evaluation.tasks import Tasks
 from hf_qat.flags import flag
 from hf_qat.kernels.device import release_freed_memory

@@ -20,8 +20,8 @@ from hf_qat.errors import QATError
 from hf_qat.evaluation.findings import Question
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import Scores, exp
-from hf_qat.formats.public import last_part
 from hf_qat.log import logger
+from hf_qat.serialization.redaction import last_part
 
 MOST_PROMPTS, MOST_TOKENS = 100, 8192
 _LEAST_ANSWER = 16

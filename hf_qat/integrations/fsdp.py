@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from hf_qat.layers.base import as_stock, combined, find_blocks, find_layers
 from hf_qat.layers.experts import split_experts
-from hf_qat.layers.leftovers import use_all_as_saved
-from hf_qat.layers.paging import hollow, page_from
+from hf_qat.layers.offloading import offload_to, placeholder
 from hf_qat.layers.shards import empty_like, fill_shard, whole
 from hf_qat.layers.trainable import TrainableLayer, make_trainable
+from hf_qat.layers.unquantized_parameters import use_all_as_saved
 
 _WRAPPERS = re.compile(r"(^|\.)(_checkpoint_wrapped_module|_orig_mod)(?=\.|$)")
 
@@ -49,7 +49,7 @@ def make_shardable(model: nn.Module) -> None:
             layer.__class__ = combined(type(layer).__name__, type(layer), _Shardable)  # type: ignore[arg-type]
 
 
-class Twin:
+class GatheredModel:
     """A plain copy of a sharded model, in `model`, that gathers each block only while it is in use.
 
     It shares the original's buffers. Gathering is collective, so all ranks must use it alike, unless
@@ -72,7 +72,7 @@ class Twin:
         for name, parameter in self._outside_blocks.items():
             parameter.data = self._gather(name)
         for name, block in blocks.items():
-            page_from(block, partial(self._gather_block, name, block))
+            offload_to(block, partial(self._gather_block, name, block))
 
     def keep(self, name: str, block: nn.Module) -> None:
         """Writes a changed block of the copy back into the shards."""
@@ -82,7 +82,7 @@ class Twin:
     def restore(self, name: str, block: nn.Module) -> bool:
         return False
 
-    def keep_the_rest(self) -> None:
+    def keep_outside_blocks(self) -> None:
         """Writes back the parameters outside the blocks, and which layers are calibrated."""
         for name, parameter in self._outside_blocks.items():
             fill_shard(self._source[name], parameter)
@@ -104,7 +104,7 @@ def _placeholder_copy(model: PreTrainedModel) -> PreTrainedModel:
     plain = empty_like(model)
     split_experts(plain)
     copies = {
-        id(p): nn.Parameter(hollow(p.shape, p.dtype, model.device), p.requires_grad)
+        id(p): nn.Parameter(placeholder(p.shape, p.dtype, model.device), p.requires_grad)
         for p in model.parameters()
     }
     for name, module in model.named_modules():

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter
 
 from hf_qat.integrations.private_names import apply_post_expert_norm, expert_gate
 from hf_qat.layers.base import combined
-from hf_qat.layers.paging import hollow, is_hollow
+from hf_qat.layers.offloading import is_placeholder, placeholder
 
 _PER_EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight\$?$")
 _PLAIN_MERGES = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
@@ -191,8 +191,8 @@ def _split(module: Any, fused: Fused) -> None:
                 if leaf == "weight":
                     expert.add_module(layer, nn.Linear(part.shape[1], len(part), bias=False, device="meta"))
                 copy = (
-                    hollow(part.shape, part.dtype, part.device)
-                    if is_hollow(whole)
+                    placeholder(part.shape, part.dtype, part.device)
+                    if is_placeholder(whole)
                     else part.clone(memory_format=torch.contiguous_format)
                 )
                 setattr(getattr(expert, layer), leaf, nn.Parameter(copy, whole.requires_grad))

@@ -21,7 +21,7 @@ from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantize
 from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
-from hf_qat.layers.paging import hollow, is_hollow
+from hf_qat.layers.offloading import is_placeholder, placeholder
 from hf_qat.layers.weights import ComputedWeight, FixedParameter, computed, fix, weight_edit_error
 
 STATE = LatentState._fields
@@ -268,7 +268,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     def _is_round_to_nearest(self) -> bool:
         """A state dict does not say whether it is from before calibration, but the grid shows it."""
         is_at_hand = not (
-            hasattr(self.latent, "full_tensor") or self.latent.is_meta or is_hollow(self.latent)
+            hasattr(self.latent, "full_tensor") or self.latent.is_meta or is_placeholder(self.latent)
         )
         if not (is_at_hand and self.latent.is_floating_point()) or any(gain.any() for gain in self.gains):
             return False
@@ -365,8 +365,8 @@ def grid_parameters(
 ) -> dict[str, nn.Parameter]:
     """All of STATE but the weight, for round-to-nearest. A matrix without values gets none either."""
     rows, width = matrix.shape
-    if is_hollow(matrix) or matrix.is_meta:
-        new = partial(hollow, dtype=torch.float32, device=matrix.device)
+    if is_placeholder(matrix) or matrix.is_meta:
+        new = partial(placeholder, dtype=torch.float32, device=matrix.device)
         params = {name: new((rows, spec.blocks(width))) for name, spec in grid.specs.items()}
         lora_a = new((lora_rank, width))
     else:

@@ -21,15 +21,15 @@ from hf_qat.data.teacher_cache import HiddenStateReader, weights_digest, with_te
 from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
-from hf_qat.formats.atomic import nearest_existing
-from hf_qat.formats.cache_folder import cache_root
 from hf_qat.integrations.private_names import attention_implementation
+from hf_qat.integrations.transformers.language_model import LanguageModel
+from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.summary import gibibytes
-from hf_qat.loading.language_model import LanguageModel
-from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import logger
 from hf_qat.recipe.settings import RecipeOptions, Settings
+from hf_qat.serialization.atomic import nearest_existing
+from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import compute_dtype
 
 _CHARACTERS_PER_PASSAGE_TOKEN = 4

@@ -15,15 +15,9 @@ from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.errors import GateMissed, QATError, printable
 from hf_qat.evaluation.evidence import Examiner
 from hf_qat.evaluation.findings import Findings
+from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.prompts import worst_chats
-from hf_qat.evaluation.samples import generate_samples
-from hf_qat.export.run import EXPORT_NAMES, export
-from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.atomic import atomic_folder, remove_drafts
-from hf_qat.formats.folder import CARD_NAME
-from hf_qat.formats.public import Public
-from hf_qat.formats.record import REPORT_NAME
-from hf_qat.loading.language_model import load_for_scoring
+from hf_qat.integrations.transformers.language_model import load_for_scoring
 from hf_qat.log import logger, say
 from hf_qat.recipe.preflight import RunContext
 from hf_qat.recipe.selection import (
@@ -40,6 +34,12 @@ from hf_qat.reporting.report import write_report
 from hf_qat.reporting.run import Gate, Run, Sample
 from hf_qat.reporting.table import results_table, tasks_text
 from hf_qat.reporting.verdict import legend, verdict
+from hf_qat.serialization.ancestor import Ancestor
+from hf_qat.serialization.atomic import atomic_folder, remove_drafts
+from hf_qat.serialization.folder import CARD_NAME
+from hf_qat.serialization.record import REPORT_NAME
+from hf_qat.serialization.redaction import Redactor
+from hf_qat.targets.table import EXPORT_NAMES, export
 from hf_qat.training.arguments import compute_dtype
 
 _REFERENCE_BLOCKS = ".reference"
@@ -224,14 +224,14 @@ def repeatable_settings(context: RunContext) -> dict[str, Any]:
         chosen["subfolder"] = ancestor.subfolder or None
     if given.get("delimiter") == "\t":  # a pasted tab does not reach the shell
         chosen["delimiter"] = "tab"
-    return Public(given | {name: value for name, value in chosen.items() if value is not None}).settings
+    return Redactor(given | {name: value for name, value in chosen.items() if value is not None}).settings
 
 
 def launch_command(script: str, processes: int) -> str:
     """The script, after its launcher if there were several processes: their number decides the batches."""
     if processes == 1:
         return script
-    program = shlex.quote(Public({}).name(script)) if script.endswith(".py") else f"--no_python {script}"
+    program = shlex.quote(Redactor({}).name(script)) if script.endswith(".py") else f"--no_python {script}"
     return f"accelerate launch --multi_gpu --num_processes {processes} {program}"
 
 

@@ -14,13 +14,13 @@ from hf_qat.calibration.calibrate import calibrate
 from hf_qat.data.batching import Batch
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import GateMissed, QATError
-from hf_qat.formats.hub import Upload
 from hf_qat.integrations.signals import Signals, Stopped
 from hf_qat.layers.head import Head
 from hf_qat.recipe import delivery, selection, training
 from hf_qat.recipe.preflight import open_output, preflight
 from hf_qat.recipe.settings import Settings
 from hf_qat.reporting.run import Run
+from hf_qat.serialization.hub import Upload
 from hf_qat.training.plugin import QuantizerPlugin
 from hf_qat.training.sequence_trainer import trainer_class
 

@@ -21,16 +21,16 @@ from hf_qat.data.decoding import decoding_bytes
 from hf_qat.data.pool import HELD_OUT_TOKENS
 from hf_qat.data.prepared import Amount
 from hf_qat.errors import QATError
-from hf_qat.formats.atomic import nearest_existing
-from hf_qat.formats.cache_folder import cache_root
+from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.kernels.device import available_memory, working_memory
 from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.plan import Plan, make_plan
 from hf_qat.layers.summary import expected_bytes, gibibytes
-from hf_qat.loading.config import TRAIN_MODES
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import cache_bytes, default_tokens, sequence_length
 from hf_qat.recipe.settings import Settings
+from hf_qat.serialization.atomic import nearest_existing
+from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import CHECKPOINTING, compute_dtype
 from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
 from hf_qat.training.sequence_trainer import beyond_text

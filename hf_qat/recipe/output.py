@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.atomic import (
+from hf_qat.log import logger
+from hf_qat.serialization.atomic import (
     atomic_file,
     atomic_folder,
     link_or_copy,
@@ -23,9 +24,8 @@ from hf_qat.formats.atomic import (
     remove_drafts,
     writing_to,
 )
-from hf_qat.formats.folder import read_manifest, remembered_digest, weight_files
-from hf_qat.formats.public import Public
-from hf_qat.log import logger
+from hf_qat.serialization.folder import read_manifest, remembered_digest, weight_files
+from hf_qat.serialization.redaction import Redactor
 
 Value = TypeVar("Value")
 RECORD_NAME = "run.json"
@@ -228,7 +228,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
         return None
     if not (isinstance(record, dict) and isinstance(record.get("command"), dict)):
         return None
-    return {**record, "command": Public(record["command"]).settings}  # older releases kept whole paths
+    return {**record, "command": Redactor(record["command"]).settings}  # older releases kept whole paths
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:

@@ -21,24 +21,24 @@ from hf_qat.evaluation.evidence import Examiner
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scoring import require_same_vocabulary, shared_context
-from hf_qat.export.run import TARGETS, check_target
-from hf_qat.formats.hub import HubRepository
-from hf_qat.formats.lineage import default_teacher
-from hf_qat.formats.source import Source
-from hf_qat.formats.weight_files import WeightFiles, require_finite
 from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
+from hf_qat.integrations.transformers.config import QATConfig
+from hf_qat.integrations.transformers.language_model import LanguageModel
+from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import gibibytes
-from hf_qat.loading.config import QATConfig
-from hf_qat.loading.language_model import LanguageModel
-from hf_qat.loading.offloaded import load_teacher
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
 from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
 from hf_qat.recipe.memory import MemoryPlan, Setup, allowed_setups, choose_setup, plan_memory, require_disk
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import RecipeOptions, Settings
+from hf_qat.serialization.hub import HubRepository
+from hf_qat.serialization.lineage import default_teacher
+from hf_qat.serialization.source import Source
+from hf_qat.serialization.weight_files import WeightFiles, require_finite
+from hf_qat.targets.table import TARGETS, check_target
 from hf_qat.training.arguments import compute_dtype, data_seed
 from hf_qat.training.parallel.layout import ProcessLayout
 

@@ -20,23 +20,23 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.data.sequences import Sequences
-from hf_qat.evaluation.samples import generate_samples
+from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import Scores
 from hf_qat.evaluation.scoring import Reference
-from hf_qat.formats.atomic import writing_to
-from hf_qat.formats.folder import weight_bytes
-from hf_qat.formats.writer import write_float_model
+from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.head import Head
-from hf_qat.layers.paging import holding, is_hollow
+from hf_qat.layers.offloading import holding, is_placeholder
 from hf_qat.layers.trainable import TrainableLayer
-from hf_qat.loading.language_model import LanguageModel, load_for_scoring
 from hf_qat.log import logger
 from hf_qat.recipe.data import held_out_sequences
 from hf_qat.recipe.preflight import RunContext
 from hf_qat.reporting.table import FLOAT, SHIPPED, TEACHER, Result, Table
+from hf_qat.serialization.atomic import writing_to
+from hf_qat.serialization.folder import weight_bytes
+from hf_qat.serialization.writer import write_float_model
 from hf_qat.training.monitor import layer_errors
 from hf_qat.training.parallel.splitting import Outline
 
@@ -204,7 +204,7 @@ def _layer_errors(model: PreTrainedModel) -> dict[str, float] | None:
     blocks = find_blocks(model)
     for name, part in [*blocks.items(), ("", model)]:
         with holding(part):
-            if not all(each.isfinite().all() for each in part.parameters() if not is_hollow(each)):
+            if not all(each.isfinite().all() for each in part.parameters() if not is_placeholder(each)):
                 return None
             if name:
                 errors |= {f"{name}.{layer}": error for layer, error in layer_errors(part).items()}

@@ -21,13 +21,13 @@ from hf_qat.data.templating import Templating
 from hf_qat.errors import QATError
 from hf_qat.evaluation.evidence import Evidence
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES
-from hf_qat.export.run import TRAINING_TARGETS
 from hf_qat.flags import flag
-from hf_qat.formats.public import Public
-from hf_qat.formats.source import Source
 from hf_qat.grids.scheme import NAMED_GRIDS
-from hf_qat.loading.config import QATConfig
-from hf_qat.loading.continuing import continuing
+from hf_qat.integrations.transformers.config import QATConfig
+from hf_qat.integrations.transformers.continuing import continuing
+from hf_qat.serialization.redaction import Redactor
+from hf_qat.serialization.source import Source
+from hf_qat.targets.table import TRAINING_TARGETS
 
 _NOT_DECIDING = (
     *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_"),
@@ -172,7 +172,7 @@ class Settings:
 
     def public(self) -> dict[str, Any]:
         """The deciding settings for a file that can be shared: local paths are cut to their last part."""
-        return Public(self.deciding()).settings
+        return Redactor(self.deciding()).settings
 
 
 def parse_settings(

@@ -22,23 +22,20 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
+from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS, observe
-from hf_qat.calibration.ranges import OBSERVED_TOKENS, lacks_ranges
 from hf_qat.data.batching import Batch, calibration_batches
 from hf_qat.data.sequences import Sequences
 from hf_qat.data.tokenizing import added_bos
 from hf_qat.errors import QATError
-from hf_qat.formats.blocks import BlockFiles
-from hf_qat.formats.folder import weight_bytes
-from hf_qat.formats.lineage import note_training
 from hf_qat.integrations.signals import Signals, Stopped
+from hf_qat.integrations.transformers.config import QATConfig
+from hf_qat.integrations.transformers.load import load_float
+from hf_qat.integrations.transformers.offloaded import load_student
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
-from hf_qat.layers.paging import holding
+from hf_qat.layers.offloading import holding
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.loading.config import QATConfig
-from hf_qat.loading.load import load_float
-from hf_qat.loading.offloaded import load_student
 from hf_qat.log import logger
 from hf_qat.recipe.delivery import repeatable_settings
 from hf_qat.recipe.output import Identity, OutputFolder
@@ -53,6 +50,9 @@ from hf_qat.recipe.selection import (
     teacher_head,
 )
 from hf_qat.reporting.table import TRAINED, TWIN
+from hf_qat.serialization.folder import weight_bytes
+from hf_qat.serialization.lineage import note_training
+from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.plugin import QuantizerPlugin
 from hf_qat.training.rates import distillation_rate
 from hf_qat.training.sequence_trainer import ParallelTrainer, SequenceTrainer
@@ -116,7 +116,7 @@ def begin_calibration(context: RunContext, teacher: TeacherOutputs, model: PreTr
     """Whether `model` has yet to be calibrated. A calibration that an earlier run finished is restored."""
     if context.is_float or _is_calibrated(model) or TRAINED in candidates(context):
         return False
-    if is_restored := BlockFiles(context.output.work / _CALIBRATED).restore_all(model):
+    if is_restored := OffloadFolder(context.output.work / _CALIBRATED).restore_all(model):
         add_candidate(context, teacher, _CALIBRATED, model)
     return not is_restored
 
@@ -131,11 +131,11 @@ def calibrating(
     tokens = len(data.tokens) if distils else min(len(data.tokens), DEFAULT_TOKENS)
     # Chats all open alike, but distillation also keeps the model's plain text, which may lack a BOS.
     any_first_token = distils and added_bos(context.model.tokenizer) is None
-    files = BlockFiles(context.output.work / _CALIBRATED)
+    files = OffloadFolder(context.output.work / _CALIBRATED)
     options = {"max_tokens": tokens, "checkpoints": files, "any_first_token": any_first_token}
     with context.autocast():
         yield _own_batches(context, data, tokens), options
-    files.keep_the_rest(model)
+    files.complete(model)
     add_candidate(context, teacher, _CALIBRATED, model)
 
 
@@ -206,7 +206,7 @@ def supervising(
         if good is not None:
             trainer.restore(good)
     output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
-    model = trainer.release(BlockFiles(output.work / TRAINED))
+    model = trainer.release(OffloadFolder(output.work / TRAINED))
     gc.collect()  # the optimizer's state makes room for the saved model
     add_candidate(context, teacher, TRAINED, model if is_sound else None)
     supervisor.remove_checkpoints()

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from hf_qat.export.run import EXPORT_NAMES, working_targets
-from hf_qat.export.run import describe_exports as describe_export_folders
-from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.card import Figures, Outcome, ScoredFile, model_card
-from hf_qat.formats.folder import read_manifest
-from hf_qat.formats.lineage import FINE_TUNED
-from hf_qat.formats.manifest import Manifest
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import SHIPPED, TASKS_LEGEND, TRAINED, Table, results_rows, task_rows
 from hf_qat.reporting.verdict import legend, verdict
+from hf_qat.serialization.ancestor import Ancestor
+from hf_qat.serialization.card import Figures, Outcome, ScoredFile, model_card
+from hf_qat.serialization.folder import read_manifest
+from hf_qat.serialization.lineage import FINE_TUNED
+from hf_qat.serialization.manifest import Manifest
+from hf_qat.targets.table import EXPORT_NAMES, working_targets
+from hf_qat.targets.table import describe_exports as describe_export_folders
 
 
 def run_card(folder: Path, run: Run, ancestor: Ancestor | None) -> str:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from hf_qat.formats.source import Source
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.summary import describe_plan, megabytes
+from hf_qat.serialization.source import Source
 
 _READERS = {
     "compressed-tensors": "stock transformers, with the compressed-tensors package",

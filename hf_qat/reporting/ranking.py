@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from hf_qat.calibration.mixed_precision import Candidate, allocate
 from hf_qat.calibration.sensitivity import Ranking
-from hf_qat.formats.manifest import Manifest
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting.table import markdown_table
+from hf_qat.serialization.manifest import Manifest
 
 _MORE_BITS = {2: 4, 3: 4, 4: 8}
 _SHARE_OF_KL = 0.5

@@ -12,8 +12,6 @@ import jinja2
 from jinja2.runtime import Context
 
 from hf_qat.evaluation.findings import Answered
-from hf_qat.formats.public import Public
-from hf_qat.formats.record import REPORT_NAME
 from hf_qat.layers.summary import megabytes
 from hf_qat.reporting import charts
 from hf_qat.reporting.run import Run
@@ -30,6 +28,8 @@ from hf_qat.reporting.table import (
     task_rows,
 )
 from hf_qat.reporting.verdict import legend, name_of, verdict
+from hf_qat.serialization.record import REPORT_NAME
+from hf_qat.serialization.redaction import Redactor
 
 _SHOWN_CHARACTERS = 2000
 """Of a longer prompt, only this much of its end is shown."""
@@ -58,7 +58,7 @@ _PAGES.filters["split_detail"] = lambda cell: re.split(r" (?=± |\()", cell, max
 
 
 def write_report(folder: Path, run: Run) -> None:
-    public = Public(run.settings)
+    public = Redactor(run.settings)
     reference = name_of(run, run.tables[0].reference)
     label = reference.removeprefix("the ").capitalize()
     page = _PAGES.get_template("report.html.jinja").render(

@@ -15,7 +15,7 @@ from hf_qat.grids.latent import LatentState
 from hf_qat.grids.quantize import dequantize, grouped, positions, quantize
 from hf_qat.integrations.transformers.call_stack import running_handler
 from hf_qat.layers.base import find_layers
-from hf_qat.layers.paging import is_hollow
+from hf_qat.layers.offloading import is_placeholder
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 from hf_qat.training.sampling import sampled_rows
@@ -200,7 +200,7 @@ def _own_layers(model: nn.Module) -> dict[str, TrainableLayer]:
     """A tied pair counts once, and a layer of another pipeline stage not at all."""
     owners: dict[int, tuple[str, TrainableLayer]] = {}
     for name, layer in find_layers(model, TrainableLayer).items():
-        if not (layer.latent.is_meta or is_hollow(layer.latent)):
+        if not (layer.latent.is_meta or is_placeholder(layer.latent)):
             owners.setdefault(id(layer.latent), (name, layer))
     return dict(owners.values())
 

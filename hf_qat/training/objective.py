@@ -30,7 +30,7 @@ class Objective(nn.Module):
         model: The student.
         teacher: A `LiveTeacher` runs on each batch, which may be of any task, and the task loss is the
             model's own. Otherwise the batches are those of `hf_qat.data.batching`, and the task loss is
-            next-token cross-entropy: a `Head` turns their cached `teacher_features` into the teacher's
+            next-token cross-entropy: a `Head` turns their cached `teacher_hidden_states` into the teacher's
             logits, and None means no distillation.
         distill_weight: From 0 to 1.
         label_smoothing: Of the next-token cross-entropy.

@@ -20,15 +20,15 @@ from transformers.trainer_utils import seed_worker
 
 from hf_qat.data.batching import LONG_EXAMPLE, Batch, Batches
 from hf_qat.data.sequences import Sequences
-from hf_qat.formats.blocks import BlockFiles
-from hf_qat.formats.folder import weight_files
-from hf_qat.formats.weight_files import WeightFiles
 from hf_qat.integrations.private_names import train_batch_size
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.head import Head
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.layers.trainable import TrainableLayer
-from hf_qat.loading.load import load_float
+from hf_qat.serialization.folder import weight_files
+from hf_qat.serialization.offloading import OffloadFolder
+from hf_qat.serialization.weight_files import WeightFiles
 from hf_qat.training.arguments import CHECKPOINTING, data_seed, skip_warmup_of_single_step
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.layout import ProcessLayout
@@ -82,7 +82,7 @@ class SequenceTrainer(ObjectiveTrainer):
         for file in weight_files(checkpoint):
             self.model.load_state_dict(dict(WeightFiles([file]).items()), strict=False)
 
-    def release(self, files: BlockFiles | None = None) -> PreTrainedModel:
+    def release(self, files: OffloadFolder | None = None) -> PreTrainedModel:
         """Frees the optimizer's state and returns the model. The trainer cannot be used afterwards."""
         self.accelerator.free_memory()
         del self.optimizer, self.lr_scheduler, self.callback_handler, self.model_wrapped
@@ -185,7 +185,7 @@ class ParallelTrainer(TrainerCallback):
     def restore(self, checkpoint: str) -> None:
         self.loop.restore(checkpoint)
 
-    def release(self, files: BlockFiles) -> PreTrainedModel:
+    def release(self, files: OffloadFolder) -> PreTrainedModel:
         """Frees the optimizer's state, and returns a plain model whose blocks are offloaded to `files`."""
         placement = self.loop.placement
         del self.loop, self._make_loop, self._callbacks

@@ -5,16 +5,16 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, TrainerState, TrainingArguments
 
+from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
 from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
-from hf_qat.calibration.ranges import OBSERVED_TOKENS, lacks_ranges
-from hf_qat.formats.lineage import note_training
 from hf_qat.integrations.peft.wrapping import check_adapters
 from hf_qat.integrations.transformers.call_stack import running_trainer
-from hf_qat.integrations.transformers.edits import take_in_new_modules
+from hf_qat.integrations.transformers.edits import adopt_new_modules
 from hf_qat.integrations.trl import prepare_reference_model
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import check_arguments, compute_dtype
 from hf_qat.training.calibration_data import calibration_batches
 
@@ -40,7 +40,7 @@ def prepare_start(
     for part in prepared_models(model):
         check_arguments(args)
         check_adapters(model, args)
-        take_in_new_modules(part)
+        adopt_new_modules(part)
         note_training(part, learns_data=not only_distils)
         is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
         prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)

@@ -10,16 +10,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.formats.classes import load_config, saved_class
-from hf_qat.formats.lineage import CONTINUED_FROM, default_teacher, is_fine_tuned
-from hf_qat.formats.source import Source
-from hf_qat.integrations.peft.float_adapters import ADAPTED, absorb_adapters, adapt_like
+from hf_qat.integrations.peft.float_adapters import ADAPTED, absorb_adapters, merge_student_adapters
+from hf_qat.integrations.transformers.load import load_float
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.shards import is_sharded, stock_class
 from hf_qat.layers.states import make_float
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.loading.load import load_float
 from hf_qat.log import logger
+from hf_qat.serialization.classes import load_config, saved_class
+from hf_qat.serialization.lineage import CONTINUED_FROM, default_teacher, is_fine_tuned
+from hf_qat.serialization.source import Source
 
 
 def is_causal_lm(model: PreTrainedModel) -> bool:
@@ -54,7 +54,7 @@ def make_teacher(
             return LiveTeacher(_float_copy(student))
         model = _load_like(student, source := _default_source(student, only_distils))
         if source.manifest is None or ADAPTED not in source.manifest.settings:
-            adapt_like(student, model)
+            merge_student_adapters(student, model)
     elif isinstance(teacher, str | os.PathLike):
         model = _load_named(student, student.hf_quantizer.source.beside(os.fspath(teacher)))
     else:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
 from hf_qat.errors import QATError
-from hf_qat.formats.lineage import note_training
 from hf_qat.integrations.peft.lora import inner_model
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.objective import Objective
 from hf_qat.training.plugin import QuantizerPlugin

@@ -10,8 +10,8 @@ from hf_qat.calibration import mixed_precision
 from hf_qat.calibration.mixed_precision import Candidate, SizeLimit, allocate, parse_size
 from hf_qat.cli import main
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import read_manifest, weight_bytes
 from hf_qat.grids.scheme import NAMED_GRIDS
+from hf_qat.serialization.folder import read_manifest, weight_bytes
 from tests import tiny
 
 

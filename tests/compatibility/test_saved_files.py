@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_qat import QATConfig, load_packed
-from hf_qat.export.run import export
-from hf_qat.formats.folder import read_manifest
-from hf_qat.formats.manifest import FORMAT_VERSION
 from hf_qat.layers.base import QuantizedLayer, find_layers
+from hf_qat.serialization.folder import read_manifest
+from hf_qat.serialization.manifest import FORMAT_VERSION
+from hf_qat.targets.table import export
 from tests import tiny
 from tests.compatibility import saved
 

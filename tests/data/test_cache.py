@@ -11,11 +11,11 @@ from hf_qat.cli import main
 from hf_qat.data import sampler, teacher_cache
 from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
 from hf_qat.errors import QATError
-from hf_qat.formats.cache_folder import cache_entry
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import HeadSplit
 from hf_qat.recipe.data import read_corpus
 from hf_qat.recipe.settings import RecipeOptions
+from hf_qat.serialization.cache import cache_entry
 from tests import tiny
 from tests.data.samples import chat, chat_tokenizer, write
 

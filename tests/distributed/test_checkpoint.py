@@ -11,7 +11,7 @@ from transformers import TrainerState
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.layers.base import find_blocks
-from hf_qat.layers.paging import page_from
+from hf_qat.layers.offloading import offload_to
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.checkpoint import LAYOUT_NAME, ShardedCheckpoints
 from hf_qat.training.parallel.sharded import Sharded
@@ -21,7 +21,7 @@ from tests import processes, tiny
 def checkpoints(**changes):
     model = tiny.build("llama", **changes)
     for block in find_blocks(model).values():
-        page_from(block, deepcopy(block).state_dict)
+        offload_to(block, deepcopy(block).state_dict)
     placement = Sharded(Objective(model, None))
     optimizer = torch.optim.AdamW(placement.parameters.values())
     return ShardedCheckpoints(placement, optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer))

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_qat import load_packed
 from hf_qat.cli import main
-from hf_qat.evaluation.samples import generate_answers
-from hf_qat.layers.paging import is_hollow
-from hf_qat.layers.sharding import whole
+from hf_qat.evaluation.generation import generate_answers
+from hf_qat.layers.offloading import is_placeholder
+from hf_qat.layers.shards import whole
 from hf_qat.recipe import Job, parse_settings
 from hf_qat.training import sequence_trainer
 from hf_qat.training.parallel.placement import local
@@ -42,7 +42,9 @@ def first_gradients(words, layout):
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *args, model, **context):
-            parameters = {name: each for name, each in model.named_parameters() if not is_hollow(local(each))}
+            parameters = {
+                name: each for name, each in model.named_parameters() if not is_placeholder(local(each))
+            }
             found["gradients"] = {
                 n: whole(p.grad).clone() for n, p in parameters.items() if p.grad is not None
             }

@@ -12,7 +12,7 @@ from transformers.distributed import DistributedConfig
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
-from hf_qat.layers.sharding import whole
+from hf_qat.layers.shards import whole
 from tests import processes, tiny
 from tests.twin.observing import Once, trained
 

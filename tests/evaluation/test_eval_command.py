@@ -7,7 +7,7 @@ import torch
 from hf_qat import QATConfig
 from hf_qat.cli import main
 from tests import tiny
-from tests.export import models
+from tests.targets import models
 
 
 @pytest.fixture

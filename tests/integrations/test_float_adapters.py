@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, QATTrainer, calibrate, load_packed
 from hf_qat.errors import QATError
-from hf_qat.loading.load import load_trainable
+from hf_qat.integrations.transformers.load import load_trainable
 from tests import tiny
 
 peft = pytest.importorskip("peft")

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hf_qat.grids.scheme import NAMED_GRIDS
-from hf_qat.integrations.fsdp import Twin, make_shardable
+from hf_qat.integrations.fsdp import GatheredModel, make_shardable
 from tests import tiny
 
 
@@ -37,4 +37,4 @@ def test_fsdp_finds_the_latent_weight_and_other_readers_the_quantized_one(grid, 
         model(input_ids=tiny.tokens(), labels=tiny.tokens()).loss.backward()
     for ours, theirs in zip((layer.latent, *layer.gains), (expected.latent, *expected.gains), strict=True):
         torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
-    tiny.assert_same(tiny.logits(Twin(sharded).model), tiny.logits(plain))
+    tiny.assert_same(tiny.logits(GatheredModel(sharded).model), tiny.logits(plain))

@@ -6,10 +6,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import weight_bytes
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.serialization.folder import weight_bytes
 from tests import tiny
 
 

@@ -4,8 +4,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.load import load_narrow
 from hf_qat.layers.trainable import trainable_layers
-from hf_qat.loading.load import load_narrow
 from tests import tiny
 from tests.tiny import assert_same
 

@@ -1,8 +1,8 @@
 import json
 
 from hf_qat.cli import main
-from hf_qat.formats.folder import read_manifest
 from hf_qat.recipe import data
+from hf_qat.serialization.folder import read_manifest
 
 
 def train(model, folder, *flags):

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_qat import QATConfig, load_packed
 from hf_qat.cli import main
-from hf_qat.formats.folder import read_manifest
-from hf_qat.loading.language_model import open_skeleton
+from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.recipe import BaselineJob, parse_settings
 from hf_qat.reporting.table import FLOAT, SHIPPED, TWIN
+from hf_qat.serialization.folder import read_manifest
 from tests import tiny
 
 GRID = ("--group_size", 32, "--embedding_bits", 8)

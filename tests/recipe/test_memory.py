@@ -10,8 +10,8 @@ from transformers import GPT2Config
 
 from hf_qat.cli import main
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import read_manifest
 from hf_qat.recipe import Job, memory, parse_settings
+from hf_qat.serialization.folder import read_manifest
 from hf_qat.training import sequence_trainer
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_qat.cli import main
-from hf_qat.formats.folder import read_manifest
+from hf_qat.serialization.folder import read_manifest
 from tests import tiny
 
 

@@ -11,12 +11,12 @@ from markdown_it import MarkdownIt
 from hf_qat import QATConfig
 from hf_qat.evaluation.findings import Answer, Answered, Findings, TaskScore
 from hf_qat.evaluation.scores import Scores
-from hf_qat.formats.ancestor import Ancestor
-from hf_qat.formats.source import Source
-from hf_qat.loading.load import load_trainable
+from hf_qat.integrations.transformers.load import load_trainable
 from hf_qat.recipe import parse_settings
 from hf_qat.reporting.card import run_card
 from hf_qat.reporting.table import SHIPPED, Result, Table
+from hf_qat.serialization.ancestor import Ancestor
+from hf_qat.serialization.source import Source
 from tests.reporting import runs
 
 

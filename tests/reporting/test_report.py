@@ -10,10 +10,10 @@ import pytest
 
 from hf_qat.evaluation.findings import Answer, Answered, Findings, TaskScore
 from hf_qat.evaluation.scores import Scores
-from hf_qat.formats.public import without_private
 from hf_qat.reporting import charts
 from hf_qat.reporting.report import write_report
 from hf_qat.reporting.table import SHIPPED, TWIN, Result, Table
+from hf_qat.serialization.redaction import without_private
 from tests.reporting import runs
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")

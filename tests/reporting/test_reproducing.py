@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from hf_qat.cli import main
-from hf_qat.formats.public import Public
 from hf_qat.recipe import Job, data, memory, parse_settings
 from hf_qat.recipe.delivery import launch_command
+from hf_qat.serialization.redaction import Redactor
 from tests import tiny
 
 _FINE_TUNE = ["--objective", "finetune", "--learning_rate", "3e-3"]
@@ -117,11 +117,11 @@ def test_a_script_with_a_config_and_what_the_clock_the_memory_and_the_device_cho
     ],
 )
 def test_cut_paths_stay_apart_and_are_not_cut_again(given, expected):
-    assert Public(given).settings == expected == Public(expected).settings
+    assert Redactor(given).settings == expected == Redactor(expected).settings
 
 
 def test_the_command_names_the_launcher_of_several_processes():
     scripts = {"/home/ada/int4.py": "int4.py", "hf-qat train": "--no_python hf-qat train"}
     for script, program in scripts.items():
-        command = Public({}).command(launch_command(script, processes=4))
+        command = Redactor({}).command(launch_command(script, processes=4))
         assert command.startswith(f"accelerate launch --multi_gpu --num_processes 4 {program} \\")

@@ -155,7 +155,7 @@ def test_split_training_has_the_same_loss_for_a_mixture_of_experts(prepare, tmp_
     teacher = tiny.build("mixtral")
     expected = QATTrainer(model, tiny.arguments(tmp_path), teacher=teacher).compute_loss(model, batch)
     features, head = LiveTeacher(teacher)({"input_ids": batch["input_ids"]})
-    summed = Objective(model, head)(**batch, teacher_features=features[:, :-1].flatten(0, 1))
+    summed = Objective(model, head)(**batch, teacher_hidden_states=features[:, :-1].flatten(0, 1))
     assert expected > 1
     torch.testing.assert_close(summed / batch["labels"][:, 1:].numel(), expected)
 
@@ -165,7 +165,7 @@ def test_a_cached_teacher_gives_the_loss_of_a_live_one(weight, prepare):
     model, batch = prepare(), default_data_collator(uneven_rows())
     live = Objective(model, teacher := LiveTeacher(tiny.build("llama")), weight)
     hidden, head = teacher({"input_ids": batch["input_ids"]})
-    cached = Objective(model, head, weight)(**batch, teacher_features=hidden[live.counted(batch)])
+    cached = Objective(model, head, weight)(**batch, teacher_hidden_states=hidden[live.counted(batch)])
     torch.testing.assert_close(cached, live(**batch))
 
 

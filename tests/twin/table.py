@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer
 
 from hf_qat import QATConfig, QuantizerPlugin
-from hf_qat.loading.config import TRAIN_MODES
+from hf_qat.integrations.transformers.config import TRAIN_MODES
 from tests import tiny
 
 ROWS = {}

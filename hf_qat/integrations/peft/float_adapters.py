@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.formats.lineage import ADAPTED
 from hf_qat.integrations.peft.lora import (
-    InsideLora,
+    QuantizedLoraMixin,
     merged_module,
     peft_wrappers,
     set_latent,
@@ -23,6 +22,7 @@ from hf_qat.layers.base import find_blocks, oriented
 from hf_qat.layers.channel_scales import knows_scaling, note_scaling
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.serialization.lineage import ADAPTED
 
 
 def note_adapted(model: PreTrainedModel) -> None:
@@ -91,7 +91,7 @@ def absorb_adapters(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def adapt_like(student: PreTrainedModel, ancestor: PreTrainedModel) -> None:
+def merge_student_adapters(student: PreTrainedModel, ancestor: PreTrainedModel) -> None:
     """Merges the student's adapters into its float ancestor, if they came from the float model."""
     if not is_adapted(student):
         return
@@ -104,7 +104,7 @@ def adapt_like(student: PreTrainedModel, ancestor: PreTrainedModel) -> None:
         )
     split_experts(ancestor)
     for name, wrapper in wrappers.items():
-        if isinstance(wrapper, InsideLora):
+        if isinstance(wrapper, QuantizedLoraMixin):
             module = ancestor.get_submodule(name)
             update = sum(each.to(module.weight) for each in wrapper.updates())
             module.weight = nn.Parameter(module.weight + update)

@@ -25,7 +25,7 @@ PACKED_REFUSAL = (
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
-class InsideLora(nn.Module):
+class QuantizedLoraMixin(nn.Module):
     """A mixin for PEFT's LoRA layer. PEFT keeps the factors, and the quantized base layer applies them."""
 
     def update_layer(self: Any, adapter_name: str, r: int, *args: Any, config: Any, **kwargs: Any) -> None:
@@ -104,7 +104,7 @@ class InsideLora(nn.Module):
 
 
 def quantize_wrapper(wrapper: nn.Module, layer: QuantizedLayer) -> None:
-    """Adds `InsideLora` to a PEFT layer that is being built around a quantized layer, or refuses it."""
+    """Adds `QuantizedLoraMixin` to a new PEFT layer around a quantized layer, or refuses it."""
     kind = type(wrapper)
     if not isinstance(layer, TrainableLayer):
         raise QATError(PACKED_REFUSAL)
@@ -113,7 +113,7 @@ def quantize_wrapper(wrapper: nn.Module, layer: QuantizedLayer) -> None:
         raise QATError(f"PEFT's {method} cannot be trained inside the quantizer: {USE_PLAIN_LORA}")
     if not isinstance(layer, PROJECTIONS) or layer._parameters["lora_a"] is not None:
         raise QATError('train_mode="lora" has an update of its own: drop either it or the LoraConfig.')
-    wrapper.__class__ = combined("QuantizedLora", InsideLora, kind)  # type: ignore[arg-type]
+    wrapper.__class__ = combined("QuantizedLora", QuantizedLoraMixin, kind)  # type: ignore[arg-type]
 
 
 def is_from_peft(module: nn.Module) -> bool:
@@ -181,7 +181,7 @@ def _is_untied_by_adapter(model: PreTrainedModel) -> bool:
 
 def merged_module(wrapper: Any) -> nn.Module:
     """A plain module that computes what the PEFT wrapper does. The wrapper is left unchanged."""
-    if isinstance(wrapper, InsideLora):
+    if isinstance(wrapper, QuantizedLoraMixin):
         return wrapper.get_submodule("base_layer")
     wrapper = copy.deepcopy(wrapper)  # around a float layer, which merging overwrites
     options = {"merge": not wrapper.disable_adapters, "safe_merge": False, "adapter_names": None}

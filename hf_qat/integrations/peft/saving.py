@@ -15,10 +15,6 @@ from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_NAME, find_adap
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.atomic import atomic_file, give_usual_permissions, writing_to
-from hf_qat.formats.folder import CARD_NAME
-from hf_qat.formats.lineage import ADAPTED
-from hf_qat.formats.writer import is_checkpoint
 from hf_qat.grids.latent import BASES
 from hf_qat.integrations.peft.float_adapters import (
     is_adapted,
@@ -30,6 +26,10 @@ from hf_qat.integrations.peft.lora import MERGE_FIRST, inner_model
 from hf_qat.integrations.private_names import cached_file_if_present
 from hf_qat.layers.channel_scales import knows_scaling
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.serialization.atomic import atomic_file, give_usual_permissions, writing_to
+from hf_qat.serialization.folder import CARD_NAME
+from hf_qat.serialization.lineage import ADAPTED
+from hf_qat.serialization.writer import is_checkpoint
 
 _MARK = "hf_qat_adapter_checkpoint"
 _OF_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")

@@ -13,7 +13,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel, TrainingArguments
 
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import read_manifest
 from hf_qat.integrations.peft import saving
 from hf_qat.integrations.peft.lora import (
     MERGE_FIRST,
@@ -27,6 +26,7 @@ from hf_qat.integrations.transformers.saving import push_to_hub
 from hf_qat.layers.base import QuantizedLayer, find_layers
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.serialization.folder import read_manifest
 
 _WRAPPED_AS = ("base_layer", "original_module", "model", "base_model")
 """The child's name in a LoRA layer, a `modules_to_save` wrapper, a tuner and a `PeftModel`."""

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError
 from hf_qat.integrations.peft.lora import is_from_peft
 from hf_qat.layers.base import STOCK_TYPES, find_layers
-from hf_qat.layers.leftovers import use_as_saved
 from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.layers.unquantized_parameters import use_as_saved
 from hf_qat.layers.weights import EDIT_IN_FLOAT
 
 _NAME = "name_in_manifest"
@@ -26,7 +26,7 @@ def allow_edits(model: PreTrainedModel) -> None:
     model.half, model.float = partial(nn.Module.half, model), partial(nn.Module.float, model)
 
 
-def take_in_new_modules(model: PreTrainedModel) -> None:
+def adopt_new_modules(model: PreTrainedModel) -> None:
     """Makes modules added since loading compute in the saved dtype. Refuses a replaced quantized layer."""
     if _NAME not in vars(model):
         return
@@ -52,7 +52,7 @@ def follow_edits(model: PreTrainedModel) -> None:
     """Updates the manifest to the model's present modules. PEFT's wrappers must have been taken out."""
     if _NAME not in vars(model):
         return
-    take_in_new_modules(model)
+    adopt_new_modules(model)
     manifest, layers = model.hf_quantizer.manifest, find_layers(model, TrainableLayer)
     left_in_float, new_names = {}, {}
     for name, module in model.named_modules():
@@ -89,7 +89,7 @@ def _resize_token_embeddings(model: PreTrainedModel, *args: Any, **kwargs: Any) 
     """New rows have everything to learn, so tables that the train mode has frozen train from now on."""
     before = len(model.get_input_embeddings().weight)
     embedding = type(model).resize_token_embeddings(model, *args, **kwargs)
-    take_in_new_modules(model)
+    adopt_new_modules(model)
     is_frozen = model.hf_quantizer.quantization_config.train_mode != "full"
     if is_frozen and len(embedding.weight) > before and not any(map(is_from_peft, model.modules())):
         for table in filter(None, (embedding, model.get_output_embeddings())):

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.quantizers import AutoHfQuantizer
 
 from hf_qat.errors import QATError
-from hf_qat.formats.manifest import MANIFEST_KEY, TRAINABLE_METHOD
+from hf_qat.serialization.manifest import MANIFEST_KEY, TRAINABLE_METHOD
 
 
 class RefusesMerging:

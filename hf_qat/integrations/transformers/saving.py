@@ -14,19 +14,20 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.export.run import working_targets
-from hf_qat.formats.atomic import atomic_folder
-from hf_qat.formats.card import model_card, tagged
-from hf_qat.formats.folder import CARD_NAME
-from hf_qat.formats.hub import HubRepository, Upload
-from hf_qat.formats.lineage import note_own_loop
-from hf_qat.formats.manifest import Manifest
-from hf_qat.formats.writer import is_checkpoint, require_packed, write_model
-from hf_qat.layers.adapters import merged
+from hf_qat.integrations.fsdp import GatheredModel
+from hf_qat.integrations.peft.lora import merged
+from hf_qat.integrations.transformers.edits import follow_edits
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
-from hf_qat.layers.edits import follow_edits
-from hf_qat.layers.paging import holding
-from hf_qat.layers.sharding import Twin, is_sharded
+from hf_qat.layers.offloading import holding
+from hf_qat.layers.shards import is_sharded
+from hf_qat.serialization.atomic import atomic_folder
+from hf_qat.serialization.card import model_card, tagged
+from hf_qat.serialization.folder import CARD_NAME
+from hf_qat.serialization.hub import HubRepository, Upload
+from hf_qat.serialization.lineage import note_own_loop
+from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.writer import is_checkpoint, require_packed, write_model
+from hf_qat.targets.table import working_targets
 
 _REPOSITORY_OPTIONS = ("token", "private", "revision")
 _COMMIT_OPTIONS = ("commit_message", "commit_description", "create_pr")
@@ -96,7 +97,7 @@ def _save(
     note_own_loop(model)
     writes, result = is_main_process and ranks.is_first(), None
     if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
-        twin = Twin(model).model
+        twin = GatheredModel(model).model
         if writes:
             result = _write(twin, folder, pushes, options)
         else:
@@ -106,7 +107,7 @@ def _save(
         ranks.wait()
     elif writes:
         if is_sharded(model):
-            model = Twin(model, state_dict).model
+            model = GatheredModel(model, state_dict).model
         elif state_dict is not None:
             _require_own_state(model, state_dict)
         with merged(model):

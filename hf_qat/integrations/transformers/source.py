@@ -8,11 +8,11 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.formats.folder import config_file
-from hf_qat.formats.source import Source, kept_hub_options
-from hf_qat.formats.weight_files import require_readable
 from hf_qat.integrations.private_names import attention_implementation
 from hf_qat.integrations.transformers.call_stack import from_pretrained_options
+from hf_qat.serialization.folder import config_file
+from hf_qat.serialization.source import Source, kept_hub_options
+from hf_qat.serialization.weight_files import require_readable
 
 
 def source_of(model: PreTrainedModel, checkpoint_files: Sequence[str] | None) -> Source:

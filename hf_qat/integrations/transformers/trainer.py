@@ -11,12 +11,12 @@ from transformers import Trainer, TrainerCallback
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.public import unsaved
 from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.integrations.transformers.read_ahead import stop_handing_back
 from hf_qat.integrations.transformers.trainer_hub import ModelCardMixin, PushMixin
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer, move_hooks
+from hf_qat.serialization.redaction import unsaved
 
 
 class _TrainMixin:

@@ -20,17 +20,23 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PushInProgress
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.atomic import DRAFT_PREFIX, atomic_folder
-from hf_qat.formats.card import without_source
-from hf_qat.formats.folder import CARD_NAME, json_bytes, read_json, read_manifest
-from hf_qat.formats.hub import RETRY_NAME, Commit, HubRepository, Upload
-from hf_qat.formats.public import last_part
-from hf_qat.formats.record import RECORD_NAME, LocalFolder, holds_trainers_card, read_record, refuse_shadows
-from hf_qat.formats.side_files import is_side_file
-from hf_qat.formats.writer import require_packed
 from hf_qat.integrations.peft.lora import inner_model, is_from_peft
 from hf_qat.integrations.transformers.saving import card_of
 from hf_qat.log import logger
+from hf_qat.serialization.atomic import DRAFT_PREFIX, atomic_folder
+from hf_qat.serialization.card import without_source
+from hf_qat.serialization.folder import CARD_NAME, json_bytes, read_json, read_manifest
+from hf_qat.serialization.hub import RETRY_NAME, Commit, HubRepository, Upload
+from hf_qat.serialization.record import (
+    RECORD_NAME,
+    LocalFolder,
+    holds_trainers_card,
+    read_record,
+    refuse_shadows,
+)
+from hf_qat.serialization.redaction import last_part
+from hf_qat.serialization.side_files import is_side_file
+from hf_qat.serialization.writer import require_packed
 
 _NOT_UPLOADED = ["_*", f"{PREFIX_CHECKPOINT_DIR}-*", f"{DRAFT_PREFIX}*", f"{RETRY_NAME}/*", RECORD_NAME]
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[-.][^/]*(safetensors|bin)[^/]*")

@@ -17,8 +17,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.formats.atomic import atomic_file, writing_to
 from hf_qat.integrations.private_names import tree_map_only
+from hf_qat.serialization.atomic import atomic_file, writing_to
 from hf_qat.training.parallel.placement import Placement, local
 
 LAYOUT_NAME = "layout.json"

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.calibration.stacks import wrapped
 from hf_qat.data.batching import Batch
-from hf_qat.formats.blocks import BlockFiles
 from hf_qat.kernels.device import ambient_dtype, computing_in
-from hf_qat.layers.paging import empty_out, stop_paging
+from hf_qat.layers.offloading import make_placeholder, stop_offloading
+from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.placement import Placement
 from hf_qat.training.parallel.splitting import EndOfStage, Outline, end_stage, stage_bounds, stub
@@ -104,7 +104,7 @@ class Pipeline(Placement):
         gradients = _gradients([each for each in self.parameters.values() if each not in counted_by_first])
         return torch.nn.utils.get_total_norm(gradients).square() / self.replicas
 
-    def release(self, files: BlockFiles) -> PreTrainedModel:
+    def release(self, files: OffloadFolder) -> PreTrainedModel:
         for name, block in self._blocks.items() if self.replica == 0 else ():
             files.write(name, block)
         for owner, parameters in (0, self._first_holds), (self._last, self._last_holds):
@@ -113,7 +113,7 @@ class Pipeline(Placement):
             ranks.copy_from(owner, parameters)
         ranks.wait()
         for name, block in self._outline.blocks.items():
-            files.page(name, block)
+            files.offload(name, block)
         return self.objective.model
 
     def _schedule_for(self, size: int) -> Schedule1F1B:
@@ -138,9 +138,9 @@ class Pipeline(Placement):
         self._tied = [each for each in self._first_holds if each in set(self._last_holds)]
         own = {*(self._first_holds * self._is_first), *(self._last_holds * self._is_last)}
         for parameter in {*self._first_holds, *self._last_holds} - own:
-            empty_out(parameter)
+            make_placeholder(parameter)
         for block in self._blocks.values():
-            stop_paging(block)
+            stop_offloading(block)
             own.update(block.parameters())
         named = self.objective.model.named_parameters()
         self.parameters = {name: each for name, each in named if each in own}

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_qat.data.batching import Batch
-from hf_qat.formats.blocks import BlockFiles
+from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.objective import Objective
 
 
@@ -33,7 +33,7 @@ class Placement(ABC):
         """This rank's term in the sum that is the squared norm of the whole gradient."""
 
     @abstractmethod
-    def release(self, files: BlockFiles) -> PreTrainedModel:
+    def release(self, files: OffloadFolder) -> PreTrainedModel:
         """Ends training, and returns an unsplit model whose blocks are offloaded to `files`."""
 
 

@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.data.batching import Batch
-from hf_qat.formats.blocks import BlockFiles
-from hf_qat.integrations.fsdp import Twin
+from hf_qat.integrations.fsdp import GatheredModel
 from hf_qat.integrations.transformers.saving import save_pretrained
 from hf_qat.layers.base import find_blocks
-from hf_qat.layers.paging import holding, stop_paging
+from hf_qat.layers.offloading import holding, stop_offloading
+from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.placement import Placement, local
 
@@ -30,7 +30,7 @@ class Sharded(Placement):
         self.replicas, self.replica, self.part = ranks.count(), ranks.index(), ranks.index()
         mesh = init_device_mesh(model.device.type, (self.replicas,))
         for block in find_blocks(model).values():
-            stop_paging(block)
+            stop_offloading(block)
             fully_shard(block, mesh=mesh)
         fully_shard(objective, mesh=mesh)
         self.parameters = dict(model.named_parameters())
@@ -48,8 +48,8 @@ class Sharded(Placement):
         gradients = [local(each.grad) for each in self.parameters.values() if each.grad is not None]
         return torch.nn.utils.get_total_norm(gradients).square()
 
-    def release(self, files: BlockFiles) -> PreTrainedModel:
-        model = Twin(self.objective.model).model
+    def release(self, files: OffloadFolder) -> PreTrainedModel:
+        model = GatheredModel(self.objective.model).model
         model.save_pretrained = partial(save_pretrained, model)
         for name, block in find_blocks(model).items():
             with holding(block):

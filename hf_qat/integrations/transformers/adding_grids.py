@@ -1,0 +1,112 @@
+"""Gives the planned layers their grids once the weights are loaded."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_qat import ranks
+from hf_qat.errors import QATError
+from hf_qat.integrations.fsdp import make_shardable
+from hf_qat.integrations.transformers.config import QATConfig
+from hf_qat.integrations.transformers.edits import allow_edits
+from hf_qat.layers.base import oriented
+from hf_qat.layers.plan import Plan
+from hf_qat.layers.roles import TASK_HEAD, fused_sets
+from hf_qat.layers.shards import fill_shard, is_sharded, whole
+from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
+
+
+def add_meta_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
+    """Adds the grids' parameters on the meta device, since `DistributedConfig` shards before it loads."""
+    for name, scheme in plan.schemes.items():
+        module = model.get_submodule(name)
+        # Like the weights, the grids of a tied pair are shared only after loading.
+        matrix = oriented(module, module.weight)
+        for leaf, like in grid_parameters(matrix, scheme.grid, _rank(config)).items():
+            setattr(module, leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad))
+    leaves = "|".join(map(re.escape, STATE[1:]))
+    model._keys_to_ignore_on_load_missing = {
+        *(model._keys_to_ignore_on_load_missing or ()),
+        rf"\.({leaves})$",
+    }
+
+
+def add_grids(
+    model: PreTrainedModel, plan: Plan, config: QATConfig, stored: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, str]:
+    """Makes the planned layers trainable, from round-to-nearest or a `stored` grid. Returns their ties."""
+    # Loading unties a pair whose stored values differ, so ties are only final now.
+    tied_to = {
+        user: owner
+        for user, owner in plan.tied_to.items()
+        if model.get_submodule(user).weight is model.get_submodule(owner).weight
+    }
+    is_frozen, are_announced = config.train_mode != "full", is_sharded(model)
+    if are_announced and (is_frozen or stored):
+        raise QATError(
+            "DistributedConfig takes a float model and train_mode='full': use the recipe for others."
+        )
+    if are_announced:
+        _refuse_uneven_ties(model)
+    shared = _tensor_scales(model, plan, stored)
+    for name in sorted(plan.schemes, key=lambda name: name in tied_to):
+        owner, module, scheme = tied_to.get(name, name), model.get_submodule(name), plan.schemes[name]
+        state = dict(model.get_submodule(owner)._parameters)
+        if name == owner:
+            weight = module.weight.requires_grad_(not is_frozen)
+            matrix = oriented(module, whole(weight))
+            for leaf, fresh in grid_parameters(matrix, scheme.grid, _rank(config), shared[name]).items():
+                if are_announced:
+                    fill_shard(state[leaf].requires_grad_(fresh.requires_grad), fresh)
+                else:
+                    state[leaf] = fresh
+        layer = make_trainable(module, scheme, state, is_frozen)
+        for leaf, value in stored.get(owner, {}).items():
+            getattr(layer, leaf).detach().copy_(value)
+        layer.calibrated = owner in stored
+    if ranks.count() > 1:
+        make_shardable(model)
+    if is_frozen:
+        _freeze_float_matrices(model, plan)
+    allow_edits(model)
+    return tied_to
+
+
+def _tensor_scales(
+    model: PreTrainedModel, plan: Plan, stored: Mapping[str, Mapping[str, Tensor]]
+) -> dict[str, Tensor | None]:
+    """Each layer's per-tensor scale, or None. Layers that a runtime fuses share it; a stored one stays."""
+    scales: dict[str, Tensor | None] = {}
+    for names in fused_sets(plan.schemes):
+        weights = (whole(model.get_submodule(name).weight) for name in names)
+        fitted = plan.schemes[names[0]].grid.fit_shared(weights)
+        kept = (stored[name]["base_scale"][0, 0] for name in names if name in stored)
+        scales |= dict.fromkeys(names, fitted if fitted is None else next(kept, fitted))
+    return scales
+
+
+def _refuse_uneven_ties(model: PreTrainedModel) -> None:
+    """FSDP pads each side's shard into a copy of its own, and the optimizer updates only one of them."""
+    for user, owner in model.all_tied_weights_keys.items():
+        weight: Any = model.get_parameter(owner)
+        if hasattr(weight, "device_mesh") and len(weight) % weight.device_mesh.size(-1):
+            raise QATError(
+                f"DistributedConfig lets {user} drift from {owner}, whose {len(weight)} rows do not divide "
+                "among the ranks: pad them by resize_token_embeddings(pad_to_multiple_of=64)."
+            )
+
+
+def _rank(config: QATConfig) -> int:
+    return config.lora_rank if config.train_mode == "lora" else 0
+
+
+def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:
+    """Freezes the matrices that are left in float, but for a task head, which may be freshly initialised."""
+    for name, parameter in model.named_parameters():
+        reason = plan.left_in_float.get(name) or plan.left_in_float.get(name.removesuffix(".weight"))
+        if reason not in (None, TASK_HEAD):
+            parameter.requires_grad_(False)

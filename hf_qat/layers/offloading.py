@@ -1,0 +1,83 @@
+"""Offloading: a block's parameters are in memory only while it runs, so no process holds a whole model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Read = Callable[[], Mapping[str, Tensor]]
+"""Gives a block's parameters, by their names within it."""
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros that take no memory. Unlike a meta tensor's, its device is a real one."""
+    return torch.zeros((), dtype=dtype, device=device).expand(*shape)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and not any(tensor.stride())
+
+
+def make_placeholder(parameter: nn.Parameter) -> None:
+    parameter.data = placeholder(parameter.shape, parameter.dtype, parameter.device)
+
+
+class _Offload:
+    def __init__(self, block: nn.Module, read: Read) -> None:
+        self.read, self._block, self._holders = read, block, 0
+        self._forward, block.forward = block.forward, self._call
+
+    def fill(self) -> None:
+        tensors = self.read()
+        for name, parameter in self._block.named_parameters():
+            parameter.data = tensors[name].to(parameter.device)
+
+    def empty(self) -> None:
+        # A block's own parameters are used by its hooks, which run before its forward pass does.
+        for part in self._block.children():
+            for parameter in part.parameters():
+                make_placeholder(parameter)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        if not self._holders:
+            self.fill()
+        self._holders += 1
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders:
+                self.empty()
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        with self.holding():
+            return self._forward(*args, **kwargs)
+
+
+def offload_to(block: nn.Module, read: Read) -> None:
+    """From now on, the block reads its parameters whenever it needs them. Changes to them are lost."""
+    if is_offloaded(block):
+        vars(block)["offload"].read = read
+    else:
+        vars(block)["offload"] = offload = _Offload(block, read)
+        offload.empty()
+
+
+def is_offloaded(block: nn.Module) -> bool:
+    return isinstance(vars(block).get("offload"), _Offload)
+
+
+def holding(block: nn.Module) -> AbstractContextManager[None]:
+    """Inside, the block's parameters have their values."""
+    return vars(block)["offload"].holding() if is_offloaded(block) else nullcontext()
+
+
+def stop_offloading(block: nn.Module) -> None:
+    """The block keeps its parameters from now on."""
+    vars(block).pop("offload").fill()
+    del block.forward
+    for parameter in block.parameters():
+        parameter.data = parameter.data.clone()  # no longer a view of a file

@@ -1,0 +1,122 @@
+"""What a saved model says about itself, in the `quantization_config` of its config.json."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from hf_qat.errors import QATError
+from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
+
+FORMAT_VERSION = 3
+"""The newest version of the saved format that this hf_qat reads and writes."""
+MANIFEST_KEY = "hf_qat"
+TRAINABLE_METHOD = "hf_qat"
+PACKED_METHOD = "hf_qat_packed"
+
+FileFormat = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
+"""How a file stores quantized layers: in compressed-tensors' two ways, in ours, or as latent weights."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """How each layer of a saved model is quantized and stored, and where the model came from."""
+
+    layout: FileFormat
+    schemes: dict[str, Scheme]
+    tied_to: dict[str, str]
+    """Layers that are not stored, because they use another's weight."""
+    left_in_float: dict[str, str]
+    dtype: str
+    """The dtype of the float tensors in the finished model. A checkpoint holds them in fp32."""
+    base_model: str | None
+    """The float model that this one descends from."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    version: int = 1
+    """The lowest format version that can hold the model, so that earlier releases read what they can."""
+    carried: list[str] = field(default_factory=list)
+    """The stored tensors that the architecture does not model. Version 1 has none."""
+
+    def __post_init__(self) -> None:
+        # Readers of earlier versions ignore the fields of a scheme that they do not know.
+        if any(scheme.grid.name in NAMED_GRIDS for scheme in self.schemes.values()):
+            vars(self)["version"] = max(self.version, 3)
+
+    @property
+    def is_compressed_tensors(self) -> bool:
+        """Whether stock transformers loads it, with the compressed-tensors package."""
+        return self.layout in ("compressed-tensors", "int-quantized")
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = [{**_fields(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
+        fields = {**asdict(self), "schemes": groups}
+        if self.version == 1:
+            del fields["carried"]
+            for group in groups:
+                group["activations"] = DYNAMIC if group["activations"] == DYNAMIC_V1 else group["activations"]
+        return {"format_version": fields.pop("version"), **fields}
+
+    def layers_by_scheme(self) -> dict[Scheme, list[str]]:
+        groups: dict[Scheme, list[str]] = {}
+        for name, scheme in self.schemes.items():
+            groups.setdefault(scheme, []).append(name)
+        return groups
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], source: str) -> "Manifest | None":
+        """The manifest in the contents of a config.json; None for a float model."""
+        quantization = config.get("quantization_config") or config.get("text_config", {}).get(
+            "quantization_config"
+        )
+        if not quantization:
+            return None
+        if MANIFEST_KEY not in quantization and quantization.get("quant_method") == TRAINABLE_METHOD:
+            raise QATError(
+                f"{source} has the settings of a QATConfig, but hf_qat did not save it: if it is a float "
+                "model built from a prepared one's config, delete quantization_config from its config.json."
+            )
+        if MANIFEST_KEY not in quantization:
+            raise QATError(
+                f"{source} is an export, or already quantized by another tool "
+                f"({quantization.get('quant_method', 'unnamed method')}): use the model it was made from."
+            )
+        if quantization[MANIFEST_KEY] is None:  # the text config's copy, which dequantizing leaves behind
+            return None
+        try:
+            fields = dict(quantization[MANIFEST_KEY])
+            version = fields.pop("format_version")
+            if version not in range(1, FORMAT_VERSION + 1):
+                raise QATError(
+                    f"The config.json of {source} has format version {version}, and this hf_qat reads "
+                    f"up to {FORMAT_VERSION}: upgrade it."
+                )
+            schemes = {
+                name: _scheme(group, version, source)
+                for group in fields.pop("schemes")
+                for name in group["layers"]
+            }
+            return cls(schemes=schemes, version=version, **fields)
+        except (KeyError, TypeError) as error:
+            raise QATError(
+                f"The config.json of {source} is damaged ({error!r}): restore the file."
+            ) from error
+
+
+def _fields(scheme: Scheme) -> dict[str, Any]:
+    grid = scheme.grid
+    return {
+        **(asdict(grid) if isinstance(grid, IntegerGrid) else {"grid": grid.name}),
+        "activations": scheme.activations,
+    }
+
+
+def _scheme(group: dict[str, Any], version: int, source: str) -> Scheme:
+    activations = group.get("activations")
+    activations = DYNAMIC_V1 if version == 1 and activations == DYNAMIC else activations
+    if "grid" not in group:
+        return Scheme(IntegerGrid(group["bits"], group["group_size"], group["symmetric"]), activations)
+    if group["grid"] not in NAMED_GRIDS:
+        raise QATError(
+            f"{source} has the grid {group['grid']!r}, which this hf_qat does not know: upgrade it."
+        )
+    return Scheme(NAMED_GRIDS[group["grid"]], activations)

@@ -1,0 +1,183 @@
+"""The tensors that stand for one quantized layer in a file, by their names within the layer ("leaves")."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_qat.grids.activations import STATIC, static_scale
+from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.grid import PER_TENSOR, GridParams
+from hf_qat.grids.latent import BASES, GAINS, LatentState
+from hf_qat.grids.observers import BINS
+from hf_qat.grids.packing import pack, packed_width, unpack
+from hf_qat.grids.quantize import quantize
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
+from hf_qat.serialization.manifest import FileFormat, Manifest
+
+SCALE_LEAF = "weight_scale"
+TIED_LEAF = "grid_bits"
+"""All that a checkpoint holds of a layer that uses another's weight."""
+LAYER_MARKS = (SCALE_LEAF, TIED_LEAF)
+"""Every quantized layer has one of these, and no float layer does."""
+CODES_LEAVES = ("weight", "weight_packed")
+BAND_ROWS = 32
+"""A band of rows starts at a multiple of this, since zero points are packed down the rows."""
+_GLOBAL_SCALE = "weight_global_scale"
+Shapes = dict[str, tuple[int, ...]]
+
+
+def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]:
+    """The tensors that a finished model's file holds for a layer, by leaf."""
+    grid, params = weight.scheme.grid, weight.params.by_name()
+    if _is_nvfp4_packed(weight.scheme, layout):
+        signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
+        return {
+            "weight_packed": (signs_and_sizes[:, ::2] | signs_and_sizes[:, 1::2] << 4).contiguous(),
+            SCALE_LEAF: params["sub_scale"].to(grid.specs["sub_scale"].dtype).contiguous(),
+            _GLOBAL_SCALE: 1 / params["scale"][0],
+        }
+    if layout == "int-quantized":
+        tensors = {"weight": weight.codes}
+    else:
+        tensors = {_codes_leaf(layout): pack(weight.codes, grid.bits)}
+        tensors["weight_shape"] = torch.tensor(weight.codes.shape)
+    for name, spec in grid.specs.items():
+        stored = (params[name][0] if spec.block == PER_TENSOR else params[name]).to(spec.dtype, copy=True)
+        tensors[f"weight_{name}"] = pack(stored.T, grid.bits).T if name == "zero_point" else stored
+    if weight.input_scale is not None:
+        tensors["input_scale"] = weight.input_scale.to(torch.float16)
+    return {leaf: tensor.contiguous() for leaf, tensor in tensors.items()}
+
+
+def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> QuantizedWeight:
+    """A layer's weight from its stored tensors. A checkpoint's latent "weight" must be `[out, in]`."""
+    if layout == "checkpoint":
+        state, grid = LatentState.of(tensors), scheme.grid
+        codes = quantize(state.latent(grid), grid.rounding_scales(state.frozen))
+        input_scale = static_scale(tensors["input_range"]) if "input_range" in tensors else None
+        return QuantizedWeight(codes, state.learned(grid), scheme, input_scale)
+    stored = PackedRows(tensors, scheme, layout)
+    return QuantizedWeight(stored.code_rows(slice(None)), stored.params, scheme, stored.input_scale)
+
+
+class PackedRows:
+    """A finished layer whose codes are unpacked only as they are asked for."""
+
+    width: int
+
+    def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> None:
+        self.scheme, self._packed = scheme, tensors[_codes_leaf(layout)]
+        self.input_scale = tensors["input_scale"].float() if "input_scale" in tensors else None
+        rows, columns = self._packed.shape
+        if _is_nvfp4_packed(scheme, layout):
+            self.width = 2 * columns
+            scale = (1 / tensors[_GLOBAL_SCALE].float()).repeat(rows, 1)
+            self.params = GridParams(scale, sub_scale=tensors[SCALE_LEAF].float())
+            return
+        self.width = columns if layout == "int-quantized" else int(tensors["weight_shape"][1])
+        params = {}
+        for name, spec in scheme.grid.specs.items():
+            stored = tensors[f"weight_{name}"]
+            stored = unpack(stored.T, scheme.grid.bits, rows).T if name == "zero_point" else stored
+            params[name] = (stored.repeat(rows, 1) if spec.block == PER_TENSOR else stored).float()
+        self.params = GridParams(**params)
+
+    def code_rows(self, rows: slice) -> Tensor:
+        packed = self._packed[rows]
+        if packed.dtype == torch.uint8:  # FP4: a sign bit and the index of a size, even columns lowest
+            nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(torch.int8)
+            return nibbles.where(nibbles < 8, 8 - nibbles)
+        return packed if packed.dtype == torch.int8 else unpack(packed, self.scheme.grid.bits, self.width)
+
+
+def expected_shapes(
+    module_shape: Sequence[int],
+    matrix_shape: tuple[int, int],
+    scheme: Scheme,
+    manifest: Manifest,
+    found: Mapping[str, Tensor],
+) -> Shapes:
+    """The leaves, with their shapes, that a file must have for a layer that is not tied. It has `found`.
+
+    The layer's weight has `module_shape` in its module, and `matrix_shape` as `[out, in]`.
+    """
+    rows, width = matrix_shape
+    if manifest.layout != "checkpoint":
+        return _finished_shapes(rows, width, scheme, manifest.layout)
+    # A latent weight has an extra dimension, except in checkpoints of format version 1.
+    is_wrapped = "weight" in found and found["weight"].ndim > len(module_shape)
+    shapes: Shapes = {"weight": (*module_shape, 1) if is_wrapped else tuple(module_shape), TIED_LEAF: ()}
+    for name, spec in scheme.grid.specs.items():
+        for leaf in [BASES[name], GAINS[name]] if spec.is_learned else [BASES[name]]:
+            shapes[leaf] = rows, spec.blocks(width)
+    if manifest.settings.get("train_mode") == "lora":
+        rank = manifest.settings["lora_rank"]
+        shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}
+    if scheme.activations == STATIC:
+        shapes |= {"input_range": (1,), "input_histogram": (BINS,)}
+    return shapes
+
+
+def tied_shapes(layout: FileFormat) -> Shapes:
+    """The leaves, with their shapes, that a file must have for a layer that uses another's weight."""
+    return {TIED_LEAF: ()} if layout == "checkpoint" else {}
+
+
+def read_band(
+    read: Callable[[str, slice | None], Tensor], leaves: Iterable[str], rows: slice, scheme: Scheme
+) -> dict[str, Tensor]:
+    """The tensors that stand for some rows of a layer. `read` gives rows of one leaf, or all for None."""
+    leaves, wholes = list(leaves), {TIED_LEAF, "lora_a", _GLOBAL_SCALE}
+    if scheme.grid.specs["scale"].block == PER_TENSOR and _GLOBAL_SCALE not in leaves:
+        wholes.add(SCALE_LEAF)
+    tensors = {}
+    for leaf in leaves:
+        if leaf == "weight_shape":
+            tensors[leaf] = torch.tensor([rows.stop - rows.start, int(read(leaf, None)[1])])
+        elif leaf == "weight_zero_point":
+            words = (packed_width(row, scheme.grid.bits) for row in (rows.start, rows.stop))
+            tensors[leaf] = read(leaf, slice(*words))
+        else:
+            tensors[leaf] = read(leaf, None if leaf in wholes or leaf.startswith("input_") else rows)
+    return tensors
+
+
+def damaged_leaf(tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> tuple[str, str] | None:
+    """A leaf whose values cannot be those of a layer of this `[out, in]` shape, and what it holds."""
+    for leaf, tensor in tensors.items():
+        is_scale = tensor.is_floating_point() and leaf not in ("weight", "lora_a", "lora_b")
+        if is_scale and not tensor.float().isfinite().all():
+            return leaf, "NaN or infinity"
+        if leaf == "weight_shape" and tuple(tensor.tolist()) != shape:
+            return leaf, "the wrong shape"
+    return None
+
+
+def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: FileFormat) -> Shapes:
+    grid = scheme.grid
+    if _is_nvfp4_packed(scheme, layout):
+        return {
+            "weight_packed": (rows, width // 2),
+            SCALE_LEAF: (rows, grid.groups(width)),
+            _GLOBAL_SCALE: (1,),
+        }
+    shapes: Shapes = {"weight": (rows, width)}
+    if layout != "int-quantized":
+        shapes = {_codes_leaf(layout): (rows, packed_width(width, grid.bits)), "weight_shape": (2,)}
+    for name, spec in grid.specs.items():
+        height = packed_width(rows, grid.bits) if name == "zero_point" else rows
+        shapes[f"weight_{name}"] = (1,) if spec.block == PER_TENSOR else (height, spec.blocks(width))
+    if scheme.activations == STATIC:
+        shapes["input_scale"] = (1,)
+    return shapes
+
+
+def _is_nvfp4_packed(scheme: Scheme, layout: FileFormat) -> bool:
+    """Whether the layer takes compressed-tensors' `nvfp4-pack-quantized` bytes, and not a stream of codes."""
+    return layout == "compressed-tensors" and isinstance(scheme.grid, NVFP4Grid)
+
+
+def _codes_leaf(layout: FileFormat) -> str:
+    """Under the name `weight` the codes make a loader that lacks our method fail, on their shape."""
+    return "weight_packed" if layout == "compressed-tensors" else "weight"

@@ -1,0 +1,174 @@
+"""What a runtime has to provide: `Target`, and `ExportTarget` if it needs a file format of its own."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_qat.errors import QATError
+from hf_qat.grids.integer import BIT_WIDTHS
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
+from hf_qat.integrations.private_names import attention_implementation
+from hf_qat.layers.base import STOCK_TYPES, oriented
+from hf_qat.layers.experts import expert_parts
+from hf_qat.layers.plan import TargetDefaults
+from hf_qat.serialization.card import RuntimeCard
+from hf_qat.serialization.reader import SavedModel
+from hf_qat.serialization.source import Source
+
+
+class Unsupported(QATError):
+    """A refusal whose fix is another target. Its message is the cause: the targets that work are added."""
+
+    def __init__(self, cause: str, setting: str | None = None) -> None:
+        super().__init__(cause)
+        self.setting = setting
+        """The setting to train with instead, if one lifts the refusal too."""
+
+
+class Target:
+    """A runtime to train for. Unless it is an `ExportTarget`, it reads the saved model itself."""
+
+    name: str
+    """The value of `target=` and `--target`."""
+    title: str
+    """The name of the runtime or its format in messages."""
+    grids: tuple[str, ...]
+    """The names of the grids that it holds exactly."""
+    card: RuntimeCard
+    """What model cards say of the runtime."""
+    serve_command: str
+    """The command that serves a saved model's folder. An `ExportTarget` has none."""
+    is_export_only = False
+    """Whether there is nothing to train for, so that `QATConfig(target=)` refuses it."""
+    needs_float_embeddings = False
+    """Whether the embeddings and the head must stay in float, even if another target would quantize them."""
+    needs_one_scheme = False
+    """Whether all layers must share a scheme, which rules out mixed precision."""
+    fuses_experts = False
+    """Whether all experts must share a scheme, so that mixed precision leaves them alone."""
+
+    def defaults(self, model_type: str | None) -> TargetDefaults:
+        """The settings that the runtime runs best, for those that the user leaves open."""
+        return TargetDefaults()
+
+    def bit_widths(self, symmetric: bool) -> tuple[int, ...]:
+        """The widths of the int grid that the runtime has kernels for."""
+        return BIT_WIDTHS
+
+    def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
+        """Raises `QATError` for what the runtime cannot hold exactly, and warns of what it runs badly.
+
+        It runs before any weight is read: `model` may be on the meta device, and has its experts split.
+        A subclass adds its own rules to this one, which refuses the grids that are not in `grids`.
+        """
+        if refused := [name for name, scheme in schemes.items() if scheme.grid.name not in self.grids]:
+            widths = {input_width(model, name) for name in refused}
+            fitting = [
+                f"grid={name!r}"
+                for name in self.grids
+                if name not in NAMED_GRIDS or all(map(NAMED_GRIDS[name].fits, widths))
+            ]
+            cause = f"{self.title} cannot hold {refused[0]} as {schemes[refused[0]].grid}"
+            raise Unsupported(cause, " or ".join(fitting))
+
+
+@dataclass(frozen=True)
+class Location:
+    """The file, folder or Hub id of a possible export, with the options for opening it."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str = ""
+    trust_remote_code: bool = False
+    attn_implementation: str | None = None
+
+
+@dataclass(frozen=True)
+class Export:
+    """An export opened from its own files, as a float language model whose weights are not yet read."""
+
+    name: str
+    target: str
+    skeleton: PreTrainedModel
+    """The architecture, on the meta device."""
+    tokenizer: PreTrainedTokenizerBase
+    weight_bytes: int
+    read_tensors: Callable[[], dict[str, Tensor]]
+
+    def load(self) -> PreTrainedModel:
+        """The model with its dequantized weights, in fp32 on the CPU."""
+        model, report = type(self.skeleton).from_pretrained(
+            None,
+            config=copy.deepcopy(self.skeleton.config),
+            state_dict=self.read_tensors(),
+            dtype=torch.float32,
+            attn_implementation=attention_implementation(self.skeleton.config),
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise QATError(f"{self.name} lacks the tensor {missing[0]}: export the model again.")
+        model.generation_config = self.skeleton.generation_config
+        return model
+
+
+class ExportTarget(Target, ABC):
+    """A runtime with a file format of its own, into which `hf-qat export` copies the codes and scales."""
+
+    output_name: str
+    """The file or folder that the recipe exports to, inside its output folder."""
+
+    def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
+        """Refuses what no export holds: quantized activations and experts."""
+        modules, experts = dict(model.named_modules()), expert_parts(model)
+        for name, scheme in schemes.items():
+            if scheme.activations:
+                raise QATError(
+                    f"An export holds only weights, and {name} has activations={scheme.activations!r}: "
+                    "train without activations, or serve the saved model with vLLM or load_packed."
+                )
+            if not isinstance(modules.get(name), STOCK_TYPES) or modules[name] in experts:
+                raise QATError(
+                    f"No export holds quantized experts, such as {name}: serve the saved model with "
+                    "transformers."
+                )
+        super().check(model, schemes, source)
+
+    @abstractmethod
+    def write(self, model: SavedModel, output: Path, card: Callable[[str], str]) -> None:
+        """Writes a model that has passed `check`, and compares what it wrote before naming it `output`.
+
+        `card` gives the text of the README, from the name of the file that holds the weights.
+        """
+
+    @abstractmethod
+    def open(self, location: Location) -> Export | None:
+        """Reads back what `write` wrote, for scoring. None if `location` is not in this format."""
+
+
+def input_width(model: PreTrainedModel, name: str) -> int:
+    """The number of inputs of the named layer, along which its groups run."""
+    layer = model.get_submodule(name)
+    return oriented(layer, layer.weight).shape[1]
+
+
+def require_same(name: str, found: Tensor, expected: Tensor) -> None:
+    """Fails an export whose tensor, `found` on reading it back, is not exactly the model's."""
+    if torch.equal(found, expected):
+        return
+    if expected.isnan().any():
+        raise QATError(f"{name} holds NaN, so the export is dropped: export a sound model.")
+    raise misread(name)
+
+
+def misread(name: str) -> QATError:
+    """The error for a tensor or a metadata key that did not read back as it was written."""
+    return QATError(
+        f"{name} read back differently from the model's, so the export is dropped: "
+        "check the disk and export again, and report a bug if it recurs."
+    )

@@ -1,0 +1,120 @@
+"""GGUF files through the gguf package, a band of rows at a time, so that no large tensor is held whole."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+import torch
+from gguf import (
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFValueType,
+    GGUFWriter,
+    Keys,
+    dequantize,
+    quant_shape_to_byte_shape,
+)
+from torch import Tensor
+
+from hf_qat.log import progress
+from hf_qat.serialization.reader import Piece, float_values
+from hf_qat.targets.base import misread, require_same
+from hf_qat.targets.gguf.blocks import encode
+from hf_qat.targets.tensor_file import raw_bytes
+
+_MAGIC = b"GGUF"
+# The package would guess INT32 for a Python int, and llama.cpp reads most keys only as UINT32.
+_VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    np.int32: GGUFValueType.INT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+    list: GGUFValueType.ARRAY,
+}
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor that is encoded while it is written. `GGUFWriter` needs only `nbytes` and `tofile` of it."""
+
+    kind: GGMLQuantizationType
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterator[Piece]]
+    adapt: Callable[[Tensor], Tensor] = lambda rows: rows
+    """Turns transformers' tensor into llama.cpp's. It may move encoded rows, as no block spans two rows."""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(quant_shape_to_byte_shape(self.shape, self.kind))
+
+    def tofile(self, file: BinaryIO) -> None:
+        for piece in self.pieces():
+            file.write(raw_bytes(self.adapt(encode(piece, self.kind))))
+
+
+def write_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
+    writer = GGUFWriter(path, metadata[Keys.General.ARCHITECTURE])
+    for key, value in metadata.items():
+        if key != Keys.General.ARCHITECTURE:
+            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+    for name, tensor in tensors.items():
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in progress(tensors.values(), "Writing", "tensor"):
+            writer.write_tensor_data(cast(np.ndarray, tensor))
+    finally:
+        writer.close()
+
+
+class GGUFFile:
+    """A file's metadata and the shapes of its tensors, whose values are read on demand."""
+
+    def __init__(self, path: Path) -> None:
+        reader = GGUFReader(path)
+        self._path, self._tensors = path, {tensor.name: tensor for tensor in reader.tensors}
+        self.metadata = {key: field.contents() for key, field in reader.fields.items()}
+        self.shapes = {tensor.name: tuple(reversed(tensor.shape.tolist())) for tensor in reader.tensors}
+
+    def values(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
+        """Rows `start` to `stop` of a tensor, dequantized to fp32 by the gguf package."""
+        tensor = self._tensors[name]
+        mapped, offset = tensor.data[start:stop], tensor.data_offset + start * tensor.data.strides[0]
+        # Read from the file, since the pages of the reader's memory map would stay in memory.
+        data = np.fromfile(self._path, mapped.dtype, mapped.size, offset=offset)
+        return torch.from_numpy(dequantize(data.reshape(mapped.shape), tensor.tensor_type))
+
+
+def verify_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
+    """Compares a file with what was to be written. The gguf package decodes it, so bad packing shows."""
+    file = GGUFFile(path)
+    for key, value in metadata.items():
+        if file.metadata.get(key) != as_stored(value):
+            raise misread(key)
+    for name, tensor in progress(tensors.items(), "Checking", "tensor"):
+        if file.shapes.get(name) != tensor.shape:
+            raise misread(name)
+        start = 0
+        for piece in tensor.pieces():
+            expected = tensor.adapt(float_values(piece).float())
+            require_same(name, file.values(name, start, start + len(expected)), expected)
+            start += len(expected)
+
+
+def as_stored(value: Any) -> Any:
+    """A metadata value as it reads back: a GGUF file holds floats in 32 bits."""
+    return float(np.float32(value)) if isinstance(value, float) else value
+
+
+def is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False

@@ -1,0 +1,154 @@
+"""The architectures that llama.cpp computes as transformers does, and the metadata that describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import MODEL_ARCH, Keys
+from transformers import PreTrainedModel
+
+from hf_qat.targets.base import Unsupported
+from hf_qat.targets.gguf.rope import rope_metadata
+
+# llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
+_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
+_LLAMA = {"hidden_act": ("silu", "swish")}
+_GEMMA = {"attention_bias": (False,), "use_bidirectional_attention": (None, False)}
+
+
+@dataclass(frozen=True)
+class Family:
+    """One of llama.cpp's architectures, and what its code assumes of a model."""
+
+    architecture: MODEL_ARCH
+    fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Config fields that llama.cpp has no setting for, with the values that it assumes."""
+    window_period: int = 0
+    """In each run of this many layers, all but the last have a sliding window. 0 means that none has."""
+    layers_of_27b: int = 0
+    """The depth by which llama.cpp recognises Gemma's 27B size, whose attention is scaled differently."""
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.architecture in (MODEL_ARCH.GEMMA, MODEL_ARCH.GEMMA2, MODEL_ARCH.GEMMA3)
+
+    def interleaves(self, module: str) -> bool:
+        """Whether llama.cpp wants the module's rows in the order of `interleave_halves`."""
+        return self.architecture == MODEL_ARCH.LLAMA and module.endswith((".q_proj", ".k_proj"))
+
+    def adds_one_to(self, module: str) -> bool:
+        """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
+        return self.is_gemma and module.endswith("norm")
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
+    "MistralForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
+    "Qwen2ForCausalLM": Family(MODEL_ARCH.QWEN2, _LLAMA),
+    "Qwen3ForCausalLM": Family(MODEL_ARCH.QWEN3, {**_LLAMA, "attention_bias": (False,)}),
+    "GemmaForCausalLM": Family(MODEL_ARCH.GEMMA, {**_GEMMA, "hidden_act": _GELU}),
+    "Gemma2ForCausalLM": Family(MODEL_ARCH.GEMMA2, {**_GEMMA, "hidden_activation": _GELU}, 2, 46),
+    "Gemma3ForCausalLM": Family(
+        MODEL_ARCH.GEMMA3, {**_GEMMA, "hidden_activation": _GELU, "attn_logit_softcapping": (None,)}, 6, 62
+    ),
+    "GPT2LMHeadModel": Family(
+        MODEL_ARCH.GPT2,
+        {
+            "activation_function": _GELU,
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+            "add_cross_attention": (False,),
+        },
+    ),
+}
+
+
+def needs_float_head(model_type: str | None) -> bool:
+    """Whether the head's inputs have outliers too large for llama.cpp's 8-bit activations, as in GPT-2."""
+    return model_type == "gpt2"
+
+
+def family_of(model: PreTrainedModel) -> Family:
+    """The model's entry in `FAMILIES`. Raises `Unsupported` if llama.cpp would compute it differently."""
+    name, config = type(model).__name__, model.config
+    if name not in FAMILIES:
+        raise Unsupported(
+            f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, not a {name}"
+        )
+    if model.is_remote_code():
+        raise Unsupported(f"llama.cpp would run its own {name}, and this model has other code")
+    family = FAMILIES[name]
+    for key, values in {**family.fixed, **gemma_assumptions(config, family)}.items():
+        if getattr(config, key, values[0]) not in values:
+            raise Unsupported(
+                f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has {getattr(config, key)!r}"
+            )
+    if family.is_gemma and not model.all_tied_weights_keys:
+        raise Unsupported(f"llama.cpp runs a {name} only with a tied head")
+    if family.architecture == MODEL_ARCH.GEMMA2 and not all(_softcaps(config).values()):
+        raise Unsupported(f"llama.cpp always caps the logits of a {name}")
+    if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _width_per_head(config):
+        raise Unsupported(f"llama.cpp has no head_dim for a {name}")
+    return family
+
+
+def model_metadata(config: Any, family: Family) -> dict[str, Any]:
+    """The config as GGUF metadata. The keys still have the `{arch}` placeholder of the gguf package."""
+    metadata = {
+        Keys.LLM.CONTEXT_LENGTH: context_length(config, family),
+        Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
+        Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
+        Keys.Attention.HEAD_COUNT: config.num_attention_heads,
+    }
+    if family.architecture == MODEL_ARCH.GPT2:
+        return metadata | {
+            Keys.LLM.FEED_FORWARD_LENGTH: config.n_inner or 4 * config.hidden_size,
+            Keys.Attention.LAYERNORM_EPS: float(config.layer_norm_epsilon),
+        }
+    metadata |= {
+        Keys.LLM.VOCAB_SIZE: config.vocab_size,
+        Keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
+        Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
+        Keys.Attention.KEY_LENGTH: head_size(config),
+        Keys.Attention.VALUE_LENGTH: head_size(config),
+        Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
+        Keys.Rope.DIMENSION_COUNT: head_size(config),
+        **rope_metadata(config, family.architecture),
+    }
+    if family.window_period:
+        metadata[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
+        metadata |= {key: float(cap) for key, cap in _softcaps(config).items() if cap}
+    return metadata
+
+
+def context_length(config: Any, family: Family) -> int:
+    """The context to declare. It ends at a sliding window that the model has and llama.cpp lacks."""
+    has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if has_window and not family.window_period else None
+    return min(config.max_position_embeddings, window or config.max_position_embeddings)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or _width_per_head(config)
+
+
+def _width_per_head(config: Any) -> int:
+    return config.hidden_size // config.num_attention_heads
+
+
+def _softcaps(config: Any) -> dict[str, float | None]:
+    return {
+        Keys.LLM.ATTN_LOGIT_SOFTCAPPING: config.attn_logit_softcapping,
+        Keys.LLM.FINAL_LOGIT_SOFTCAPPING: config.final_logit_softcapping,
+    }
+
+
+def gemma_assumptions(config: Any, family: Family) -> dict[str, tuple[Any, ...]]:
+    """Like `Family.fixed`, for the fields of Gemma 2 and 3 that llama.cpp derives from the depth."""
+    if not family.window_period:
+        return {}
+    depth = config.num_hidden_layers
+    kinds = [
+        "sliding_attention" if (n + 1) % family.window_period else "full_attention" for n in range(depth)
+    ]
+    divisor = _width_per_head(config) if depth == family.layers_of_27b else head_size(config)
+    return {"layer_types": (kinds,), "query_pre_attn_scalar": (divisor,)}

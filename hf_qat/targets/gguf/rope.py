@@ -1,0 +1,76 @@
+"""Rotary position embeddings, as llama.cpp wants them."""
+
+from typing import Any
+
+import torch
+from gguf import MODEL_ARCH, Keys
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hf_qat.targets.base import Unsupported
+
+DIVISORS_NAME = "rope_freqs.weight"
+# What llama.cpp assumes. None is transformers' own default, which is the same.
+_FIXED = {
+    "partial_rotary_factor": 1.0,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale": None,
+    "mscale_all_dim": None,
+}
+
+
+def rope_metadata(config: Any, architecture: MODEL_ARCH) -> dict[str, Any]:
+    """The config's RoPE as GGUF metadata. Raises `Unsupported` for a scaling that llama.cpp lacks."""
+    rope, metadata = config.rope_parameters, {}
+    # Dynamic scaling starts only beyond the context length that the file declares.
+    kinds = ["default", "dynamic", "linear"]
+    if architecture == MODEL_ARCH.GEMMA3:
+        rope, local = rope["full_attention"], rope["sliding_attention"]
+        _require_known(local, ["default"])
+        metadata[Keys.Rope.FREQ_BASE_SWA] = float(local["rope_theta"])
+    else:
+        kinds += ["yarn", "llama3"] if architecture == MODEL_ARCH.LLAMA else ["yarn"]
+    _require_known(rope, kinds)
+
+    metadata[Keys.Rope.FREQ_BASE] = float(rope["rope_theta"])
+    if rope["rope_type"] == "linear":
+        return metadata | {Keys.Rope.SCALING_TYPE: "linear", Keys.Rope.SCALING_FACTOR: float(rope["factor"])}
+    if rope["rope_type"] == "yarn":
+        original = rope["original_max_position_embeddings"]
+        return metadata | {
+            Keys.Rope.SCALING_TYPE: "yarn",
+            Keys.Rope.SCALING_FACTOR: float(rope["factor"] or config.max_position_embeddings / original),
+            Keys.Rope.SCALING_ORIG_CTX_LEN: original,
+        }
+    return metadata
+
+
+def frequency_divisors(config: Any) -> Tensor | None:
+    """Llama 3 slows each frequency by a factor of its own. llama.cpp takes those as a tensor."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "llama3":
+        return None
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
+    return rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
+
+
+def interleave_halves(rows: Tensor, head_size: int) -> Tensor:
+    """Permutes the rows of q_proj or k_proj for llama.cpp's Llama, which rotates neighbouring rows together.
+
+    Transformers rotates rows i and i + head_size / 2 together.
+    """
+    return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def separate_halves(rows: Tensor, head_size: int) -> Tensor:
+    """Undoes `interleave_halves`."""
+    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _require_known(rope: dict[str, Any], kinds: list[str]) -> None:
+    unknown = [key for key, value in _FIXED.items() if rope.get(key) not in (None, value)]
+    for key in unknown if rope["rope_type"] in kinds else ["rope_type"]:
+        raise Unsupported(f"The GGUF export cannot hold RoPE with {key}={rope[key]!r} for this architecture")

@@ -1,0 +1,184 @@
+"""The exported files, read by the gguf package."""
+
+import json
+
+import gguf
+import pytest
+import torch
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoModelForCausalLM
+
+from hf_qat import QATConfig, calibrate
+from hf_qat.errors import QATError
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
+from hf_qat.serialization import reader as saved_reader
+from hf_qat.targets.gguf.blocks import BLOCK_TYPES, encode
+from hf_qat.targets.table import export
+from tests import tiny
+from tests.targets import models
+
+_LAYERS = {
+    "embed_tokens": "token_embd",
+    "wte": "token_embd",
+    "wpe": "position_embd",
+    "lm_head": "output",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
+
+
+def read(folder):
+    export(folder, "gguf", folder / "model.gguf")
+    return gguf.GGUFReader(folder / "model.gguf")
+
+
+def assert_same_weights(model, reader):
+    tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in reader.tensors}
+    expected = tiny.weights(model)
+    if model.config.tie_word_embeddings:
+        assert "output" not in tensors
+        expected.pop("lm_head", None)
+    for name, weight in expected.items():
+        kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
+        block = "".join(f"blk.{part}." for part in name.split(".") if part.isdecimal())
+        tensor = tensors[block + kind]
+        grid = model.get_submodule(name).scheme.grid
+        blocks = grid.name.upper() if grid.name != "int" else "Q8_0" if grid.bits == 8 else "Q4_0"
+        assert tensor.tensor_type.name == ("F32" if name.endswith("wte") else blocks)  # GPT-2's head
+        found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if model.config.model_type in ("llama", "mistral") and kind in ("attn_q", "attn_k"):
+            heads = found.split(model.config.head_dim)
+            found = torch.cat([rows for head in heads for rows in (head[0::2], head[1::2])])
+        tiny.assert_same(found, weight)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "llama-untied", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2"]
+)
+def test_each_family_decodes_to_our_weights(save, architecture):
+    model, folder = save(architecture, group_size=32, embedding_bits=8)
+    assert_same_weights(model, read(folder))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"group_size": 64},
+        {"group_size": -1, "embedding_bits": 4},
+        {"bits": 8},
+        {"bits": 2, "overrides": {"q_proj": {"bits": 3}, "down_proj": {"bits": 8}}},
+    ],
+)
+def test_each_scheme_decodes_to_our_weights(save, settings):
+    model, folder = save(**settings)
+    assert_same_weights(model, read(folder))
+
+
+@pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda each: each.kind.name)
+def test_each_block_type_decodes_to_our_weights(block_type):
+    torch.manual_seed(0)
+    sizes = 30 ** -torch.rand(64, 16, 1)  # so that sub-scales fill their range
+    weight = (torch.randn(64, 16, 32) * sizes).flatten(1)
+    weight[0], weight[1, :32], weight[2], weight[3] = 0, 0, weight[2].abs(), 1e-5 * weight[3]
+    grid = NAMED_GRIDS.get(block_type.grid) or IntegerGrid(block_type.bits, 32)
+    quantized = tiny.round_to_nearest(weight, Scheme(grid))
+    found = gguf.dequantize(encode(quantized, block_type.kind).flatten(1).numpy(), block_type.kind)
+    tiny.assert_same(torch.from_numpy(found), quantized.dequantize())
+
+
+@pytest.mark.parametrize("mode", ["full", "lora", "scales"])
+@pytest.mark.parametrize(("grid", "file_type"), [("iq4_nl", 25), ("q4_k", 14)])
+def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, grid, file_type, mode):
+    config = QATConfig(train_mode=mode, **models.everywhere(grid))
+    folder = source("llama" if mode == "lora" else "llama-untied", **models.WIDE)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    calibrate(model, tiny.batches(1), reconstruction_passes=1)
+    calibrated = tiny.weights(model)
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.02)
+    model.train()(input_ids=(ids := tiny.tokens(2, 16)), labels=ids).loss.backward()
+    optimizer.step()
+    name = "model.layers.0.self_attn.q_proj"
+    assert not torch.equal(tiny.weights(model)[name], calibrated[name])
+
+    monkeypatch.setattr(saved_reader, "PIECE_SIZE", 64 * 256)  # cuts the tables into five bands
+    for saved in (tmp_path / "checkpoint-1", tmp_path / "finished"):
+        model.save_pretrained(saved)
+        reader = read(saved)
+        assert_same_weights(model, reader)
+        assert reader.fields["general.file_type"].contents() == file_type
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
+def test_float_matrices_keep_their_dtype(prepare, source, tmp_path, dtype, kind):
+    prepare(dtype=dtype).save_pretrained(tmp_path)
+    table = next(tensor for tensor in read(tmp_path).tensors if tensor.name == "token_embd.weight")
+    expected = AutoModelForCausalLM.from_pretrained(source("llama", dtype)).get_input_embeddings().weight
+    assert table.tensor_type.name == kind
+    tiny.assert_same(torch.tensor(gguf.dequantize(table.data, table.tensor_type)), expected.float())
+
+
+def test_gpt2_trains_for_gguf_with_a_float_head(prepare):
+    assert "lm_head" not in prepare("gpt2", target="gguf").hf_quantizer.manifest.schemes
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {}),
+        ({"do_sample": False}, {"temp": 0}),
+        ({"do_sample": True, "min_p": 0.25}, {"temp": 1, "min_p": 0.25}),
+        (
+            {"do_sample": True, "temperature": 0.5, "top_k": 20, "top_p": 0.75, "repetition_penalty": 2},
+            {"temp": 0.5, "top_k": 20, "top_p": 0.75, "penalty_repeat": 2, "penalty_last_n": 64},
+        ),
+    ],
+)
+def test_sampling_defaults_are_written(save, stated, expected):
+    _, folder = save()
+    (folder / "generation_config.json").write_text(json.dumps(stated))
+    fields = read(folder).fields
+    assert {key.split(".")[2]: fields[key].contents() for key in fields if ".sampling." in key} == expected
+
+
+def test_more_stop_tokens_than_gguf_has_keys_for_are_refused(save):
+    with pytest.raises(QATError, match="shorten eos_token_id"):
+        read(save(changes={"eos_token_id": list(range(7))})[1])
+
+
+def test_the_context_ends_at_a_window_that_llama_cpp_lacks(save, caplog):
+    _, folder = save("mistral", {"sliding_window": 24})
+    assert read(folder).fields["llama.context_length"].contents() == 24
+    assert "sliding window" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("part", "step", "cause"),
+    [
+        ("normalizer", normalizers.Lowercase(), "Lowercase"),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "splits text"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(save, part, step, cause):
+    tokenizer = tiny.tokenizer()
+    setattr(tokenizer.backend_tokenizer, part, step)
+    with pytest.raises(QATError, match=f"{cause}.*'gptq' or 'float'"):
+        read(save(tokenizer=tokenizer)[1])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_missing_tokenizer_is_refused(save, architecture):
+    _, folder = save(architecture)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(QATError, match="GGUF holds the tokenizer"):
+        read(folder)

@@ -1,0 +1,83 @@
+"""The exported files, run by llama.cpp itself."""
+
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.export import llama_cpp as llama
+from hf_qat import QATConfig
+from hf_qat.targets.table import export
+from tests import tiny
+from tests.targets import models
+
+pytestmark = pytest.mark.usefixtures("llama_cpp")
+
+
+def kl_from(model, folder):
+    """The KL divergence from the model's predictions to llama.cpp's, on the export of its saved `folder`."""
+    export(folder, "gguf", file := folder.parent / "model.gguf")
+    (text := folder.parent / "text").write_text(" ".join(tiny.sentences(20)))
+    ids, found = llama.predictions(file, text, length=64, chunks=2)
+    return llama.kl(llama.own_predictions(model, ids), found)
+
+
+@pytest.mark.parametrize(("architecture", "changes"), models.GGUF_FAMILIES)
+def test_predictions_are_ours(save, architecture, changes):
+    tokenizer = models.tokenizer("qwen") if architecture == "qwen2" else tiny.tokenizer()
+    changes = {**changes, "vocab_size": len(tokenizer)}
+    model, folder = save(architecture, changes, tokenizer, group_size=32, embedding_bits=8)
+    assert kl_from(model, folder) < 3e-4  # rounding the activations costs up to 1e-4
+
+
+@pytest.mark.parametrize("grid", ["iq4_nl", "q4_k"])
+def test_predictions_are_ours_in_its_own_grids(save, grid):
+    changes = {**models.WIDE, "initializer_range": 0.05}
+    model, folder = save("llama-untied", changes, **models.everywhere(grid))
+    assert kl_from(model, folder) < 5e-4  # Q4_K rounds the activations in blocks of 256, which costs 2e-4
+
+
+@pytest.mark.parametrize("kind", models.TOKENIZERS)
+def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
+    tokenizer = models.tokenizer(kind)
+    tokenizer.add_tokens(["<tool>"])
+    _, folder = save("llama", {"vocab_size": len(tokenizer) + 3}, tokenizer)
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    text = llama.MIXED_TEXT + tokenizer.eos_token
+    if kind != "llama2":  # there llama.cpp adds a space after an added token, and the export warns of it
+        text += f"and<tool> {llama.MIXED_TEXT}"
+    assert llama.token_ids(file, text) == AutoTokenizer.from_pretrained(folder).encode(text)
+
+
+@pytest.mark.parametrize("settings", [{}, {"embedding_bits": 8}])
+def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
+    original = tiny.build("gpt2")
+    with torch.no_grad():  # as in OpenAI's model, where they shift all logits alike
+        original.transformer.ln_f.bias[[3, 40]] = 200
+        original.transformer.wte.weight[:, [3, 40]] = 0
+    for part in (original, tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "original")
+    config = QATConfig(target="gguf", **settings)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "original", quantization_config=config)
+    model.save_pretrained(tmp_path / "saved")
+    assert kl_from(model, tmp_path / "saved") < 3e-4
+
+
+def test_every_stop_token_ends_a_reply(save, tmp_path):
+    stops = [0, 7, 9, 11, 13, 15]
+    _, folder = save(changes={"eos_token_id": stops})
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    log = llama.run("tokenize", "-m", file, "-p", "a")
+    assert sorted(map(int, re.findall(r"EOG token += (\d+)", log))) == stops
+
+
+def test_a_chat_goes_through_the_template(save, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[reply]"
+    _, folder = save(tokenizer=tokenizer)
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    flags = ["--jinja", "-cnv", "--single-turn", "--verbose-prompt", "-n", 1, "-c", 64, "-t", 1]
+    # llama.cpp logs from another thread, and a busy machine can end the run before that has written.
+    logs = (llama.run("completion", "-m", file, "-p", "Hello", *flags) for _ in range(5))
+    assert any("[user] Hello\n[reply]" in log for log in logs)
