@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from benchmarks.quality.cases import TOKENS, Case
 from hf_qat.data.openings import make_prompts
 from hf_qat.data.pool import HELD_OUT_TOKENS
-from hf_qat.data.sampler import sample
+from hf_qat.data.sampler import Sampler
 from hf_qat.evaluation.scoring import WINDOW_LENGTH
 from hf_qat.integrations.transformers.load import load_float
 from hf_qat.kernels.device import computing_in, fastest_dtype
@@ -35,4 +35,6 @@ def _written_rows(case: Case) -> torch.Tensor:
     model, rows = load_float(case.model), (TOKENS + HELD_OUT_TOKENS) // WINDOW_LENGTH
     prompts = make_prompts(AutoTokenizer.from_pretrained(case.model), rows, WINDOW_LENGTH, case.seed)
     with computing_in(fastest_dtype(model.device), model.device):
-        return torch.cat([tokens for tokens, _ in sample(model, prompts, case.seed)])
+        sampler = Sampler(model, prompts, case.seed)
+        batches = torch.arange(rows).tensor_split(-(-rows // sampler.sequences_at_once()))
+        return torch.cat([sampler(indices, case.model_name)[0] for indices in batches])

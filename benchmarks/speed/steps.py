@@ -10,7 +10,7 @@ from benchmarks.quality.cases import SMOL
 from benchmarks.speed.measuring import DEVICE, Figure, in_fresh_process, peak_bytes, seconds_each
 from hf_qat import QATConfig
 from hf_qat.data.openings import make_prompts
-from hf_qat.data.sampler import sample
+from hf_qat.data.sampler import Sampler
 from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers.head import Head, HeadSplit
@@ -40,7 +40,7 @@ def sampling_figures() -> Iterator[Figure]:
     first = prompts[:, :1].to(DEVICE)
     options = {"do_sample": True, "top_k": 0, "min_length": _SAMPLED_LENGTH, "max_length": _SAMPLED_LENGTH}
     runs = {
-        "ours": lambda: list(sample(model, prompts, 0)),
+        "ours": lambda: Sampler(model, prompts, 0)(torch.arange(len(prompts)), "to time"),
         "stock": lambda: model.generate(first, attention_mask=torch.ones_like(first), **options),
     }
     with computing_in(fastest_dtype(DEVICE), DEVICE):

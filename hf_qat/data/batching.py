@@ -118,9 +118,11 @@ class Batches(Dataset[Batch]):
         return [order.numpy()[batch] for batch in group_by_length(self.sequences.sizes[order], self._room)]
 
 
-def calibration_batches(data: Sequences, batch_size: int, tokens: int, share: tuple[int, int]) -> list[Batch]:
-    """Batches the first sequences, up to the one that reaches `tokens`, for `share` = (rank, world size)."""
-    (rank, world), data = share, replace(data, hidden_states=None)
+def calibration_batches(
+    data: Sequences, batch_size: int, tokens: int, process: tuple[int, int]
+) -> list[Batch]:
+    """Batches the first sequences, up to the one that reaches `tokens`, for a (rank, world size)."""
+    (rank, world), data = process, replace(data, hidden_states=None)
     longest = max(data.length, LONG_EXAMPLE)
     sizes = data.sizes[rank::world].clamp_max(longest)
     sizes = sizes[: 1 + int((sizes.cumsum(0) * world < tokens).sum())]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import torch
 
 from hf_qat.data.examples import Document, Record, Text
 from hf_qat.data.readers import tables
@@ -28,7 +27,7 @@ from hf_qat.integrations.private_names import dataset_fingerprint
 from hf_qat.serialization.cache import cache_root, private_folder
 
 _PASSAGE_CHARACTERS = 1 << 16
-_STREAM_BUFFER_ROWS = 10_000
+_CHECK_FLAGS = "check --dataset_name, --dataset_config_name and --dataset_split"
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -54,11 +53,6 @@ class Documents(ABC):
     def fingerprint(self) -> str:
         """A string that changes whenever the documents do."""
 
-    def _random_order(self, size: int, seed: int) -> Iterator[int]:
-        """`Dataset.shuffle` would lose the rows' numbers, which messages name."""
-        self.size = size
-        return map(int, torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy())
-
 
 class _Files(Documents):
     def __init__(
@@ -75,7 +69,8 @@ class _Files(Documents):
         with spool(scratch) as stored:
             for document in self._documents(trims=True):
                 stored.append(document)
-            yield from (stored[index] for index in self._random_order(len(stored), seed))
+            self.size = len(stored)
+            yield from (stored[index] for index in tables.random_order(self.size, seed))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self._files, self._passage_characters)).encode())
@@ -84,9 +79,7 @@ class _Files(Documents):
                 digest.update(dataset_fingerprint(tables.load_saved(str(path), "train")).encode())
                 continue
             with tables.reading_through_datasets(str(path), "check its permissions"), path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-                digest.update(repr(file.tell()).encode())
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def _documents(self, trims: bool) -> Iterator[Document]:
@@ -109,57 +102,45 @@ class _Files(Documents):
 
     def _read(self, file: DataFile, reader: RowReader, trims: bool) -> Iterator[Document]:
         records, text = _open(file, MAIN_NAMES, self.reading, self.tally)
-        if records is None:
-            return self._passages(trimmed(text) if trims else text, file.name)
-        return reader.documents(records, file.name)
-
-    def _passages(self, chunks: Iterable[str], name: str) -> Iterator[Document]:
-        self.tally.found(name, "plain text")
+        if records is not None:
+            yield from reader.documents(records, file.name)
+            return
+        self.tally.found(file.name, "plain text")
         line = 1
-        for text in passages(chunks, self._passage_characters):
-            yield Text(f"{name}, line {line}", text, is_complete=False)
-            line += text.count("\n")
+        for passage in passages(trimmed(text) if trims else text, self._passage_characters):
+            yield Text(f"{file.name}, line {line}", passage, is_complete=False)
+            line += passage.count("\n")
 
 
 class _Table(Documents):
     """A `datasets.Dataset`, of which only the rows that are used are read, or a stream."""
 
-    def __init__(
-        self, name: str, reading: Reading | None, learns: bool, table: Any, fingerprint: str
-    ) -> None:
+    def __init__(self, name: str, reading: Reading | None, learns: bool, table: Any, version: str) -> None:
         super().__init__(name, reading, learns)
-        self._table, self._version = tables.as_plain_rows(table), fingerprint
-        self._media = tables.media_of(table)
+        self._table, self._version = table, version
 
     def __iter__(self) -> Iterator[Document]:
-        return self._read(enumerate(self._table), "row")
+        return self._documents(seed=None)
 
     def shuffled(self, seed: int, scratch: Path) -> Generator[Document, None, None]:
-        table = self._table
-        if isinstance(table, datasets.IterableDataset):
-            return self._read(enumerate(table.shuffle(seed, buffer_size=_STREAM_BUFFER_ROWS)), "shuffled row")
-        return self._read(((index, table[index]) for index in self._random_order(len(table), seed)), "row")
+        self.size = len(self._table) if isinstance(self._table, datasets.Dataset) else None
+        return self._documents(seed)
 
     def fingerprint(self) -> str:
         return self._version
 
-    def _read(self, rows: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Generator[Document, None, None]:
-        with tables.reading_through_datasets(self.name, tables.CHECK_FLAGS):
-            records = tables.table_records(rows, f"{self.name}, {unit}", self._media)
-            reader = RowReader(self.reading, self.tally, self.learns, self.shares_flags)
-            yield from reader.documents(records, self.name)
-            if not self.shares_flags:
-                reader.finish(self.name)
+    def _documents(self, seed: int | None) -> Generator[Document, None, None]:
+        reader = RowReader(self.reading, self.tally, self.learns, self.shares_flags)
+        records = tables.table_records(self._table, self.name, _CHECK_FLAGS, seed)
+        yield from reader.documents(records, self.name)
+        if not self.shares_flags:
+            reader.finish(self.name)
 
 
 def read_file(
-    path: str,
-    reading: Reading | None = None,
-    passage_characters: int = _PASSAGE_CHARACTERS,
-    learns: bool = False,
-    shares_flags: bool = False,
+    path: str, reading: Reading | None = None, learns: bool = False, shares_flags: bool = False
 ) -> Documents:
-    documents = read_files([path], reading, passage_characters, learns)
+    documents = read_files([path], reading, learns=learns)
     documents.shares_flags = shares_flags
     return documents
 
@@ -193,7 +174,7 @@ def read_dataset(
             raise QATError(f"{name} was saved with one configuration: drop --dataset_config_name.")
         table = tables.load_saved(name, split)
         return _Table(name, reading, learns, table, dataset_fingerprint(table))
-    with tables.reading_through_datasets(name, tables.CHECK_FLAGS):
+    with tables.reading_through_datasets(name, _CHECK_FLAGS):
         builder = datasets.load_dataset_builder(name, config)
         files = builder.config.data_files or {}
         if split in files and _is_plain_folder(name) and not streaming:

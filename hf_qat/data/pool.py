@@ -22,6 +22,7 @@ _ENOUGH_EXAMPLES = 16
 """Fewer held-out examples, however long, would be a poor basis for model selection."""
 _FEWEST_EXAMPLES = 8
 _CANDIDATES = 1024
+"""Examples arrive shuffled, so those to hold out can be chosen among the first."""
 COPY = "left out for being a copy of a held-out example"
 TRAINED_COPY = "trained on though a copy is held out, because all examples are the same"
 WINDOWED = "split into windows, for being longer than the model's context or the budget"
@@ -63,45 +64,31 @@ def _content(examples: Sequence[Tokenized]) -> bytes:
 
 @dataclass
 class _Candidate:
+    """An example that may be held out."""
+
     index: int
     tokens: int
     has_reply: bool
     copies: int = 0
 
 
-class _ExampleChooser:
-    """Chooses the examples to hold out. They arrive shuffled, so it need remember only the first."""
+def _tenth_of_examples(candidates: dict[bytes, _Candidate], count: int, total: int) -> dict[bytes, int]:
+    """Chooses up to a tenth of `count` examples with `total` tokens, preferring those with few copies.
 
-    def __init__(self) -> None:
-        self._candidates: dict[bytes, _Candidate] = {}
-        self.count = self._tokens = 0
-
-    def add(self, index: int, examples: Sequence[Tokenized]) -> None:
-        key, tokens = _content(examples), sum(len(each.ids) for each in examples)
-        self.count, self._tokens = self.count + 1, self._tokens + tokens
-        if key in self._candidates:
-            self._candidates[key].copies += 1
-        elif len(self._candidates) < _CANDIDATES and tokens > 1:
-            self._candidates[key] = _Candidate(index, tokens, any(map(_has_reply, examples)))
-
-    @property
-    def are_all_alike(self) -> bool:
-        return len(self._candidates) == 1
-
-    def choose(self) -> dict[bytes, int]:
-        """Maps content to index for up to a tenth of the examples, preferring those with few copies."""
-        distinct = len(self._candidates) if len(self._candidates) < _CANDIDATES else self.count
-        most = max(distinct // 10, min(_FEWEST_EXAMPLES, distinct // 4), 1)
-        with_reply = {key: each for key, each in self._candidates.items() if each.has_reply}
-        held: dict[bytes, int] = {}
-        tokens = 0
-        for key, each in sorted((with_reply or self._candidates).items(), key=lambda item: item[1].copies):
-            if len(held) == most or (len(held) >= _ENOUGH_EXAMPLES and tokens >= HELD_OUT_TOKENS):
-                break
-            if 2 * (tokens + each.tokens) <= self._tokens:
-                held[key] = each.index
-                tokens += each.tokens
-        return held
+    Returns their indices by content.
+    """
+    distinct = len(candidates) if len(candidates) < _CANDIDATES else count
+    most = max(distinct // 10, min(_FEWEST_EXAMPLES, distinct // 4), 1)
+    with_reply = {key: each for key, each in candidates.items() if each.has_reply}
+    held: dict[bytes, int] = {}
+    tokens = 0
+    for key, each in sorted((with_reply or candidates).items(), key=lambda item: item[1].copies):
+        if len(held) == most or (len(held) >= _ENOUGH_EXAMPLES and tokens >= HELD_OUT_TOKENS):
+            break
+        if 2 * (tokens + each.tokens) <= total:
+            held[key] = each.index
+            tokens += each.tokens
+    return held
 
 
 def _has_reply(example: Tokenized) -> bool:
@@ -140,11 +127,12 @@ class Pool:
         scratch: Path,
     ) -> None:
         self._plan, self._store, self._tally = plan, store, documents.tally
-        self._bos, self._chooser = added_bos(tokenizer), _ExampleChooser()
+        self._bos = added_bos(tokenizer)
+        self._candidates: dict[bytes, _Candidate] = {}
         self.lengths: Counter[int] = Counter()
         self.left_over = 0
         """The tokens that were read and are in no sequence, once all sequences have been taken."""
-        self._text_tokens = 0
+        self.examples = self._example_tokens = self._text_tokens = 0
         tokenize = DocumentTokenizer(tokenizer, documents.tally, plan.cut, plan.learns)
         with closing(documents.shuffled(plan.seed, scratch)) as shuffled:
             grouped = _grouped(tokenize(shuffled))
@@ -153,7 +141,7 @@ class Pool:
 
         length, total = plan.length, self._text_tokens
         # Distilling text needs only a sample of it, so whole documents and full sequences will do.
-        self._is_sample = not (plan.learns or self._chooser.count)
+        self._is_sample = not (plan.learns or self.examples)
         self._held_sequences = held_out_count(length, min(total, plan.tokens or total) // length)
         sizes = ((index, len(first.ids)) for index, (first, *_) in self._documents() if first.mask is None)
         self._held_text = (
@@ -161,11 +149,7 @@ class Pool:
             if self._is_sample
             else _tenth_of_text(sizes, total, length)
         )
-        self._held_examples = self._chooser.choose()
-
-    @property
-    def examples(self) -> int:
-        return self._chooser.count
+        self._held_examples = _tenth_of_examples(self._candidates, self.examples, self._example_tokens)
 
     def training(self) -> Iterator[Tokenized]:
         """The training sequences. Call it only once, since it counts what it leaves out."""
@@ -196,19 +180,23 @@ class Pool:
         """Stores documents until the budget is met. Returns whether they ran out first."""
         length, count = self._plan.length, -(-(self._plan.tokens or 0) // self._plan.length)
         wanted = (count + held_out_count(length, count)) * length if count else math.inf
-        total = longest = 0
+        longest = 0
         for parts in documents:
             size = sum(len(each.ids) for each in parts)
             if parts[0].mask is None:
                 self._text_tokens += size
             else:
-                self._chooser.add(len(self._store), parts)
-                wanted += size if self._chooser.count <= _ENOUGH_EXAMPLES else 0
+                self.examples, self._example_tokens = self.examples + 1, self._example_tokens + size
+                wanted += size if self.examples <= _ENOUGH_EXAMPLES else 0
+                if (key := _content(parts)) in self._candidates:
+                    self._candidates[key].copies += 1
+                elif len(self._candidates) < _CANDIDATES and size > 1:
+                    self._candidates[key] = _Candidate(len(self._store), size, any(map(_has_reply, parts)))
             self._store.append(parts)
             self.lengths[size] += 1
-            total, longest = total + size, max(longest, size)
+            longest = max(longest, size)
             # Holding out whole documents may take up to one more than the sequences need.
-            if total - longest >= wanted:
+            if self._text_tokens + self._example_tokens - longest >= wanted:
                 return False
         return True
 
@@ -216,6 +204,7 @@ class Pool:
         return ((index, self._store[index]) for index in range(len(self._store)))
 
     def _training_documents(self) -> Iterator[Tokenized]:
+        are_all_alike = len(self._candidates) == 1
         for index, parts in self._documents():
             ids, mask, place = parts[0]
             if mask is None:
@@ -223,8 +212,8 @@ class Pool:
                 continue
             held = self._held_examples.get(_content(parts))
             if held is not None and held != index:
-                self._tally.count(TRAINED_COPY if self._chooser.are_all_alike else COPY, place)
-            if held is None or (held != index and self._chooser.are_all_alike):
+                self._tally.count(TRAINED_COPY if are_all_alike else COPY, place)
+            if held is None or (held != index and are_all_alike):
                 for each in parts:
                     yield from self._windows(each if self._plan.learns else unmasked(each), self._plan.tokens)
 

@@ -29,7 +29,7 @@ def describe_documents(prepared: Prepared) -> Iterator[str]:
         yield f"... and {len(tally.sources) - _SHOWN_SOURCES:,} more files"
     sizes = sorted(prepared.lengths)
     totals = np.cumsum([prepared.lengths[size] for size in sizes])
-    median, long = (sizes[np.searchsorted(totals, share * totals[-1])] for share in (0.5, 0.95))
+    median, long = (sizes[np.searchsorted(totals, part * totals[-1])] for part in (0.5, 0.95))
     whole = "" if prepared.size is None else f" from {prepared.size:,}"
     extent = "all that are usable" if prepared.is_all else f"drawn at random{whole}, as the budget needs"
     yield f"Documents: {totals[-1]:,} ({extent})"
@@ -63,13 +63,13 @@ def describe_batches(batches: Batches) -> Iterator[str]:
 
 
 def describe_overlap(label: str, training: Sequences, scored: Iterable[Tokenized]) -> Iterator[str]:
-    if (share := overlap(training.tokens.numpy(), scored)) is not None:
-        yield f"Overlap: {share:.1%} of the {_NGRAM}-grams in {label} are in the training sequences too"
+    if (fraction := overlap(training.tokens.numpy(), scored)) is not None:
+        yield f"Overlap: {fraction:.1%} of the {_NGRAM}-grams in {label} are in the training sequences too"
 
 
 def describe_sequences(sequences: Sequences, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     for index in range(min(_SHOWN_SEQUENCES, len(sequences))):
-        yield f"\nRow {index + 1}"
+        yield f"\nSequence {index + 1}"
         tokens, mask = sequences[index]["input_ids"], (sequences[index]["labels"] != IGNORED_LABEL).tolist()
         spans = [(is_learned, len(list(run))) for is_learned, run in groupby(mask)]
         start = 0
@@ -88,7 +88,7 @@ def _shortened(text: str) -> str:
 
 
 def overlap(training: np.ndarray, scored: Iterable[Tokenized]) -> float | None:
-    """The share of scored tokens that end an n-gram which the training tokens have too."""
+    """The fraction of scored tokens that end an n-gram which the training tokens have too."""
     ngrams = [_hashes(ids)[... if mask is None else mask[_NGRAM - 1 :]] for ids, mask, _ in scored]
     if not any(map(len, ngrams)):
         return None

@@ -1,7 +1,7 @@
 """Has a language model write its own training text (as in LLM-QAT, Liu et al. 2023)."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,16 +18,8 @@ _CHECKED_POSITION = 7
 _PROBABILITIES_AT_ONCE = 400_000
 
 
-def sample(model: PreTrainedModel, prompts: Tensor, seed: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-    """Fills the prompts at temperature 1. Yields batches of tokens with their hidden states."""
-    sampler = Sampler(model, prompts, seed)
-    count = -(-len(prompts) // sampler.sequences_at_once())
-    for number, indices in enumerate(torch.arange(len(prompts)).tensor_split(count), 1):
-        yield sampler(indices, f"{number}/{count}")
-
-
 class Sampler:
-    """Continues prompts. Each has its own random numbers, so any process can make any batch."""
+    """Fills prompts at temperature 1. Each has its own random numbers, so any process can make any batch."""
 
     def __init__(self, model: PreTrainedModel, prompts: Tensor, seed: int) -> None:
         self._model, self._prompts = model, prompts
@@ -39,6 +31,7 @@ class Sampler:
 
     @torch.no_grad()
     def __call__(self, indices: Tensor, label: str) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns the tokens of these prompts once filled, and the hidden states that predict them."""
         model, length = self._model, self._prompts.shape[1]
         split = HeadSplit(model)
         cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -1,37 +1,33 @@
-"""A list on disk, in which documents wait so that memory does not grow with the data."""
+"""A list on disk, in which documents wait so that each takes only 8 bytes of memory."""
 
 import pickle
-import struct
 import tempfile
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-_BOUNDS = struct.Struct("<qq")
-
 
 class Spool:
-    """All items are appended before any is read. The files have no name, so no one can plant a pickle."""
+    """All items are appended before any is read. The file has no name, so no one can plant a pickle."""
 
-    def __init__(self, items: IO[bytes], index: IO[bytes]) -> None:
-        self._items, self._index, self._count = items, index, 0
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._starts = file, array("q")
 
     def append(self, item: Any) -> None:
-        self._index.write(_BOUNDS.pack(self._items.tell(), self._items.write(pickle.dumps(item))))
-        self._count += 1
+        self._starts.append(self._file.tell())
+        pickle.dump(item, self._file)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._starts)
 
     def __getitem__(self, index: int) -> Any:
-        self._index.seek(index * _BOUNDS.size)
-        start, size = _BOUNDS.unpack(self._index.read(_BOUNDS.size))
-        self._items.seek(start)
-        return pickle.loads(self._items.read(size))
+        self._file.seek(self._starts[index])
+        return pickle.load(self._file)
 
 
 @contextmanager
 def spool(folder: Path) -> Iterator[Spool]:
-    with tempfile.TemporaryFile(dir=folder) as items, tempfile.TemporaryFile(dir=folder) as index:
-        yield Spool(items, index)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        yield Spool(file)

@@ -1,13 +1,10 @@
 """Caches the teacher's final hidden states on disk, with any text that it wrote, a batch to a file."""
 
 import hashlib
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,6 +14,7 @@ from transformers import PreTrainedModel
 
 from hf_qat.data.batching import TOKENS_IN_A_PASS, collated, group_by_length
 from hf_qat.data.examples import IGNORED_LABEL
+from hf_qat.data.sampler import Sampler
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError, first_line
 from hf_qat.layers.head import HeadSplit
@@ -24,21 +22,11 @@ from hf_qat.log import logger, progress
 from hf_qat.serialization.cache import cache_entry, cache_root
 
 _TOKENS_IN_A_FILE = 8192
-_CACHE_VERSION = 3
-
-
-class BatchMaker(Protocol):
-    """Runs the teacher on batches of sequences, in any order."""
-
-    def sequences_at_once(self) -> int: ...
-
-    def __call__(self, indices: Tensor, label: str) -> tuple[Tensor | None, Sequence[Tensor]]:
-        """Returns the sequences' tokens, if the teacher wrote them, and for each sequence the final hidden
-        states that predict its tokens with a loss."""
+_CACHE_VERSION = 4
 
 
 class HiddenStateReader:
-    """The `BatchMaker` for sequences that are given. `Sampler` is the one that writes its own."""
+    """Runs the teacher on sequences that are given, as a `Sampler` does on those that it writes."""
 
     def __init__(self, model: PreTrainedModel, sequences: Sequences) -> None:
         self._model, self._sequences = model, sequences
@@ -48,6 +36,7 @@ class HiddenStateReader:
 
     @torch.no_grad()
     def __call__(self, indices: Tensor, label: str) -> tuple[None, Sequence[Tensor]]:
+        """Returns no tokens, and for each sequence the hidden states that predict its tokens with a loss."""
         model, given = self._model, [self._sequences[index] for index in indices.tolist()]
         found: dict[int, Tensor] = {}
         sizes = [len(each["input_ids"]) for each in given]
@@ -67,16 +56,16 @@ class HiddenStateReader:
 def with_teacher_outputs(
     key: str,
     given: Sequences,
-    maker: BatchMaker,
-    share: tuple[int, int] = (0, 1),
+    maker: HiddenStateReader | Sampler,
+    process: tuple[int, int] = (0, 1),
     wait: Callable[[], object] = lambda: None,
 ) -> Sequences:
     """Adds the teacher's outputs to the `given` sequences, from the cache entry that `key` identifies.
 
-    Each process makes its `share`, (rank, world size), of the missing batches. `wait` is their barrier.
+    Each `process`, (rank, world size), makes its part of the missing batches. `wait` is their barrier.
     """
     count = len(given)
-    rank, world = share
+    rank, world = process
     folder = cache_root() / f"teacher-{cache_key((_CACHE_VERSION, key, count, world))}"
     # Free memory sets the batch size, which affects rounding, so the first run's size is kept for later ones.
     plan = folder / "batches.txt"
@@ -95,13 +84,15 @@ def with_teacher_outputs(
     if len(missing) < len(mine):
         logger.info("Reusing %d of %d batches in %s.", len(mine) - len(missing), len(mine), folder)
     for index in progress(missing, "Running the teacher", "batch", show=len(missing) > 1):
-        _write(files[index], *maker(parts[index], f"{index + 1}/{len(parts)}"))
+        _write(files[index], parts[index], *maker(parts[index], f"{index + 1}/{len(parts)}"))
     wait()
     try:
         written = [tokens for tokens in map(_tokens, files) if tokens is not None]
     except (OSError, SafetensorError) as error:
         raise _unreadable(folder, error) from error
-    read = partial(_hidden_states, files, [0, *accumulate(map(len, parts))])
+    read = partial(
+        _hidden_states, [file for file, part in zip(files, parts, strict=True) for _ in range(len(part))]
+    )
     return replace(given, tokens=torch.cat(written) if written else given.tokens, hidden_states=read)
 
 
@@ -118,27 +109,21 @@ def cache_key(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
-def _write(path: Path, tokens: Tensor | None, hidden_states: Sequence[Tensor]) -> None:
+def _write(path: Path, indices: Tensor, tokens: Tensor | None, hidden_states: Sequence[Tensor]) -> None:
+    """Saves a batch. Each sequence's hidden states are named by its index."""
     largest = torch.finfo(torch.float16).max
     tensors = {
-        "features": torch.cat([each.float() for each in hidden_states])
-        .clamp_(-largest, largest)
-        .half()
-        .cpu(),
-        "bounds": torch.tensor([0, *accumulate(map(len, hidden_states))]),
+        str(index): each.float().clamp(-largest, largest).half()
+        for index, each in zip(indices.tolist(), hidden_states, strict=True)
     }
     with cache_entry(path) as scratch:
         save_file(tensors if tokens is None else {**tensors, "tokens": tokens.flatten()}, scratch)
 
 
-def _hidden_states(files: list[Path], starts: list[int], index: int) -> Tensor:
-    """Reads those of one sequence. `starts` has the index of each file's first sequence."""
-    batch = bisect_right(starts, index) - 1
-    index -= starts[batch]
+def _hidden_states(file_of: list[Path], index: int) -> Tensor:
     # Mapped anew each time: a map that stayed open would grow resident, and be copied to workers.
-    with safe_open(files[batch], "pt") as file:
-        start, end = file.get_slice("bounds")[index : index + 2].tolist()
-        return file.get_slice("features")[start:end].clone()
+    with safe_open(file_of[index], "pt") as file:
+        return file.get_tensor(str(index)).clone()
 
 
 def _tokens(path: Path) -> Tensor | None:

@@ -86,10 +86,8 @@ def _by_name(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
 
 
 def _chosen(name: str, source: Source, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
-    subject, advice = (
-        f"--chat_template {name[:200]}",
-        "give a .jinja file, or a model that has a chat template",
-    )
+    subject = f"--chat_template {name[:200]}"
+    advice = "give a .jinja file, or a model that has a chat template"
     try:
         if Path(name).is_file() or name.endswith((".jinja", ".j2")):
             if Path(name).stat().st_size > _TEMPLATE_BYTES:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_qat.data.chats.rendering import ChatRenderer
-from hf_qat.data.chats.replies import shared_start
+from hf_qat.data.chats.rendering import ChatRenderer, shared_start
 from hf_qat.data.chats.template import ChatTemplate, Span
 from hf_qat.data.examples import Chat, Completion, Document, Text, TokenIds
 from hf_qat.data.readers.passages import passages

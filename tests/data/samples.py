@@ -2,7 +2,7 @@
 
 import json
 
-from hf_qat.data.documents import read_file
+from hf_qat.data.documents import read_file, read_files
 from hf_qat.data.pool import SequencePlan
 from hf_qat.data.prepared import prepare_sequences
 from hf_qat.data.readers.reading import Reading
@@ -44,7 +44,7 @@ def texts(path, **flags):
 
 
 def prepared(path, length=32, rows=None, tokenizer=None, masks=False, seed=0, **flags):
-    documents = read_file(str(path), Reading(**flags), length, masks)
+    documents = read_files([str(path)], Reading(**flags), length, masks)
     return prepare_sequences(
         documents, tokenizer or tiny.tokenizer(), SequencePlan(length, rows and rows * length, seed, masks)
     )

@@ -1,4 +1,4 @@
-"""The rows that a job trains on and holds out, against the file that they came from."""
+"""The sequences that a job trains on and holds out, against the file that they came from."""
 
 import re
 import shutil
@@ -25,7 +25,7 @@ def flags(source, tmp_path):
 
 @pytest.fixture
 def parts(flags, tmp_path):
-    """The training rows and the held-out rows."""
+    """The training sequences and the held-out ones."""
 
     def make(*args, **options):
         words = [*flags(*args, **options), "--output_dir", str(tmp_path / "out")]
@@ -43,7 +43,7 @@ def learned(rows):
     return [tiny.tokenizer().decode(row["labels"][row["labels"] >= 0]) for row in rows]
 
 
-def test_long_chats_are_whole_and_each_has_a_row(parts):
+def test_long_chats_are_whole_and_each_is_a_sequence(parts):
     rows = [{"messages": chat("q" * (7 * n), f"<{n}>" + "a" * 30)} for n in range(100)]
     training, held_out = parts(rows, context=2048)
     assert sorted(learned(training + held_out)) == sorted(f"<{n}>{'a' * 30}<end>" for n in range(100))
@@ -76,8 +76,8 @@ def test_of_two_long_documents_only_what_is_scored_is_held_out(parts):
 
 
 @pytest.mark.parametrize("objective", ["finetune", "distill"])
-def test_every_row_opens_with_one_bos(objective, parts):
-    # The first row would end right before the second document's own BOS.
+def test_every_sequence_opens_with_one_bos(objective, parts):
+    # The first sequence would end right before the second document's own BOS.
     rows = [{"text": "<s>" * (n % 2) + "x" * (62 if n % 3 else 150)} for n in range(12)]
     training, held_out = parts(rows, tokenizer=tiny.bos_tokenizer(), objective=objective)
     assert {(row["input_ids"][:2] == tiny.BOS).tolist() == [True, False] for row in training + held_out} == {

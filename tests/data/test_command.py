@@ -28,11 +28,14 @@ def test_it_shows_what_a_fine_tune_then_trains_on(flags, tmp_path, cache, capsys
     assert "Documents: 21 (all" in shown and "least 26, median 27, 95% 27, most 64" in shown
     assert f"1 dropped because --max_length leaves nothing of the reply, such as {path}, line 21" in shown
     assert f"1 cut at --max_length, such as {path}, line 22" in shown
+    assert re.findall(r"\n\n(.*)\n  no loss", shown) == ["Sequence 1", "Sequence 2", "Sequence 3"]
     assert re.search(r"no loss +\d+  '\[user\]Q\d+<end>\[assistant\]'\n  loss +6  'Sure.<end>'", shown)
     assert sum(map(int, re.findall(r"(\d+) (?:with a loss|scored)", shown))) == 20 * 6 + 44
 
     [entry] = cache.iterdir()
-    main(["train", *flags, "--output_dir", str(tmp_path / "out"), "--max_steps", "1"])
+    main(
+        ["train", *flags, "--output_dir", str(tmp_path / "out"), "--max_steps", "1", "--max_new_tokens", "2"]
+    )
     assert list(cache.glob("data-*")) == [entry]
     assert "leaves nothing of the reply" in caplog.text
     assert json.loads((tmp_path / "out/run.json").read_text())["results"]

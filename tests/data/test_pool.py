@@ -56,7 +56,7 @@ def test_token_ids_are_used_as_they_are(tmp_path):
         prepared(write(tmp_path / "b.jsonl", [{"input_ids": [1, tiny.VOCABULARY]}]), 8)
 
 
-def test_overlap_is_the_share_of_repeated_runs():
+def test_overlap_is_the_fraction_of_repeated_runs():
     training, other = tiny.tokens(4, 32, seed=1).numpy(), tiny.tokens(3, 32, seed=2).numpy()
     scored = [Tokenized(row, None, "") for row in [*other, training[0], other[0, :5]]]
     assert overlap(training.flatten(), scored[:3]) == 0

@@ -169,7 +169,8 @@ def test_the_saved_model_and_its_exports_are_served_as_trained(tmp_path):
         [
             *("train", "--model_name_or_path", str(folder), "--output_dir", str(out), "--train_file", path),
             *("--objective", "finetune", "--chat_template", template, "--config", config),
-            *("--max_steps", "2", "--learning_rate", "1e-2", "--target", "gguf", "gptq"),
+            *("--max_steps", "2", "--max_new_tokens", "2", "--learning_rate", "1e-2"),
+            *("--target", "gguf", "gptq"),
         ]
     )
     stop = tokenizer.convert_tokens_to_ids("<stop>")

@@ -8,8 +8,9 @@ import json
 import pytest
 import torch
 
+from hf_qat.data.documents import read_file
 from hf_qat.errors import QATError
-from tests.data.samples import jsonl, prepared, texts, write
+from tests.data.samples import chat, jsonl, prepared, texts, write
 
 WESTERN = [
     "Le garçon a mangé une crème brûlée, à côté de la fenêtre.",
@@ -157,6 +158,25 @@ def test_nan_in_a_text_stays_however_long_the_line(tmp_path):
     assert texts(write(tmp_path / "a.json", content)) == rows
 
 
+@pytest.mark.parametrize("form", ["%s", "[%s]"], ids=["lines", "list"])
+def test_a_message_whose_content_is_nan_is_empty(form, tmp_path):
+    row = json.dumps({"messages": chat("Hi", float("nan"))})
+    [document] = read_file(write(tmp_path / "a.json", form % row))
+    assert document.messages == chat("Hi", "") and not document.replies
+
+
+def test_json_may_be_cut_into_chunks_anywhere(tmp_path, monkeypatch):
+    row = {"text": 'A "b"\n\U0001f600', "n": [-1.5e-7, -float("inf"), float("nan"), None, False]}
+    whole = write(tmp_path / "a.json", json.dumps([row, None, "c", row], indent=1))
+    broken = write(tmp_path / "b.json", f"[{json.dumps(row)},\n{{\n'text': 1}},\n{jsonl([row])}]")
+    for size in range(1, 60):
+        monkeypatch.setattr("hf_qat.data.readers.encoding._CHUNK_BYTES", size)
+        found = [(each.text, each.place.split()[-1]) for each in read_file(whole)]
+        assert found == [(row["text"], "2"), ("c", "13"), (row["text"], "14")]
+        with pytest.raises(QATError, match=r"line 2 is not valid JSON .* on line 3"):
+            texts(broken)
+
+
 def test_a_character_may_lie_across_any_chunk(tmp_path):
     for shift in range(4):
         text = "a" * ((1 << 16) - shift) + "\U0001f600\r\nb"
@@ -206,6 +226,7 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(name, content, message
         ("a.json", '[{"text": "a"}, {"text": ["b"]}]', "a.json, line 1, row 2 has no text"),
         ("a.json", '[{"n": %s}]' % ("9" * 5000), "a.json, line 1 is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 1 opens a list that is never closed"),
+        ("a.jsonl", '{"text": "a"}\n"cut sho', "a.jsonl, line 2 is not valid JSON"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n3,e\n', "a.csv, line 4 has 3 cell"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3 has a stray or unclosed"),
         ("a.txt", "é\nè\n".encode() + b"\xe9\n", "a.txt, line 3 is not valid utf-8"),

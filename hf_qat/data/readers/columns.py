@@ -50,11 +50,6 @@ _KNOWN = [
 MAIN_NAMES = frozenset(layout.main for layout in _KNOWN)
 
 
-def _chosen_layout(reading: Reading) -> ColumnLayout | None:
-    name = reading.text_column or reading.completion_column
-    return ColumnLayout(name, tuple(reading.prompt_column or ())) if name else None
-
-
 def _known_layout(row: Row) -> ColumnLayout | None:
     """The first known layout that the row fills. A `text` does not stand in for a reply that is missing."""
     lacks_reply = False
@@ -118,7 +113,9 @@ class RowReader:
     """Makes documents of rows, in one pass. Of `several` sources, only one need have the named columns."""
 
     def __init__(self, reading: Reading, tally: Tally, learns: bool, several: bool = False) -> None:
-        self._tally, self._several, self._chosen = tally, several, _chosen_layout(reading)
+        self._tally, self._several = tally, several
+        main = reading.text_column or reading.completion_column
+        self._chosen = ColumnLayout(main, tuple(reading.prompt_column or ())) if main else None
         self._unused, self._learns = UnusedFields(reading, tally, learns), learns
         self._lacking: QATError | None = None
         self._has_met_chosen = False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hf_qat.data.examples import Record
 from hf_qat.data.readers.cells import looks_like_a_name, plain_name
-from hf_qat.data.readers.limits import COLUMNS, ROW_CHARACTERS, lines_of, too_long
+from hf_qat.data.readers.limits import COLUMNS, ROW_CHARACTERS, lines_of, take, too_long
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.tally import EMPTY, Tally
 from hf_qat.errors import QATError
@@ -61,7 +61,7 @@ def csv_records(
     """Reads the rows of a file's text. `names` are what the column to train on may be called."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_CHARACTERS))
     lines = lines_of(chunks, name)
-    sample = _sample(lines)
+    sample = take(islice(lines, _FIRST_LINES), _FIRST_CHARACTERS)
     if not any(line.strip() for line in sample):
         return
     header = _header(sample, name, names, reading)
@@ -117,7 +117,7 @@ def csv_records(
 def _header(lines: list[str], name: str, names: Set[str], reading: Reading) -> _Row:
     """Finds the header: the first row with the requested column, else a known one, else only names."""
     declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', lines[0])  # Excel's convention
-    rows, fitting, unknown = list[_Row](), list[_Row](), list[_Row]()
+    rows, aligned, unknown = list[_Row](), list[_Row](), list[_Row]()
     for delimiter in reading.delimiter or (declared[1] if declared else _SEPARATORS):
         reader = csv.reader(lines, delimiter=delimiter, quotechar=_quote(reading))
         found = [_Row(reader.line_num, delimiter, cells) for cells in reader if len(cells) <= COLUMNS]
@@ -125,12 +125,12 @@ def _header(lines: list[str], name: str, names: Set[str], reading: Reading) -> _
         fit = [row for row, after in pairwise(found) if after.width <= row.width <= len(after.cells)]
         first_of_width = {row.width: row for row in reversed(found)}
         unknown += [row for row in fit if row.width > 1 and row is first_of_width[row.width] and row.is_names]
-        rows, fitting = rows + found, fitting + fit
+        rows, aligned = rows + found, aligned + fit
     named = [row for row in rows if row.holds(reading.main_names())]
     known = named or [
         row for row in rows if row.holds(names) and (row.is_names or not row.lies_under(unknown, lines))
     ]
-    known = [row for row in known if row in fitting] or known
+    known = [row for row in known if row in aligned] or known
     # A lone name right above a header is a title, such as the sheet's.
     titles = {row.line - gap for row in known if row.width > 1 for gap in (1, 2)}
     known = [row for row in known if row.width > 1 or row.line not in titles]
@@ -166,16 +166,6 @@ def _filled_width(cells: list[str]) -> int:
 
 def _quote(reading: Reading) -> str | None:
     return None if reading.literal_quotes else '"'
-
-
-def _sample(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in lines:
-        sample.append(line)
-        size += len(line)
-        if len(sample) == _FIRST_LINES or size > _FIRST_CHARACTERS:
-            break
-    return sample
 
 
 def _distinct(names: list[str]) -> list[str]:

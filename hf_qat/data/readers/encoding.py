@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -20,10 +21,6 @@ _MARKS = {
 }
 
 
-class _UndecodableError(QATError):
-    pass
-
-
 def encoding_of(open_file: Opener, name: str, given: str | None) -> str:
     """A file's encoding. The `given` one serves all of a run's files, so it spares Unicode ones."""
     with open_file() as stream:
@@ -31,7 +28,12 @@ def encoding_of(open_file: Opener, name: str, given: str | None) -> str:
     for encoding, marks in _MARKS.items():
         if start.startswith(marks):
             return encoding
-    return given if given and not _is_utf8(open_file, name) else "utf-8"
+    if given:
+        try:
+            deque(decoded(open_file, name, "utf-8"), maxlen=0)
+        except QATError:
+            return given
+    return "utf-8"
 
 
 def decoded(open_file: Opener, name: str, encoding: str) -> Iterator[str]:
@@ -46,14 +48,14 @@ def decoded(open_file: Opener, name: str, encoding: str) -> Iterator[str]:
                 if isinstance(error, UnicodeDecodeError):
                     before = error.object[: error.start].decode(encoding, "ignore")
                     line += len(f"{before}.".splitlines()) - 1
-                raise _UndecodableError(
+                raise QATError(
                     f"{name}, line {line} is not valid {encoding}: pass --encoding with the file's encoding, "
                     "such as cp1252 or cp949, or save it as UTF-8."
                 ) from error
             # UTF-16 without its mark is often valid UTF-8. Scraped text may have a stray NUL.
             if not index and text.count("\0") > len(text) // 100:
                 line += text.count("\n", 0, text.index("\0"))
-                raise _UndecodableError(
+                raise QATError(
                     f"{name}, line {line} holds a NUL, which is not text: pass --encoding if the file is "
                     "utf-16-le or the like, or remove the NUL."
                 )
@@ -61,10 +63,3 @@ def decoded(open_file: Opener, name: str, encoding: str) -> Iterator[str]:
             # Files that were joined end to end have a byte order mark in the middle.
             if text := text.replace("\ufeff", ""):
                 yield text
-
-
-def _is_utf8(open_file: Opener, name: str) -> bool:
-    try:
-        return all(decoded(open_file, name, "utf-8"))
-    except _UndecodableError:
-        return False

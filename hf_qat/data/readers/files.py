@@ -61,24 +61,17 @@ class DataFile:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file, decompressed as it is read."""
-        try:
-            with ExitStack() as stack:
-                if self.member is None:
-                    # By its signature, since a browser may unpack a download and keep the name.
-                    compression = Extractor.infer_extractor_format(self.path)
-                    stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
-                else:
-                    compression = self.member.rpartition(".")[2].lower()
-                    archive = stack.enter_context(zipfile.ZipFile(self.path))
-                    stream = stack.enter_context(archive.open(self.member))
-                decompress = _DECOMPRESSORS.get(compression or "")
-                yield stack.enter_context(decompress(stream)) if decompress else stream
-        except RuntimeError as error:  # a password, or a method that Python lacks
-            raise QATError(
-                f"{self.name} cannot be unzipped ({first_line(error)}): unpack it first."
-            ) from error
-        except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
-            raise _unreadable(self.name, error) from error
+        with _reading(self.name), ExitStack() as stack:
+            if self.member is None:
+                # By its signature, since a browser may unpack a download and keep the name.
+                compression = Extractor.infer_extractor_format(self.path)
+                stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
+            else:
+                compression = self.member.rpartition(".")[2].lower()
+                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                stream = stack.enter_context(archive.open(self.member))
+            decompress = _DECOMPRESSORS.get(compression or "")
+            yield stack.enter_context(decompress(stream)) if decompress else stream
 
 
 def find_files(name: str, tally: Tally) -> list[DataFile]:
@@ -103,11 +96,8 @@ def find_files(name: str, tally: Tally) -> list[DataFile]:
 def _unpacked(path: Path, tally: Tally) -> list[DataFile]:
     if _suffixes(path.name)[-1:] != ["zip"]:
         return [DataFile(path)]
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = sorted(each.filename for each in archive.infolist() if not each.is_dir())
-    except (OSError, zipfile.BadZipFile) as error:
-        raise _unreadable(str(path), error) from error
+    with _reading(str(path)), zipfile.ZipFile(path) as archive:
+        names = sorted(each.filename for each in archive.infolist() if not each.is_dir())
     files = [DataFile(path, name) for name in names if not _is_hidden(PurePath(name))]
     return files if len(files) == 1 else _data_among(files, str(path), tally)
 
@@ -135,5 +125,12 @@ def _is_hidden(path: PurePath) -> bool:
     return any(part.startswith((".", "~$", "__MACOSX")) for part in path.parts)
 
 
-def _unreadable(name: str, error: Exception) -> QATError:
-    return QATError(f"{name} cannot be read ({first_line(error)}): check that it is whole and readable.")
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise QATError(f"{name} cannot be unzipped ({first_line(error)}): unpack it first.") from error
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
+        cause = first_line(error)
+        raise QATError(f"{name} cannot be read ({cause}): check that it is whole and readable.") from error

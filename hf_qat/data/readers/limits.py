@@ -1,5 +1,6 @@
 """How large and how deep a row may be. Input past these is refused before it can fill the memory."""
 
+import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,19 +23,26 @@ def too_deep(place: str) -> QATError:
 
 def lines_of(chunks: Iterable[str], name: str) -> Iterator[str]:
     """Yields lines with their ends. One that is too long is refused before all of it is held."""
-    parts: list[str] = []
-    size = count = 0
+    line, number = "", 1
     for chunk in chunks:
-        *whole, rest = chunk.split("\n")
-        for line in whole:
-            if size + len(line) > ROW_CHARACTERS:
-                raise too_long(f"{name}, line {count + 1}")
-            yield "".join([*parts, line, "\n"])
-            parts, size, count = [], 0, count + 1
-        parts.append(rest)
-        if (size := size + len(rest)) > ROW_CHARACTERS:
-            raise too_long(f"{name}, line {count + 1}")
-    yield "".join(parts)
+        for part in io.StringIO(chunk):
+            line += part
+            if len(line) > ROW_CHARACTERS:
+                raise too_long(f"{name}, line {number}")
+            if line.endswith("\n"):
+                yield line
+                line, number = "", number + 1
+    yield line
+
+
+def take(texts: Iterable[str], characters: int) -> list[str]:
+    """The next texts, up to the one that reaches this many characters."""
+    taken = []
+    for text in texts:
+        taken.append(text)
+        if (characters := characters - len(text)) <= 0:
+            break
+    return taken
 
 
 def check_nesting(value: Any, place: str) -> None:

@@ -1,6 +1,6 @@
 """The flags that settle how data is read."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from hf_qat.data.readers.cells import plain_name
@@ -15,12 +15,10 @@ class Reading:
     """How to read data. Each setting is inferred, and needs its flag only where the data is ambiguous."""
 
     text_column: str | None = flag("The column that holds the text, chat or token ids, if it is not clear.")
-    prompt_column: list[str] | None = field(
-        default=None, metadata={"help": "The column, or columns, that --completion_column replies to."}
-    )
+    prompt_column: list[str] | None = flag("The column, or columns, that --completion_column replies to.")  # noqa: RUF009
     completion_column: str | None = flag("The column that holds the reply to --prompt_column.")
-    ignore_columns: list[str] | None = field(
-        default=None, metadata={"help": "Columns, and fields or roles of messages, to leave out on purpose."}
+    ignore_columns: list[str] | None = flag(  # noqa: RUF009
+        "Columns, and fields or roles of messages, to leave out on purpose."
     )
     encoding: str | None = flag("The encoding of files that are not Unicode, such as cp1252 or cp949.")
     delimiter: str | None = flag("The character between a table's cells, or tab.")

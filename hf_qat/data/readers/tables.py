@@ -1,20 +1,22 @@
 """What is read through `datasets`: Hub sets, saved sets, Parquet and Arrow."""
 
 import glob
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
+import torch
 
 from hf_qat.data.examples import Record
 from hf_qat.data.readers.files import DataFile
 from hf_qat.data.readers.limits import ROW_CHARACTERS, too_long
 from hf_qat.errors import QATError, first_line
 
-CHECK_FLAGS = "check --dataset_name, --dataset_config_name and --dataset_split"
-_MEDIA = ("Image(", "Audio(", "Video(", "Pdf(", "Nifti(")
+_MEDIA = re.compile(r"(Image|Audio|Video|Pdf|Nifti)\(")
+_STREAM_BUFFER_ROWS = 10_000
 
 
 @contextmanager
@@ -50,36 +52,39 @@ def file_records(file: DataFile) -> Iterator[Record]:
     """The rows of a Parquet or Arrow file, or of a folder that `save_to_disk` wrote."""
     if file.member is not None:
         raise QATError(f"{file.name} cannot be read from inside a zip: unpack it first.")
-    is_folder, path = file.path.is_dir(), glob.escape(str(file.path.absolute()))
-    with reading_through_datasets(
-        file.name, "save it again" if is_folder else "check that the file is whole"
-    ):
-        if is_folder:
-            table = load_saved(file.name, "train")
-        else:
-            table = datasets.load_dataset(str(file.kind), data_files=path, split="train", streaming=True)
-        yield from table_records(enumerate(as_plain_rows(table)), f"{file.name}, row", media_of(table))
+    if file.path.is_dir():
+        yield from table_records(load_saved(file.name, "train"), file.name, "save it again")
+        return
+    path, fix = glob.escape(str(file.path.absolute())), "check that the file is whole"
+    with reading_through_datasets(file.name, fix):
+        table = datasets.load_dataset(str(file.kind), data_files=path, split="train", streaming=True)
+    yield from table_records(table, file.name, fix)
 
 
-def media_of(table: Any) -> list[str]:
-    return [name for name, kind in (table.features or {}).items() if any(m in repr(kind) for m in _MEDIA)]
+def table_records(table: Any, name: str, fix: str, seed: int | None = None) -> Iterator[Record]:
+    """The rows of a data set or a stream, shuffled if there is a `seed`. `fix` is advice for an error.
+
+    Media is not decoded. Empty bytes stand for each such column, so that it is reported.
+    """
+    with reading_through_datasets(name, fix):
+        media = [key for key, kind in (table.features or {}).items() if _MEDIA.search(repr(kind))]
+        table = (table.remove_columns(media) if media else table).with_format(None)
+        rows: Iterable[tuple[int, dict[str, Any]]]
+        if seed is None:
+            rows, unit = enumerate(table), "row"
+        elif isinstance(table, datasets.IterableDataset):
+            rows, unit = enumerate(table.shuffle(seed, buffer_size=_STREAM_BUFFER_ROWS)), "shuffled row"
+        else:  # `Dataset.shuffle` would lose the rows' numbers, which messages name
+            rows, unit = ((index, table[index]) for index in random_order(len(table), seed)), "row"
+        for index, row in rows:
+            place = f"{name}, {unit} {index + 1}"
+            if sum(len(value) for value in row.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
+                raise too_long(place)
+            yield place, {key: _without_nulls(each) for key, each in row.items()} | dict.fromkeys(media, b"")
 
 
-def as_plain_rows(table: Any) -> Any:
-    """The table without a saved format such as torch's, and without media, which would be decoded."""
-    media = media_of(table)
-    return (table.remove_columns(media) if media else table).with_format(None)
-
-
-def table_records(
-    rows: Iterable[tuple[int, dict[str, Any]]], label: str, media: list[str]
-) -> Iterator[Record]:
-    """Makes records of numbered rows. Empty bytes stand for each `media` column, so that it is reported."""
-    for index, row in rows:
-        place = f"{label} {index + 1}"
-        if sum(len(value) for value in row.values() if isinstance(value, str | list)) > ROW_CHARACTERS:
-            raise too_long(place)
-        yield place, {name: _without_nulls(value) for name, value in row.items()} | dict.fromkeys(media, b"")
+def random_order(size: int, seed: int) -> Iterator[int]:
+    return map(int, torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy())
 
 
 def _without_nulls(value: Any) -> Any:
