@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_qat.data.readers.cells import plain_name
 from hf_qat.errors import QATError
-from hf_qat.flags import flag
+from hf_qat.flags import flag, list_flag
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 
@@ -15,9 +15,11 @@ class Reading:
     """How to read data. Each setting is inferred, and needs its flag only where the data is ambiguous."""
 
     text_column: str | None = flag("The column that holds the text, chat or token ids, if it is not clear.")
-    prompt_column: list[str] | None = flag("The column, or columns, that --completion_column replies to.")  # noqa: RUF009
+    prompt_column: list[str] | None = list_flag(  # noqa: RUF009
+        "The column, or columns, that --completion_column replies to."
+    )
     completion_column: str | None = flag("The column that holds the reply to --prompt_column.")
-    ignore_columns: list[str] | None = flag(  # noqa: RUF009
+    ignore_columns: list[str] | None = list_flag(  # noqa: RUF009
         "Columns, and fields or roles of messages, to leave out on purpose."
     )
     encoding: str | None = flag("The encoding of files that are not Unicode, such as cp1252 or cp949.")
