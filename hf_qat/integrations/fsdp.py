@@ -46,7 +46,7 @@ def make_shardable(model: nn.Module) -> None:
     """Prepares the trainable layers for FSDP2, which may shard them before or after this call."""
     for layer in find_layers(model, TrainableLayer).values():
         if not isinstance(layer, _Shardable):
-            layer.__class__ = combined(type(layer).__name__, type(layer), _Shardable)  # type: ignore[arg-type]
+            layer.__class__ = combined(type(layer).__name__, _Shardable, *type(layer).__bases__)
 
 
 class GatheredModel:

@@ -1,6 +1,7 @@
-"""What trainable and packed layers have in common."""
+"""The base class of trainable and packed layers, and how such layers are made and found in a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from hf_qat.grids.scheme import QuantizedWeight, Scheme
 PROJECTIONS = (nn.Linear, Conv1D)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 STOCK_TYPES = (*PROJECTIONS, *CONVOLUTIONS, nn.Embedding)
+"""The kinds of float layer that can be quantized."""
 
 
 class StopForward(Exception):
@@ -22,6 +24,7 @@ class QuantizedLayer(nn.Module):
     """A torch or transformers layer whose weight lies on a grid."""
 
     scheme: Scheme
+    __repr__ = nn.Module.__repr__  # `Conv1D` has one that leaves out `extra_repr`
 
     def quantized(self) -> QuantizedWeight:
         """The codes and scales that the forward pass uses now, shaped `[out, in]`."""
@@ -59,16 +62,32 @@ def block_lists(module: nn.Module, prefix: str = "") -> Iterator[dict[str, nn.Mo
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's transformer blocks by name, from all of its stacks."""
     return {name: block for blocks in block_lists(model) for name, block in blocks.items()}
 
 
-def become(module: nn.Module, replacements: tuple[type[Layer], ...]) -> Layer:
-    """Changes the module's class in place, so that its hooks, bias and references to it survive."""
-    stock = next(kind for kind in STOCK_TYPES if isinstance(module, kind))
-    ours = next(kind for kind in replacements if issubclass(kind, stock))
+@contextmanager
+def overriding(name: str, values: Mapping[Any, Any]) -> Iterator[None]:
+    """A context in which each layer's attribute `name` has the value that the mapping gives the layer."""
+    before = {layer: getattr(layer, name) for layer in values}
+    for layer, value in values.items():
+        vars(layer)[name] = value  # `setattr` would register a module as a child
+    try:
+        yield
+    finally:
+        for layer, value in before.items():
+            vars(layer)[name] = value
+
+
+def become(module: nn.Module, kind: type[Layer], prefix: str) -> Layer:
+    """Mixes `kind` into the module's class in place, so that its hooks, bias and references to it survive.
+
+    With the `prefix` "Packed", a `Linear` becomes a `PackedLinear`.
+    """
+    own, stock = type(module), next(each for each in STOCK_TYPES if isinstance(module, each))
     # Gemma's and OPT's embeddings wrap `super().forward`. They keep their code and get ours below it.
-    own = type(module)
-    module.__class__ = ours if own is stock else combined(f"Quantized{own.__name__}", own, ours)  # type: ignore[arg-type]
+    bases = (kind, stock) if own is stock else (own, kind, stock)
+    module.__class__ = combined(prefix + own.__name__, *bases)
     return module  # type: ignore[return-value]
 
 

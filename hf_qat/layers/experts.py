@@ -39,18 +39,18 @@ class SplitExperts(nn.Module):
     """The gate and up projections (stage 0), then the down projection (stage 1)."""
     experts: tuple[nn.Module, ...]
     calibration_tokens: list[int] | None = None
-    """How many tokens each expert got."""
+    """How many tokens of the calibration data each expert got."""
 
     def layers(self, index: int, stage: int) -> list[Any]:
         return [getattr(self.experts[index], name) for name in self.fused[stage].layers]
 
-    def activations(self, index: int, rows: Tensor) -> Tensor:
+    def activations(self, index: int, hidden_states: Tensor) -> Tensor:
         """The input of an expert's down projection, for these hidden states."""
-        stock: Any = self
-        parts = [layer(rows) for layer in self.layers(index, 0)]
-        if stock.has_gate and (gate := expert_gate(stock)) is not None:
+        own: Any = self
+        parts = [layer(hidden_states) for layer in self.layers(index, 0)]
+        if own.has_gate and (gate := expert_gate(own)) is not None:
             return gate(_join(self, parts, -1))
-        return stock.act_fn(parts[0]) * parts[1] if stock.has_gate else stock.act_fn(parts[0])
+        return own.act_fn(parts[0]) * parts[1] if own.has_gate else own.act_fn(parts[0])
 
     def routing(self, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, ...]:
         """The hidden states, chosen experts and routing weights. Expert `len(self.experts)` means none."""
@@ -67,10 +67,10 @@ class SplitExperts(nn.Module):
         hidden_states, top_k_index, top_k_weights = self.routing(*args, **kwargs)
         chosen, order = top_k_index.flatten().clamp_max(len(self.experts)).sort(stable=True)
         *counts, unrouted = chosen.bincount(minlength=len(self.experts) + 1).tolist()
-        rows = hidden_states[order[: len(order) - unrouted] // top_k_index.shape[-1]].split(counts)
+        routed = hidden_states[order[: len(order) - unrouted] // top_k_index.shape[-1]].split(counts)
         parts = [
             self.layers(index, 1)[0](self.activations(index, part))
-            for index, part in enumerate(rows)
+            for index, part in enumerate(routed)
             if len(part)
         ]
         outputs = torch.cat(parts) if parts else hidden_states[:0]
@@ -98,21 +98,26 @@ def expert_parts(model: nn.Module) -> set[nn.Module]:
 def fused_parts(model: nn.Module) -> dict[str, list[str]]:
     """For each fused parameter's name, the state-dict keys of the layers that it was split into."""
     return {
-        f"{name}.{whole}".lstrip("."): [key for keys in _keys(name, each, fused, leaf) for key in keys]
-        for name, each in find_experts(model).items()
-        for fused in each.fused
-        for leaf, whole in _leaves(each, fused).items()
+        f"{name}.{whole}".lstrip("."): [
+            f"{name}.{index}.{layer}.{leaf}".lstrip(".")
+            for index in range(len(module.experts))
+            for layer in fused.layers
+        ]
+        for name, module in find_experts(model).items()
+        for fused in module.fused
+        for leaf, whole in _leaves(module, fused).items()
     }
 
 
 def merges_experts(conversion: Any) -> bool:
+    """Whether one of transformers' weight conversions stacks the tensors of single experts."""
     return isinstance(conversion, WeightConverter) and any(
         "experts" in source and "*" in source for source in conversion.source_patterns
     )
 
 
 def fused_experts(model: nn.Module) -> list[Any]:
-    """The modules whose layout is declared through `use_experts_implementation`, or is like Llama 4's."""
+    """The experts modules that can be split: those of `use_experts_implementation`, and Llama 4's kind."""
     return [
         module
         for module in model.modules()
@@ -158,20 +163,14 @@ def fused_tensor(model: nn.Module, key: str, tensors: Mapping[str, Tensor]) -> T
     """One of the `fused_parts`, put together from the float `tensors` that have taken its place."""
     name, _, whole = key.rpartition(".")
     module: Any = model.get_submodule(name)
-    fused, leaf = next(
-        (f, leaf) for f in module.fused for leaf, x in _leaves(module, f).items() if x == whole
-    )
-    experts = [[tensors[part] for part in each] for each in _keys(name, module, fused, leaf)]
-    values = torch.stack([_join(module, parts, 0) for parts in experts])
-    return (values.mT if leaf == "weight" and module.is_transposed else values).contiguous()
-
-
-def _keys(name: str, module: SplitExperts, fused: Fused, leaf: str) -> list[list[str]]:
-    indices = range(len(module.experts))
-    return [[f"{name}.{index}.{layer}.{leaf}".lstrip(".") for layer in fused.layers] for index in indices]
+    parts = [tensors[f"{name}.{part}".lstrip(".")] for part in fused_parts(module)[whole]]
+    count = len(parts) // len(module.experts)
+    values = torch.stack([_join(module, parts[at : at + count], 0) for at in range(0, len(parts), count)])
+    return (values.mT if values.ndim == 3 and module.is_transposed else values).contiguous()
 
 
 def _takes_every_token(module: Any) -> bool:
+    """Whether an experts module is like Llama 4's, which is called with the hidden states alone."""
     shapes = {name: tuple(each.shape) for name, each in module.named_parameters()}
     if len(shapes["down_proj"]) != 3 or len(inspect.signature(module.forward).parameters) != 1:
         return False
@@ -211,6 +210,7 @@ def _join(module: Any, parts: list[Tensor], dim: int) -> Tensor:
 
 
 def _names_on_disk(model: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each fused parameter that transformers stacks on loading, with its layers' names in the files."""
     for converter in get_model_conversion_mapping(model):
         if isinstance(converter, WeightConverter):
             matches = [_PER_EXPERT.search(source.replace("\\", "")) for source in converter.source_patterns]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -60,14 +60,14 @@ class Head:
         return replace(self, weight=centred, is_centred=True)
 
     def row_slices(self) -> list[slice]:
-        """Runs of the weight's rows that a CPU's cache holds."""
+        """Slices of the weight's rows, each small enough for a CPU's cache."""
         if self.weight is None or not self.weight.is_cpu:
             return [slice(None)]
         stride = max(1, WEIGHTS_EXPANDED_AT_ONCE // self.weight.shape[1])
         return [slice(start, start + stride) for start in range(0, len(self.weight), stride)]
 
     def tokens_per_chunk(self, hidden: Tensor) -> int:
-        """On a CPU, logits above 32 MB would be fresh pages from the system every time."""
+        """How many tokens to make logits for at once. On a CPU, over 32 MB would be fresh pages each time."""
         classes = hidden.shape[-1] if self.weight is None else len(self.weight)
         return max(1, (7_500_000 if hidden.device.type == "cpu" else 1 << 26) // classes)
 
@@ -80,43 +80,38 @@ class HeadSplit:
         self._verified = self._probe(model) if enabled and isinstance(self._module, nn.Linear) else None
 
     def run(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
-        """The hidden states and the live head. `forward` is the model or a wrapper around it."""
+        """The last hidden states, and the head with its live weight. `forward` is the model or wraps it."""
         return self.run_whole(forward, inputs)[:2]
 
     def run_whole(self, forward: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Head, Any]:
-        """`run`, and the model's outputs too, whose logits may be empty."""
+        """What `run` returns, and the model's outputs too, whose logits may be empty."""
         if self._verified is None:
             outputs = forward(**inputs)
             return outputs["logits"], Head(), outputs
-        with self._watching(skip_head=True) as seen:
+        with self._watching(self._verified, then="skip") as seen:
             outputs = forward(**inputs)
-        hidden, weight, bias = seen[0]
-        return hidden, replace(self._verified, weight=weight, bias=bias), outputs
+        return *seen[0], outputs
 
     def read(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         """`run` for a frozen model. It stops short of the head, which autocast would copy on every call."""
         if self._verified is None:
             return self.run(model, inputs)
-
-        def stop(module: nn.Linear, args: object) -> None:
-            raise StopForward
-
-        with (
-            self._watching(skip_head=False) as seen,
-            self._module.register_forward_pre_hook(stop),
-            suppress(StopForward),
-        ):
+        with self._watching(self._verified, then="stop") as seen, suppress(StopForward):
             model(**inputs)
-        hidden, weight, bias = seen[0]
-        return hidden, replace(self._verified, weight=weight, bias=bias)
+        return seen[0]
 
     @contextmanager
-    def _watching(self, skip_head: bool) -> Iterator[list[tuple[Tensor, Tensor, Tensor | None]]]:
-        seen: list[tuple[Tensor, Tensor, Tensor | None]] = []
+    def _watching(
+        self, head: Head, then: Literal["run", "skip", "stop"]
+    ) -> Iterator[list[tuple[Tensor, Head]]]:
+        """Collects each input of the model's head, with `head` holding the weight of that call."""
+        seen: list[tuple[Tensor, Head]] = []
 
         def watch(module: nn.Linear, args: tuple[Tensor]) -> tuple[Tensor]:
-            seen.append((args[0], module.weight, module.bias))
-            return (args[0][..., :0, :],) if skip_head else args
+            seen.append((args[0], replace(head, weight=module.weight, bias=module.bias)))
+            if then == "stop":
+                raise StopForward
+            return (args[0][..., :0, :],) if then == "skip" else args
 
         with self._module.register_forward_pre_hook(watch):
             yield seen
@@ -130,19 +125,18 @@ class HeadSplit:
             torch.random.fork_rng(devices),  # dropout must not shift a resumed run's random numbers
             computing_in(torch.float32, model.device),
             float_inputs(module for module in model.modules() if isinstance(module, QuantizesInputs)),
-            self._watching(skip_head=False) as seen,
+            self._watching(Head(), then="run") as seen,
         ):
             actual = type(model).forward(model, input_ids=tokens, use_cache=False, return_dict=True).logits
             if len(seen) != 1:
                 return None
-            hidden, weight, bias = seen[0]
-            raw = Head(weight, bias).logits(hidden)
+            hidden, plain = seen[0]
+            raw = plain.logits(hidden)
             if raw.shape != actual.shape:
                 return None
             softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
             fitted = float((actual * raw).sum() / raw.square().sum())
-            for candidate in (Head(), Head(softcap=softcap), Head(factor=fitted)):
-                ours = replace(candidate, weight=weight, bias=bias).logits(hidden)
-                if torch.allclose(ours, actual.float(), rtol=1e-5, atol=1e-6):
-                    return candidate
+            for candidate in (plain, replace(plain, softcap=softcap), replace(plain, factor=fitted)):
+                if torch.allclose(candidate.logits(hidden), actual.float(), rtol=1e-5, atol=1e-6):
+                    return replace(candidate, weight=None, bias=None)
         return None

@@ -1,7 +1,7 @@
 """The part of a trainable layer that quantizes its inputs."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +11,21 @@ from hf_qat.errors import QATError
 from hf_qat.grids.activations import STATIC, fake_quantize_inputs, static_scale
 from hf_qat.grids.observers import BINS, histogram_of, next_range
 from hf_qat.grids.scheme import Scheme
+from hf_qat.layers.base import overriding
 
 OBSERVED = ("input_range", "input_histogram")
 
 
 class QuantizesInputs(nn.Module):
-    """A forward pass only counts what it sees, and `update_ranges` moves the range between steps.
+    """A mixin that quantizes a layer's inputs, and observes their range if their scale is static.
 
-    So accumulation, recomputed activations and several processes all give the range of one plain pass.
+    A forward pass only counts values, and `update_ranges` moves the range between steps. So gradient
+    accumulation, recomputed activations and several processes all give the range of one plain pass.
     """
 
     scheme: Scheme
     input_range: Tensor | None
-    """0 until something has been observed."""
+    """The largest input that a static scale does not clip. It is 0 until something has been observed."""
     input_histogram: Tensor | None
     seen: Tensor | None = None
     """The histogram since the last update, while observing."""
@@ -53,16 +55,9 @@ class QuantizesInputs(nn.Module):
         return fake_quantize_inputs(inputs, self.input_scale, self.scheme.activations)
 
 
-@contextmanager
-def float_inputs(layers: Iterable[QuantizesInputs]) -> Iterator[None]:
-    before = {layer: layer.rounds_inputs for layer in layers}
-    for layer in before:
-        layer.rounds_inputs = False
-    try:
-        yield
-    finally:
-        for layer, earlier in before.items():
-            layer.rounds_inputs = earlier
+def float_inputs(layers: Iterable[QuantizesInputs]) -> AbstractContextManager[None]:
+    """A context in which the layers do not quantize their inputs. They still observe them."""
+    return overriding("rounds_inputs", dict.fromkeys(layers, False))
 
 
 def start_observing(layers: Iterable[QuantizesInputs]) -> None:
@@ -72,7 +67,7 @@ def start_observing(layers: Iterable[QuantizesInputs]) -> None:
 
 
 def update_ranges(layers: Iterable[QuantizesInputs], observer: str) -> None:
-    """Ends the observing. All ranks get the same ranges."""
+    """Ends `start_observing`, and sets each range from what all ranks have seen."""
     histograms = {layer: layer.seen for layer in layers if layer.seen is not None}
     ranks.add_up(histograms.values())
     for layer, seen in histograms.items():

@@ -25,6 +25,8 @@ def make_placeholder(parameter: nn.Parameter) -> None:
 
 
 class _Offload:
+    """Wraps a block's `forward`, so that its parameters are read before it and dropped after it."""
+
     def __init__(self, block: nn.Module, read: Read) -> None:
         self.read, self._block, self._holders = read, block, 0
         self._forward, block.forward = block.forward, self._call
@@ -71,12 +73,12 @@ def is_offloaded(block: nn.Module) -> bool:
 
 
 def holding(block: nn.Module) -> AbstractContextManager[None]:
-    """Inside, the block's parameters have their values."""
+    """A context in which the block's parameters have their values, even if it is offloaded."""
     return vars(block)["offload"].holding() if is_offloaded(block) else nullcontext()
 
 
 def stop_offloading(block: nn.Module) -> None:
-    """The block keeps its parameters from now on."""
+    """Reads an offloaded block's parameters once more, and keeps them in memory from now on."""
     vars(block).pop("offload").fill()
     del block.forward
     for parameter in block.parameters():

@@ -2,15 +2,16 @@
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.kernels.packed_weight import PackedWeight
-from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers
+from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, as_stock, become, find_layers
 from hf_qat.layers.weights import computed
 
 
 class PackedLayer(QuantizedLayer):
+    """A layer whose codes stay packed. A convolution keeps torch's `forward`, which reads `weight`."""
+
     packed: PackedWeight
 
     @property
@@ -30,36 +31,21 @@ class _PackedProjection(PackedLayer):
         return outputs if self.bias is None else outputs + self.bias
 
 
-class PackedLinear(_PackedProjection, nn.Linear):  # type: ignore[misc, override]
-    pass
-
-
-class PackedConv1D(_PackedProjection, Conv1D):
-    __repr__ = nn.Module.__repr__
-
-
-class PackedConv1d(PackedLayer, nn.Conv1d):  # type: ignore[override]
-    pass
-
-
-class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
-    pass
-
-
-class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
+class _PackedEmbedding(PackedLayer):
     def forward(self, input: Tensor) -> Tensor:
         return self.packed.lookup(input)
 
 
 def make_packed(module: nn.Module, packed: PackedWeight) -> PackedLayer:
-    """`module` must already be without its float weight."""
-    layer = become(module, (PackedLinear, PackedConv1D, PackedConv1d, PackedConv2d, PackedEmbedding))
+    """Turns a layer whose float weight has been removed into one that uses `packed`."""
+    kind = _PackedEmbedding if isinstance(module, nn.Embedding) else _PackedProjection
+    layer = become(module, PackedLayer if isinstance(module, CONVOLUTIONS) else kind, "Packed")
     layer.scheme, layer.packed = packed.scheme, packed
     return layer
 
 
 def decode_in_bf16(model: PreTrainedModel) -> None:
-    """Makes a model in fp32 or fp16 decode on the fast kernels. All between them keeps its dtype."""
+    """Makes a model in fp32 or fp16 decode on the fast kernels. Its other operations keep their dtype."""
     head = getattr(model.get_output_embeddings(), "packed", None)
     for layer in find_layers(model, _PackedProjection).values():
         layer.packed.decode_in_bf16(is_head=layer.packed is head)

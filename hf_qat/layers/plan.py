@@ -15,7 +15,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme, require_agreement
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
-from hf_qat.layers.roles import NAMED, OPTIONAL, bare_matrices, float_roles, matches
+from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_roles, matches
 
 NO_EMBEDDING_BITS = "embedding or head, and embedding_bits is not set"
 _PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
@@ -49,8 +49,10 @@ class Request(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """How each matrix of a model is quantized, or why it is not."""
+
     schemes: dict[str, Scheme]
-    """By module name. Both sides of a tie are here."""
+    """The scheme of each quantized module, by name. Both sides of a tie are here."""
     tied_to: dict[str, str]
     """Quantized modules that use another's weight."""
     left_in_float: dict[str, str]
@@ -60,7 +62,7 @@ class Plan:
 
 
 def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Scheme] | None = None) -> Plan:
-    """It first splits the model's fused experts, in place: the plan names the layers that they become.
+    """Plans a model's quantization. It splits fused experts in place, and names the layers that they become.
 
     `stored` has the schemes of a saved model that is opened again. They outrank defaults that have changed.
     """
@@ -69,9 +71,10 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     modules = {name: module for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
     every_name = [name for name, _ in model.named_modules()]
     _require_matches("modules_to_not_convert", request.modules_to_not_convert, every_name)
-    _require_matches("overrides", request.overrides, modules)
+    _require_matches("overrides", request.overrides, list(modules))
 
-    tied_to = {user: owner for user, owner in _weight_ties(model).items() if {user, owner} <= set(modules)}
+    ties = ([key.removesuffix(".weight") for key in pair] for pair in model.all_tied_weights_keys.items())
+    tied_to = {user: owner for user, owner in ties if user in modules and owner in modules}
     families = defaultdict(list)
     for name in modules:
         families[tied_to.get(name, name)].append(name)
@@ -80,26 +83,18 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     roles = float_roles(model)
     options = {}
     for owner, names in families.items():
-        members = [modules[name] for name in names]
-        is_table = any(isinstance(m, nn.Embedding) or m is model.get_output_embeddings() for m in members)
-        is_convolution = isinstance(modules[owner], CONVOLUTIONS)
-        if is_convolution:
-            chosen = _conv_options(owner, request)
-        else:
-            defaults = request.target_defaults(None if owner in stored else model.config.model_type)
-            bits = (request.embedding_bits or defaults.embedding_bits) if is_table else request.bits
-            chosen = _options(names, request, bits, is_table)
+        chosen = _options(model, names, request, None if owner in stored else model.config.model_type)
         if chosen["activations"] == DYNAMIC and owner in stored and stored[owner].activations == DYNAMIC_V1:
             chosen["activations"] = DYNAMIC_V1
         if type(modules[owner]).forward not in _PLAIN_FORWARDS:  # its own code would not round its inputs
             chosen["activations"] = None
         if any(matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
             left_in_float |= dict.fromkeys(names, NAMED)
-        elif chosen["bits"] is None and is_convolution:
+        elif chosen["bits"] is None and isinstance(modules[owner], CONVOLUTIONS):
             left_in_float |= dict.fromkeys(names, "convolution, and conv_bits is not set")
         elif chosen["bits"] is None:
             left_in_float |= dict.fromkeys(names, NO_EMBEDDING_BITS)
-        elif owner in roles and not (roles[owner] in OPTIONAL and _is_given_bits(owner, request)):
+        elif owner in roles and not (roles[owner] == OTHER_MODALITY and _is_given_bits(owner, request)):
             left_in_float |= dict.fromkeys(names, roles[owner])
         else:
             options[owner] = chosen
@@ -126,8 +121,7 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     return Plan(schemes, tied_to, left_in_float, follow_bits)
 
 
-def _require_matches(field: str, patterns: Iterable[str], names: Iterable[str]) -> None:
-    names = list(names)
+def _require_matches(field: str, patterns: Iterable[str], names: list[str]) -> None:
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
             raise QATError(
@@ -136,52 +130,44 @@ def _require_matches(field: str, patterns: Iterable[str], names: Iterable[str]) 
             )
 
 
-def _weight_ties(model: PreTrainedModel) -> dict[str, str]:
-    return {
-        user.removesuffix(".weight"): owner.removesuffix(".weight")
-        for user, owner in model.all_tied_weights_keys.items()
-    }
-
-
 def _is_given_bits(name: str, request: Request) -> bool:
     return any(
         matches(name, each) and given.keys() & {"bits", "grid"} for each, given in request.overrides.items()
     )
 
 
-def _options(names: list[str], request: Request, bits: int | None, is_table: bool) -> dict[str, Any]:
-    """Later overrides win. One that names either side of a tie applies to both."""
-    options = {"bits": bits, "group_size": request.group_size, "symmetric": request.symmetric}
-    options |= {"grid": IntegerGrid.name if is_table else request.grid, "follows_bits": not is_table}
-    options["activations"] = None if is_table else request.activations
+def _options(
+    model: PreTrainedModel, names: list[str], request: Request, model_type: str | None
+) -> dict[str, Any]:
+    """The settings for the layers of these names, which share one weight. Bits of None leave it in float."""
+    members = [model.get_submodule(name) for name in names]
+    usual: dict[str, Any] = {"grid": IntegerGrid.name, "activations": None, "follows_bits": False}
+    usual |= {"group_size": request.group_size, "symmetric": request.symmetric}
+    if isinstance(members[0], CONVOLUTIONS):  # an override with bits or a grid opts one in
+        return _overridden(usual | {"bits": request.conv_bits}, names, request) | {"group_size": PER_CHANNEL}
+    if any(isinstance(each, nn.Embedding) or each is model.get_output_embeddings() for each in members):
+        usual["bits"] = request.embedding_bits or request.target_defaults(model_type).embedding_bits
+        return _overridden(usual, names, request) if usual["bits"] else usual
+    usual |= {"grid": request.grid, "bits": request.bits, "activations": request.activations}
+    return _overridden(usual | {"follows_bits": True}, names, request)
+
+
+def _overridden(options: dict[str, Any], names: list[str], request: Request) -> dict[str, Any]:
+    """Applies the overrides that match any of the names, in order. Bits without a grid mean integers."""
     for pattern, override in request.overrides.items():
-        if bits is not None and any(matches(name, pattern) for name in names):
-            options = _overridden(options, override, pattern)
+        if any(matches(name, pattern) for name in names):
+            grid = override.get("grid", IntegerGrid.name if "bits" in override else options["grid"])
+            require_agreement(grid, override, f"overrides[{pattern!r}].")
+            follows_bits = options["follows_bits"] and not override.keys() & {"bits", "grid"}
+            bits = {"bits": NAMED_GRIDS[grid].bits} if grid in NAMED_GRIDS else {}
+            options = {**options, **override, **bits, "grid": grid, "follows_bits": follows_bits}
     return options
-
-
-def _conv_options(name: str, request: Request) -> dict[str, Any]:
-    """Integers are always per output channel. An override with bits or a grid opts a convolution in."""
-    options: dict[str, Any] = {"grid": IntegerGrid.name, "bits": request.conv_bits, "follows_bits": False}
-    options["symmetric"] = request.symmetric
-    for pattern, override in request.overrides.items():
-        options = _overridden(options, override, pattern) if matches(name, pattern) else options
-    return {**options, "group_size": PER_CHANNEL, "activations": None}
-
-
-def _overridden(options: dict[str, Any], override: dict[str, Any], pattern: str) -> dict[str, Any]:
-    """An override that gives bits, and no grid, means the integer grid."""
-    grid = override.get("grid", IntegerGrid.name if "bits" in override else options["grid"])
-    require_agreement(grid, override, f"overrides[{pattern!r}].")
-    follows_bits = options["follows_bits"] and not override.keys() & {"bits", "grid"}
-    bits = {"bits": NAMED_GRIDS[grid].bits} if grid in NAMED_GRIDS else {}
-    return {**options, **override, **bits, "grid": grid, "follows_bits": follows_bits}
 
 
 def _grid(
     name: str, options: dict[str, Any], width: int, widths: set[int], steered: tuple[int, ...] | None
 ) -> Grid:
-    """`widths` are those of all layers that may have groups, and `steered` the targets' group sizes."""
+    """A layer's grid. `widths` are those of all grouped layers, and `steered` the targets' group sizes."""
     if (named := NAMED_GRIDS.get(options["grid"])) is not None:
         if not named.fits(width):
             others = [grid.name for grid in NAMED_GRIDS.values() if all(map(grid.fits, {width, *widths}))]
@@ -200,9 +186,9 @@ def _grid(
         group_size = next((s for s in sizes if all(each % s == 0 for each in groupable)), PER_CHANNEL)
     grid = IntegerGrid(options["bits"], group_size, options["symmetric"])
     if not grid.fits(width):
-        fitting = [str(size) for size in (16, 32, 64, 128, 256) if all(each % size == 0 for each in widths)]
+        dividing = [str(size) for size in (16, 32, 64, 128, 256) if all(each % size == 0 for each in widths)]
         raise QATError(
             f"group_size={group_size} does not divide the {width} inputs of {name}: "
-            f"use {', '.join([*fitting, '-1 (per channel)'])} or 'auto'."
+            f"use {', '.join([*dividing, '-1 (per channel)'])} or 'auto'."
         )
     return grid

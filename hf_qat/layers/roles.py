@@ -17,8 +17,6 @@ UNSUPPORTED = "not a kind of layer that can be quantized"
 TASK_HEAD = "task head"
 ROUTER = "router of experts"
 OTHER_MODALITY = "outside the language model, and overrides gives it no bits"
-OPTIONAL = (OTHER_MODALITY,)
-"""The roles that an override with bits opts in."""
 FUSED = (
     ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
     ("query", "key", "value"),
@@ -41,7 +39,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def fused_sets(schemes: Mapping[str, Scheme]) -> list[list[str]]:
-    """The layers' names in sets that can be fused. Most are alone in theirs."""
+    """Groups the layers' names by the matrix that vLLM fuses them into. Most are alone in their group."""
     sets = defaultdict(list)
     for name, scheme in schemes.items():
         parent, _, leaf = name.rpartition(".")
@@ -50,7 +48,7 @@ def fused_sets(schemes: Mapping[str, Scheme]) -> list[list[str]]:
 
 
 def float_roles(model: PreTrainedModel) -> dict[str, str]:
-    """By module name."""
+    """The reason for leaving a module in float, by name, for task heads, routers and other modalities."""
     body, language = set(model.base_model.modules()), _language_part(model)
     head = model.get_output_embeddings()
     roles = {}
@@ -69,7 +67,7 @@ def float_roles(model: PreTrainedModel) -> dict[str, str]:
 
 
 def bare_matrices(model: PreTrainedModel, skipped: Sequence[str]) -> dict[str, str]:
-    """The matrices that belong to no layer that we quantize. The blocks must not be mostly made of them."""
+    """The matrices outside any layer that can be quantized, with reasons. It refuses blocks full of them."""
     layers = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
     sizes = {name: each.numel() for name, each in model.named_parameters() if each.ndim > 1}
     roles, reasons = float_roles(model), {}

@@ -1,6 +1,6 @@
 """Reads and writes models and tensors in the same way whether or not FSDP2 has sharded them.
 
-They are recognized by their methods, because not every build of torch has `torch.distributed`.
+Sharded ones are recognized by their methods, because not every build of torch has `torch.distributed`.
 """
 
 import copy
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from hf_qat.integrations.private_names import meta_model
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -39,8 +41,4 @@ def empty_like(model: PreTrainedModel) -> PreTrainedModel:
     """An unquantized, unsharded model of the same architecture, in fp32 on the meta device."""
     config = copy.deepcopy(model.config)
     vars(config).pop("distributed_config", None)
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = torch.float32  # saving leaves a string there
-    with torch.device("meta"):
-        return stock_class(model)(config)
+    return meta_model(stock_class(model), config, dtype=torch.float32)

@@ -7,39 +7,32 @@ import torch
 from torch import Tensor, nn
 
 from hf_qat.grids.quantize import grouped
+from hf_qat.layers.base import overriding
 from hf_qat.layers.roles import fused_sets
-from hf_qat.layers.trainable import StandIn, TrainableLayer, trainable_layers
+from hf_qat.layers.trainable import LATENT, TrainableLayer, trainable_layers
 
 
-@contextmanager
-def standing_in(weights: Mapping[TrainableLayer, Tensor | StandIn]) -> Iterator[None]:
-    """Inside, the layers use these `[out, in]` weights."""
-    before = {layer: layer.stand_in for layer in weights}
-    for layer, weight in weights.items():
-        layer.stand_in = weight
-    try:
-        yield
-    finally:
-        for layer, earlier in before.items():
-            layer.stand_in = earlier
+def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> AbstractContextManager[None]:
+    """A context in which the layers use these `[out, in]` weights instead of their quantized ones."""
+    return overriding("stand_in", weights)
 
 
 def unquantized(layers: Iterable[TrainableLayer]) -> AbstractContextManager[None]:
-    """Inside, the layers use their latent weights."""
-    return standing_in(dict.fromkeys(layers, StandIn.LATENT))
+    """A context in which the layers use their latent weights, unrounded."""
+    return overriding("stand_in", dict.fromkeys(layers, LATENT))
 
 
 def make_float(model: nn.Module) -> None:
     """Makes every layer use its latent weight from now on, so that a fresh model serves as the teacher."""
     model.requires_grad_(False)
     for layer in trainable_layers(model).values():
-        layer.stand_in = StandIn.LATENT
+        layer.stand_in = LATENT
         vars(layer).pop("adapter", None)
 
 
 @contextmanager
 def editable(layers: Iterable[TrainableLayer]) -> Iterator[None]:
-    """Inside, each layer's `matrix` is its whole latent weight, in fp32, and may be written to."""
+    """A context in which each layer's `matrix` is its whole latent weight, in fp32, and may be written to."""
     frozen = {id(layer.latent): layer for layer in layers if layer.has_frozen_base}.values()
     for layer in frozen:
         layer.widen_base()
@@ -71,7 +64,7 @@ def forget_grid(layer: TrainableLayer) -> None:
 
 @torch.no_grad()
 def share_tensor_scales(layers: Mapping[str, TrainableLayer]) -> None:
-    """Fits any scale of a whole tensor anew, alike for layers that a runtime fuses. It needs float bases."""
+    """Refits per-tensor scales, one for each set of layers that a runtime fuses. It needs `editable`."""
     for names in fused_sets({name: layer.scheme for name, layer in layers.items()}):
         members = [layers[name] for name in names]
         if (shared := members[0].grid.fit_shared(layer.matrix for layer in members)) is not None:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import torch
 from transformers import PreTrainedModel
 
+from hf_qat.grids.integer import IntegerGrid
 from hf_qat.layers.base import oriented
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.plan import Plan
 
 
 def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype) -> int:
-    """The size of the saved weights of a model that still has its stock layers. No plan means float."""
+    """The size of the saved weights of a model that still has its float layers. No plan means float."""
     total, routed = 0, expert_parts(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         module_name = name.removesuffix(".weight")
@@ -23,7 +24,8 @@ def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype
             rows, width = oriented(model.get_submodule(module_name), parameter).shape
             grid = plan.schemes[module_name].grid
             total += grid.stored_bytes(rows, width)
-            if model.get_submodule(module_name) in routed:  # their scales may have the model's dtype
+            # In compressed-tensors' layout, the integer scales of experts have the model's dtype.
+            if isinstance(grid, IntegerGrid) and model.get_submodule(module_name) in routed:
                 total += rows * grid.specs["scale"].blocks(width) * (dtype.itemsize - 2)
         else:
             total += parameter.numel() * dtype.itemsize
@@ -31,6 +33,7 @@ def expected_bytes(model: PreTrainedModel, plan: Plan | None, dtype: torch.dtype
 
 
 def describe_plan(plan: Plan) -> list[str]:
+    """One line for each scheme, and one for each reason to leave layers in float."""
     quantized = {name: str(scheme) for name, scheme in plan.schemes.items()}
     return [
         *(f"Quantized ({scheme}): {names}" for scheme, names in _names_by_label(quantized).items()),
@@ -55,7 +58,7 @@ def _names_by_label(labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def fold_names(names: list[str]) -> str:
-    """Folds `layers.0.up`, `layers.1.up` into `layers.*.up (2)`."""
+    """Shortens `layers.0.up`, `layers.1.up` to `layers.*.up (2)`."""
     patterns = [re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names]
     counts = Counter(patterns)
     shown = (f"{p} ({counts[p]})" if counts[p] > 1 else name for name, p in zip(names, patterns, strict=True))

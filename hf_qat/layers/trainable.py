@@ -1,44 +1,41 @@
-"""Layers that keep a float latent weight and use it on the grid."""
+"""Trainable layers: they keep a latent float weight, and fake-quantize it in each forward pass."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from enum import Enum
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.pytorch_utils import Conv1D
 
 from hf_qat.errors import QATError
 from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams
 from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.grids.quantize import Scales, quantize
-from hf_qat.grids.scheme import NAMED_GRIDS, QuantizedWeight, Scheme
+from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
-from hf_qat.layers.base import QuantizedLayer, as_stock, become, find_layers, oriented
+from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
-from hf_qat.layers.offloading import is_placeholder, placeholder
-from hf_qat.layers.weights import ComputedWeight, FixedParameter, computed, fix, weight_edit_error
+from hf_qat.layers.offloading import is_placeholder
+from hf_qat.layers.resuming import require_resumable
+from hf_qat.layers.weights import (
+    FROZEN_FLOAT,
+    ComputedWeight,
+    FixedParameter,
+    computed,
+    fix,
+    weight_edit_error,
+)
 
 STATE = LatentState._fields
 """The parameters that give a layer's weight. A layer has None for those that its grid or mode lacks."""
-FROZEN_FLOAT = torch.float16
-"""The dtype of a frozen base that is not calibrated yet."""
+LATENT: Final = "latent"
+"""As a layer's `stand_in`: its own latent weight, unrounded."""
 move_hooks: list[Callable[[], None]] = []
 """Called whenever a trainable layer is moved or cast, as a `Trainer` does on taking a model."""
-
-
-class StandIn(Enum):
-    LATENT = "the layer's own weight as it is then, unrounded"
-
-
-class Adapter(Protocol):
-    def factors(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """The `[out, rank]` and `[rank, in]` factors of the update that is in force."""
 
 
 class TrainableLayer(QuantizedLayer, QuantizesInputs):
@@ -50,14 +47,16 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     """
 
     base_scale: nn.Parameter
-    adapter: Adapter | None = None
-    """Gives the update in the place of the layer's own. It is no submodule: it holds this layer."""
+    adapter: Any = None
+    """PEFT's LoRA layer around this one, whose `factors()` replace `lora_b` and `lora_a`. It is no child."""
     grid_bits: Tensor
     """The grid's `checkpoint_id`."""
     output_like: Tensor
+    """An empty buffer that follows `.to()`, and so has the dtype that the layer computes in."""
     calibrated: bool
     has_frozen_base: bool
-    stand_in: Tensor | StandIn | None
+    """Whether the latent weight is frozen and narrow, as in the train modes "lora" and "scales"."""
+    stand_in: Tensor | Literal["latent"] | None
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
     held: dict[torch.dtype, Tensor] | None
     """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
@@ -74,11 +73,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def lora_b(self) -> Tensor | None:
-        return self._update()[0]
-
-    @property
-    def lora_a(self) -> Tensor | None:
-        return self._update()[1]
+        """The left factor of the low-rank update in force, the layer's own or an adapter's."""
+        return self._tensors().lora_b
 
     @property
     def grid(self) -> Grid:
@@ -101,7 +97,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def may_have_learned(self) -> bool:
-        """Whether it was trained since calibration, which zeroes the gains. Without any, a graph counts."""
+        """Whether a gain has moved since calibration or, on a grid without any, a pass has had gradients."""
         shards = [gain.to_local() if hasattr(gain, "to_local") else gain for gain in self.gains]
         return any(bool(shard.any()) for shard in shards) or self._has_made_a_graph
 
@@ -119,7 +115,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def state(self) -> LatentState:
         """The layer's tensors, with the weight as `[out, in]` and the low-rank update that is in force."""
-        return LatentState(self.matrix, *self._tensors()[1:])
+        return self._tensors()._replace(weight=self.matrix)
 
     @torch.no_grad()
     def quantized(self) -> QuantizedWeight:
@@ -127,6 +123,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @torch.no_grad()
     def quantized_matrix(self) -> Tensor:
+        """The `[out, in]` fp32 values of the codes."""
         return self._quantized_weight().dequantize()
 
     def _quantized_weight(self) -> QuantizedWeight:
@@ -154,7 +151,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
             self.lora_b.detach().zero_()
 
     def narrow_base(self) -> None:
-        """Undoes `widen_base`. Once the grid is final, one byte a weight is enough."""
+        """Undoes `widen_base`: to fp16, or to one byte a weight once the grid is calibrated."""
         if self.calibrated:
             base = compact(self.matrix, self.grid, self.params)
         else:
@@ -162,7 +159,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         self.latent.data = as_stock(self, base).contiguous()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Another weight would be clipped to the grid of this one. FSDP's shards are no other weight."""
+        """Refuses a new weight, which the old grid would clip. FSDP may put its shards in place."""
         is_another = name == "weight" and param is not self.latent and not hasattr(param, "full_tensor")
         if isinstance(param, ComputedWeight) or (is_another and not self._is_loading):
             raise weight_edit_error()
@@ -182,22 +179,17 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     @property
     def _substitute(self) -> Tensor | None:
-        if not isinstance(self.stand_in, StandIn):
+        """The weight that `stand_in` names."""
+        if not isinstance(self.stand_in, str):
             return self.stand_in
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
-    def _tensors(self) -> list[Any]:
-        """The tensors of STATE, as the forward pass uses them."""
-        own = (self._parameters[name] for name in STATE[:-2])
-        return [
-            *(each.detach() if isinstance(each, FixedParameter) else each for each in own),
-            *self._update(),
-        ]
-
-    def _update(self) -> tuple[Tensor | None, Tensor | None]:
+    def _tensors(self) -> LatentState:
+        """The parameters as the forward pass uses them: frozen ones detached, and any adapter's factors."""
+        own: list[Any] = [self._parameters[name] for name in STATE]
         if self.adapter is not None:
-            return self.adapter.factors()
-        return self._parameters["lora_b"], self._parameters["lora_a"]
+            own[-2:] = self.adapter.factors()
+        return LatentState(*(each.detach() if isinstance(each, FixedParameter) else each for each in own))
 
     def _scales(self, state: LatentState) -> tuple[Scales, Scales]:
         """The learned scales, which give the values, and the frozen ones, which give the codes."""
@@ -209,7 +201,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return self.grid.scales(state.learned(self.grid)), self.grid.rounding_scales(state.frozen)
 
     def _weight_from(self, dtype: torch.dtype, base: Tensor, *others: Any) -> Tensor:
-        """`[..., out, in]`, from the tensors of STATE or from some of their rows."""
+        """The `[..., out, in]` quantized weight, from the tensors of STATE or from some of their rows."""
         state = LatentState(oriented(self, base), *others)
         learned, frozen = self._scales(state)
         known = None if self.held is None else self.held.get(dtype)
@@ -233,17 +225,15 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         return super()._apply(convert, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Trainer loads leniently, and would resume from the wrong kind of folder with only a warning."""
-        stored = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)} - {"bias"}
+        stored = {key.removeprefix(prefix): state_dict[key] for key in state_dict if key.startswith(prefix)}
+        stored.pop("bias", None)
         if stored:
-            if "grid_bits" not in stored:
-                raise QATError(
-                    f"The weights given for {prefix[:-1]} are float or packed, not a QAT checkpoint: "
-                    "resume from a checkpoint-N folder of a QAT run, or open them with from_pretrained."
-                )
-            self._require_same_grid(int(state_dict[prefix + "grid_bits"]), stored, prefix[:-1])
-            if "weight" in stored:
-                state_dict[prefix + "weight"] = self._accept_base(state_dict[prefix + "weight"], stored)
+            has_update = self._parameters["lora_a"] is not None
+            require_resumable(prefix[:-1], stored, self.scheme, self.has_frozen_base, has_update)
+        if (base := stored.get("weight")) is not None:
+            if self.has_frozen_base and base.dtype != self.latent.dtype:  # fp16 or, once calibrated, int8
+                self.latent.data = torch.empty_like(self.latent, dtype=base.dtype)
+            state_dict[prefix + "weight"] = base.squeeze(-1) if base.ndim > self.latent.ndim else base
         self._is_loading = True
         try:
             super()._load_from_state_dict(state_dict, prefix, *args)
@@ -253,20 +243,9 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         if stored:
             self.calibrated = not self._is_round_to_nearest()
 
-    def _require_same_grid(self, checkpoint_id: int, stored: set[str], name: str) -> None:
-        # A tied layer stores its id alone.
-        has_zero = "zero_point" in (stored if "base_scale" in stored else self.grid.specs)
-        if (checkpoint_id, has_zero) != (self.grid.checkpoint_id, "zero_point" in self.grid.specs):
-            named = {grid.checkpoint_id: f"grid={grid.name!r}" for grid in NAMED_GRIDS.values()}
-            settings = named.get(checkpoint_id, f"bits={checkpoint_id} and symmetric={not has_zero}")
-            raise QATError(
-                f"The checkpoint holds {name} with {settings}, but the model has {self.scheme}: load it "
-                "with the QATConfig of the run being resumed."
-            )
-
     @torch.no_grad()
     def _is_round_to_nearest(self) -> bool:
-        """A state dict does not say whether it is from before calibration, but the grid shows it."""
+        """Whether the scales are still those of round-to-nearest, which a state dict does not record."""
         is_at_hand = not (
             hasattr(self.latent, "full_tensor") or self.latent.is_meta or is_placeholder(self.latent)
         )
@@ -279,16 +258,6 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         for parameter in *self.params, self.latent if self.has_frozen_base else None:
             fix(parameter)
 
-    def _accept_base(self, base: Tensor, stored: set[str]) -> Tensor:
-        is_frozen = base.dtype in (torch.int8, FROZEN_FLOAT)
-        if (is_frozen, "lora_a" in stored) != (self.has_frozen_base, self._parameters["lora_a"] is not None):
-            raise QATError(
-                "The checkpoint has another train_mode: use the QATConfig of the run being resumed."
-            )
-        if base.dtype != self.latent.dtype and is_frozen:
-            self.latent.data = torch.empty_like(self.latent, dtype=base.dtype)
-        return base.squeeze(-1) if base.ndim > self.latent.ndim else base
-
 
 class _TrainableProjection(TrainableLayer):
     bias: Tensor | None
@@ -300,7 +269,7 @@ class _TrainableProjection(TrainableLayer):
             return inputs[..., :1].expand(*inputs.shape[:-1], len(self.base_scale))
         if (substitute := self._substitute) is None:
             inputs = self.quantize_inputs(input).to(dtype) if self.scheme.activations else inputs
-            state = LatentState(*self._tensors())
+            state = self._tensors()
             if state.scale_log_gain is None and torch.is_grad_enabled():
                 self._has_made_a_graph = True
             if self.held is None and state.lora_b is None and can_project(state.weight):
@@ -311,23 +280,9 @@ class _TrainableProjection(TrainableLayer):
         return F.linear(inputs, substitute.to(dtype), bias)
 
 
-class TrainableLinear(_TrainableProjection, nn.Linear):  # type: ignore[misc, override]
-    pass
+class _TrainableEmbedding(TrainableLayer):
+    padding_idx: int | None
 
-
-class TrainableConv1D(_TrainableProjection, Conv1D):
-    __repr__ = nn.Module.__repr__
-
-
-class TrainableConv1d(TrainableLayer, nn.Conv1d):  # type: ignore[override]
-    pass
-
-
-class TrainableConv2d(TrainableLayer, nn.Conv2d):  # type: ignore[override]
-    pass
-
-
-class TrainableEmbedding(TrainableLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         """Quantizes only the rows that are looked up."""
 
@@ -337,17 +292,17 @@ class TrainableEmbedding(TrainableLayer, nn.Embedding):  # type: ignore[override
         if (substitute := self._substitute) is not None:
             weight = rows(substitute).to(self.output_like.dtype)
         else:
-            *tables, lora_a = self._tensors()
-            weight = self._weight_from(self.output_like.dtype, *[*map(rows, tables), lora_a])
-        return weight.view(*input.shape, self.embedding_dim)
+            base, *tables, lora_a = self._tensors()
+            weight = self._weight_from(self.output_like.dtype, rows(base), *map(rows, tables), lora_a)
+        return weight.view(*input.shape, weight.shape[-1])
 
 
 def make_trainable(
     module: nn.Module, scheme: Scheme, state: Mapping[str, Any], has_frozen_base: bool
 ) -> TrainableLayer:
-    """Turns a stock layer into a trainable one with these STATE parameters."""
-    kinds = (TrainableLinear, TrainableConv1D, TrainableConv1d, TrainableConv2d, TrainableEmbedding)
-    layer = become(module, kinds)
+    """Turns a float layer into a trainable one with these STATE parameters."""
+    kind = _TrainableEmbedding if isinstance(module, nn.Embedding) else _TrainableProjection
+    layer = become(module, TrainableLayer if isinstance(module, CONVOLUTIONS) else kind, "Trainable")
     layer.scheme, layer.has_frozen_base = scheme, has_frozen_base
     layer.calibrated, layer.stand_in, layer.held = False, None, None
     for name in STATE:
@@ -360,30 +315,8 @@ def make_trainable(
     return layer
 
 
-def grid_parameters(
-    matrix: Tensor, grid: Grid, lora_rank: int, shared: Tensor | None = None
-) -> dict[str, nn.Parameter]:
-    """All of STATE but the weight, for round-to-nearest. A matrix without values gets none either."""
-    rows, width = matrix.shape
-    if is_placeholder(matrix) or matrix.is_meta:
-        new = partial(placeholder, dtype=torch.float32, device=matrix.device)
-        params = {name: new((rows, spec.blocks(width))) for name, spec in grid.specs.items()}
-        lora_a = new((lora_rank, width))
-    else:
-        new = partial(torch.zeros, dtype=torch.float32, device=matrix.device)
-        params = grid.round_to_nearest(matrix, shared).map(Tensor.contiguous).by_name()
-        # At this size, an update of Adam moves the weights as far as it would in full training.
-        lora_a = torch.randn(lora_rank, width, generator=torch.Generator().manual_seed(0), device="cpu")
-        lora_a = (lora_a / lora_rank**0.5).to(matrix.device, torch.float32)
-    learned = [name for name, spec in grid.specs.items() if spec.is_learned]
-    state = {GAINS[name]: nn.Parameter(new(params[name].shape)) for name in learned}
-    state |= {BASES[name]: nn.Parameter(values, False) for name, values in params.items()}
-    if lora_rank:
-        state |= {"lora_a": nn.Parameter(lora_a), "lora_b": nn.Parameter(new((rows, lora_rank)))}
-    return state
-
-
 def trainable_layers(model: nn.Module) -> dict[str, TrainableLayer]:
+    """The model's trainable layers by name. It refuses a model that has none."""
     layers = find_layers(model, TrainableLayer)
     if not layers:
         raise QATError(

@@ -31,7 +31,7 @@ def round_through(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class _RoundDuringForward:
-    """An instance attribute shadows the parameter of the same name for the length of one call."""
+    """Hooks that shadow a module's parameters with rounded attributes for the length of one call."""
 
     names: tuple[str, ...]
     dtype: torch.dtype
@@ -91,6 +91,6 @@ def use_as_saved(model: PreTrainedModel, module_name: str, module: nn.Module, dt
 
 
 def is_rounded_on_saving(name: str, tensor: Tensor, stay_fp32: Iterable[str]) -> bool:
-    """Buffers are saved as they are, and so is whatever the architecture insists on having in fp32."""
+    """Whether a tensor takes the saved dtype. Buffers do not, nor what the architecture keeps in fp32."""
     is_float_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
     return is_float_parameter and not any(part in name for part in stay_fp32)

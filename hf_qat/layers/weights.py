@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from hf_qat.errors import QATError
 from hf_qat.integrations.private_names import mark_as_parameter, tree_map_only
 
+FROZEN_FLOAT = torch.float16
+"""The dtype of a frozen base weight that is not calibrated yet."""
 EDIT_IN_FLOAT = "change the float model, save it, and load that with your QATConfig."
 _WRITING_OPERATORS = {
     "__set__",

@@ -1,6 +1,8 @@
 """What we learn from transformers without a public route. These fail when transformers changes it."""
 
+import copy
 import inspect
+import pickle
 
 import pytest
 from torch import nn
@@ -10,7 +12,7 @@ from transformers.quantizers import AutoHfQuantizer
 from hf_qat import QATConfig
 from hf_qat.errors import QATError
 from hf_qat.integrations.transformers.call_stack import running_handler, running_trainer
-from hf_qat.integrations.transformers.read_ahead import read_ahead
+from hf_qat.integrations.transformers.trainer import read_ahead
 from hf_qat.integrations.transformers.trainer_hub import PushMixin
 from tests import tiny
 
@@ -78,3 +80,10 @@ def test_transformers_lets_us_refuse_a_merge_of_quantization_configs():
         merge({"quant_method": "awq"}, QATConfig())
     with pytest.warns(UserWarning, match="already has a `quantization_config`"):
         assert merge(QATConfig(bits=8).to_dict(), QATConfig(bits=8)).bits == 8
+
+
+def test_a_config_and_its_copies_know_which_fields_were_given():
+    config = QATConfig(4, symmetric=True)
+    for each in config, copy.deepcopy(config), pickle.loads(pickle.dumps(config)):
+        assert each.asked() == {"bits": 4, "symmetric": True}
+    assert next(iter(inspect.signature(QATConfig).parameters)) == "bits"

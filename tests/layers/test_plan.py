@@ -73,3 +73,18 @@ def test_the_expected_size_is_the_size_of_the_tensors(architecture, settings, pr
     header = 8 + int.from_bytes((tmp_path / "model.safetensors").read_bytes()[:8], "little")
     expected = expected_bytes(original, make_plan(original, QATConfig(**settings)), torch.bfloat16)
     assert 0 <= weight_bytes(tmp_path) - header - expected <= 16 * len(trainable_layers(model))
+
+
+@pytest.mark.parametrize("grid", ["int", "iq4_nl", "nvfp4"])
+def test_the_expected_size_holds_for_experts_in_fp32(grid, prepare, tmp_path):
+    model, original = prepare("mixtral", torch.float32, grid=grid), tiny.build("mixtral")
+    model.save_pretrained(tmp_path)
+    header = 8 + int.from_bytes((tmp_path / "model.safetensors").read_bytes()[:8], "little")
+    expected = expected_bytes(original, make_plan(original, QATConfig(grid=grid)), torch.float32)
+    assert 0 <= weight_bytes(tmp_path) - header - expected <= 16 * len(trainable_layers(model))
+
+
+@pytest.mark.parametrize(("grid", "warns"), [("nvfp4", True), ("iq4_nl", False)])
+def test_training_only_scales_that_cannot_learn_is_warned_of(grid, warns, prepare, caplog):
+    prepare(grid=grid, train_mode="scales")
+    assert ("only norms and biases train" in caplog.text) == warns

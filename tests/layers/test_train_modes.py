@@ -4,8 +4,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
-from hf_qat.integrations.transformers.load import load_narrow
+from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.serialization.source import Source
 from tests import tiny
 from tests.tiny import assert_same
 
@@ -78,7 +79,7 @@ def test_a_fresh_task_head_learns_and_float_tables_do_not(source):
 
 @pytest.mark.parametrize("architecture", ["gemma", "gpt2"])
 def test_a_narrow_teacher_is_the_float_model(architecture, source):
-    narrow = load_narrow(source(architecture))
+    narrow = load_teacher(Source.open(source(architecture)), "scales", torch.device("cpu"))
     assert {layer.latent.dtype for layer in trainable_layers(narrow).values()} == {torch.float16}
     assert abs(tiny.kl(tiny.build(architecture), narrow)) < 1e-5
 

@@ -15,10 +15,9 @@ from hf_qat.integrations.peft.lora import (
     merged_module,
     peft_wrappers,
     set_latent,
-    without_adapters,
 )
 from hf_qat.kernels.device import computing_in
-from hf_qat.layers.base import find_blocks, oriented
+from hf_qat.layers.base import find_blocks, oriented, overriding
 from hf_qat.layers.channel_scales import knows_scaling, note_scaling
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
@@ -43,17 +42,14 @@ def adapters_in_weights(model: PreTrainedModel, layers: list[TrainableLayer]) ->
     """
     for layer in layers:
         note_scaling(layer)
-    adapted = _adapted(layers)
-    if adapted:
+    if adapted := _absorb(layers):
         note_adapted(model)
-    for layer in adapted:
-        set_latent(layer, layer.float_weight())
     try:
-        with without_adapters(layers):
+        with overriding("adapter", dict.fromkeys(layers)):
             yield
     finally:
         for layer in adapted:
-            with without_adapters([layer]):
+            with overriding("adapter", {layer: None}):
                 calibrated = layer.float_weight()
             set_latent(layer, calibrated - (layer.float_weight() - calibrated))
 
@@ -66,7 +62,7 @@ def widen_first_grids(model: nn.Module) -> None:
             layer.set_grid(layer.grid.round_to_nearest(_widest(layer), layer.shared_scale))
 
 
-def _widest(layer: Any) -> Tensor:
+def _widest(layer: TrainableLayer) -> Tensor:
     """Each weight at its largest, with any one of the adapters or with none."""
     base, wrapper = layer.matrix.float(), layer.adapter
     widest = base
@@ -86,8 +82,7 @@ def replaces_scaled_parts(model: nn.Module, config: Any) -> bool:
 
 def absorb_adapters(model: nn.Module) -> None:
     """Merges the applied adapters into the latent weights of a copy that is about to become the teacher."""
-    for layer in _adapted(trainable_layers(model).values()):
-        set_latent(layer, layer.float_weight())
+    _absorb(trainable_layers(model).values())
 
 
 @torch.no_grad()
@@ -112,8 +107,12 @@ def merge_student_adapters(student: PreTrainedModel, ancestor: PreTrainedModel) 
             ancestor.set_submodule(name, merged_module(wrapper).to(ancestor.device, ancestor.dtype))
 
 
-def _adapted(layers: Iterable[TrainableLayer]) -> list[TrainableLayer]:
-    return [layer for layer in layers if layer.adapter is not None and _has_effect(*layer.adapter.factors())]
+def _absorb(layers: Iterable[TrainableLayer]) -> list[TrainableLayer]:
+    """Adds the applied adapters to the latent weights, and returns the layers that have changed."""
+    adapted = [layer for layer in layers if layer.adapter and _has_effect(*layer.adapter.factors())]
+    for layer in adapted:
+        set_latent(layer, layer.float_weight())
+    return adapted
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Trains PEFT's LoRA inside the quantizer, as `quantize(base + B A)`, so that merging changes no code."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from hf_qat.grids.latent import LARGEST_RANK
 from hf_qat.grids.quantize import quantize
 from hf_qat.layers.base import PROJECTIONS, QuantizedLayer, as_stock, combined
 from hf_qat.layers.channel_scales import channel_scales, restore_scaling
-from hf_qat.layers.trainable import FROZEN_FLOAT, TrainableLayer
+from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.layers.weights import FROZEN_FLOAT
 
 MERGE_FIRST = "merge the adapter into the float model with merge_and_unload, save that, and quantize it."
 USE_PLAIN_LORA = f'use a plain LoraConfig or QATConfig(train_mode="lora"), or {MERGE_FIRST}'
@@ -51,8 +52,18 @@ class QuantizedLoraMixin(nn.Module):
         names = [] if self.disable_adapters else self.merged_adapters or self.active_adapters
         return [name for name in names if name in self.lora_A]
 
-    def factors(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        return _factors(self, self.applied_adapters())
+    def factors(self: Any, names: list[str] | None = None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The joined `B` and `A` of these adapters, or the applied ones, in the layer's scaled channels."""
+        names = self.applied_adapters() if names is None else names
+        # With low_cpu_mem_usage, PEFT reads the layer's weight before the adapter has values.
+        if not (names := [n for n in names if n in self.lora_A and not self.lora_A[n].weight.is_meta]):
+            return None, None
+        lora_a = torch.cat([self.lora_A[name].weight.float() for name in names])
+        if len(lora_a) > LARGEST_RANK:
+            raise QATError(f"The active adapters' ranks add up to more than {LARGEST_RANK}: activate fewer.")
+        lora_b = torch.cat([self.lora_B[name].weight.float() * self.scaling[name] for name in names], 1)
+        rows, columns, _ = channel_scales(self.base_layer)
+        return lora_b * rows.unsqueeze(-1), lora_a * columns
 
     def forward(self: Any, x: Tensor, adapter_names: list[str] | None = None) -> Tensor:
         if adapter_names is not None:
@@ -62,7 +73,7 @@ class QuantizedLoraMixin(nn.Module):
             dropout = self.lora_dropout[name]
             if isinstance(dropout, nn.Dropout) and dropout.training and dropout.p:
                 # The weight has applied the update to all of x. This is what dropout changes about that.
-                lora_b, lora_a = _scaled_factors(self, [name])
+                lora_b, lora_a = self.factors([name])
                 change = linear(linear((dropout(x) - x).to(lora_a.dtype), lora_a), lora_b)
                 outputs = outputs + change.to(outputs.dtype)
         return outputs
@@ -70,7 +81,7 @@ class QuantizedLoraMixin(nn.Module):
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """The update is part of the weight already. The base stays as it is, so unmerging is exact."""
         names = self.active_adapters if adapter_names is None else adapter_names
-        if safe_merge and not all(f.isfinite().all() for f in _factors(self, names) if f is not None):
+        if safe_merge and not all(f.isfinite().all() for f in self.factors(names) if f is not None):
             raise QATError(f"The adapter {', '.join(names)} holds NaN or infinity: merge a sound one.")
         self.merged_adapters[:] = dict.fromkeys([*self.merged_adapters, *names])
 
@@ -147,17 +158,6 @@ def set_latent(layer: TrainableLayer, weight: Tensor) -> None:
 
 
 @contextmanager
-def without_adapters(layers: Iterable[TrainableLayer]) -> Iterator[None]:
-    """A context in which the layers ignore their adapters."""
-    adapters = {layer: vars(layer).pop("adapter") for layer in layers if layer.adapter is not None}
-    try:
-        yield
-    finally:
-        for layer, adapter in adapters.items():
-            vars(layer)["adapter"] = adapter
-
-
-@contextmanager
 def merged(model: PreTrainedModel) -> Iterator[None]:
     """A context in which PEFT's wrappers are out of the model, and its weights include the adapters."""
     with ExitStack() as undo:
@@ -190,20 +190,3 @@ def merged_module(wrapper: Any) -> nn.Module:
     if options["merge"] and not wrapper.merged:
         wrapper.merge()
     return wrapper.get_base_layer()
-
-
-def _factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    # With low_cpu_mem_usage, PEFT reads the layer's weight before the adapter has values.
-    if not (names := [n for n in names if n in wrapper.lora_A and not wrapper.lora_A[n].weight.is_meta]):
-        return None, None
-    return _scaled_factors(wrapper, names)
-
-
-def _scaled_factors(wrapper: Any, names: list[str]) -> tuple[Tensor, Tensor]:
-    """`B` and `A` with the layer's channel scales applied. The stored ones stay those of the float model."""
-    lora_a = torch.cat([wrapper.lora_A[name].weight.float() for name in names])
-    if len(lora_a) > LARGEST_RANK:
-        raise QATError(f"The active adapters' ranks add up to more than {LARGEST_RANK}: activate fewer.")
-    lora_b = torch.cat([wrapper.lora_B[name].weight.float() * wrapper.scaling[name] for name in names], 1)
-    rows, columns, _ = channel_scales(wrapper.base_layer)
-    return lora_b * rows.unsqueeze(-1), lora_a * columns

@@ -6,7 +6,7 @@ PEFT has no public hook for its new layers, so we use torch's, which runs whenev
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -45,22 +45,6 @@ def check_adapters(model: nn.Module, args: TrainingArguments) -> None:
         raise QATError("An injected adapter cannot be saved in checkpoints: use peft.get_peft_model.")
     if args.fsdp:
         raise QATError('PEFT with QAT does not run under FSDP: use DDP, or QATConfig(train_mode="lora").')
-
-
-def refuse_builtin_adapter_calls(model: PreTrainedModel) -> None:
-    """Transformers' own adapter calls leave no `PeftModel`, and save the adapter without its base."""
-    model.load_adapter, model.add_adapter = _refuse_loading, _refuse_adding
-
-
-def _refuse_loading(*args: Any, **options: Any) -> NoReturn:
-    raise QATError(
-        "Transformers cannot load an adapter onto a quantized model: load its base model with the QATConfig "
-        f"and call peft.PeftModel.from_pretrained(model, adapter), or {MERGE_FIRST}"
-    )
-
-
-def _refuse_adding(*args: Any, **options: Any) -> NoReturn:
-    raise QATError("An adapter from model.add_adapter cannot be saved merged: use peft.get_peft_model.")
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.grids.grid import Grid
+from hf_qat.grids.latent import BASES, GAINS
 from hf_qat.integrations.fsdp import make_shardable
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.edits import allow_edits
 from hf_qat.layers.base import oriented
+from hf_qat.layers.offloading import is_placeholder, placeholder
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.roles import TASK_HEAD, fused_sets
 from hf_qat.layers.shards import fill_shard, is_sharded, whole
-from hf_qat.layers.trainable import STATE, grid_parameters, make_trainable
+from hf_qat.layers.trainable import STATE, make_trainable, trainable_layers
+from hf_qat.log import logger
 
 
 def add_meta_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> None:
@@ -26,7 +31,7 @@ def add_meta_grids(model: PreTrainedModel, plan: Plan, config: QATConfig) -> Non
         module = model.get_submodule(name)
         # Like the weights, the grids of a tied pair are shared only after loading.
         matrix = oriented(module, module.weight)
-        for leaf, like in grid_parameters(matrix, scheme.grid, _rank(config)).items():
+        for leaf, like in _grid_parameters(matrix, scheme.grid, config).items():
             setattr(module, leaf, nn.Parameter(torch.empty(like.shape, device="meta"), like.requires_grad))
     leaves = "|".join(map(re.escape, STATE[1:]))
     model._keys_to_ignore_on_load_missing = {
@@ -45,12 +50,12 @@ def add_grids(
         for user, owner in plan.tied_to.items()
         if model.get_submodule(user).weight is model.get_submodule(owner).weight
     }
-    is_frozen, are_announced = config.train_mode != "full", is_sharded(model)
-    if are_announced and (is_frozen or stored):
+    is_frozen, has_meta_grids = config.train_mode != "full", is_sharded(model)
+    if has_meta_grids and (is_frozen or stored):
         raise QATError(
             "DistributedConfig takes a float model and train_mode='full': use the recipe for others."
         )
-    if are_announced:
+    if has_meta_grids:
         _refuse_uneven_ties(model)
     shared = _tensor_scales(model, plan, stored)
     for name in sorted(plan.schemes, key=lambda name: name in tied_to):
@@ -59,8 +64,8 @@ def add_grids(
         if name == owner:
             weight = module.weight.requires_grad_(not is_frozen)
             matrix = oriented(module, whole(weight))
-            for leaf, fresh in grid_parameters(matrix, scheme.grid, _rank(config), shared[name]).items():
-                if are_announced:
+            for leaf, fresh in _grid_parameters(matrix, scheme.grid, config, shared[name]).items():
+                if has_meta_grids:
                     fill_shard(state[leaf].requires_grad_(fresh.requires_grad), fresh)
                 else:
                     state[leaf] = fresh
@@ -72,6 +77,8 @@ def add_grids(
         make_shardable(model)
     if is_frozen:
         _freeze_float_matrices(model, plan)
+    if config.train_mode == "scales" and not any(layer.gains for layer in trainable_layers(model).values()):
+        logger.warning("The grid's scales are fixed, so only norms and biases train: use train_mode='lora'.")
     allow_edits(model)
     return tied_to
 
@@ -100,8 +107,28 @@ def _refuse_uneven_ties(model: PreTrainedModel) -> None:
             )
 
 
-def _rank(config: QATConfig) -> int:
-    return config.lora_rank if config.train_mode == "lora" else 0
+def _grid_parameters(
+    matrix: Tensor, grid: Grid, config: QATConfig, shared: Tensor | None = None
+) -> dict[str, nn.Parameter]:
+    """A layer's parameters beside its weight, for round-to-nearest. A placeholder gets placeholders."""
+    rows, width = matrix.shape
+    lora_rank = config.lora_rank if config.train_mode == "lora" else 0
+    if is_placeholder(matrix) or matrix.is_meta:
+        new = partial(placeholder, dtype=torch.float32, device=matrix.device)
+        params = {name: new((rows, spec.blocks(width))) for name, spec in grid.specs.items()}
+        lora_a = new((lora_rank, width))
+    else:
+        new = partial(torch.zeros, dtype=torch.float32, device=matrix.device)
+        params = grid.round_to_nearest(matrix, shared).map(Tensor.contiguous).by_name()
+        # At this size, an update of Adam moves the weights as far as it would in full training.
+        lora_a = torch.randn(lora_rank, width, generator=torch.Generator().manual_seed(0), device="cpu")
+        lora_a = (lora_a / lora_rank**0.5).to(matrix.device, torch.float32)
+    learned = [name for name, spec in grid.specs.items() if spec.is_learned]
+    state = {GAINS[name]: nn.Parameter(new(params[name].shape)) for name in learned}
+    state |= {BASES[name]: nn.Parameter(values, False) for name, values in params.items()}
+    if lora_rank:
+        state |= {"lora_a": nn.Parameter(lora_a), "lora_b": nn.Parameter(new((rows, lora_rank)))}
+    return state
 
 
 def _freeze_float_matrices(model: PreTrainedModel, plan: Plan) -> None:

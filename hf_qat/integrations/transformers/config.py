@@ -1,11 +1,11 @@
 """The configs that select our quantizers in `from_pretrained`."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
-from transformers.quantizers import register_quantization_config
+from transformers.quantizers import AutoHfQuantizer, register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
@@ -14,7 +14,6 @@ from hf_qat.grids.integer import IntegerGrid, check_bits, check_group_size
 from hf_qat.grids.latent import LARGEST_RANK
 from hf_qat.grids.observers import OBSERVERS
 from hf_qat.grids.scheme import NAMED_GRIDS, require_agreement
-from hf_qat.integrations.transformers.merge_refusal import RefusesMerging
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.serialization.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
 from hf_qat.targets.table import TRAINING_TARGETS, defaults_for
@@ -22,30 +21,25 @@ from hf_qat.targets.table import TRAINING_TARGETS, defaults_for
 TRAIN_MODES = ("full", "lora", "scales")
 DEFAULT_LORA_RANK = 32
 DEFAULT_OBSERVER = "mse"
-_Fields = ParamSpec("_Fields")
-
-
-def _noting_given(
-    init: Callable[Concatenate[Any, _Fields], None],
-) -> Callable[Concatenate[Any, _Fields], None]:
-    """Records which arguments were passed: even a default, such as `bits=4`, overrides a saved model's."""
-
-    @functools.wraps(init)
-    def noting(self: Any, /, *args: _Fields.args, **kwargs: _Fields.kwargs) -> None:
-        init(self, *args, **kwargs)
-        self._given = set(inspect.signature(init).bind(self, *args, **kwargs).arguments)
-
-    return noting
 
 
 class _Config(QuantizationConfigMixin):
+    __slots__ = ("_given",)  # `to_dict` saves all of `__dict__`
+    _given: set[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Records which arguments were passed: even a default, like `bits=4`, overrides a saved model's."""
+        config = super().__new__(cls)
+        config._given = {*list(inspect.signature(cls).parameters)[: len(args)], *kwargs}
+        return config
+
     def get(self, key: str, default: Any = None) -> Any:
         """Transformers reads `config.quantization_config` as a dict, also where a caller has set it."""
         return vars(self).get(key, default)
 
 
 @register_quantization_config(TRAINABLE_METHOD)
-class QATConfig(RefusesMerging, _Config):
+class QATConfig(_Config):
     """Loads a model ready for quantization-aware training.
 
     A model that hf_qat saved keeps its own value for each field of the grid that is not given.
@@ -61,7 +55,8 @@ class QATConfig(RefusesMerging, _Config):
         overrides: For a module name or glob, its own `grid`, `bits`, `group_size` or `symmetric`. Bits
             without a grid mean the integer one.
         train_mode: "full" trains the weights. "lora" freezes them, in one byte each, and trains a low-rank
-            update inside the quantizer. "scales" freezes the codes. All train scales, norms and biases.
+            update inside the quantizer. "scales" freezes the codes. All train norms, biases and scales,
+            but for those of "nvfp4", which are too coarse to learn.
         lora_rank: The rank of that update, up to 256.
         conv_bits: Bits for `Conv1d` and `Conv2d` layers, per output channel. None leaves them in float.
         activations: "int8" quantizes the inputs of the blocks' linear layers with a scale for each token,
@@ -73,10 +68,6 @@ class QATConfig(RefusesMerging, _Config):
             "nvfp4". `embedding_bits` and `conv_bits` are always the integer grid's.
     """
 
-    __slots__ = ("_given",)  # `to_dict` saves all of `__dict__`
-    _given: set[str]
-
-    @_noting_given
     def __init__(
         self,
         bits: int = 4,
@@ -161,6 +152,17 @@ class QATConfig(RefusesMerging, _Config):
         }
         return super().from_dict(fields, return_unused_kwargs, **kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Refuses `quantization_config=` for a model whose config.json has another quantization config.
+
+        Transformers would discard the user's, and this attribute is all that it reads of it before.
+        """
+        caller = sys._getframe(1)
+        if caller.f_code is AutoHfQuantizer.merge_quantization_configs.__code__:
+            _require_same(self, caller.f_locals["quantization_config"])
+        return type(self)
+
 
 @register_quantization_config(PACKED_METHOD)
 class PackedConfig(_Config):
@@ -169,6 +171,22 @@ class PackedConfig(_Config):
     def __init__(self, dequantize: bool = True, **saved_fields: Any) -> None:
         self.quant_method = PACKED_METHOD
         self.dequantize = dequantize
+
+
+def _require_same(given: QATConfig, stored: Any) -> None:
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    method = stored.get("quant_method")
+    if method == TRAINABLE_METHOD and given.from_dict(stored).to_dict() == given.to_dict():
+        return
+    if method != TRAINABLE_METHOD and MANIFEST_KEY not in stored:
+        raise QATError(
+            f"The model is an export, or already quantized by another tool ({method}): use the model "
+            "it was made from."
+        )
+    raise QATError(
+        "quantization_config= cannot replace that of a model that hf_qat saved: pass config=config "
+        "after `config = AutoConfig.from_pretrained(name); config.quantization_config = QATConfig(...)`."
+    )
 
 
 def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -1,8 +1,8 @@
 """Opens saved models without the caller having to name their class."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,6 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from hf_qat.errors import QATError, first_line
 from hf_qat.integrations.transformers.config import PackedConfig, QATConfig
 from hf_qat.layers.packed import decode_in_bf16
-from hf_qat.layers.states import make_float
-from hf_qat.log import silenced
 from hf_qat.serialization.classes import language_model_class, load_config, saved_class
 from hf_qat.serialization.folder import GET_AGAIN
 from hf_qat.serialization.source import HUB_OPTIONS, Source
@@ -53,17 +51,6 @@ def load_float(
     return _load_whole(model_class, source, config=config, dtype=torch.float32)
 
 
-def load_narrow(name: str | Source) -> PreTrainedModel:
-    """As `load_float`, but a float model's blocks hold their weights in fp16. It still computes in fp32."""
-    source = Source.open(name)
-    if source.manifest is not None:
-        return load_float(source)
-    with silenced():
-        model = load_trainable(source, QATConfig(bits=8, train_mode="scales"))
-    make_float(model)
-    return model
-
-
 def load_trainable(
     name: str | Source, quantization: QATConfig, from_pretrained: Callable[..., Any] | None = None
 ) -> PreTrainedModel:
@@ -86,7 +73,8 @@ def load_trainable(
 
 def _load_unmapped(model_class: Any, source: Source, options: dict[str, Any]) -> PreTrainedModel:
     """Loads without mapping the files, all of whose pages would stay resident beside the frozen weights."""
-    with _reading(source), ExitStack() as stack:
+    require_readable(source.files)
+    with ExitStack() as stack:
         opened = [
             stack.enter_context(safe_open(file, framework="pt", backend="pread")) for file in source.files
         ]
@@ -101,18 +89,6 @@ def _load_unmapped(model_class: Any, source: Source, options: dict[str, Any]) ->
     return model
 
 
-@contextmanager
-def _reading(source: Source) -> Iterator[None]:
-    require_readable(source.weight_files())
-    try:
-        with source.opening():
-            yield
-    except (OSError, SafetensorError) as error:
-        raise QATError(
-            f"The weights of {source.name} cannot be read ({first_line(error)}): {GET_AGAIN}"
-        ) from error
-
-
 def _load_whole(
     model_class: Any, source: Source, from_pretrained: Callable[..., Any] | None = None, **options: Any
 ) -> PreTrainedModel:
@@ -122,8 +98,15 @@ def _load_whole(
     if source.attn_implementation:
         options["attn_implementation"] = source.attn_implementation
     place = {} if "state_dict" in options else {**source.options(), "variant": source.variant}
-    with _reading(source):
-        model, report = load(source.location if place else None, output_loading_info=True, **place, **options)
+    require_readable(source.weight_files())
+    try:
+        with source.opening():
+            name = source.location if place else None
+            model, report = load(name, output_loading_info=True, **place, **options)
+    except (OSError, SafetensorError) as error:
+        raise QATError(
+            f"The weights of {source.name} cannot be read ({first_line(error)}): {GET_AGAIN}"
+        ) from error
     if missing := sorted(report["missing_keys"]):
         raise QATError(
             f"{source.name} lacks {len(missing)} tensors of a {type(model).__name__}, such as {missing[0]}: "

@@ -14,33 +14,31 @@ from hf_qat.errors import QATError
 from hf_qat.grids.activations import HALF_RANGE
 from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.integrations.peft.float_adapters import note_adapted
-from hf_qat.integrations.peft.wrapping import refuse_builtin_adapter_calls
 from hf_qat.integrations.private_names import strict_fp32_modules
 from hf_qat.integrations.transformers.adding_grids import add_grids, add_meta_grids
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.continuing import continuing
-from hf_qat.integrations.transformers.experts import are_saved_apart, are_stored_apart, fused_weights
-from hf_qat.integrations.transformers.load_checks import (
-    refuse_offloading,
+from hf_qat.integrations.transformers.offloaded import BlocksOfOtherRanks
+from hf_qat.integrations.transformers.saving import take_over_saving
+from hf_qat.integrations.transformers.source import (
+    holds_experts_apart,
     require_finite_parameters,
     require_some_loaded,
+    source_of,
 )
-from hf_qat.integrations.transformers.saving import take_over_saving
-from hf_qat.integrations.transformers.sharded_loading import BlocksOfOtherRanks
-from hf_qat.integrations.transformers.source import source_of
 from hf_qat.integrations.transformers.stored_layers import StoredLayers
 from hf_qat.integrations.transformers.trainer import notice_trainer
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.kernels.packed_weight import PackedWeight, Stored
-from hf_qat.layers.experts import fuse_experts, fused_experts, merges_experts, split_experts
+from hf_qat.layers.experts import fuse_experts, fused_experts, fused_parts, merges_experts, split_experts
 from hf_qat.layers.inputs import OBSERVED
 from hf_qat.layers.packed import make_packed
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.roles import UNSUPPORTED
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.summary import describe_plan, expected_bytes, megabytes
-from hf_qat.layers.trainable import FROZEN_FLOAT
 from hf_qat.layers.unquantized_parameters import is_rounded_on_saving, use_all_as_saved
+from hf_qat.layers.weights import FROZEN_FLOAT
 from hf_qat.log import logger
 from hf_qat.serialization.compressed_tensors import compressed_tensors_obstacle
 from hf_qat.serialization.inventory import Inventory, take_inventory
@@ -57,6 +55,7 @@ _GRID_LEAVES = (*BASES.values(), *GAINS.values(), *OBSERVED)
 class _Quantizer(HfQuantizer):
     """What both quantizers share. It stays on the model, and holds what saving needs to know."""
 
+    is_compileable = True
     manifest: Manifest
     source: Source
     source_uses_cache = source_ties_embeddings = False
@@ -71,13 +70,9 @@ class _Quantizer(HfQuantizer):
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict):
-            refuse_offloading(device_map)
+            _refuse_offloading(device_map)
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
         return True
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -90,12 +85,24 @@ class _Quantizer(HfQuantizer):
         self._conversions = copy.deepcopy(weight_conversions)
         return [each for each in weight_conversions if not (self._are_split and merges_experts(each))]
 
-    def _open_source(self, model: PreTrainedModel, files: list[str] | None) -> Manifest | None:
-        """The manifest comes from the folder: the caller may have put another config in its place."""
+    def _begin_loading(self, model: PreTrainedModel, files: list[str] | None) -> PreTrainedModel:
+        """Opens the source, and returns `model`, or a copy with split experts if it has fused ones.
+
+        If the files hold the experts apart, `model`'s own are split now. Otherwise they are loaded fused.
+        """
         self.source = source_of(model, files)
         if (text := getattr(model.config, "text_config", None)) is not None:
             vars(text).pop("quantization_config", None)  # the copy that is saved for text-only classes
-        return self.source.manifest
+        # Transformers can only expand its patterns of ties while the float parameters exist.
+        parts = [(name, part) for name, part in model.named_modules() if isinstance(part, PreTrainedModel)]
+        self._declared_ties = [(name, part, part.get_expanded_tied_weights_keys()) for name, part in parts]
+        if not fused_experts(model):
+            return model
+        split_experts(split := copy.deepcopy(model))
+        self._are_split = holds_experts_apart(self.source, split, files)
+        if self._are_split:
+            split_experts(model)
+        return split
 
     def _take_inventory(self, model: PreTrainedModel) -> None:
         self.inventory = take_inventory(model, self.source, self._conversions, with_values=ranks.is_first())
@@ -110,15 +117,9 @@ class _Quantizer(HfQuantizer):
             keys = [key for key, each in self.inventory.dropped.items() if each == reason]
             logger.info("%d tensors, such as %s, will not be saved: each is %s.", len(keys), keys[0], reason)
 
-    def _note_ties(self, model: PreTrainedModel) -> None:
-        """Transformers can only expand its patterns while the stock parameters exist."""
-        parts = [(name, part) for name, part in model.named_modules() if isinstance(part, PreTrainedModel)]
-        self._declared_ties = [(name, part, part.get_expanded_tied_weights_keys()) for name, part in parts]
-
     def _take_over_saving(self, model: PreTrainedModel) -> None:
         self.source_uses_cache = getattr(model.config, "use_cache", False)
         self.source_ties_embeddings = getattr(model.config, "tie_word_embeddings", False)
-        refuse_builtin_adapter_calls(model)
         take_over_saving(model)
 
         # Quantized layers tie themselves; `tie_weights` would take their computed weight for a parameter.
@@ -136,10 +137,7 @@ class TrainableQuantizer(_Quantizer):
     """Prepares a float model, one of our checkpoints or one of our finished models for training."""
 
     quantization_config: QATConfig
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
+    is_trainable = True
 
     @property
     def is_qat_trainable(self) -> bool:
@@ -154,11 +152,9 @@ class TrainableQuantizer(_Quantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        self._note_ties(model)
-        saved = self._open_source(model, checkpoint_files)
+        planned = self._begin_loading(model, checkpoint_files)
+        saved = self.source.manifest  # from the folder: the caller may have put another config in its place
         self.training_is_noted = saved is not None and saved.layout == "checkpoint"
-        # Experts that are fused in their files are loaded that way, and split afterwards.
-        planned = copy.deepcopy(model) if fused_experts(model) else model
         if saved is not None:
             self.quantization_config = continuing(self.quantization_config, saved, planned)
         self.plan = make_plan(planned, self.quantization_config, saved.schemes if saved else None)
@@ -170,11 +166,6 @@ class TrainableQuantizer(_Quantizer):
             check_target(target, planned, self.plan.schemes, self.source)
         if self.saved_dtype == torch.float32:  # TRL asks for it by default, and it would double the files
             self.saved_dtype = _source_dtype(self.source)
-        if planned is not model and (
-            are_saved_apart(planned, self.source) if saved else are_stored_apart(planned, checkpoint_files)
-        ):
-            split_experts(model)
-            self._are_split = True
         for line in describe_plan(self.plan):
             (logger.warning if UNSUPPORTED in line else logger.info)("%s", line)
         sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))
@@ -182,15 +173,12 @@ class TrainableQuantizer(_Quantizer):
 
         self._others = BlocksOfOtherRanks(model)
         self.stored = None
-        stored = set()
         if saved is not None:
             self.stored = StoredLayers(model, self.source, self._others.hold)
-            self.stored.add_placeholders()
-            stored = set(self.stored.schemes)
-        modules = dict(model.named_modules())
-        weights = [modules[name].weight for name in self.plan.schemes.keys() - stored if name in modules]
-        for weight in weights + fused_weights(model, planned, self.plan):  # on meta; loading casts to these
-            weight.data = weight.data.to(self._float_dtype)
+        parts = fused_parts(planned)
+        for key, weight in model.named_parameters(remove_duplicate=False):
+            if all(part.removesuffix(".weight") in self.plan.schemes for part in parts.get(key, [key])):
+                weight.data = weight.data.to(self._float_dtype)  # on meta; loading casts to this
         if ranks.count() > 1 and self.stored is None and not fused_experts(model):
             add_meta_grids(model, self.plan, self.quantization_config)
         self._others.take_out()
@@ -200,7 +188,7 @@ class TrainableQuantizer(_Quantizer):
         return torch.float32 if self.quantization_config.train_mode == "full" else FROZEN_FLOAT
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        refuse_offloading(getattr(model, "hf_device_map", {}))
+        _refuse_offloading(getattr(model, "hf_device_map", {}))
         self._others.put_back()
         if fused_experts(model) and is_sharded(model):
             raise QATError(
@@ -269,32 +257,21 @@ class PackedQuantizer(_Quantizer):
     """Loads one of our saved models for inference."""
 
     requires_calibration = True
-
-    @property
-    def is_trainable(self) -> bool:
-        return False
+    is_trainable = False
 
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        saved = self._open_source(model, checkpoint_files)
-        if saved is None:
+        self._begin_loading(model, checkpoint_files)
+        if (saved := self.source.manifest) is None:
             raise QATError("These weights come without the config.json that hf_qat saved: restore it.")
         if any(scheme.activations for scheme in saved.schemes.values()):
             self.quantization_config.dequantize = False  # a float layer would not round its inputs
-        self._note_ties(model)
-        if fused_experts(model):
-            split_experts(split := copy.deepcopy(model))
-            self._are_split = are_saved_apart(split, self.source)
-        if self._are_split:
-            split_experts(model)
         self.stored = StoredLayers(model, self.source)
-        self._may_widen = _widening_is_cheap(model, self.stored)
-        self.stored.add_placeholders()
         self.manifest = replace(saved, schemes=self.stored.schemes, tied_to=self.stored.tied_to)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        refuse_offloading(getattr(model, "hf_device_map", {}))
+        _refuse_offloading(getattr(model, "hf_device_map", {}))
         stored, dtype = self.stored, model.config.dtype
         del self.stored
         if stored.layout == "checkpoint":
@@ -306,6 +283,7 @@ class PackedQuantizer(_Quantizer):
             fuse_experts(model)
             return model
 
+        may_widen = _widening_is_cheap(stored)
         for name in stored.owners():
             module = model.get_submodule(name)
             tensors, looked_up = stored.take(name), isinstance(module, torch.nn.Embedding)
@@ -314,7 +292,7 @@ class PackedQuantizer(_Quantizer):
                 if stored.layout == "checkpoint"
                 else PackedRows(tensors, stored.schemes[name], stored.layout)
             )
-            make_packed(module, PackedWeight(weight, dtype, looked_up, self._may_widen))
+            make_packed(module, PackedWeight(weight, dtype, looked_up, may_widen))
             release_freed_memory()
         for user, owner in stored.tied_to.items():
             stored.take(user)
@@ -322,6 +300,14 @@ class PackedQuantizer(_Quantizer):
         self._take_inventory(model)
         self._take_over_saving(model)
         return model
+
+
+def _refuse_offloading(device_map: dict[str, Any]) -> None:
+    devices = {str(device) for device in device_map.values()}
+    if "disk" in devices or ("cpu" in devices and len(devices) > 1):
+        raise QATError(
+            "Quantized layers cannot be offloaded: use a device_map without 'disk' or 'cpu' parts."
+        )
 
 
 def _round_as_trained(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -343,8 +329,7 @@ def _skip_carried(model: PreTrainedModel, state: dict[str, Tensor], prefix: str,
         state.pop(prefix + key, None)
 
 
-def _widening_is_cheap(model: PreTrainedModel, stored: StoredLayers) -> bool:
+def _widening_is_cheap(stored: StoredLayers) -> bool:
     """Whether holding 2- and 3-bit codes, which have no kernel, in four bits costs at most 8% more memory."""
-    sizes = {name: model.get_submodule(name).weight.numel() for name in stored.owners()}
-    bits = [(size, stored.schemes[name].grid.bits) for name, size in sizes.items()]
+    bits = [(stored.sizes[name], stored.schemes[name].grid.bits) for name in stored.owners()]
     return sum(size * max(each, 4) for size, each in bits) <= 1.08 * sum(size * each for size, each in bits)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.integrations.fsdp import GatheredModel
-from hf_qat.integrations.peft.lora import merged
+from hf_qat.integrations.peft.lora import MERGE_FIRST, merged
 from hf_qat.integrations.transformers.edits import follow_edits
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.offloading import holding
@@ -31,15 +31,26 @@ from hf_qat.targets.table import working_targets
 
 _REPOSITORY_OPTIONS = ("token", "private", "revision")
 _COMMIT_OPTIONS = ("commit_message", "commit_description", "create_pr")
+_PART_REFUSAL = (
+    "cannot be packed on its own: save the whole model, and open that with the class of the part, such as "
+    "AutoModel."
+)
+_LOAD_REFUSAL = (
+    "Transformers cannot load an adapter onto a quantized model: load its base model with the QATConfig "
+    f"and call peft.PeftModel.from_pretrained(model, adapter), or {MERGE_FIRST}"
+)
+_ADD_REFUSAL = "An adapter from model.add_adapter cannot be saved merged: use peft.get_peft_model."
 
 
 def take_over_saving(model: PreTrainedModel) -> None:
-    """Replaces the two methods on this one object, and makes those of its inner models refuse."""
+    """Replaces the two methods on this one object, and makes those that would save only a part refuse."""
     model.save_pretrained = partial(save_pretrained, model)
     model.push_to_hub = partial(push_to_hub, model)
     for name, part in model.named_modules():
         if name and isinstance(part, PreTrainedModel) and find_layers(part, QuantizedLayer):
-            part.save_pretrained = part.push_to_hub = partial(_refuse_part, name)
+            part.save_pretrained = part.push_to_hub = partial(_refuse, f"model.{name} {_PART_REFUSAL}")
+    # Transformers' own adapter calls leave no `PeftModel`, and save the adapter without its base.
+    model.load_adapter, model.add_adapter = partial(_refuse, _LOAD_REFUSAL), partial(_refuse, _ADD_REFUSAL)
     if model.hf_quantizer.is_trainable:  # the source may be gone by the time that training ends
         model.hf_quantizer.source.hold()
 
@@ -51,12 +62,35 @@ def save_pretrained(
     state_dict: dict[str, Tensor] | None = None,
     push_to_hub: bool = False,
     **options: Any,
-) -> None:
+) -> CommitInfo | None:
     """Writes the packed model, or a resumable checkpoint into a folder named like Trainer's.
 
     Besides transformers' options, it takes `model_card=False`, to write no README.md.
     """
-    _save(model, Path(save_directory), is_main_process, state_dict, push_to_hub, options)
+    folder = Path(save_directory)
+    if folder.is_file():
+        raise QATError(f"{folder} is a file: give a folder to save the model in.")
+    if push_to_hub:
+        require_packed(folder)
+    note_own_loop(model)
+    writes, result = is_main_process and ranks.is_first(), None
+    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
+        gathered = GatheredModel(model).model
+        if writes:
+            result = _write(gathered, folder, push_to_hub, options)
+        else:
+            for block in find_blocks(gathered).values():
+                with holding(block):
+                    pass
+        ranks.wait()
+    elif writes:
+        if is_sharded(model):
+            model = GatheredModel(model, state_dict).model
+        elif state_dict is not None:
+            _require_own_state(model, state_dict)
+        with merged(model):
+            result = _write(model, folder, push_to_hub, options)
+    return result
 
 
 def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> CommitInfo | None:
@@ -64,7 +98,7 @@ def push_to_hub(model: PreTrainedModel, repo_id: str, **options: Any) -> CommitI
     # The folder stays if the upload fails, for the command that retries it.
     folder = Path(tempfile.mkdtemp(prefix="hf_qat-"))
     try:
-        result = _save(model, folder, True, None, True, {**options, "repo_id": repo_id})
+        result = save_pretrained(model, folder, push_to_hub=True, repo_id=repo_id, **options)
     except QATError as error:
         if str(folder) not in str(error):
             shutil.rmtree(folder)
@@ -80,39 +114,6 @@ def card_of(model: PreTrainedModel, folder: Path, manifest: Manifest) -> str:
     targets = working_targets(folder)
     card = model_card(folder, manifest, quantizer.source.ancestor, targets, trainer_card=trainer_card)
     return tagged(card, model.model_tags or ())
-
-
-def _save(
-    model: PreTrainedModel,
-    folder: Path,
-    is_main_process: bool,
-    state_dict: dict[str, Tensor] | None,
-    pushes: bool,
-    options: dict[str, Any],
-) -> CommitInfo | None:
-    if folder.is_file():
-        raise QATError(f"{folder} is a file: give a folder to save the model in.")
-    if pushes:
-        require_packed(folder)
-    note_own_loop(model)
-    writes, result = is_main_process and ranks.is_first(), None
-    if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering
-        twin = GatheredModel(model).model
-        if writes:
-            result = _write(twin, folder, pushes, options)
-        else:
-            for block in find_blocks(twin).values():
-                with holding(block):
-                    pass
-        ranks.wait()
-    elif writes:
-        if is_sharded(model):
-            model = GatheredModel(model, state_dict).model
-        elif state_dict is not None:
-            _require_own_state(model, state_dict)
-        with merged(model):
-            result = _write(model, folder, pushes, options)
-    return result
 
 
 def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str, Any]) -> CommitInfo | None:
@@ -142,8 +143,5 @@ def _require_own_state(model: PreTrainedModel, state_dict: dict[str, Tensor]) ->
         raise QATError("state_dict differs from the model's own weights: call load_state_dict, then save.")
 
 
-def _refuse_part(name: str, *args: Any, **options: Any) -> NoReturn:
-    raise QATError(
-        f"model.{name} cannot be packed on its own: save the whole model, and open that with the class of "
-        "the part, such as AutoModel."
-    )
+def _refuse(message: str, /, *args: Any, **options: Any) -> NoReturn:
+    raise QATError(message)

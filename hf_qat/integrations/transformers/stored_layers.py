@@ -19,8 +19,8 @@ from hf_qat.serialization.tensors import unpack_layer
 class StoredLayers:
     """The quantized layers of a saved model, under the names that they have in the model being loaded.
 
-    Before loading, `add_placeholders` gives each layer a buffer for each of its stored tensors. After it,
-    `take` removes them again, so that the caller can make a float, packed or trainable layer of them.
+    Making one gives each layer a buffer for each of its stored tensors, which loading then fills. `take`
+    removes them again, so that the caller can make a float, packed or trainable layer of them.
     """
 
     def __init__(
@@ -38,13 +38,12 @@ class StoredLayers:
                 if not self._is_reshaped():  # as by `num_labels`, where transformers has the say
                     raise
         self._specs = {name: self._checked(name) for name in self.schemes}
-
-    def add_placeholders(self) -> None:
+        self.sizes = {name: model.get_submodule(name).weight.numel() for name in self.schemes}
         for name, specs in self._specs.items():
-            module = self.model.get_submodule(name)
+            module = model.get_submodule(name)
             weight = module.get_parameter("weight")
             del module.weight
-            self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
+            model.all_tied_weights_keys.pop(f"{name}.weight", None)
             if "weight" not in specs:
                 module.weight = weight.detach()  # on meta, for initialisers that expect a weight
             for leaf, spec in specs.items():

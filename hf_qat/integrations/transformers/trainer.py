@@ -4,7 +4,9 @@ Transformers has no event for this. But a `Trainer` that is being built asks the
 can train, and moves the layers to its device, and both of those call `notice_trainer`.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -12,11 +14,12 @@ from transformers import Trainer, TrainerCallback
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.integrations.transformers.call_stack import running_trainer
-from hf_qat.integrations.transformers.read_ahead import stop_handing_back
 from hf_qat.integrations.transformers.trainer_hub import ModelCardMixin, PushMixin
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer, move_hooks
 from hf_qat.serialization.redaction import unsaved
+
+_END = object()
 
 
 class _TrainMixin:
@@ -28,7 +31,7 @@ class _TrainMixin:
             return super().train(*args, **kwargs)  # type: ignore[misc]
         finally:
             self.remove_callback(self.added_callback)
-            stop_handing_back(self)
+            _stop_handing_back(self)
 
 
 def watch_for_trainers(callback: type[TrainerCallback]) -> None:
@@ -59,3 +62,39 @@ def _extended(kind: Any) -> type:
     """TRL's cards do not call `super()`, so ours goes in front. A subclass's push reaches ours behind it."""
     bases = (_TrainMixin, ModelCardMixin, *([] if kind is Trainer else [kind]), PushMixin)
     return type(kind.__name__, bases, {"__module__": kind.__module__})
+
+
+def read_ahead(trainer: Trainer, loader: Iterable[Any], is_enough: Callable[[Any], bool]) -> None:
+    """Reads the first batches until `is_enough`, and hands them back, as a loader may give them only once.
+
+    All ranks read as many, because a loader may connect them.
+    """
+    _stop_handing_back(trainer)
+    source, batches, is_done = iter(loader), [], False
+    while not is_done:
+        batch = next(source, _END)
+        batches += [] if batch is _END else [batch]
+        outcomes = ranks.gathered(None if batch is _END else is_enough(batch))
+        is_done = None in outcomes or all(outcomes)
+    trainer.get_batch_samples = _FirstEpoch(trainer.get_batch_samples, chain(batches, source))
+
+
+def _stop_handing_back(trainer: Trainer) -> None:
+    """Undoes `read_ahead`, so that a later run starts from the loader's first batch."""
+    if isinstance(trainer.get_batch_samples, _FirstEpoch):
+        trainer.get_batch_samples = trainer.get_batch_samples.stock
+
+
+class _FirstEpoch:
+    """Wraps `Trainer.get_batch_samples`, so that the first epoch reads from the iterator that we started."""
+
+    def __init__(self, stock: Callable[..., Any], batches: Iterator[Any]) -> None:
+        self.stock, self._batches = stock, batches
+        self._replaced: Iterator[Any] | None = None
+
+    def __call__(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._replaced is None:
+            self._replaced = epoch_iterator
+        elif self._replaced is not epoch_iterator:
+            self._batches = epoch_iterator
+        return self.stock(self._batches, *args, **kwargs)
