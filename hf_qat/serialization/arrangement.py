@@ -14,10 +14,11 @@ from hf_qat.grids.activations import DYNAMIC
 from hf_qat.integrations.private_names import keys_ignored_on_save
 from hf_qat.layers.experts import find_experts
 from hf_qat.layers.roles import OTHER_MODALITY
+from hf_qat.layers.shards import empty_like
 from hf_qat.serialization.classes import skeleton_of
 from hf_qat.serialization.inventory import Inventory
 from hf_qat.serialization.manifest import Manifest
-from hf_qat.serialization.names import KeyMap, Place, file_names, layer_of, live_keys, renamed, unconverted
+from hf_qat.serialization.names import KeyMap, Place, file_names, layer_of, unconverted
 from hf_qat.serialization.weight_files import WeightFiles
 
 
@@ -37,18 +38,16 @@ class Arrangement:
         as_source: bool,
     ) -> None:
         """`tensors` have the names in memory, and keep them unless `as_source`."""
-        live = live_keys(model)
         self._model, self._inventory = model, inventory
-        self._names = (
-            file_names(model, inventory.names, manifest.schemes) if as_source else {k: k for k in live}
-        )
+        self._names = file_names(model, inventory.names, manifest.schemes) if as_source else {}
         self.tensors, self._holders = dict(inventory.carried), dict[str, list[str]]()
         floats = {key: each for key, each in tensors.items() if layer_of(key, manifest.schemes) is None}
         for place, parts in unconverted(model, floats, _to_undo(inventory, manifest) if as_source else {}):
             self.tensors |= parts
             self._holders |= {key: list(parts) for key in place.keys}
         for key in [key for key in tensors if key not in self._holders]:
-            layer, name = layer_of(key, manifest.schemes), renamed(key, self._names)
+            layer, leaf = layer_of(key, manifest.schemes), key.rpartition(".")[2]
+            name = f"{self.module_name(layer)}.{leaf}" if layer else self._names.get(key, key)
             self.tensors[name] = tensors[key]
             self._holders.setdefault(f"{layer}.weight" if layer else key, []).append(name)
         self._ties = {**model.all_tied_weights_keys}
@@ -56,10 +55,8 @@ class Arrangement:
 
         self.composite, self.architecture = inventory.composite if as_source else None, model
         if self.composite:
-            self.architecture = (
-                skeleton_of(self.composite.config_with(json.loads(model.config.to_json_string())), model)
-                or model
-            )
+            config = self.composite.config_with(json.loads(model.config.to_json_string()))
+            self.architecture = skeleton_of(config, model) or model
             manifest = self._for_architecture(manifest)
         places = KeyMap(self.architecture, manifest.schemes).places(self.tensors)
         carried = [key for key in inventory.carried if key not in places or not self.composite]
@@ -87,11 +84,16 @@ class Arrangement:
         written = WeightFiles(folder.glob("*.safetensors")).specs
         saved = {key for key, names in self._holders.items() if all(name in written for name in names)}
         saved |= {user for user, owner in self._ties.items() if owner in saved}
-        self._inventory.require_saved(self._model, {*saved, *keys_ignored_on_save(self._model)})
-        if lost := [key for key in self._inventory.carried if key not in written]:
+        saved |= set(keys_ignored_on_save(self._model))
+        lost = [name for name, place in self._inventory.places.items() if not saved.issuperset(place.keys)]
+        # A part may have been removed along with its config.
+        if lost and (needed := list(KeyMap(empty_like(self._model)).places(lost))):
             raise QATError(
-                f"{lost[0]} of the source was not written: take it out of _keys_to_ignore_on_save."
+                f"The model no longer has {needed[0]} of its source ({len(needed)} tensors in all), "
+                "though its config describes it: put it back, or change the config to match."
             )
+        if key := next((key for key in self._inventory.carried if key not in written), None):
+            raise QATError(f"{key} of the source was not written: take it out of _keys_to_ignore_on_save.")
 
     def _for_architecture(self, manifest: Manifest) -> Manifest:
         """Puts the whole model's names in the place of the language model's, here and in the manifest."""

@@ -83,14 +83,16 @@ def give_usual_permissions(file: Path) -> None:
 
 def _move_files(draft: Path, folder: Path, outdated: Sequence[str]) -> None:
     """The config leaves first and arrives last, so that a folder caught in between passes for no model."""
-    new = {name: digest_of([draft / name]) for name in _visible_files(draft) if name != RECORD_NAME}
+    names = sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file())
+    visible = (name for name in names if not any(part.startswith(".") for part in name.split("/")))
+    new = {name: digest_of([draft / name]) for name in visible if name != RECORD_NAME}
     changes = plan_changes(LocalFolder(folder), LocalFolder(draft), new)
     for name, content in changes.made.items():
         (draft / name).unlink(missing_ok=True)  # it may be a link to another folder's
         (draft / name).write_bytes(content)
     arriving = sorted([*changes.write, *changes.made], key=lambda name: name == CONFIG_NAME)
     leaving = [*outdated, *[CONFIG_NAME] * (CONFIG_NAME in new), *changes.delete]
-    with _undoable(folder, list({*arriving, *leaving})):
+    with _undoable(folder, {*arriving, *leaving}, scratch=draft):
         for name in leaving:
             (folder / name).unlink(missing_ok=True)
         for name in arriving:
@@ -102,12 +104,6 @@ def _move_files(draft: Path, folder: Path, outdated: Sequence[str]) -> None:
         logger.info("Kept your %s in %s.", ", ".join(theirs), folder)
 
 
-def _visible_files(folder: Path) -> list[str]:
-    """The names of a folder's files at any depth, without drafts and other hidden names."""
-    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return sorted(name.as_posix() for name in names if not any(part.startswith(".") for part in name.parts))
-
-
 def _publish(draft: Path, target: Path) -> None:
     if target.suffix == ".safetensors":
         give_usual_permissions(draft)
@@ -116,23 +112,22 @@ def _publish(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def _undoable(folder: Path, names: list[str]) -> Iterator[None]:
+def _undoable(folder: Path, names: set[str], scratch: Path) -> Iterator[None]:
     """Restores these files if the block fails, as it does on Windows for a file that is still mapped."""
-    with _scratch_near(folder) as scratch:
-        copies = {name: scratch / str(index) for index, name in enumerate(names) if (folder / name).is_file()}
-        for name, copy in copies.items():
-            link_or_copy(folder / name, copy)
-        try:
-            yield
-        except BaseException:
-            for name in sorted(names, key=lambda name: name == CONFIG_NAME):
-                with suppress(OSError):  # the file that could not be replaced is still the earlier one
-                    copies[name].replace(folder / name) if name in copies else (folder / name).unlink()
-            raise
+    copies = {name: scratch / f".{index}" for index, name in enumerate(names) if (folder / name).is_file()}
+    for name, copy in copies.items():
+        link_or_copy(folder / name, copy)
+    try:
+        yield
+    except BaseException:
+        for name in sorted(names, key=lambda name: name == CONFIG_NAME):
+            with suppress(OSError):  # the file that could not be replaced is still the earlier one
+                copies[name].replace(folder / name) if name in copies else (folder / name).unlink()
+        raise
 
 
 @contextmanager
-def _scratch_near(folder: Path, option: str = "folder") -> Iterator[Path]:
+def _scratch_near(folder: Path, option: str) -> Iterator[Path]:
     """A hidden folder on the disk of `folder`, which is not created: a failed write leaves nothing behind."""
     if not (place := nearest_existing(folder)).is_dir():
         raise QATError(f"{place} is a file: choose another {option}.")

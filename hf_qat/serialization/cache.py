@@ -35,8 +35,8 @@ def cache_entry(target: Path) -> Iterator[Path]:
             for path in draft.iterdir() if draft.is_dir() else [draft]:
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-                keep_private(path)
-            keep_private(draft)
+                _keep_private(path)
+            _keep_private(draft)
             if target.parent != root:
                 private_folder(target.parent)
             try:
@@ -49,11 +49,11 @@ def cache_entry(target: Path) -> Iterator[Path]:
 def private_folder(folder: Path) -> Path:
     """Makes a folder within the cache for its owner alone. The root is left as it is: it may be shared."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    keep_private(folder)
+    _keep_private(folder)
     return folder
 
 
-def keep_private(path: Path) -> None:
+def _keep_private(path: Path) -> None:
     with suppress(OSError):  # it may be missing, or on a file system without permissions
         path.chmod(0o700 if path.is_dir() else 0o600)
 

@@ -108,17 +108,12 @@ def model_card(
     A `trainer_card` comes first, and our text follows it.
     """
     card = _Card(folder, manifest, ancestor, run)
-    exported = run.exports if run else ()
-    body = card.render(
-        "card.md.jinja",
-        sections=[card.render_text(each.section, is_exported=each.target in exported) for each in targets],
-        was_trained=trainer_card is not None,
-        made_with=manifest and _config_call(manifest),
-    )
+    made_with, was_trained = manifest and _config_call(manifest), trainer_card is not None
+    body = card.render("card.md.jinja", targets=targets, was_trained=was_trained, made_with=made_with)
     if trainer_card is None:
-        return _joined(card.front_matter(card.title, tags=()), body)
+        return _joined(card.front_matter(tags=()), body)
     theirs = ModelCard(trainer_card, ignore_metadata_errors=True)
-    ours = card.front_matter(card.title, theirs.data.get("tags", ())).to_dict()
+    ours = card.front_matter(theirs.data.get("tags", ())).to_dict()
     given = {key: value for key, value in theirs.data.to_dict().items() if key not in _NOT_FROM_TRAINER}
     return _joined(ModelCardData(**ours | given), f"{theirs.text.strip()}\n\n{body}")
 
@@ -133,15 +128,9 @@ def export_card(
 ) -> str:
     """The card of an export of the model in `folder`. `file` is the name of its weight file."""
     card = _Card(folder, manifest, ancestor, run)
-    title = f"{card.title}, {runtime.title}"
-    body = card.render(
-        "card_export.md.jinja",
-        title=title,
-        summary=card.render_text(runtime.summary, file=file),
-        usage=card.render_text(runtime.usage, file=file),
-        float_dtype=runtime.float_dtype or manifest.dtype,
-    )
-    return _joined(card.front_matter(title, runtime.tags, runtime.library_name), body)
+    card.title += f", {runtime.title}"
+    body = card.render("card_export.md.jinja", runtime=runtime, file=file)
+    return _joined(card.front_matter(runtime.tags, runtime.library_name), body)
 
 
 class _Card:
@@ -163,9 +152,7 @@ class _Card:
         grid = f" in {' and '.join(map(str.upper, self.grid_tags))}" * bool(self.grid_tags)
         self.title = self.public.name(self.ancestor.name) + ", fine-tuned" * self.is_fine_tuned + grid
 
-    def front_matter(
-        self, title: str, tags: Sequence[str], library_name: str = "transformers"
-    ) -> ModelCardData:
+    def front_matter(self, tags: Sequence[str], library_name: str = "transformers") -> ModelCardData:
         # The Hub lists "quantized" models as copies of their base. One that has learned data is none, nor is
         # one whose source, a local folder, only descends from that base.
         has_other_source = self.ancestor.descends_from and not self.ancestor.is_copy
@@ -178,37 +165,14 @@ class _Card:
             tags=["hf_qat", *["quantization-aware-training"] * bool(self.grid_tags), *self.grid_tags, *tags],
             base_model=self.ancestor.hub_id,
             base_model_relation=self.ancestor.hub_id and relation,
-            model_name=title,
+            model_name=self.title,
             eval_results=(self.run and _eval_results(self.run, self.public)) or None,
             **licence,
         )
 
-    def render(self, template: str | jinja2.Template, **values: Any) -> str:
+    def render(self, template: str, **values: Any) -> str:
         earlier = self.manifest.settings.get(CONTINUED_FROM, []) if self.manifest else []
-        return _templates().get_template(template).render(vars(self) | values, continued_from=earlier).strip()
-
-    def render_text(self, text: str, **values: Any) -> str:
-        """Renders one of the texts of a `RuntimeCard`."""
-        return self.render(_compiled(text), **values)
-
-
-@cache
-def _compiled(text: str) -> jinja2.Template:
-    return _templates().from_string('{% import "card_parts.md.jinja" as parts with context %}' + text)
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    """The cards' templates. They are cached: compiling them would take most of a small model's save."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hf_qat", "serialization"),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    name = jinja2.pass_context(lambda context, words: context["public"].name(words))
-    environment.filters.update(text=_as_text, name=name, fenced=_fenced, word=_as_word)
-    return environment
+        return _TEMPLATES.get_template(template).render(vars(self) | values, continued_from=earlier).strip()
 
 
 def tagged(card: str, tags: Iterable[str]) -> str:
@@ -233,23 +197,19 @@ def added_tags(card: Path) -> list[str]:
 
 
 def _joined(front_matter: ModelCardData, body: str) -> str:
-    template = "---\n{{ card_data }}\n---\n\n{{ body }}"
-    return str(ModelCard.from_template(front_matter, template_str=template, body=f"{body}\n"))
+    return str(ModelCard(f"---\n{front_matter.to_yaml()}\n---\n\n{body}\n"))
 
 
 def _grid_tags(manifest: Manifest) -> list[str]:
     """Such as "int4" and "q4_k", narrowest first."""
-    grids = sorted(
-        (scheme.grid for scheme in manifest.layers_by_scheme()), key=lambda each: (each.bits, each.name)
-    )
-    return list(dict.fromkeys(each.name if each.name in NAMED_GRIDS else f"int{each.bits}" for each in grids))
+    grids = sorted({(scheme.grid.bits, scheme.grid.name) for scheme in manifest.schemes.values()})
+    return [name if name in NAMED_GRIDS else f"int{bits}" for bits, name in grids]
 
 
 def _has_chat_template(folder: Path) -> bool:
     config = folder / "tokenizer_config.json"
-    return config.is_file() and (
-        (folder / CHAT_TEMPLATE_FILE).is_file() or bool(read_json(config).get("chat_template"))
-    )
+    has_file = (folder / CHAT_TEMPLATE_FILE).is_file()
+    return config.is_file() and (has_file or bool(read_json(config).get("chat_template")))
 
 
 def _task(config: Mapping[str, Any], has_own_code: bool) -> tuple[str, str | None]:
@@ -294,9 +254,8 @@ def _eval_results(run: Outcome, public: Redactor) -> list[EvalResult]:
 
 def _as_text(words: object) -> str:
     """Escapes a user's text with character references, which mean the same in Markdown, HTML and Jinja."""
-    return re.sub(
-        r"[^\w ,./%:;()'±+-]|\b_|_\b|:(?=\S)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(words)
-    )
+    markup = r"[^\w ,./%:;()'±+-]|\b_|_\b|:(?=\S)|(?<=www)\."
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", str(words))
 
 
 def _as_word(name: str) -> str:
@@ -307,3 +266,25 @@ def _as_word(name: str) -> str:
 def _fenced(code: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code}\n{fence}"
+
+
+@jinja2.pass_context
+def _expanded(context: Any, text: str, **values: Any) -> str:
+    """Renders one of the texts of a `RuntimeCard`, with all that the card's template knows."""
+    return _compiled(text).render(context.get_all(), **values).strip()
+
+
+@cache
+def _compiled(text: str) -> jinja2.Template:
+    """Each text is compiled once: compiling would take most of a small model's save."""
+    return _TEMPLATES.from_string('{% import "card_parts.md.jinja" as parts with context %}' + text)
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("hf_qat", "serialization"),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.filters.update(text=_as_text, fenced=_fenced, word=_as_word, expanded=_expanded)
+_TEMPLATES.filters["name"] = jinja2.pass_context(lambda context, words: context["public"].name(words))

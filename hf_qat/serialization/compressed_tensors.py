@@ -30,7 +30,8 @@ _ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 def compressed_tensors_obstacle(model: PreTrainedModel) -> str | None:
     """Why stock transformers would misread this model, or None."""
     layers = find_layers(model, QuantizedLayer).values()
-    grids = {layer.scheme.grid for layer in layers}
+    schemes = {layer.scheme for layer in layers}
+    grids = {scheme.grid for scheme in schemes}
     if foreign := sorted(str(grid) for grid in grids if type(grid) not in _FORMATS):
         return f"compressed-tensors has no {foreign[0]} grid"
     if len(set(map(type, grids))) > 1:
@@ -39,9 +40,7 @@ def compressed_tensors_obstacle(model: PreTrainedModel) -> str | None:
         return "it has Conv1D layers"
     if any(isinstance(layer, CONVOLUTIONS) for layer in layers):
         return "it has quantized convolutions"
-    if any(layer.scheme.activations for layer in layers) and not all(
-        layer.scheme.is_w8a8 for layer in layers
-    ):
+    if any(scheme.activations for scheme in schemes) and not all(scheme.is_w8a8 for scheme in schemes):
         return "it has quantized activations, and not all of its quantized layers are W8A8"
     tied_to = model.hf_quantizer.manifest.tied_to
     if any(isinstance(model.get_submodule(owner), nn.Linear) for owner in tied_to.values()):
@@ -50,8 +49,7 @@ def compressed_tensors_obstacle(model: PreTrainedModel) -> str | None:
         return obstacle
     if _cuts_float_weights(model):
         return "transformers cannot cut its fused weights apart unless it keeps all of them packed"
-    # With embeddings, the stock loader expands every layer by the first scheme, and in fp16.
-    schemes = {layer.scheme for layer in layers}
+    # With embeddings, compressed-tensors expands every layer by the first scheme, and in fp16.
     expands_exactly = len(schemes) == 1 and all(_is_symmetric(s.grid) and s.grid.bits <= 4 for s in schemes)
     needed = "one symmetric integer scheme of at most 4 bits for all layers"
     if not expands_exactly and _has_quantized_embedding(model):
@@ -65,15 +63,13 @@ def compressed_tensors_config(model: PreTrainedModel, stored: Arrangement) -> di
     """The `quantization_config`. It lists names both as in the files, for servers, and as in memory."""
     manifest, architecture = stored.manifest, stored.architecture
     groups, has_tables = manifest.layers_by_scheme(), _has_quantized_embedding(model)
-    expand_on_load = _is_expanded_on_load(model)
+    packing = _FORMATS[type(next(iter(groups)).grid)]
     mixtures = tuple(f"{name}." for name in find_experts(architecture))
     prefixes = _other_prefixes(architecture)
 
     def spellings(names: Iterable[str]) -> list[str]:
         names = list(names)
-        others = (
-            new + name.removeprefix(old) for name in names for old, new in prefixes if name.startswith(old)
-        )
+        others = (new + name[len(old) :] for name in names for old, new in prefixes if name.startswith(old))
         return list(dict.fromkeys([*map(stored.module_name, names), *names, *others]))
 
     def targets(names: list[str]) -> list[str]:
@@ -86,20 +82,14 @@ def compressed_tensors_config(model: PreTrainedModel, stored: Arrangement) -> di
     ignore.append(_outside_the_blocks(spellings(manifest.schemes)))
     return {
         "quant_method": "compressed-tensors",
-        "format": "int-quantized"
-        if manifest.layout == "int-quantized"
-        else _FORMATS[type(next(iter(groups)).grid)],
+        "format": "int-quantized" if manifest.layout == "int-quantized" else packing,
         "quantization_status": "compressed",
         "config_groups": {
-            f"group_{index}": {
-                "targets": targets(names),
-                "weights": _weights_entry(scheme.grid),
-                **_inputs_entry(scheme),
-            }
+            f"group_{index}": {"targets": targets(names), **_described(scheme)}
             for index, (scheme, names) in enumerate(groups.items())
         },
         "ignore": list(dict.fromkeys(ignore)),
-        **({"dequantize": True} if expand_on_load else {}),
+        **({"dequantize": True} if _is_expanded_on_load(model) else {}),
     }
 
 
@@ -108,11 +98,8 @@ def _float_modules(model: PreTrainedModel, manifest: Manifest, with_tables: bool
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         is_matrix = isinstance(module, nn.Linear) or (weight is not None and weight.ndim == 2)
-        if (
-            is_matrix
-            and name not in manifest.schemes
-            and (with_tables or not isinstance(module, nn.Embedding))
-        ):
+        is_candidate = with_tables or not isinstance(module, nn.Embedding)
+        if is_matrix and is_candidate and name not in manifest.schemes:
             yield name
 
 
@@ -150,7 +137,7 @@ def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:
 
 
 def _obstacle_in_experts(model: nn.Module) -> str | None:
-    """Why the stock loader would misread the experts: it takes one symmetric scheme for all of them."""
+    """Why transformers would misread the experts: it takes one symmetric scheme for all of them."""
     mixtures = find_experts(model).values()
     if fused_experts(model) or not all(fused.is_stock for experts in mixtures for fused in experts.fused):
         return "transformers reads the experts of this architecture only as fused float tensors"
@@ -162,7 +149,7 @@ def _obstacle_in_experts(model: nn.Module) -> str | None:
 
 
 def _cuts_float_weights(model: PreTrainedModel) -> bool:
-    """Whether loading cuts a fused weight into parts that are not packed, which the stock loader cannot."""
+    """Whether loading cuts a fused weight into parts that are not packed, which transformers cannot."""
     cuts = [
         each.target_patterns[0]
         for each in get_model_conversion_mapping(model)
@@ -173,21 +160,18 @@ def _cuts_float_weights(model: PreTrainedModel) -> bool:
     if not cuts:
         return False
     packed = "\n".join(f"{name}.weight" for name in find_layers(model, QuantizedLayer))
-    return _is_expanded_on_load(model) or not all(
-        re.search(f"{target}$", packed, re.MULTILINE) for target in cuts
-    )
+    are_packed = all(re.search(f"{target}$", packed, re.MULTILINE) for target in cuts)
+    return _is_expanded_on_load(model) or not are_packed
 
 
 def _is_expanded_on_load(model: PreTrainedModel) -> bool:
     """Whether the config must ask for float weights at once. Left packed, FP4 becomes bf16 in any model."""
-    is_fp4 = any(
-        isinstance(each.scheme.grid, NVFP4Grid) for each in find_layers(model, QuantizedLayer).values()
-    )
+    is_fp4 = any(isinstance(each.grid, NVFP4Grid) for each in model.hf_quantizer.manifest.schemes.values())
     return is_fp4 or _has_quantized_embedding(model) or _initialises_packed_weights(model)
 
 
 def _initialises_packed_weights(model: PreTrainedModel) -> bool:
-    """Whether an initialiser, which the stock loader runs, needs a weight that a packed layer lacks."""
+    """Whether an initialiser, which transformers runs, needs a weight that a packed layer lacks."""
     packed = find_layers(model, QuantizedLayer)
     skeleton = empty_like(model)
     for name, module in skeleton.named_modules():
@@ -209,26 +193,19 @@ def _is_symmetric(grid: Grid) -> bool:
     return isinstance(grid, IntegerGrid) and grid.symmetric
 
 
-def _weights_entry(grid: Grid) -> dict[str, Any]:
+def _described(scheme: Scheme) -> dict[str, Any]:
+    """A scheme in the words of a group of compressed-tensors' config."""
+    grid = scheme.grid
+    weights = {"num_bits": grid.bits, "type": "int", "symmetric": _is_symmetric(grid)}
+    weights |= {"strategy": "group", "group_size": grid.group_size}
     if isinstance(grid, NVFP4Grid):
-        scales = {
-            "strategy": "tensor_group",
-            "group_size": grid.group_size,
-            "scale_dtype": "torch.float8_e4m3fn",
-        }
-        return {"num_bits": grid.bits, "type": "float", "symmetric": True, **scales}
-    per_channel = grid.group_size == PER_CHANNEL
-    return {
-        "num_bits": grid.bits,
-        "type": "int",
-        "symmetric": _is_symmetric(grid),
-        "strategy": "channel" if per_channel else "group",
-        "group_size": None if per_channel else grid.group_size,
-    }
-
-
-def _inputs_entry(scheme: Scheme) -> dict[str, Any]:
+        weights |= {"type": "float", "symmetric": True}
+        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif grid.group_size == PER_CHANNEL:
+        weights |= {"strategy": "channel", "group_size": None}
+    if not scheme.activations:
+        return {"weights": weights}
     is_dynamic = scheme.activations != STATIC
-    entry = {"strategy": "token" if is_dynamic else "tensor", "dynamic": is_dynamic}
-    grid = {"num_bits": 8, "type": "int", "symmetric": True}
-    return {"input_activations": {**grid, **entry}} if scheme.activations else {}
+    inputs = {"num_bits": 8, "type": "int", "symmetric": True}
+    inputs |= {"strategy": "token" if is_dynamic else "tensor", "dynamic": is_dynamic}
+    return {"weights": weights, "input_activations": inputs}

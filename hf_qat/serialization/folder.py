@@ -4,20 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    CONFIG_NAME,
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_NAME,
-    cached_file,
-)
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.integrations.private_names import cached_file_if_present
@@ -31,6 +26,11 @@ MERGE_ADAPTER = (
 )
 GET_AGAIN = "copy or download the model again."
 _DEEPEST = 64
+_WEIGHT_NAMES = (
+    *("model{}.safetensors", "model.safetensors.index{}.json"),
+    *("pytorch_model{}.bin", "pytorch_model.bin.index{}.json"),
+)
+"""The weight files or indexes that transformers tries, in its order, each with the place of a variant."""
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -139,40 +139,28 @@ def load_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
 
 def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_options: Any) -> list[Path]:
     """The weight files that transformers would read, downloaded if need be. An index decides among shards."""
-
-    def fetched(file: str) -> Path | None:
-        found = cached_file_if_present(name_or_path, file, **hub_options)
-        return Path(found) if found else None
-
-    stems = [name.rpartition(".") for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME)]
-    singles = [f"{stem}.{variant}.{kind}" if variant else f"{stem}.{kind}" for stem, _, kind in stems]
-    indexes = [f"{stem}.{kind}.index{f'.{variant}' if variant else ''}.json" for stem, _, kind in stems]
+    fetch = partial(cached_file_if_present, name_or_path, **hub_options)
     named = read_config(name_or_path, **hub_options).get("transformers_weights")
-    for name in [named] if named else [singles[0], indexes[0], singles[1], indexes[1]]:
-        if (file := fetched(name)) is None:
-            continue
-        if file.suffix != ".json":
-            return [file]
-        shards = {
-            shard: fetched(shard) for shard in sorted(set(read_json(file).get("weight_map", {}).values()))
-        }
-        if missing := [shard for shard, found in shards.items() if found is None]:
-            raise QATError(f"{name_or_path} lacks {missing[0]}: {GET_AGAIN}")
-        return [found for found in shards.values() if found]
-    return []
+    names = [named] if named else [name.format(f".{variant}" if variant else "") for name in _WEIGHT_NAMES]
+    file = next(filter(None, map(fetch, names)), None)
+    if file is None or not file.endswith(".json"):
+        return [Path(file)] if file else []
+    shards = {name: fetch(name) for name in sorted(set(read_json(Path(file)).get("weight_map", {}).values()))}
+    if missing := [name for name, found in shards.items() if found is None]:
+        raise QATError(f"{name_or_path} lacks {missing[0]}: {GET_AGAIN}")
+    return [Path(found) for found in shards.values() if found]
 
 
 def weight_bytes(name_or_path: str | Path) -> int:
     return sum(file.stat().st_size for file in weight_files(name_or_path))
 
 
-def digest_of(files: Iterable[Path]) -> str:
-    """The SHA-256 of the files' contents, one after the other."""
+def digest_of(files: Iterable[Path | bytes]) -> str:
+    """The SHA-256 of these files or contents, one after the other."""
     digest = hashlib.sha256()
     for file in files:
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 24):
-                digest.update(block)
+        with file.open("rb") if isinstance(file, Path) else BytesIO(file) as stream:
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()
 
 

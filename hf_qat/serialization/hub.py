@@ -1,7 +1,6 @@
 """Uploads a saved model in one commit, so that the Hub shows a whole model or none."""
 
 import glob
-import hashlib
 import shlex
 import shutil
 import tempfile
@@ -11,12 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from transformers.utils import ADAPTER_CONFIG_NAME
 
@@ -28,7 +22,6 @@ from hf_qat.serialization.folder import CARD_NAME, digest_of
 from hf_qat.serialization.record import (
     RECORD_NAME,
     LocalFolder,
-    Place,
     holds_trainers_card,
     is_card,
     plan_changes,
@@ -36,7 +29,7 @@ from hf_qat.serialization.record import (
     refuse_shadows,
 )
 from hf_qat.serialization.redaction import without_private
-from hf_qat.serialization.side_files import kind_of, kinds_defined_by, names_of_kind
+from hf_qat.serialization.side_files import kind_of, kinds_defined_by, names_of_kinds
 
 RETRY_NAME = ".upload"
 """The folder from which the printed command finishes an upload that broke off."""
@@ -126,9 +119,7 @@ class HubRepository:
         except (Exception, KeyboardInterrupt) as error:
             if is_new:
                 self._remove_if_empty()
-            cause = (
-                "was interrupted" if isinstance(error, KeyboardInterrupt) else f"failed ({first_line(error)})"
-            )
+            cause = f"failed ({first_line(error)})" if isinstance(error, Exception) else "was interrupted"
             retry = "push it again." if commit is None else f"run {self._command(commit, upload)}"
             raise QATError(f"The model is saved, but its upload {cause}: {retry}") from error
         shutil.rmtree(upload.folder / RETRY_NAME, ignore_errors=True)
@@ -173,13 +164,11 @@ class HubRepository:
         return QATError(f"Cannot push to {self.name} ({cause}): run `hf auth login`, or use another name.")
 
     @contextmanager
-    def _branch(self) -> Iterator["_Branch"]:
+    def _branch(self) -> Iterator[LocalFolder]:
+        """The revision that a push goes to. One that is yet to be made will start from the main branch."""
+        exists = self._revision and self._api.revision_exists(self.name, self._revision)
         with tempfile.TemporaryDirectory(prefix="hf_qat-") as downloads:
-            try:
-                branch = _Branch(self._api, self.name, self._revision, downloads)
-            except RevisionNotFoundError:  # it will start from the main one
-                branch = _Branch(self._api, self.name, None, downloads)
-            yield branch
+            yield _Branch(Path(downloads), self._api, self.name, self._revision if exists else None)
 
     def _remove_if_empty(self) -> None:
         with suppress(Exception):
@@ -196,16 +185,16 @@ class HubRepository:
         words = ["hf", "upload", self.name, str(folder), "."]
         words += [f"--delete={glob.escape(name)}" for name in commit.deletions]
         words += [f"--revision={self._revision}"] * bool(self._revision)
-        return shlex.join(
-            words + ["--create-pr"] * bool(upload.create_pr) + ["--private"] * bool(self._private)
-        )
+        words += ["--create-pr"] * bool(upload.create_pr) + ["--private"] * bool(self._private)
+        return shlex.join(words)
 
 
-class _Branch:
-    """The files of a repository at one revision."""
+class _Branch(LocalFolder):
+    """One revision of a repository, as a folder into which each file is downloaded when it is asked for."""
 
-    def __init__(self, api: HfApi, name: str, revision: str | None, downloads: str) -> None:
-        self._api, self._name, self._revision, self._downloads = api, name, revision, downloads
+    def __init__(self, folder: Path, api: HfApi, name: str, revision: str | None) -> None:
+        super().__init__(folder)
+        self._api, self._name, self._revision = api, name, revision
         self._files: dict[str, RepoFile] = {}
         with suppress(RepositoryNotFoundError, RemoteEntryNotFoundError):
             tree = api.list_repo_tree(name, revision=revision, recursive=True)
@@ -221,49 +210,44 @@ class _Branch:
         return name in self._files
 
     def path(self, name: str) -> Path:
-        options = {"revision": self._revision, "cache_dir": self._downloads}
-        return Path(self._api.hf_hub_download(self._name, name, **options))  # type: ignore[call-overload]
+        file = self._api.hf_hub_download(self._name, name, revision=self._revision, cache_dir=self.folder)
+        return Path(file)
 
     def digest(self, name: str) -> str:
         """The Hub knows the digest of a large file, so only small ones are downloaded."""
         stored = self._files[name].lfs
-        return stored.sha256 if stored else digest_of([self.path(name)])
+        return stored.sha256 if stored else super().digest(name)
 
 
-def _plan_commit(upload: Upload, branch: Place) -> Commit:
+def _plan_commit(upload: Upload, branch: LocalFolder) -> Commit:
     """The commit that brings the files in the folder's record to `branch`, without their private parts."""
     folder = LocalFolder(upload.folder)
     ours = {name: digest for name, digest in read_record(folder).items() if folder.has(name)}
     # A tokenizer or processor that the user saved beside the model is the one that goes with it.
     their_kinds = kinds_defined_by(lambda name: folder.has(name) and folder.digest(name) != ours.get(name))
-    contents: dict[str, Path | bytes] = {name: folder.path(name) for name in ours}
-    for name, content in upload.written.items():
-        if name not in ours and kind_of(name) not in their_kinds:
-            contents[name], ours[name] = content, _digest(content)
-
-    for name, local in contents.items():
-        if isinstance(public := without_private(name, local), bytes) and public is not local:
-            contents[name], ours[name] = public, _digest(public)
+    written = {name: each for name, each in upload.written.items() if kind_of(name) not in their_kinds}
+    local: Contents = written | {name: folder.path(name) for name in ours}
+    contents = {name: without_private(name, each) for name, each in local.items()}
+    # What is redacted, or is not in the folder at all, has no digest in the record yet.
+    ours |= {name: digest_of([each]) for name, each in contents.items() if isinstance(each, bytes)}
 
     replaceable = [CARD_NAME] * (upload.of_trainer is not None and holds_trainers_card(branch))
     for name in filter(is_card, contents):
         text = card.read_bytes() if isinstance(card := contents[name], Path) else card
-        if _digest(text) != ours[name]:
-            ours[name] = _EDITED + _digest(text)
+        if digest_of([text]) != ours[name]:
+            ours[name] = _EDITED + digest_of([text])
             if branch.has(name) and read_record(branch).get(name) == _EDITED + branch.digest(name):
                 replaceable.append(name)
         elif name == CARD_NAME:
             earlier = added_tags(branch.path(name)) if branch.has(name) else []
-            contents[name] = text = tagged(text.decode(), [*earlier, *upload.tags]).encode()
-            ours[name] = _digest(text)
+            contents[name] = tagged(text.decode(), [*earlier, *upload.tags]).encode()
+            ours[name] = digest_of([contents[name]])
 
     changes = plan_changes(branch, folder, ours, replaceable)
     additions = {name: contents[name] for name in changes.write} | dict(changes.made)
     if CARD_NAME in changes.kept and set(upload.tags) - set(added_tags(branch.path(CARD_NAME))):
         additions[CARD_NAME] = tagged(branch.path(CARD_NAME).read_text("utf-8"), upload.tags).encode()
-    additions |= {
-        name: folder.path(name) for kind in their_kinds for name in names_of_kind(upload.folder, kind)
-    }
+    additions |= {name: folder.path(name) for name in names_of_kinds(upload.folder, their_kinds)}
     additions |= {name: without_private(name, each) for name, each in (upload.of_trainer or {}).items()}
     additions[RECORD_NAME] = changes.made[RECORD_NAME]
     return Commit(
@@ -271,7 +255,3 @@ def _plan_commit(upload: Upload, branch: Place) -> Commit:
         deletions=[name for name in changes.delete if name not in additions],
         kept=[name for name in changes.kept if name not in additions and branch.has(name)],
     )
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.layers.shards import empty_like, stock_class
+from hf_qat.layers.shards import stock_class
 from hf_qat.serialization.classes import skeleton_of
 from hf_qat.serialization.names import KeyMap, Place, layer_of
 from hf_qat.serialization.source import Source
@@ -31,14 +31,6 @@ class Composite:
     config: dict[str, Any]
     part: str
     """The key of the language model's config."""
-
-    @classmethod
-    def around(cls, model: PreTrainedModel, source: PreTrainedModel) -> "Composite | None":
-        """None unless `model` is the language model of `source`."""
-        for part in source.config.sub_configs:
-            if type(getattr(source.config, part, None)) is type(model.config):
-                return cls(json.loads(source.config.to_json_string()), part)
-        return None
 
     def config_with(self, language: dict[str, Any]) -> dict[str, Any]:
         """The whole model's config, with this one for its language model."""
@@ -74,19 +66,6 @@ class Inventory:
         keys = [*self.names.values(), *(key for key, place in self.places.items() if place.is_converted)]
         composite = self.composite and asdict(self.composite)
         return {_METADATA_KEY: json.dumps({"keys": keys, "composite": composite})}
-
-    def require_saved(self, model: PreTrainedModel, saved: Collection[str]) -> None:
-        """Refuses a save that loses a tensor. `saved` are the keys in memory that were written or tied."""
-        lost = {key: name for name, place in self.places.items() for key in place.keys if key not in saved}
-        if not lost:
-            return
-        stock = empty_like(model)
-        needed = KeyMap(stock).places(lost.values())  # a part may have been removed along with its config
-        if needed:
-            raise QATError(
-                f"The model no longer has {next(iter(needed))} of its source ({len(needed)} tensors in all), "
-                "though its config describes it: put it back, or change the config to match."
-            )
 
 
 def take_inventory(
@@ -124,7 +103,11 @@ def take_inventory(
             f"load the model as a {config['architectures'][0]}."
         )
 
-    composite = Composite.around(model, theirs) if theirs is not None and is_same_task else None
+    composite: Composite | None = None
+    if theirs is not None and is_same_task:  # `model` may be the source's language model
+        whole = theirs.config
+        parts = [part for part in whole.sub_configs if type(getattr(whole, part, None)) is type(model.config)]
+        composite = Composite(json.loads(whole.to_json_string()), parts[0]) if parts else None
     named: Collection[str] = places
     if saved and saved.version == 1:  # it has the names in memory, whatever its own source had
         named = ()

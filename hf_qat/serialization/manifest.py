@@ -48,12 +48,16 @@ class Manifest:
         return self.layout in ("compressed-tensors", "int-quantized")
 
     def to_dict(self) -> dict[str, Any]:
-        groups = [{**_fields(scheme), "layers": names} for scheme, names in self.layers_by_scheme().items()]
+        groups = []
+        for scheme, names in self.layers_by_scheme().items():
+            grid = asdict(scheme.grid) if isinstance(scheme.grid, IntegerGrid) else {"grid": scheme.grid.name}
+            activations = scheme.activations
+            if self.version == 1 and activations == DYNAMIC_V1:
+                activations = DYNAMIC
+            groups.append({**grid, "activations": activations, "layers": names})
         fields = {**asdict(self), "schemes": groups}
         if self.version == 1:
             del fields["carried"]
-            for group in groups:
-                group["activations"] = DYNAMIC if group["activations"] == DYNAMIC_V1 else group["activations"]
         return {"format_version": fields.pop("version"), **fields}
 
     def layers_by_scheme(self) -> dict[Scheme, list[str]]:
@@ -65,10 +69,8 @@ class Manifest:
     @classmethod
     def from_config(cls, config: dict[str, Any], source: str) -> "Manifest | None":
         """The manifest in the contents of a config.json; None for a float model."""
-        quantization = config.get("quantization_config") or config.get("text_config", {}).get(
-            "quantization_config"
-        )
-        if not quantization:
+        text_config = config.get("text_config") or {}
+        if not (quantization := config.get("quantization_config") or text_config.get("quantization_config")):
             return None
         if MANIFEST_KEY not in quantization and quantization.get("quant_method") == TRAINABLE_METHOD:
             raise QATError(
@@ -90,24 +92,13 @@ class Manifest:
                     f"The config.json of {source} has format version {version}, and this hf_qat reads "
                     f"up to {FORMAT_VERSION}: upgrade it."
                 )
-            schemes = {
-                name: _scheme(group, version, source)
-                for group in fields.pop("schemes")
-                for name in group["layers"]
-            }
+            groups = fields.pop("schemes")
+            schemes = {name: _scheme(group, version, source) for group in groups for name in group["layers"]}
             return cls(schemes=schemes, version=version, **fields)
         except (KeyError, TypeError) as error:
             raise QATError(
                 f"The config.json of {source} is damaged ({error!r}): restore the file."
             ) from error
-
-
-def _fields(scheme: Scheme) -> dict[str, Any]:
-    grid = scheme.grid
-    return {
-        **(asdict(grid) if isinstance(grid, IntegerGrid) else {"grid": grid.name}),
-        "activations": scheme.activations,
-    }
 
 
 def _scheme(group: dict[str, Any], version: int, source: str) -> Scheme:

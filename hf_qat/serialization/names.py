@@ -56,7 +56,7 @@ class KeyMap:
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self._unmerging = [each for each in self._converters if not merges_experts(each)]
         self._prefix, self._fused = model.base_model_prefix, fused_parts(model)
-        self._known: Any = _Keys([*live_keys(model), *self._fused], layers)
+        self._known: Any = _Keys([*_live_keys(model), *self._fused], layers)
 
     def place(self, key: str, may_change_prefix: bool = True) -> Place | None:
         """Where a file's tensor goes. None if the model has no use for it."""
@@ -85,7 +85,7 @@ class KeyMap:
         return place.keys[0].removesuffix(".weight") if place and not place.is_converted else None
 
 
-def live_keys(model: nn.Module) -> list[str]:
+def _live_keys(model: nn.Module) -> list[str]:
     """The keys of the float model: a quantized layer has only a weight and a bias."""
     layers = find_layers(model, QuantizedLayer)
     keys = [key for key in model.state_dict() if layer_of(key, layers) is None]
@@ -100,7 +100,7 @@ def layer_of(key: str, layers: Collection[str]) -> str | None:
 
 
 def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collection[str]) -> dict[str, str]:
-    """The name in a file for each of the `live_keys`: the `given` one, or one that fits in beside those.
+    """The name in a file for each key of the float model: the `given` one, or one that fits in beside those.
 
     A name is taken only if transformers would load the tensor from it.
     """
@@ -131,14 +131,8 @@ def file_names(model: PreTrainedModel, given: Mapping[str, str], layers: Collect
 
     return {
         key: next((name for name in candidates(key) if name == key or is_loaded(name, key)), key)
-        for key in sorted(live_keys(model), key=dot_natural_key)
+        for key in sorted(_live_keys(model), key=dot_natural_key)
     }
-
-
-def renamed(key: str, names: Mapping[str, str]) -> str:
-    """A key's name in the files. All the tensors of a quantized layer follow its weight in `names`."""
-    module, _, leaf = key.rpartition(".")
-    return names.get(key) or names.get(f"{module}.weight", f"{module}.weight").removesuffix("weight") + leaf
 
 
 def unconverted(
@@ -163,10 +157,8 @@ def unconverted(
         # The library's names may differ from the source's in what all of the parts share.
         ours, theirs = sorted(parts, key=dot_natural_key), sorted(keys, key=dot_natural_key)
         if len(ours) == len(theirs):
-            yield (
-                place,
-                {key: parts[name].contiguous().clone() for key, name in zip(theirs, ours, strict=True)},
-            )
+            pairs = zip(theirs, ours, strict=True)
+            yield place, {key: parts[name].contiguous().clone() for key, name in pairs}
 
 
 def _prefixes(names: Mapping[str, str]) -> dict[tuple[str, ...], tuple[str, ...]]:

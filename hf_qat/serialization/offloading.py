@@ -24,9 +24,13 @@ class OffloadFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def write(self, name: str, block: nn.Module) -> None:
-        """Saves a block from this rank alone."""
-        self._write(name, block, _state(block))
+    def write(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
+        """Saves a module, or `only` these of its tensors, from this rank alone."""
+        calibrated = [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
+        live = _state(module) if only is None else only
+        contiguous = {key: tensor.detach().contiguous() for key, tensor in live.items()}
+        with atomic_file(self._file(name)) as draft:
+            save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
 
     def offload(self, name: str, block: nn.Module) -> None:
         """Offloads a block: from now on it reads its parameters from its file whenever it runs."""
@@ -59,7 +63,7 @@ class OffloadFolder:
                     self.write(name, block)
             in_blocks = {id(each) for block in blocks.values() for each in block.parameters()}
             outside = {name: each for name, each in model.named_parameters() if id(each) not in in_blocks}
-            self._write(_REST, model, {**outside, **dict(model.named_buffers())})
+            self.write(_REST, model, {**outside, **dict(model.named_buffers())})
         ranks.wait()
 
     def restore_all(self, model: nn.Module) -> bool:
@@ -76,12 +80,6 @@ class OffloadFolder:
 
     def _file(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
-
-    def _write(self, name: str, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-        calibrated = [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
-        contiguous = {key: tensor.detach().contiguous() for key, tensor in tensors.items()}
-        with atomic_file(self._file(name)) as draft:
-            save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
 
     def _load(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
         live = _state(module) if only is None else only

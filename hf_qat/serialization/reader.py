@@ -5,7 +5,6 @@ Which tensors stand for a quantized layer is for `tensors` to say.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,10 +29,10 @@ from hf_qat.serialization.names import KeyMap, file_names, layer_of
 from hf_qat.serialization.source import Source
 from hf_qat.serialization.tensors import (
     BAND_ROWS,
-    damaged_leaf,
+    TIED_LEAF,
+    damage_in,
     expected_shapes,
-    read_band,
-    tied_shapes,
+    stored_rows,
     unpack_layer,
 )
 from hf_qat.serialization.weight_files import WeightFiles
@@ -59,20 +58,24 @@ class ModelReader:
         live = {name: each for name, each in found.items() if each}
         self.schemes = {live[name]: manifest.schemes[name] for name in live}
         self.tied_to = {live[user]: live[owner] for user, owner in manifest.tied_to.items() if user in live}
-        self._weights = {name: modules[name].get_parameter("weight").detach() for name in self.schemes}
+        # Noted now, since loading takes the weights away. A `Conv1D` or a convolution has two shapes.
+        weights = {name: modules[name].get_parameter("weight") for name in self.schemes}
+        self._module_shapes = {name: weight.shape for name, weight in weights.items()}
+        self._matrix_shapes = {name: oriented(modules[name], each).shape for name, each in weights.items()}
 
         self._files, carried = WeightFiles(source.weight_files()), set(manifest.carried)
         self._require_present(manifest.carried, self._files.specs)
-        places = KeyMap(skeleton, self.schemes).places(key for key in self._files.specs if key not in carried)
+        places = KeyMap(skeleton, self.schemes).places(self._files.specs.keys() - carried)
         converted = {key for key, place in places.items() if place.is_converted}
         # Tensors that the skeleton lacks, or gets only by cutting and joining, keep their names in the files.
         self._set_aside = carried | converted
         self._made_by_conversion = {each for key in converted for each in places[key].keys}
         renamed = {key: place.keys[0] for key, place in places.items() if key not in converted}
         self._stored_as = {renamed.get(key, key): key for key in self._files.specs}
-        self._leaves = defaultdict[str | None, list[str]](list)
-        for key in (key for key in self._stored_as if key not in carried):
-            self._leaves[layer_of(key, self.schemes)].append(key.rpartition(".")[2])
+        self._specs: dict[str, dict[str, Tensor]] = {name: {} for name in self.schemes}
+        for key, stored in self._stored_as.items():
+            if key not in carried and (layer := layer_of(key, self.schemes)):
+                self._specs[layer][key.removeprefix(f"{layer}.")] = self._files.specs[stored]
 
     def check_float_tensors(self) -> None:
         """Refuses files whose unquantized tensors are not exactly those of the skeleton."""
@@ -87,72 +90,48 @@ class ModelReader:
 
     def check_layer(self, name: str) -> dict[str, Tensor]:
         """Refuses files whose tensors for a quantized layer are wrong. Returns those on the meta device."""
-        specs = {leaf: self._spec(f"{name}.{leaf}") for leaf in self._leaves[name]}
-        if name in self.tied_to:
-            expected = tied_shapes(self.manifest.layout)
-        else:
-            shapes = self._weights[name].shape, self._shape(name)
+        specs, prefix = self._specs[name], f"{name}."
+        if name not in self.tied_to:
+            shapes = self._module_shapes[name], self._matrix_shapes[name]
             expected = expected_shapes(*shapes, self.schemes[name], self.manifest, specs)
-        prefix = f"{name}."
+        else:
+            expected = {TIED_LEAF: ()} if self.manifest.layout == "checkpoint" else {}
         self._check({prefix + leaf: expected[leaf] for leaf in expected}, [prefix + leaf for leaf in specs])
         return {leaf: specs[leaf] for leaf in expected}
-
-    def tensor(self, key: str, rows: slice | None = None) -> Tensor:
-        """A stored tensor, or some of its rows, as it is in the file."""
-        return self._files.read(self._stored_as[key], rows)
-
-    def quantized(self, name: str, rows: slice | None = None) -> QuantizedWeight:
-        """A layer's weight as `[out, in]`, or a band of its rows that starts at a multiple of `BAND_ROWS`."""
-        name = self.tied_to.get(name, name)
-        return unpack_layer(self.layer_tensors(name, rows), self.schemes[name], self.manifest.layout)
 
     def layer_tensors(
         self, name: str, rows: slice | None = None, loaded: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
         """The tensors that `unpack_layer` takes, with their values checked. `loaded` ones are not read."""
-
-        def read(leaf: str, part: slice | None) -> Tensor:
-            return loaded[leaf] if loaded and leaf in loaded else self.tensor(f"{name}.{leaf}", part)
-
-        height, width = self._shape(name)
-        if rows is None:
-            tensors = {leaf: read(leaf, None) for leaf in self._leaves[name]}
-        else:
-            tensors = read_band(read, self._leaves[name], rows, self.schemes[name])
-        if damage := damaged_leaf(tensors, (height if rows is None else rows.stop - rows.start, width)):
-            leaf, fault = damage
+        tensors, bits = dict(loaded or {}), self.schemes[name].grid.bits
+        for leaf, spec in self._specs[name].items():
             key = self._stored_as[f"{name}.{leaf}"]
-            raise QATError(f"{self._files.file_of[key]} holds {fault} in {key}: {GET_AGAIN}")
+            if leaf not in tensors:
+                tensors[leaf] = self._files.read(key, stored_rows(leaf, spec.ndim, rows, bits))
+            if damage := damage_in(leaf, tensors[leaf], self._matrix_shapes[name]):
+                raise QATError(f"{self._files.file_of[key]} holds {damage} in {key}: {GET_AGAIN}")
         if self.manifest.layout == "checkpoint" and name not in self.tied_to:
             # A latent weight is stored in the shape that its module has.
-            latent = tensors["weight"].reshape(-1, *self._weights[name].shape[1:])
+            latent = tensors["weight"].reshape(-1, *self._module_shapes[name][1:])
             tensors["weight"] = oriented(self.skeleton.get_submodule(name), latent)
         return tensors
 
-    def _shape(self, name: str) -> tuple[int, int]:
-        rows, width = oriented(self.skeleton.get_submodule(name), self._weights[name]).shape
-        return rows, width
-
-    def _spec(self, key: str) -> Tensor:
-        return self._files.specs[self._stored_as[key]]
-
     def _check(self, expected: Mapping[str, tuple[int, ...]], found: Iterable[str]) -> None:
         """Refuses a tensor that is `expected` but missing or misshapen, or `found` but not expected."""
-        required = [key for key in expected if key not in self._made_by_conversion]
-        self._require_present(required, self._stored_as)
-        for key in required:
-            if (shape := self._spec(key).shape) != expected[key]:
+        self._require_present(expected.keys() - self._made_by_conversion, self._stored_as)
+        for key in found:
+            stored = self._stored_as[key]
+            file, shape = self._files.file_of[stored], self._files.specs[stored].shape
+            if key not in expected and key not in self._set_aside:
+                raise QATError(f"{file} has the extra tensor {stored}: {GET_AGAIN}")
+            if key in expected and key not in self._made_by_conversion and shape != expected[key]:
                 raise QATError(
-                    f"{self._files.file_of[self._stored_as[key]]} holds {self._stored_as[key]} in the shape "
-                    f"{list(shape)}, where the config describes {list(expected[key])}: {GET_AGAIN}"
+                    f"{file} holds {stored} in the shape {list(shape)}, where the config describes "
+                    f"{list(expected[key])}: {GET_AGAIN}"
                 )
-        if extra := [
-            self._stored_as[key] for key in found if key not in expected and key not in self._set_aside
-        ]:
-            raise QATError(f"{self._files.file_of[extra[0]]} has the extra tensor {extra[0]}: {GET_AGAIN}")
 
     def _require_present(self, keys: Iterable[str], present: Mapping[str, object]) -> None:
-        if missing := [key for key in keys if key not in present]:
+        if missing := sorted(key for key in keys if key not in present):
             files = self._files.files
             place = files[0] if len(files) == 1 else Path(self.source.folder or "", "*.safetensors")
             raise QATError(f"{place} lacks {len(missing)} of its tensors, such as {missing[0]}: {GET_AGAIN}")
@@ -222,10 +201,13 @@ class SavedModel(ModelReader):
     @cached_property
     def verbatim(self) -> list[Entry]:
         """The stored tensors that are not the skeleton's own, such as a block for speculative decoding."""
-        specs = {key: each for key, each in self._files.specs.items() if key in self._set_aside}
-        return [
-            Entry(key, key, each.dtype, tuple(each.shape), tuple(each.shape)) for key, each in specs.items()
-        ]
+        specs = [(key, each) for key, each in self._files.specs.items() if key in self._set_aside]
+        return [Entry(key, key, each.dtype, tuple(each.shape), tuple(each.shape)) for key, each in specs]
+
+    def quantized(self, name: str, rows: slice | None = None) -> QuantizedWeight:
+        """A layer's weight as `[out, in]`, or a band of its rows that starts at a multiple of `BAND_ROWS`."""
+        name = self.tied_to.get(name, name)
+        return unpack_layer(self.layer_tensors(name, rows), self.schemes[name], self.manifest.layout)
 
     def pieces(self, entry: Entry) -> Iterator[Piece]:
         """An entry's values, in the bands of rows that its `spans` give."""
@@ -233,7 +215,7 @@ class SavedModel(ModelReader):
             if entry.scheme is not None:
                 yield self.quantized(entry.module, rows)
             else:
-                tensor = self.tensor(entry.name, rows).to(entry.dtype)
+                tensor = self._files.read(self._stored_as[entry.name], rows).to(entry.dtype)
                 yield tensor.T if entry.is_conv1d else tensor
 
     def _holds(self, key: str) -> bool:
@@ -244,10 +226,8 @@ class SavedModel(ModelReader):
 
     def _entry(self, key: str, stored: str, tensor: Tensor) -> Entry:
         is_rounded = is_rounded_on_saving(key, tensor, strict_fp32_modules(self.skeleton))
-        dtype, shape = (
-            getattr(torch, self.manifest.dtype) if is_rounded else tensor.dtype,
-            tuple(tensor.shape),
-        )
+        dtype = getattr(torch, self.manifest.dtype) if is_rounded else tensor.dtype
+        shape = tuple(tensor.shape)
         name, _, leaf = key.rpartition(".")
         if leaf != "weight":
             return Entry(key, stored, dtype, shape, shape)

@@ -1,11 +1,10 @@
 """The record of the files that we wrote. It decides what a save or a push may replace, delete or upload."""
 
-import hashlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 from transformers.utils import (
@@ -20,12 +19,12 @@ from hf_qat.errors import QATError
 from hf_qat.serialization.folder import CARD_NAME, digest_of, json_bytes, read_card_data, read_json
 from hf_qat.serialization.manifest import MANIFEST_KEY
 from hf_qat.serialization.side_files import (
+    SETTINGS,
     TOKENIZER,
     TOKENIZER_NAME,
     is_vocabulary,
     kind_of,
     kinds_defined_by,
-    settings_names,
 )
 from hf_qat.serialization.weight_files import WeightFiles
 
@@ -38,26 +37,11 @@ _GPTQ_OF_FIRST_RELEASE = (
 )
 
 
-class Place(Protocol):
-    """Where a model's files go: a local folder, or a branch of a Hub repository."""
-
-    def has(self, name: str) -> bool: ...
-
-    def names(self) -> list[str]:
-        """The names of the files at its root."""
-
-    def path(self, name: str) -> Path:
-        """A local copy of the file."""
-
-    def digest(self, name: str) -> str:
-        """The file's SHA-256."""
-
-
-@dataclass(frozen=True)
 class LocalFolder:
-    """The `Place` that a folder on this machine is."""
+    """The files of a model's folder, by their names within it."""
 
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -66,12 +50,14 @@ class LocalFolder:
         return self.path(name).is_file()
 
     def names(self) -> list[str]:
+        """The names of the files at its root."""
         return [file.name for file in self.folder.glob("*") if file.is_file()]
 
     def path(self, name: str) -> Path:
         return self.folder / name
 
     def digest(self, name: str) -> str:
+        """The file's SHA-256."""
         return digest_of([self.path(name)])
 
 
@@ -88,7 +74,7 @@ class Changes:
 
 
 def plan_changes(
-    place: Place, draft: Place, new: Mapping[str, str], replaceable: Collection[str] = ()
+    place: LocalFolder, draft: LocalFolder, new: Mapping[str, str], replaceable: Collection[str] = ()
 ) -> Changes:
     """The changes that put the files of `draft`, whose digests are `new`, into `place`.
 
@@ -97,7 +83,7 @@ def plan_changes(
     """
     earlier, is_model = read_record(place), CONFIG_NAME in new
     if is_model and _holds_another_models_tokenizer(place, draft):
-        replaceable = [*replaceable, *settings_names(place.names()), *filter(kind_of, new)]
+        replaceable = [*replaceable, *SETTINGS, *filter(kind_of, new)]
     earlier |= {name: place.digest(name) for name in replaceable if place.has(name)}
 
     def is_theirs(name: str) -> bool:
@@ -110,9 +96,8 @@ def plan_changes(
     def stays(name: str) -> bool:
         return kind_of(name) in their_kinds or is_theirs(name)
 
-    kept = sorted(
-        name for name in new if (kind_of(name) or is_card(name) or name == REPORT_NAME) and stays(name)
-    )
+    editable = (name for name in new if kind_of(name) or is_card(name) or name == REPORT_NAME)
+    kept = sorted(filter(stays, editable))
     written = {name: digest for name, digest in new.items() if name not in kept}
     if not is_model:
         return Changes(list(written), [], kept, {RECORD_NAME: json_bytes({"sha256": earlier | written})})
@@ -128,7 +113,7 @@ def plan_changes(
     if TOKENIZER not in their_kinds and TOKENIZER_NAME not in new:
         refuse_shadows(place, list(filter(is_vocabulary, kept)))
     record = {name: digest for name, digest in earlier.items() if name in (*kept, *spared)} | written
-    record |= {name: hashlib.sha256(content).hexdigest() for name, content in made.items()}
+    record |= {name: digest_of([content]) for name, content in made.items()}
     return Changes(list(written), delete, kept, {**made, RECORD_NAME: json_bytes({"sha256": record})})
 
 
@@ -137,14 +122,14 @@ def is_card(name: str) -> bool:
     return name.rpartition("/")[2] == CARD_NAME
 
 
-def holds_trainers_card(place: Place) -> bool:
+def holds_trainers_card(place: LocalFolder) -> bool:
     """Whether a `Trainer` generated the card for another model. As usual, the next trainer replaces it."""
     if not place.has(CARD_NAME) or CARD_NAME in read_record(place):
         return False
     return "generated_from_trainer" in (read_card_data(place.path(CARD_NAME)).tags or ())
 
 
-def refuse_shadows(place: Place, names: list[str]) -> None:
+def refuse_shadows(place: LocalFolder, names: list[str]) -> None:
     """Refuses a place that holds one of these files, which would shadow the new model's."""
     if found := list(filter(place.has, names)):
         raise QATError(
@@ -153,7 +138,7 @@ def refuse_shadows(place: Place, names: list[str]) -> None:
         )
 
 
-def read_record(place: Place) -> dict[str, str]:
+def read_record(place: LocalFolder) -> dict[str, str]:
     """The SHA-256 of each file that hf_qat wrote to the place, as it was written."""
     if not place.has(RECORD_NAME):
         return {name: place.digest(name) for name in _of_first_release(place) if place.has(name)}
@@ -161,41 +146,37 @@ def read_record(place: Place) -> dict[str, str]:
     return {name: record[name] for name in record if _is_inside(name)} if isinstance(record, dict) else {}
 
 
-def _holds_another_models_tokenizer(place: Place, draft: Place) -> bool:
+def _holds_another_models_tokenizer(place: LocalFolder, draft: LocalFolder) -> bool:
     """Whether the tokenizer belongs to the model being replaced. A user's edit would keep the vocabulary."""
     theirs, ours = (Path(_manifest(each).get("base_model") or "").name for each in (place, draft))
     if not place.has(CONFIG_NAME) or (ours and ours == theirs):
         return False
     if _manifest(place) and not place.has(RECORD_NAME):  # the first release copied it from its source
         return True
-    vocabularies = [_vocabulary(each) for each in (place, draft)]
-    return all(vocabularies) and vocabularies[0] != vocabularies[1]
-
-
-def _vocabulary(place: Place) -> Any:
-    """The tokenizer's vocabulary, without added tokens."""
-    return _json(place, TOKENIZER_NAME).get("model", {}).get("vocab") or _json(place, "vocab.json")
+    earlier, new = (  # without added tokens
+        _json(each, TOKENIZER_NAME).get("model", {}).get("vocab") or _json(each, "vocab.json")
+        for each in (place, draft)
+    )
+    return bool(earlier and new) and earlier != new
 
 
 def _index_beside_their_shards(
-    place: Place, draft: Place, new: Collection[str], earlier: Collection[str]
+    place: LocalFolder, draft: LocalFolder, new: Collection[str], earlier: Collection[str]
 ) -> dict[str, bytes]:
     """A new index for a folder that keeps the user's old shards: servers follow it before a single file."""
-    has_shards = any(
-        _variant(name) == "" and "-of-" in name and name not in earlier for name in place.names()
-    )
-    if not (SAFE_WEIGHTS_NAME in new and has_shards and place.has(SAFE_WEIGHTS_INDEX_NAME)):
+    shards = [name for name in place.names() if _variant(name) == "" and "-of-" in name]
+    if not (SAFE_WEIGHTS_NAME in new and set(shards) - set(earlier) and place.has(SAFE_WEIGHTS_INDEX_NAME)):
         return {}
     keys = WeightFiles([draft.path(SAFE_WEIGHTS_NAME)]).specs
     index = {"metadata": {}, "weight_map": dict.fromkeys(keys, SAFE_WEIGHTS_NAME)}
     return {SAFE_WEIGHTS_INDEX_NAME: json_bytes(index)}
 
 
-def _manifest(place: Place) -> dict[str, Any]:
+def _manifest(place: LocalFolder) -> dict[str, Any]:
     return (_json(place, CONFIG_NAME).get("quantization_config") or {}).get(MANIFEST_KEY) or {}
 
 
-def _of_first_release(place: Place) -> list[str]:
+def _of_first_release(place: LocalFolder) -> list[str]:
     """The files that hf_qat wrote to a place that has no record, as far as their contents show it."""
     manifest = _manifest(place)
     if not manifest and "command" not in _json(place, "run.json"):
@@ -207,7 +188,7 @@ def _of_first_release(place: Place) -> list[str]:
     if "gptq" in (recipe.get("target") or ()):
         names += [f"gptq/{name}" for name in _GPTQ_OF_FIRST_RELEASE]
     sealed = place.has(CARD_NAME) and _SEALED.fullmatch(place.path(CARD_NAME).read_text("utf-8", "replace"))
-    if sealed and hashlib.sha256(sealed[1].encode()).hexdigest().startswith(sealed[2]):
+    if sealed and digest_of([sealed[1].encode()]).startswith(sealed[2]):
         names.append(CARD_NAME)
     return list(filter(_is_inside, names))
 
@@ -221,15 +202,14 @@ def _variant(name: str) -> str | None:
 def _is_blank_card(card: Path) -> bool:
     """Whether a card is the empty form that pushing a tokenizer leaves in a new repository."""
     words = card.read_text("utf-8", "replace")
-    if not (
-        remark := re.search(r"^.*This model card has been automatically generated\.$", words, re.MULTILINE)
-    ):
+    remark = re.search(r"^.*This model card has been automatically generated\.$", words, re.MULTILINE)
+    if remark is None:
         return False
     form = ModelCard.from_template(ModelCardData(), model_description=remark[0])
     return words.partition("\n---\n")[2].strip() == form.text.strip()
 
 
-def _json(place: Place, name: str) -> dict[str, Any]:
+def _json(place: LocalFolder, name: str) -> dict[str, Any]:
     try:
         return read_json(place.path(name)) if place.has(name) else {}
     except QATError:  # somebody else's file, which vouches for nothing

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -38,9 +38,7 @@ class Redactor:
     """Takes tokens and local paths out of a run's settings, and out of any text that goes with them."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._secrets = [
-            secret for secret in (get_token(), *_secrets_in(settings)) if secret and len(secret) > 3
-        ]
+        self._secrets = [each for each in (get_token(), *_secrets_in(settings)) if each and len(each) > 3]
         paths = [each for key, value in settings.items() for each in _listed(value) if _is_path(key, each)]
         self._short = _short_names(paths)
         self.settings: dict[str, Any] = self._value(settings)
@@ -110,13 +108,12 @@ def _own_part(path: str) -> str:
     return pattern[0] if pattern else last_part(path)
 
 
-def _secrets_in(settings: Mapping[str, Any]) -> list[str]:
-    own = [
-        value for key, value in settings.items() if isinstance(value, str) and _SECRET_NAME.search(str(key))
-    ]
-    return own + [
-        each for value in settings.values() if isinstance(value, Mapping) for each in _secrets_in(value)
-    ]
+def _secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(key)):
+            yield value
 
 
 class Token(str):

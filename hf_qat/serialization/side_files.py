@@ -5,7 +5,7 @@ They are known by name. A model's folder may also hold its owner's data, which m
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -34,6 +34,8 @@ _VOCABULARIES = (
     *("entity_vocab.json", "target_vocab.json", "prophetnet.tokenizer"),
 )
 _PROCESSOR_SETTINGS = (*_DEFINING[PROCESSOR], "video_preprocessor_config.json", "audio_tokenizer_config.json")
+SETTINGS = (*_TOKENIZER_SETTINGS, *_PROCESSOR_SETTINGS)
+"""The files that any tokenizer or processor in their folder would read."""
 _LICENCES = (
     *("LICEN[SC]E", "[Ll]icen[sc]e", "LICEN[SC]E[-_]MODEL", "LICEN[SC]E[-_]CODE", "MODEL_LICEN[SC]E"),
     *("LICEN[SC]E-APACHE", "LICEN[SC]E-MIT", "NOTICE", "Notice", "COPYING", "USE_POLICY"),
@@ -60,13 +62,7 @@ PATTERNS = (*(pattern for patterns in _KINDS.values() for pattern in patterns), 
 
 def kind_of(name: str) -> str | None:
     """The kind of a side file, such as "tokenizer", by its path in the folder. None for others and code."""
-    matching = (
-        kind
-        for kind, patterns in _KINDS.items()
-        for pattern in patterns
-        if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
-    )
-    return next(matching, None)
+    return next((kind for kind, patterns in _KINDS.items() if _matches(name, patterns)), None)
 
 
 def is_side_file(name: str) -> bool:
@@ -74,12 +70,7 @@ def is_side_file(name: str) -> bool:
 
 
 def is_vocabulary(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _VOCABULARIES)
-
-
-def settings_names(names: Iterable[str]) -> list[str]:
-    """Of these files, the settings that any tokenizer or processor in their folder would read."""
-    return [name for name in names if name in (*_TOKENIZER_SETTINGS, *_PROCESSOR_SETTINGS)]
+    return _matches(name, _VOCABULARIES)
 
 
 def vocabularies_named_in(code: Iterable[Path]) -> set[str]:
@@ -99,14 +90,11 @@ def side_file_names(folder: Path) -> list[str]:
     return sorted(set(filter(is_side_file, (file.relative_to(folder).as_posix() for file in found))))
 
 
-def names_of_kind(folder: Path, kind: str) -> list[str]:
+def names_of_kinds(folder: Path, kinds: Collection[str]) -> list[str]:
     """The files of a saved tokenizer or processor. With a tokenizer.json, other vocabularies are not read."""
     is_whole = (folder / TOKENIZER_NAME).is_file()
-    return [
-        name
-        for name in side_file_names(folder)
-        if kind_of(name) == kind and not (is_whole and is_vocabulary(name))
-    ]
+    names = (name for name in side_file_names(folder) if kind_of(name) in kinds)
+    return [name for name in names if not (is_whole and is_vocabulary(name))]
 
 
 def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
@@ -116,14 +104,12 @@ def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
     files |= {name: root / name for name in side_file_names(root) if kind_of(name) not in own_kinds}
     for file in files.values():
         refuse_lfs_pointer(file)
-    configs = {
-        name: read_json(file) for name, file in files.items() if name.endswith(("config.json", _TOKEN_MAP))
-    }
+    configs = {name: read_json(files[name]) for name in files if name.endswith(("config.json", _TOKEN_MAP))}
     for config in (read_json(folder / CONFIG_NAME), *configs.values()):
         files |= {file.name: file for file in _code_files(config, folder, root)}
     code = [file for name, file in files.items() if name.endswith(".py")]
     files |= {name: folder / name for name in vocabularies_named_in(code) if (folder / name).is_file()}
-    cleaned = _with_token_map_folded({name: without_paths(config) for name, config in configs.items()})
+    cleaned = _with_token_map_merged({name: without_paths(config) for name, config in configs.items()})
     return {
         **{name: file.read_bytes() for name, file in files.items()},
         **{name: json_bytes(config) for name, config in cleaned.items() if config != configs.get(name)},
@@ -132,9 +118,7 @@ def read_side_files(folder: Path, root: Path) -> dict[str, bytes]:
 
 def with_chat_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> dict[str, bytes]:
     """The side files with these chat templates, by name, in the place of all that they had."""
-    kept = {
-        name: file for name, file in files.items() if not any(fnmatchcase(name, each) for each in _TEMPLATES)
-    }
+    kept = {name: file for name, file in files.items() if not _matches(name, _TEMPLATES)}
     for name in kept.keys() & {_TOKENIZER_CONFIG, *_DEFINING[PROCESSOR]}:
         if "chat_template" in (config := json.loads(kept[name])):
             del config["chat_template"]
@@ -162,6 +146,11 @@ def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
             file.write_bytes(content)
 
 
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a path fits one of the patterns, whose wildcards stay within one part of it."""
+    return any(name.count("/") == each.count("/") and fnmatchcase(name, each) for each in patterns)
+
+
 def _code_files(config: Mapping[str, Any], *folders: Path) -> Iterator[Path]:
     """The modules that `auto_map` names, and those that they import."""
     named = config.get("auto_map") or {}
@@ -175,7 +164,7 @@ def _code_files(config: Mapping[str, Any], *folders: Path) -> Iterator[Path]:
             yield file
 
 
-def _with_token_map_folded(configs: dict[str, Any]) -> dict[str, Any]:
+def _with_token_map_merged(configs: dict[str, Any]) -> dict[str, Any]:
     """Moves special_tokens_map.json's entries into the tokenizer's config.
 
     Transformers no longer writes that file, but lets it override the config. A full one would undo the

@@ -72,8 +72,9 @@ class Source:
         subfolder, hub_options = (subfolder or "").strip("/"), kept_hub_options(hub_options)
         file = config_file(os.fspath(name), revision=revision, subfolder=subfolder, **hub_options)
         how = (subfolder, variant, bool(trust_remote_code), attn_implementation, hub_options)
-        Manifest.from_config(read_json(file), os.fspath(name))  # for its errors
-        return cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
+        source = cls(os.fspath(name), file.parent.absolute(), not Path(name).is_dir(), *how)
+        _ = source.manifest  # for its errors
+        return source
 
     @staticmethod
     def being_opened() -> "Source | None":
@@ -221,11 +222,8 @@ class Source:
             ancestor = Ancestor.from_dict(self.manifest.settings.get(SOURCE_KEY, {"name": ""}))
         if str(name) == ancestor.name and not (options.get("revision") or options.get("subfolder")):
             options |= {"revision": ancestor.revision, "subfolder": ancestor.subfolder}
-        options |= {
-            "trust_remote_code": self.trust_remote_code,
-            "attn_implementation": self.attn_implementation,
-        }
-        return Source.open(name, **self.hub_options, **options)
+        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
+        return Source.open(name, **self.hub_options, **options | how)
 
     @property
     def _root(self) -> Path:
@@ -238,12 +236,10 @@ class Source:
         if not self.is_on_hub or is_offline_mode() or self.hub_options.get("local_files_only"):
             return self._root
         places = {"", f"{self.subfolder}/".lstrip("/")}
-        patterns = [
-            place + pattern for place in places for pattern in (*PATTERNS, CARD_NAME, GENERATION_CONFIG_NAME)
-        ]
+        names = (*PATTERNS, CARD_NAME, GENERATION_CONFIG_NAME)
         fetch = partial(snapshot_download, self.name, revision=self.revision, **self.hub_options)
         try:
-            fetch(allow_patterns=patterns)
+            fetch(allow_patterns=[place + name for place in places for name in names])
             if named := vocabularies_named_in(self._root.glob("*.py")):
                 fetch(allow_patterns=sorted(named))
         except OSError as error:  # the weights were in the cache, and a float model would load too

@@ -1,6 +1,7 @@
 """The tensors that stand for one quantized layer in a file, by their names within the layer ("leaves")."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ class PackedRows:
 
 def expected_shapes(
     module_shape: Sequence[int],
-    matrix_shape: tuple[int, int],
+    matrix_shape: Sequence[int],
     scheme: Scheme,
     manifest: Manifest,
     found: Mapping[str, Tensor],
@@ -119,58 +120,34 @@ def expected_shapes(
     return shapes
 
 
-def tied_shapes(layout: FileFormat) -> Shapes:
-    """The leaves, with their shapes, that a file must have for a layer that uses another's weight."""
-    return {TIED_LEAF: ()} if layout == "checkpoint" else {}
+def stored_rows(leaf: str, ndim: int, rows: slice | None, bits: int) -> slice | None:
+    """The rows of a leaf that stand for these `rows` of its layer. None is the whole tensor."""
+    if rows is None or ndim < 2 or leaf == "lora_a":
+        return None
+    if leaf == "weight_zero_point":
+        return slice(packed_width(rows.start, bits), packed_width(rows.stop, bits))
+    return rows
 
 
-def read_band(
-    read: Callable[[str, slice | None], Tensor], leaves: Iterable[str], rows: slice, scheme: Scheme
-) -> dict[str, Tensor]:
-    """The tensors that stand for some rows of a layer. `read` gives rows of one leaf, or all for None."""
-    leaves, wholes = list(leaves), {TIED_LEAF, "lora_a", _GLOBAL_SCALE}
-    if scheme.grid.specs["scale"].block == PER_TENSOR and _GLOBAL_SCALE not in leaves:
-        wholes.add(SCALE_LEAF)
-    tensors = {}
-    for leaf in leaves:
-        if leaf == "weight_shape":
-            tensors[leaf] = torch.tensor([rows.stop - rows.start, int(read(leaf, None)[1])])
-        elif leaf == "weight_zero_point":
-            words = (packed_width(row, scheme.grid.bits) for row in (rows.start, rows.stop))
-            tensors[leaf] = read(leaf, slice(*words))
-        else:
-            tensors[leaf] = read(leaf, None if leaf in wholes or leaf.startswith("input_") else rows)
-    return tensors
+def damage_in(leaf: str, tensor: Tensor, matrix_shape: Sequence[int]) -> str | None:
+    """What a leaf holds that cannot belong to a layer of this `[out, in]` shape. None if it is sound."""
+    if leaf == "weight_shape" and tensor.tolist() != list(matrix_shape):
+        return "the wrong shape"
+    if leaf == _GLOBAL_SCALE and not tensor.all():  # weights are divided by it
+        return "a zero"
+    is_scale = tensor.is_floating_point() and leaf not in ("weight", "lora_a", "lora_b")
+    return "NaN or infinity" if is_scale and not tensor.float().isfinite().all() else None
 
 
-def damaged_leaf(tensors: Mapping[str, Tensor], shape: tuple[int, ...]) -> tuple[str, str] | None:
-    """A leaf whose values cannot be those of a layer of this `[out, in]` shape, and what it holds."""
-    for leaf, tensor in tensors.items():
-        is_scale = tensor.is_floating_point() and leaf not in ("weight", "lora_a", "lora_b")
-        if is_scale and not tensor.float().isfinite().all():
-            return leaf, "NaN or infinity"
-        if leaf == "weight_shape" and tuple(tensor.tolist()) != shape:
-            return leaf, "the wrong shape"
-    return None
-
-
+@cache
 def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: FileFormat) -> Shapes:
-    grid = scheme.grid
-    if _is_nvfp4_packed(scheme, layout):
-        return {
-            "weight_packed": (rows, width // 2),
-            SCALE_LEAF: (rows, grid.groups(width)),
-            _GLOBAL_SCALE: (1,),
-        }
-    shapes: Shapes = {"weight": (rows, width)}
-    if layout != "int-quantized":
-        shapes = {_codes_leaf(layout): (rows, packed_width(width, grid.bits)), "weight_shape": (2,)}
-    for name, spec in grid.specs.items():
-        height = packed_width(rows, grid.bits) if name == "zero_point" else rows
-        shapes[f"weight_{name}"] = (1,) if spec.block == PER_TENSOR else (height, spec.blocks(width))
-    if scheme.activations == STATIC:
-        shapes["input_scale"] = (1,)
-    return shapes
+    """The shapes that `pack_layer` writes, found by packing a layer on the meta device."""
+    with torch.device("meta"):
+        params = {name: torch.empty(rows, spec.blocks(width)) for name, spec in scheme.grid.specs.items()}
+        input_scale = torch.empty(1) if scheme.activations == STATIC else None
+        codes = torch.empty(rows, width, dtype=torch.int8)
+    weight = QuantizedWeight(codes, GridParams(**params), scheme, input_scale)
+    return {leaf: tuple(tensor.shape) for leaf, tensor in pack_layer(weight, layout).items()}
 
 
 def _is_nvfp4_packed(scheme: Scheme, layout: FileFormat) -> bool:

@@ -29,7 +29,7 @@ class WeightFiles:
         for file in self.files:
             refuse_lfs_pointer(file)
             try:  # only a real load finds that a `.bin` file is cut short
-                content = load_state_dict(str(file), "meta" if _is_safetensors(file) else "cpu")
+                content = load_state_dict(str(file), "meta" if file.suffix == ".safetensors" else "cpu")
             except Exception as error:  # the zip reader and the unpickler raise many kinds
                 raise QATError(f"{file} cannot be read ({first_line(error)}): {GET_AGAIN}") from error
             for key, tensor in content.items():
@@ -55,14 +55,13 @@ class WeightFiles:
         for key in self.specs if keys is None else keys:
             by_file.setdefault(self.file_of[key], []).append(key)
         for file, wanted in by_file.items():
-            if _is_safetensors(file):
+            if file.suffix == ".safetensors":
                 with safe_open(file, framework="pt", backend="pread") as tensors:
                     yield from ((key, tensors.get_tensor(key)) for key in wanted)
             else:
                 content = load_state_dict(str(file))
-                yield from (
-                    (key, content[key].clone(memory_format=torch.contiguous_format)) for key in wanted
-                )
+                for key in wanted:
+                    yield key, content[key].clone(memory_format=torch.contiguous_format)
 
     def main_dtype(self) -> torch.dtype | None:
         """The float dtype that most of the stored numbers have."""
@@ -88,7 +87,3 @@ def require_finite(tensors: Iterable[tuple[str, Tensor]], where: str) -> None:
                 f"{name} of {where} holds NaN or infinity: "
                 "download the model again, or use an earlier checkpoint of it."
             )
-
-
-def _is_safetensors(file: Path) -> bool:
-    return file.suffix == ".safetensors"

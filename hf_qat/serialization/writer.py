@@ -33,8 +33,6 @@ from hf_qat.serialization.side_files import add_stop_token, write_files
 from hf_qat.serialization.source import Source
 from hf_qat.serialization.tensors import SCALE_LEAF, TIED_LEAF, pack_layer
 
-_CHECKPOINT_FOLDER = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-\d+")
-
 
 def write_model(
     model: PreTrainedModel, folder: Path, as_checkpoint: bool, options: dict[str, Any]
@@ -79,7 +77,7 @@ def write_float_model(model: PreTrainedModel, source: Source, folder: Path) -> N
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether the folder is named like a `Trainer`'s checkpoints, and so gets latent weights."""
-    return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name))
+    return bool(re.fullmatch(rf"{PREFIX_CHECKPOINT_DIR}-\d+", folder.name))
 
 
 def require_packed(folder: Path) -> None:
@@ -112,15 +110,17 @@ def _layout(model: PreTrainedModel, as_checkpoint: bool) -> FileFormat:
 def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
     """The tensors to store, by their names in memory. One block is held at a time: it may be offloaded."""
     layers, state = find_layers(model, QuantizedLayer), model.state_dict(keep_vars=True)
-    rest, written, routed = dict(state), set(), expert_parts(model)
-    stay_fp32 = strict_fp32_modules(model)
+    rest, written = dict(state), set()
+    dtype, stay_fp32 = getattr(torch, manifest.dtype), strict_fp32_modules(model)
+    # From compressed-tensors, transformers leaves experts in the dtype of their scales, whatever the model's.
+    widened = expert_parts(model) if manifest.is_compressed_tensors else ()
 
     def stored(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         module, leaf = layer_of(key, layers), key.rpartition(".")[2]
         if module is None:
             if state.get(model.all_tied_weights_keys.get(key)) is not tensor:
                 is_rounded = manifest.layout != "checkpoint" and is_rounded_on_saving(key, tensor, stay_fp32)
-                yield key, tensor.to(getattr(torch, manifest.dtype)) if is_rounded else tensor
+                yield key, tensor.to(dtype) if is_rounded else tensor
         elif manifest.layout == "checkpoint":
             if module not in manifest.tied_to or leaf == TIED_LEAF:
                 # Without our package a latent weight must not load, and an extra dimension sees to that.
@@ -128,24 +128,16 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         elif module not in manifest.tied_to and module not in written:
             written.add(module)
             for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
-                # The stock loader leaves experts in the dtype of their scales, whatever the model's.
-                is_widened = (
-                    name == SCALE_LEAF and manifest.is_compressed_tensors and layers[module] in routed
-                )
-                yield (
-                    f"{module}.{name}",
-                    part.to("cpu", getattr(torch, manifest.dtype) if is_widened else None),
-                )
+                is_widened = name == SCALE_LEAF and layers[module] in widened
+                yield f"{module}.{name}", part.to("cpu", dtype if is_widened else None)
 
     for name, block in [*find_blocks(model).items(), ("", model)]:
         with holding(block):
             for key in [key for key in rest if not name or key.startswith(f"{name}.")]:
                 for stored_key, tensor in stored(key, rest.pop(key)):
-                    # Even a bias would keep the whole file of an offloaded block mapped.
-                    yield (
-                        stored_key,
-                        tensor.detach().to("cpu", copy=True) if is_offloaded(block) else tensor.detach(),
-                    )
+                    if is_offloaded(block):  # even a bias would keep the block's whole file mapped
+                        tensor = tensor.detach().to("cpu", copy=True)
+                    yield stored_key, tensor.detach()
         if is_offloaded(block):
             release_freed_memory()
 

@@ -8,8 +8,8 @@ from hf_qat.serialization.offloading import OffloadFolder
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_saving_a_paged_model_maps_one_block_at_a_time(prepare, tmp_path):
-    model, files, mapped = prepare("gpt2", train_mode="scales"), OffloadFolder(tmp_path / "pages"), []
+def test_saving_an_offloaded_model_maps_one_block_at_a_time(prepare, tmp_path):
+    model, files, mapped = prepare("gpt2", train_mode="scales"), OffloadFolder(tmp_path / "blocks"), []
     for name, block in find_blocks(model).items():
         files.write(name, block)
         files.offload(name, block)
@@ -17,9 +17,9 @@ def test_saving_a_paged_model_maps_one_block_at_a_time(prepare, tmp_path):
 
     def watched():
         lines = Path("/proc/self/maps").read_text().splitlines()
-        mapped.append({line.split()[-1] for line in lines if str(tmp_path / "pages") in line})
+        mapped.append({line.split()[-1] for line in lines if str(tmp_path / "blocks") in line})
         return quantize()
 
     last.quantized = watched
     model.save_pretrained(tmp_path / "out")
-    assert mapped == [{str(tmp_path / "pages" / f"{name}.safetensors")}]
+    assert mapped == [{str(tmp_path / "blocks" / f"{name}.safetensors")}]

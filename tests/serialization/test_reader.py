@@ -17,6 +17,7 @@ from tests import tiny
         {"train_mode": "lora"},
         {"grid": "iq4_nl"},
         {"grid": "nvfp4"},
+        {"grid": "nvfp4", "embedding_bits": 8},  # in our own layout
         {"bits": 8, "activations": "int8-static"},
     ],
 )
@@ -40,6 +41,7 @@ def test_a_layer_is_read_whole_and_in_bands_as_it_was_trained(settings, folder, 
         ("model.norm.weight", torch.ones(3), r"in the shape \[3\]"),
         ("model.norm.bias", torch.ones(3), "extra tensor model.norm.bias"),
         ("model.layers.0.mlp.up_proj.stray", torch.ones(3), "extra tensor .*stray"),
+        ("model.layers.0.mlp.up_proj.packed.stray", torch.ones(3), "extra tensor .*stray"),
     ],
 )
 def test_files_that_differ_from_their_config_are_refused(key, tensor, complaint, prepare, tmp_path):
@@ -48,6 +50,26 @@ def test_files_that_differ_from_their_config_are_refused(key, tensor, complaint,
     save_file(tensors | {key: tensor}, tmp_path / "model.safetensors")
     with pytest.raises(QATError, match=complaint):
         SavedModel(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("grid", "leaf", "value", "complaint"),
+    [
+        ("int", "weight_shape", 64, "the wrong shape"),
+        ("iq4_nl", "weight_scale", torch.inf, "NaN or infinity"),
+        ("nvfp4", "weight_global_scale", torch.nan, "NaN or infinity"),
+        ("nvfp4", "weight_global_scale", 0, "a zero"),
+    ],
+)
+def test_damaged_values_are_refused(grid, leaf, value, complaint, prepare, tmp_path):
+    prepare(grid=grid).save_pretrained(tmp_path)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    tensors[f"model.layers.0.mlp.up_proj.{leaf}"].fill_(value)
+    save_file(tensors, tmp_path / "model.safetensors")
+    saved = SavedModel(tmp_path)
+    for rows in None, slice(0, 32):
+        with pytest.raises(QATError, match=f"holds {complaint} in .*up_proj.{leaf}"):
+            saved.quantized("model.layers.0.mlp.up_proj", rows)
 
 
 def test_only_a_vector_may_hold_infinity_and_nothing_nan():
