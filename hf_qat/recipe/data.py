@@ -20,7 +20,7 @@ from hf_qat.data.sequences import Sequences
 from hf_qat.data.teacher_cache import HiddenStateReader, weights_digest, with_teacher_outputs
 from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, context_limit
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, shared_context
 from hf_qat.integrations.private_names import attention_implementation
 from hf_qat.integrations.transformers.language_model import LanguageModel
 from hf_qat.integrations.transformers.offloaded import load_teacher
@@ -43,7 +43,7 @@ _COST_PER_TOKEN_AND_EPOCH = 3.5
 
 def sequence_length(model: PreTrainedModel, wanted: int | None) -> int:
     """The tokens in a sequence of plain text: `--max_length`, or a default within the model's context."""
-    limit = context_limit(model.config.get_text_config())
+    limit = shared_context(model)
     if wanted is not None and limit is not None and wanted > limit:
         raise QATError(
             f"--max_length {wanted} is beyond the context of {model.name_or_path}: use at most {limit}."
