@@ -3,7 +3,7 @@
 import gc
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from hf_qat.evaluation.findings import Answer, Answered, Findings, Question
 from hf_qat.evaluation.generation import context_of, generate_answers, stop_tokens
 from hf_qat.evaluation.prompts import read_prompts
 from hf_qat.evaluation.tasks import Tasks
-from hf_qat.flags import flag
+from hf_qat.flags import flag, list_flag
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.log import logger
 
@@ -29,9 +29,7 @@ class Evidence:
 
     prompts: str | None = flag("A file of your own prompts, for the model and its reference to answer.")
     max_new_tokens: int = flag("The most tokens in an answer.", 256)
-    tasks: list[str] | None = field(
-        default=None, metadata={"help": "lm-evaluation-harness tasks: names, YAML files or folders of them."}
-    )
+    tasks: list[str] | None = list_flag("lm-evaluation-harness tasks: names, YAML files or folders of them.")  # noqa: RUF009
     task_limit: int | None = flag("Run only the first so many questions of each task.")
     task_chat_template: bool = flag("Put the tasks' questions into the model's chat template.", False)
 
@@ -65,7 +63,7 @@ class Examiner:
         self._tokenizer, self._new_tokens = tokenizer, flags.max_new_tokens
         self._asked: dict[str, str] = {}
         if flags.prompts:
-            self._prompts = read_prompts(flags.prompts, reading, tokenizer, min(map(context_of, skeletons)))
+            self._prompts = read_prompts(flags.prompts, reading, tokenizer, context_of(*skeletons))
             described = ascii((self._prompts, flags.max_new_tokens))
             self._asked["prompts"] = hashlib.sha256(described.encode()).hexdigest()
         if flags.tasks:

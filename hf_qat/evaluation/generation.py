@@ -1,6 +1,7 @@
 """Greedy generation, for reading a model's answers beside its reference's."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import torch
 from jinja2 import TemplateError
@@ -8,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.data.batching import group_by_length
 from hf_qat.evaluation.findings import Answer
-from hf_qat.evaluation.scoring import context_limit, evaluating
+from hf_qat.evaluation.scoring import evaluating, shared_context
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import progress
 
@@ -67,8 +68,8 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> s
     return {token for token in tokens if token is not None}
 
 
-def context_of(model: PreTrainedModel) -> int:
-    return context_limit(model.config.get_text_config()) or 1 << 20
+def context_of(*models: PreTrainedModel) -> int:
+    return shared_context(*models) or 1 << 20
 
 
 @torch.no_grad()
@@ -98,18 +99,9 @@ def _generate(
 
 def _prompts(tokenizer: PreTrainedTokenizerBase, room: int) -> dict[str, list[int]]:
     """Questions in the chat template, if there is one and it leaves room; otherwise openings."""
-    for encoded in (_as_chats(tokenizer), {text: tokenizer(text)["input_ids"] for text in _OPENINGS}):
-        if fitting := {text: ids for text, ids in encoded.items() if 0 < len(ids) <= room}:
-            return fitting
-    return {}
-
-
-def _as_chats(tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
-    if not tokenizer.chat_template:
-        return {}
-    chats = [[{"role": "user", "content": text}] for text in _QUESTIONS]
-    try:
-        encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)
-    except (TemplateError, ValueError):  # such as a template that insists on a system message
-        return {}
-    return dict(zip(_QUESTIONS, encoded["input_ids"], strict=True))
+    questions = {}
+    with suppress(TemplateError, ValueError):  # there is no template, or it insists on a system message
+        chats = [[{"role": "user", "content": text}] for text in _QUESTIONS]
+        encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        questions = {text: ids for text, ids in zip(_QUESTIONS, encoded, strict=True) if 0 < len(ids) <= room}
+    return questions or {text: ids for text in _OPENINGS if 0 < len(ids := tokenizer.encode(text)) <= room}
