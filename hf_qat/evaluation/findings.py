@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Question:
+    """One of the user's prompts, or a worst chat up to its last reply."""
+
     place: str
     """The file's name and the line."""
     prompt: str
@@ -23,7 +25,7 @@ class Question:
 class Answer:
     text: str
     is_cut: bool = False
-    """The model had not ended its turn."""
+    """Whether generation stopped before the model had ended its turn."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class TaskScore:
 
 @dataclass(frozen=True)
 class Findings:
-    """They hold the user's own text, so they are left out of every upload."""
+    """A run's answers and task scores. Answers hold the user's own text, so uploads leave them out."""
 
     prompts: list[Answered] = field(default_factory=list)
     worst: list[Answered] = field(default_factory=list)

@@ -48,7 +48,7 @@ class Scores:
         return {"kl": self.kl, "perplexity": self.perplexity, "top1_agreement": self.top1_agreement}
 
     def change_from(self, before: "Scores") -> "Change":
-        """Both must be scores of the same tokens."""
+        """The change in perplexity since `before`, which must be scores of the same tokens."""
         ratio, error = self.perplexity / before.perplexity, None
         if math.isfinite(ratio) and self.tokens and self.tokens == before.tokens:
             differences = np.subtract(self.losses, before.losses) * self.tokens
@@ -58,14 +58,14 @@ class Scores:
 
 @dataclass(frozen=True)
 class Change:
-    """In perplexity, as a share of the earlier one."""
+    """A relative change in perplexity, with its standard error."""
 
     share: float
     error: float | None
 
     @property
     def is_within_error(self) -> bool:
-        """Within two standard errors, where the error of the log ratio is what was estimated."""
+        """Whether the change is within two standard errors of none, as the log of a ratio."""
         if abs(self.share) < _ROUNDING:
             return True
         if self.error is None or self.share <= -1:

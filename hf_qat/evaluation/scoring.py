@@ -1,6 +1,6 @@
 """Perplexity, KL and top-1 agreement against a reference model, in fp32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -27,9 +27,11 @@ _CONTEXT_NAMES = (
     *("max_position_embeddings", "max_seq_len", "max_target_positions"),
     *("n_positions", "max_sequence_length", "seq_length"),  # in models that bring their own code
 )
+_Run = Callable[[Tensor, Tensor], tuple[Tensor, Head]]
+"""From tokens and their counted positions: the last hidden states there, and the head that makes logits."""
 
 
-class Batch(NamedTuple):
+class _Batch(NamedTuple):
     """Sequences that are padded on the right, where no token of a causal model looks."""
 
     input_ids: Tensor
@@ -43,7 +45,7 @@ class Reference:
     """A reference model's outputs on some files, against which other models are scored.
 
     Args:
-        shared: Each rank of `torch.distributed` runs a share of the units. All must call; all get one result.
+        shared: Each rank of `torch.distributed` runs some of the units. All must call, and get one result.
         holds_model: Runs the model again beside each that is scored. By default its last hidden states are
             kept instead, so that it can be let go.
     """
@@ -53,13 +55,14 @@ class Reference:
     ) -> None:
         self.files, self._shared = files, shared
         self._own: list[Scores] | None = None
-        run = Runner(model)
+        run, probe = _runner(model), torch.ones(1, 2, dtype=torch.long)
+        _, head = run(probe, probe.bool())
         self._run = run if holds_model else None
         # A loaded weight is a view of the model's file, and keeps all of it mapped.
-        self.head = run.head() if holds_model else run.head().copied()
+        self.head = head if holds_model else head.copied()
         self._device = model.device
         self._hidden_states = [
-            [run(each)[0].cpu() for each in self._batches(file, "Running the reference")]
+            [run(ids, counted)[0].cpu() for ids, counted, *_ in self._batches(file, "Running the reference")]
             for file in (() if holds_model else files)
         ]
 
@@ -69,20 +72,22 @@ class Reference:
 
     def score(self, model: PreTrainedModel, label: str = "Scoring") -> list[Scores]:
         """The scores of `model` on each file."""
-        return self._score(Runner(model), label)
+        return self._score(_runner(model), label)
 
-    def _score(self, run: "Runner | None", label: str) -> list[Scores]:
+    def _score(self, run: _Run | None, label: str) -> list[Scores]:
         sums = [self._sums(index, run, label) for index in range(len(self.files))]
         self._own = [Scores.from_sums(n, places, loss, 0 * n, places) for n, places, loss, *_ in sums]
         return [Scores.from_sums(n, places, *rest) for n, places, _, *rest in sums] if run else self._own
 
     @torch.no_grad()
-    def _sums(self, index: int, run: "Runner | None", label: str) -> np.ndarray:
+    def _sums(self, index: int, run: _Run | None, label: str) -> np.ndarray:
         """Six sums for each unit: tokens, positions, reference's loss; model's loss, KL and agreements."""
         sums = torch.zeros(6, len(self.files[index].units), dtype=torch.float64)
         for number, batch in enumerate(self._batches(self.files[index], label)):
-            theirs = self._run(batch)[0] if self._run else self._hidden_states[index][number].to(self._device)
-            ours, head = run(batch) if run else (theirs, self.head)
+            inputs = batch.input_ids, batch.counted
+            theirs = self._run(*inputs)[0] if self._run else self._hidden_states[index][number]
+            theirs = theirs.to(self._device)
+            ours, head = run(*inputs) if run else (theirs, self.head)
             size = head.tokens_per_chunk(ours)
             for start in range(0, len(ours), size):
                 part = slice(start, start + size)
@@ -100,45 +105,34 @@ class Reference:
                 sums[: len(figures)].index_add_(1, batch.units[part], by_token)
         return np.sum(ranks.gathered(sums.numpy()), 0) if self._shared else sums.numpy()
 
-    def _batches(self, file: Scored, label: str) -> Iterator[Batch]:
-        share = slice(ranks.index(), None, ranks.count()) if self._shared else slice(None)
-        return batches(file, label, share)
+    def _batches(self, file: Scored, label: str) -> Iterator[_Batch]:
+        """Batches this rank's part of the file's units. Their tokens are read a batch at a time."""
+        rank, world = (ranks.index(), ranks.count()) if self._shared else (0, 1)
+        units = range(rank, len(file.units), world)
+        listed = [(unit, at, len(each.ids)) for unit in units for at, each in enumerate(file.sequences(unit))]
+        groups = group_by_length([size for *_, size in listed], lambda size: TOKENS_IN_A_PASS // size)
+        for group in progress(groups, label, "batch"):
+            owners, places, sizes = zip(*(listed[index] for index in group), strict=True)
+            sequences = [file.sequences(unit)[at] for unit, at in zip(owners, places, strict=True)]
+            ids = torch.from_numpy(np.stack([np.resize(each.ids, sizes[0]) for each in sequences])).long()
+            counted = pad_sequence([torch.from_numpy(counted_positions(each)) for each in sequences], True)
+            targets = next_tokens(ids, torch.arange(sizes[0]) < torch.tensor(sizes)[:, None])
+            owner_of = torch.tensor(owners)[:, None].expand_as(ids)
+            yield _Batch(ids, counted, targets[counted], owner_of[counted])
 
 
-class Runner:
-    """Runs a model up to its head, in fp32 and without dropout."""
+def _runner(model: PreTrainedModel) -> _Run:
+    """Returns a function that runs the model up to its head, in fp32 and without dropout."""
+    with evaluating(model):
+        split = HeadSplit(model)
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
-        with evaluating(model):
-            self._split = HeadSplit(model)
+    def run(input_ids: Tensor, counted: Tensor) -> tuple[Tensor, Head]:
+        with torch.no_grad(), evaluating(model), computing_in(torch.float32, model.device):
+            inputs = {"input_ids": input_ids.to(model.device), "use_cache": False}
+            hidden_states, head = split.run(model, inputs)
+        return hidden_states[counted.to(hidden_states.device)], head.detached()
 
-    @torch.no_grad()
-    def __call__(self, batch: Batch) -> tuple[Tensor, Head]:
-        """The final hidden states of the counted positions, and the head that turns them into logits."""
-        model = self._model
-        with evaluating(model), computing_in(torch.float32, model.device):
-            inputs = {"input_ids": batch.input_ids.to(model.device), "use_cache": False}
-            hidden_states, head = self._split.run(model, inputs)
-        return hidden_states[batch.counted.to(hidden_states.device)], head.detached()
-
-    def head(self) -> Head:
-        ids = torch.ones(1, 2, dtype=torch.long)
-        return self(Batch(ids, ids.bool(), ids[0], ids[0]))[1]
-
-
-def batches(file: Scored, label: str, share: slice = slice(None)) -> Iterator[Batch]:
-    """Batches a `share` of the file's units. Their tokens are read a batch at a time."""
-    units = range(len(file.units))[share]
-    listed = [(unit, at, len(each.ids)) for unit in units for at, each in enumerate(file.sequences(unit))]
-    groups = group_by_length([size for *_, size in listed], lambda size: TOKENS_IN_A_PASS // size)
-    for group in progress(groups, label, "batch"):
-        owners, places, sizes = zip(*(listed[index] for index in group), strict=True)
-        sequences = [file.sequences(unit)[at] for unit, at in zip(owners, places, strict=True)]
-        ids = torch.from_numpy(np.stack([np.resize(each.ids, sizes[0]) for each in sequences])).long()
-        counted = pad_sequence([torch.from_numpy(counted_positions(each)) for each in sequences], True)
-        targets = next_tokens(ids, torch.arange(sizes[0]) < torch.tensor(sizes)[:, None])
-        yield Batch(ids, counted, targets[counted], torch.tensor(owners)[:, None].expand_as(ids)[counted])
+    return run
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -176,14 +170,13 @@ def require_same_vocabulary(model: Any, other: Any, exactly: bool = True) -> Non
         raise QATError(f"{other.name} has another vocabulary than {model.name}: use a model of its family.")
 
 
-def context_limit(config: object) -> int | None:
-    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-
-
 def shared_context(*models: PreTrainedModel) -> int | None:
     """The most tokens that each of the models can see at once, if any has a limit."""
-    return min(filter(None, (context_limit(each.config.get_text_config()) for each in models)), default=None)
+    limits = []
+    for model in models:
+        stated = (getattr(model.config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
+        limits += [limit for limit in stated if isinstance(limit, int) and limit > 0][:1]
+    return min(limits, default=None)
 
 
 def next_tokens(ids: Tensor, mask: Tensor) -> Tensor:

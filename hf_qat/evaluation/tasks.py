@@ -155,20 +155,24 @@ def _load(words: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Loads the tasks and groups. One that is asked for twice, as in a group and alone, is run once."""
     from lm_eval.tasks import TaskManager
 
-    paths = {word: Path(word).expanduser() for word in words if _is_path(word)}
-    local = {word: _definitions(path) for word, path in paths.items()}
-    folders = [
-        path if path.is_dir() else path.parent for word, path in paths.items() if local[word].has_index
-    ]
+    local: dict[str, list[str]] = {}
+    folders, needed = [], [word for word in words if not _is_path(word)]
+    for word in filter(_is_path, words):
+        tasks, groups = _definitions(path := Path(word).expanduser())
+        if path.is_file() and not groups:  # loaded by its path, so that its folder is not searched
+            local[word] = [str(path)]
+        else:
+            local[word] = [*groups, *tasks]
+            folders.append(path if path.is_dir() else path.parent)
+            needed += [member for members in groups.values() for member in members]
     # The harness takes many seconds to list its own tasks, which local ones seldom need.
-    members = [member for each in local.values() for member in each.members]
     manager = TaskManager(include_path=folders, include_defaults=False)
-    if any(name not in manager.all_tasks for name in [*members, *(set(words) - set(paths))]):
+    if any(name not in manager.all_tasks for name in needed):
         manager = TaskManager(include_path=folders)
 
     loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
     for word in words:
-        names = local[word].names if word in local else manager.match_tasks([word])
+        names = local.get(word) or manager.match_tasks([word])
         if not names:
             close = get_close_matches(word, manager.all_tasks, n=1)
             hint = f"use {close[0]} if you meant that, or " if close else ""
@@ -184,39 +188,27 @@ def _load(words: Sequence[str]) -> dict[str, dict[str, Any]]:
     return loaded
 
 
-@dataclass(frozen=True)
-class _Definitions:
-    """What a local file or folder defines."""
-
-    names: list[str]
-    """The names that the harness loads, groups first."""
-    members: list[Any]
-    """The members of its groups."""
-    has_index: bool
-    """Whether the harness must index the folder to find these names."""
-
-
 def _is_path(word: str) -> bool:
     """Whether a word names local definitions, and not just a folder that shares a task's name."""
     path = Path(word).expanduser()
     return path.suffix in (".yaml", ".yml") or len(path.parts) > 1 or any(path.rglob("*.yaml"))
 
 
-def _definitions(path: Path) -> _Definitions:
+def _definitions(path: Path) -> tuple[list[str], dict[str, list[Any]]]:
+    """The names of the tasks that a local file or folder defines, and its groups with their members."""
     if not path.exists():
         raise QATError(f"--tasks {path} does not exist: check the path.")
-    configs = []
+    tasks, groups = [], {}
     for file in sorted(path.rglob("*.yaml")) if path.is_dir() else [path]:
         with _loading(str(file)):  # this loader leaves the harness's own tags unread
-            config = yaml.load(file.read_bytes(), yaml.BaseLoader)
-        configs += [config] if isinstance(config, dict) and "task" in config else []
-    if not configs:
+            match yaml.load(file.read_bytes(), yaml.BaseLoader):
+                case {"group": name, "task": list(members)}:
+                    groups[name] = members
+                case {"task": name}:
+                    tasks.append(name)
+    if not (tasks or groups):
         raise QATError(f"--tasks {path} defines no task: give a .yaml file with the key `task`.")
-    groups = [config for config in configs if "group" in config and isinstance(config["task"], list)]
-    if path.is_file() and not groups:
-        return _Definitions([str(path)], [], has_index=False)
-    names = [group["group"] for group in groups] + [each["task"] for each in configs if each not in groups]
-    return _Definitions(names, [member for group in groups for member in group["task"]], has_index=True)
+    return tasks, groups
 
 
 @contextmanager

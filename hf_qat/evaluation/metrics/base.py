@@ -45,7 +45,7 @@ class TokenMean(evaluate.Metric, ABC):
             float(self._per_token(ours.float(), theirs)[wanted].sum())
             for ours, theirs, wanted in zip(*flat, strict=True)
         )
-        super().add_batch(predictions=[total], references=[int(counted.sum())])
+        self._store(total, int(counted.sum()))
 
     def add(self, *, prediction: Any, reference: Any, **options: Any) -> None:
         """Adds one sequence."""
@@ -57,8 +57,11 @@ class TokenMean(evaluate.Metric, ABC):
         """The score of all that was added. With `shared`, every rank gets that of all ranks' tokens."""
         if predictions is not None:
             self.add_batch(predictions=predictions, references=references, **options)
-        super().add_batch(predictions=[0.0], references=[0])  # a rank may have had no tokens
+        self._store(0.0, 0)  # a rank may have had no tokens
         return super().compute(shared=shared)
+
+    def _store(self, total: float, tokens: int) -> None:
+        super().add_batch(predictions=[total], references=[tokens])
 
     @abstractmethod
     def _per_token(self, logits: Tensor, references: Tensor) -> Tensor: ...

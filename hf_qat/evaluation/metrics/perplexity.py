@@ -1,5 +1,6 @@
 """Perplexity of labelled batches, or of a whole text in overlapping windows."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from hf_qat.errors import QATError
 from hf_qat.evaluation.metrics.base import TokenMean
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import exp
-from hf_qat.evaluation.scoring import Runner, batches, next_tokens, token_loss
+from hf_qat.evaluation.scoring import Reference, next_tokens, token_loss
 from hf_qat.evaluation.text_windows import StridedWindows
 
 
@@ -31,12 +32,8 @@ class Perplexity(TokenMean):
         ids = torch.as_tensor(tokens).flatten().cpu().numpy()
         bos = getattr(model.config.get_text_config(), "bos_token_id", None)
         windows = StridedWindows(ids, max_length, stride, bos if ids[:1].tolist() == [bos] else None)
-        run = Runner(model)
-        for batch in batches(Scored("", "", windows), "Scoring"):
-            hidden_states, head = run(batch)
-            size = head.tokens_per_chunk(hidden_states)
-            for part, labels in zip(hidden_states.split(size), batch.targets.split(size), strict=True):
-                self.add_batch(predictions=head.logits(part), references=labels, shift=False)
+        (scores,) = Reference(model, [Scored("", "", windows)], holds_model=True).own_scores()
+        self._store(math.log(scores.perplexity) * sum(scores.tokens), sum(scores.tokens))
 
     def _aligned(
         self, logits: Tensor, references: Tensor, counted: Tensor, shift: bool = True
