@@ -17,7 +17,7 @@ from hf_qat.recipe import as_command
 from hf_qat.serialization.manifest import Manifest
 from hf_qat.serialization.reader import SavedModel
 from hf_qat.serialization.source import Source
-from hf_qat.targets.gguf.write_model import write_gguf
+from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.table import export
 
 PEERS = ("Q4_0", "Q4_K_M", "IQ4_NL")
@@ -101,7 +101,7 @@ def _float_gguf(name: str, scratch: Path) -> Path:
     folder, file = scratch / "float", scratch / "float.gguf"
     load_float(name).save_pretrained(folder, save_original_format=False)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
-    write_gguf(SavedModel(folder, Manifest("packed", {}, {}, {}, "float32", name)), file, lambda _: "")
+    GGUF().write(SavedModel(folder, Manifest("packed", {}, {}, {}, "float32", name)), file, lambda _: "")
     return file
 
 

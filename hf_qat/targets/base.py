@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,24 +70,13 @@ class Target:
         """
         if refused := [name for name, scheme in schemes.items() if scheme.grid.name not in self.grids]:
             widths = {input_width(model, name) for name in refused}
-            fitting = [
+            usable = [
                 f"grid={name!r}"
                 for name in self.grids
                 if name not in NAMED_GRIDS or all(map(NAMED_GRIDS[name].fits, widths))
             ]
             cause = f"{self.title} cannot hold {refused[0]} as {schemes[refused[0]].grid}"
-            raise Unsupported(cause, " or ".join(fitting))
-
-
-@dataclass(frozen=True)
-class Location:
-    """The file, folder or Hub id of a possible export, with the options for opening it."""
-
-    name: str
-    revision: str | None = None
-    subfolder: str = ""
-    trust_remote_code: bool = False
-    attn_implementation: str | None = None
+            raise Unsupported(cause, " or ".join(usable))
 
 
 @dataclass(frozen=True)
@@ -146,9 +136,12 @@ class ExportTarget(Target, ABC):
         `card` gives the text of the README, from the name of the file that holds the weights.
         """
 
-    @abstractmethod
-    def open(self, location: Location) -> Export | None:
-        """Reads back what `write` wrote, for scoring. None if `location` is not in this format."""
+    def open(self, name: str, **options: Any) -> Export | None:
+        """Reads back what `write` wrote, for scoring. The `options` are those of `Source.open`.
+
+        None if `name` is not in this format, or if `from_pretrained` opens it as it does a float model.
+        """
+        return None
 
 
 def input_width(model: PreTrainedModel, name: str) -> int:

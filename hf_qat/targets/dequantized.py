@@ -10,7 +10,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.serialization.card import RuntimeCard
 from hf_qat.serialization.reader import SavedModel
-from hf_qat.targets.base import ExportTarget, Location
+from hf_qat.targets.base import ExportTarget
 from hf_qat.targets.model_folder import TensorWriter, float_config, write_folder
 
 _CARD = RuntimeCard(
@@ -46,6 +46,3 @@ class Float(ExportTarget):
             for entry in model.entries + model.verbatim
         ]
         write_folder(model, self.name, output, card, tensors, {CONFIG_NAME: float_config(model, "float32")})
-
-    def open(self, location: Location) -> None:
-        """Always None: `from_pretrained` opens this export as it does every float model."""

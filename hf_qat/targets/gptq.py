@@ -23,12 +23,11 @@ from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger
 from hf_qat.serialization.card import RuntimeCard
 from hf_qat.serialization.classes import language_model_class, load_config
-from hf_qat.serialization.folder import config_file, read_json
 from hf_qat.serialization.names import KeyMap
 from hf_qat.serialization.reader import Entry, SavedModel
 from hf_qat.serialization.source import Source
 from hf_qat.serialization.weight_files import WeightFiles, require_readable
-from hf_qat.targets.base import Export, ExportTarget, Location, Unsupported, require_same
+from hf_qat.targets.base import Export, ExportTarget, Unsupported, require_same
 from hf_qat.targets.model_folder import TensorWriter, float_config, target_of, write_folder
 from hf_qat.targets.tensor_file import Spec
 
@@ -109,16 +108,13 @@ class GPTQ(ExportTarget):
         configs = {CONFIG_NAME: config, "quantize_config.json": settings}
         write_folder(model, self.name, output, card, tensors, configs)
 
-    def open(self, location: Location) -> Export | None:
-        name, subfolder, attention = location.name, location.subfolder, location.attn_implementation
+    def open(self, name: str, **options: Any) -> Export | None:
         try:
-            file = config_file(name, revision=location.revision, subfolder=subfolder)
+            source = _GPTQFolder.open(name, **options)
         except QATError:  # opening it as a model says why
             return None
-        if (read_json(file).get("quantization_config") or {}).get("quant_method") != "gptq":
+        if (source.config().get("quantization_config") or {}).get("quant_method") != "gptq":
             return None
-        folder, is_on_hub = file.parent.absolute(), not Path(name).is_dir()
-        source = _GPTQFolder(name, folder, is_on_hub, subfolder, None, location.trust_remote_code, attention)
         require_readable(files := source.weight_files())
         if not files or target_of(files[0].parent) != self.name:
             raise QATError(
@@ -127,11 +123,11 @@ class GPTQ(ExportTarget):
             )
         config = load_config(source)
         settings = vars(config).pop("quantization_config")
-        model_class = language_model_class(source, config)
+        model_class, attention = language_model_class(source, config), source.attn_implementation
         skeleton = meta_model(model_class, config, dtype=torch.float32, attn_implementation=attention)
         if source.has(GENERATION_CONFIG_NAME):
-            options = source.download_options()
-            skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **options)
+            where = source.download_options()
+            skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **where)
         read = partial(_dequantize_all, files[0], settings, skeleton)
         return Export(name, self.name, skeleton, source.tokenizer(), source.weight_bytes(), read)
 

@@ -21,7 +21,7 @@ from hf_qat.serialization.classes import saved_skeleton
 from hf_qat.serialization.folder import CARD_NAME
 from hf_qat.serialization.reader import SavedModel
 from hf_qat.serialization.source import Source
-from hf_qat.targets.base import Export, ExportTarget, Location, Target, Unsupported
+from hf_qat.targets.base import Export, ExportTarget, Target, Unsupported
 from hf_qat.targets.dequantized import Float
 from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.gptq import GPTQ
@@ -58,8 +58,6 @@ def check_target(
     name: str, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None = None
 ) -> None:
     """Refuses a plan that the target cannot hold, before training. `model` may be on the meta device."""
-    if name not in TRAINING_TARGETS:
-        raise QATError(f"target={name!r} is unknown: use {_one_of(map(repr, TRAINING_TARGETS))}.")
     with _naming_other_targets(name, model, schemes, source):
         TARGETS[name].check(model, schemes, source)
 
@@ -136,8 +134,9 @@ def open_export(
     attn_implementation: str | None = None,
 ) -> Export | None:
     """Opens an export without reading its weights. None for a model that transformers opens by itself."""
-    location = Location(name, revision, (subfolder or "").strip("/"), trust_remote_code, attn_implementation)
-    return next(filter(None, (target.open(location) for target in EXPORTS.values())), None)
+    place = {"revision": revision, "subfolder": subfolder}
+    code = {"trust_remote_code": trust_remote_code, "attn_implementation": attn_implementation}
+    return next(filter(None, (each.open(name, **place, **code) for each in EXPORTS.values())), None)
 
 
 def _holds(

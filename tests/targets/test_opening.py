@@ -63,6 +63,13 @@ def test_a_gguf_file_has_the_tokenizer_of_its_model(save, kind):
     assert opened.skeleton.generation_config.eos_token_id == [tokenizer.eos_token_id, 7, 9]
 
 
+def test_a_gguf_file_names_no_special_token_beyond_its_embedding(save):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    opened = opened_alone(save(tokenizer=tokenizer)[1], "gguf")
+    assert (opened.tokenizer.pad_token, opened.tokenizer.eos_token) == (None, tokenizer.eos_token)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -94,12 +94,17 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("vllm", {"grid": "iq4_nl", "architecture": "mixtral"}, "IQ4_NL: .*, or drop target 'vllm'"),
         ("vllm", {"grid": "nvfp4", "architecture": "mixtral"}, "NVFP4 experts: use grid='int'"),
         ("vllm", {"grid": "nvfp4", "overrides": {"down_proj": {"bits": 8}}}, "one grid for all layers"),
-        ("onnx", {}, "'vllm', 'gguf' or 'gptq'"),
     ],
 )
 def test_a_refusal_names_what_works(check, target, case, fix):
     with pytest.raises(QATError, match=fix):
         check(target, **case)
+
+
+@pytest.mark.parametrize("target", ["onnx", "float"])
+def test_only_a_runtime_can_be_trained_for(target):
+    with pytest.raises(QATError, match="'vllm', 'gguf' or 'gptq'"):
+        QATConfig(target=target)
 
 
 @pytest.mark.parametrize(

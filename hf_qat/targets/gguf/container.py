@@ -1,6 +1,7 @@
 """GGUF files through the gguf package, a band of rows at a time, so that no large tensor is held whole."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -8,15 +9,7 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
-from gguf import (
-    GGMLQuantizationType,
-    GGUFReader,
-    GGUFValueType,
-    GGUFWriter,
-    Keys,
-    dequantize,
-    quant_shape_to_byte_shape,
-)
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, quants
 from torch import Tensor
 
 from hf_qat.log import progress
@@ -27,14 +20,7 @@ from hf_qat.targets.tensor_file import raw_bytes
 
 _MAGIC = b"GGUF"
 # The package would guess INT32 for a Python int, and llama.cpp reads most keys only as UINT32.
-_VALUE_TYPES = {
-    bool: GGUFValueType.BOOL,
-    int: GGUFValueType.UINT32,
-    np.int32: GGUFValueType.INT32,
-    float: GGUFValueType.FLOAT32,
-    str: GGUFValueType.STRING,
-    list: GGUFValueType.ARRAY,
-}
+_INTEGER_TYPES = {int: GGUFValueType.UINT32, np.int32: GGUFValueType.INT32}
 
 
 @dataclass(frozen=True)
@@ -43,34 +29,35 @@ class LazyTensor:
 
     kind: GGMLQuantizationType
     shape: tuple[int, ...]
-    pieces: Callable[[], Iterator[Piece]]
+    pieces: Callable[[], Iterable[Piece]]
     adapt: Callable[[Tensor], Tensor] = lambda rows: rows
     """Turns transformers' tensor into llama.cpp's. It may move encoded rows, as no block spans two rows."""
 
     @property
     def nbytes(self) -> int:
-        return prod(quant_shape_to_byte_shape(self.shape, self.kind))
+        return prod(quants.quant_shape_to_byte_shape(self.shape, self.kind))
 
     def tofile(self, file: BinaryIO) -> None:
         for piece in self.pieces():
             file.write(raw_bytes(self.adapt(encode(piece, self.kind))))
 
 
-def write_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
-    writer = GGUFWriter(path, metadata[Keys.General.ARCHITECTURE])
+def write_file(
+    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]
+) -> None:
+    """Writes a file, and then compares it with what was to be written."""
+    writer = GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        if key != Keys.General.ARCHITECTURE:
-            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        writer.add_key_value(key, value, _INTEGER_TYPES.get(type(value)) or GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.kind)
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor in progress(tensors.values(), "Writing", "tensor"):
             writer.write_tensor_data(cast(np.ndarray, tensor))
-    finally:
-        writer.close()
+    _verify(path, metadata, tensors)
 
 
 class GGUFFile:
@@ -88,11 +75,11 @@ class GGUFFile:
         mapped, offset = tensor.data[start:stop], tensor.data_offset + start * tensor.data.strides[0]
         # Read from the file, since the pages of the reader's memory map would stay in memory.
         data = np.fromfile(self._path, mapped.dtype, mapped.size, offset=offset)
-        return torch.from_numpy(dequantize(data.reshape(mapped.shape), tensor.tensor_type))
+        return torch.from_numpy(quants.dequantize(data.reshape(mapped.shape), tensor.tensor_type))
 
 
-def verify_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
-    """Compares a file with what was to be written. The gguf package decodes it, so bad packing shows."""
+def _verify(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
+    """Reads a file back with the decoders of the gguf package, so that bad packing shows."""
     file = GGUFFile(path)
     for key, value in metadata.items():
         if file.metadata.get(key) != as_stored(value):

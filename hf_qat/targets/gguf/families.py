@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gguf import MODEL_ARCH, Keys
+from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys
 from transformers import PreTrainedModel
 
 from hf_qat.targets.base import Unsupported
@@ -26,6 +26,10 @@ class Family:
     """In each run of this many layers, all but the last have a sliding window. 0 means that none has."""
     layers_of_27b: int = 0
     """The depth by which llama.cpp recognises Gemma's 27B size, whose attention is scaled differently."""
+
+    @property
+    def name(self) -> str:
+        return MODEL_ARCH_NAMES[self.architecture]
 
     @property
     def is_gemma(self) -> bool:
@@ -62,11 +66,6 @@ FAMILIES = {
 }
 
 
-def needs_float_head(model_type: str | None) -> bool:
-    """Whether the head's inputs have outliers too large for llama.cpp's 8-bit activations, as in GPT-2."""
-    return model_type == "gpt2"
-
-
 def family_of(model: PreTrainedModel) -> Family:
     """The model's entry in `FAMILIES`. Raises `Unsupported` if llama.cpp would compute it differently."""
     name, config = type(model).__name__, model.config
@@ -92,7 +91,7 @@ def family_of(model: PreTrainedModel) -> Family:
 
 
 def model_metadata(config: Any, family: Family) -> dict[str, Any]:
-    """The config as GGUF metadata. The keys still have the `{arch}` placeholder of the gguf package."""
+    """The config as GGUF metadata. Raises `Unsupported` for a RoPE that llama.cpp lacks."""
     metadata = {
         Keys.LLM.CONTEXT_LENGTH: context_length(config, family),
         Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
@@ -100,24 +99,23 @@ def model_metadata(config: Any, family: Family) -> dict[str, Any]:
         Keys.Attention.HEAD_COUNT: config.num_attention_heads,
     }
     if family.architecture == MODEL_ARCH.GPT2:
-        return metadata | {
-            Keys.LLM.FEED_FORWARD_LENGTH: config.n_inner or 4 * config.hidden_size,
-            Keys.Attention.LAYERNORM_EPS: float(config.layer_norm_epsilon),
+        metadata[Keys.LLM.FEED_FORWARD_LENGTH] = config.n_inner or 4 * config.hidden_size
+        metadata[Keys.Attention.LAYERNORM_EPS] = float(config.layer_norm_epsilon)
+    else:
+        metadata |= {
+            Keys.LLM.VOCAB_SIZE: config.vocab_size,
+            Keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
+            Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
+            Keys.Attention.KEY_LENGTH: head_size(config),
+            Keys.Attention.VALUE_LENGTH: head_size(config),
+            Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
+            Keys.Rope.DIMENSION_COUNT: head_size(config),
+            **rope_metadata(config, family.architecture),
         }
-    metadata |= {
-        Keys.LLM.VOCAB_SIZE: config.vocab_size,
-        Keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
-        Keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
-        Keys.Attention.KEY_LENGTH: head_size(config),
-        Keys.Attention.VALUE_LENGTH: head_size(config),
-        Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
-        Keys.Rope.DIMENSION_COUNT: head_size(config),
-        **rope_metadata(config, family.architecture),
-    }
     if family.window_period:
         metadata[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
         metadata |= {key: float(cap) for key, cap in _softcaps(config).items() if cap}
-    return metadata
+    return {key.format(arch=family.name): value for key, value in metadata.items()}
 
 
 def context_length(config: Any, family: Family) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys, TensorNameMap
+from gguf import MODEL_ARCH, Keys, TensorNameMap
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -23,8 +23,7 @@ class GGUFModel:
     def __init__(self, path: Path, attn_implementation: str | None = None) -> None:
         self._file = GGUFFile(path)
         self.metadata = self._file.metadata
-        self._architecture = self.metadata[Keys.General.ARCHITECTURE]
-        model_class, self._family = _family_named(self._architecture)
+        model_class, self._family = _family_named(self.metadata[Keys.General.ARCHITECTURE])
         config = model_class.config_class(**self._config_fields())
         config.update({key: value for key, (value,) in gemma_assumptions(config, self._family).items()})
         self._require_all_metadata_used(config)
@@ -54,7 +53,7 @@ class GGUFModel:
 
     def _value(self, key: str, *default: Any) -> Any:
         """The metadata under a key of the architecture. Without a default, a missing one is a `KeyError`."""
-        key = key.format(arch=self._architecture)
+        key = key.format(arch=self._family.name)
         return self.metadata.get(key, *default) if default else self.metadata[key]
 
     def _config_fields(self) -> dict[str, Any]:
@@ -119,9 +118,8 @@ class GGUFModel:
     def _require_all_metadata_used(self, config: Any) -> None:
         """Refuses a key of the architecture that the config ignores, by exporting the config again."""
         again = model_metadata(config, self._family)
-        again = {key.format(arch=self._architecture): as_stored(value) for key, value in again.items()}
         for key, value in self.metadata.items():
-            if key.startswith(f"{self._architecture}.") and again.get(key) != value:
+            if key.startswith(f"{self._family.name}.") and as_stored(again.get(key)) != value:
                 raise Unsupported(f"it sets {key} to {value!r}")
 
     def _tensor_names(self) -> dict[str, str]:
@@ -141,6 +139,6 @@ class GGUFModel:
 def _family_named(architecture: str) -> tuple[Any, Family]:
     """The first model class that is exported as this architecture: a Mistral is read back as a Llama."""
     for name, family in FAMILIES.items():
-        if MODEL_ARCH_NAMES[family.architecture] == architecture:
+        if family.name == architecture:
             return getattr(transformers, name), family
     raise Unsupported(f"its architecture is {architecture!r}")
