@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -139,7 +139,10 @@ def load_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
 
 def weight_files(name_or_path: str | Path, variant: str | None = None, **hub_options: Any) -> list[Path]:
     """The weight files that transformers would read, downloaded if need be. An index decides among shards."""
-    fetch = partial(cached_file_if_present, name_or_path, **hub_options)
+
+    def fetch(name: str) -> str | None:
+        return cached_file_if_present(name_or_path, name, **hub_options)
+
     named = read_config(name_or_path, **hub_options).get("transformers_weights")
     names = [named] if named else [name.format(f".{variant}" if variant else "") for name in _WEIGHT_NAMES]
     file = next(filter(None, map(fetch, names)), None)

@@ -222,8 +222,8 @@ class Source:
             ancestor = Ancestor.from_dict(self.manifest.settings.get(SOURCE_KEY, {"name": ""}))
         if str(name) == ancestor.name and not (options.get("revision") or options.get("subfolder")):
             options |= {"revision": ancestor.revision, "subfolder": ancestor.subfolder}
-        how = {"trust_remote_code": self.trust_remote_code, "attn_implementation": self.attn_implementation}
-        return Source.open(name, **self.hub_options, **options | how)
+        options.update(trust_remote_code=self.trust_remote_code, attn_implementation=self.attn_implementation)
+        return Source.open(name, **self.hub_options, **options)
 
     @property
     def _root(self) -> Path:

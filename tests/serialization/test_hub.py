@@ -45,9 +45,15 @@ def card_of(repository):
 
 
 @pytest.fixture
-def train(source, tmp_path):
+def small(source):
+    """A source with one block: a run of the recipe takes time for each."""
+    return source(num_hidden_layers=1)
+
+
+@pytest.fixture
+def train(small, tmp_path):
     def run(*flags, output="out"):
-        words = ["--model_name_or_path", source(), "--output_dir", tmp_path / output, "--train_tokens", 256]
+        words = ["--model_name_or_path", small, "--output_dir", tmp_path / output, "--train_tokens", 256]
         main(["train", *map(str, [*words, "--push_to_hub", "--hub_model_id", "me/model", *flags])])
 
     return run
@@ -159,7 +165,7 @@ def test_a_run_that_uploads_nothing_leaves_nothing(hub, train, tmp_path):
     assert_loads_as("me/model", load_packed(tmp_path / "out"))
 
 
-def test_no_file_of_a_run_holds_a_token_or_a_local_path(hub, train, source, tmp_path, monkeypatch):
+def test_no_file_of_a_run_holds_a_token_or_a_local_path(hub, train, small, tmp_path, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ada/texts").mkdir(parents=True)
@@ -168,7 +174,7 @@ def test_no_file_of_a_run_holds_a_token_or_a_local_path(hub, train, source, tmp_
     on_disk = {str(file): file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()}
     assert any(name.endswith("training_args.bin") for name in on_disk)
     for name, content in (on_disk | hub.repositories["me/model"].files).items():
-        paths = [] if name.endswith("training_args.bin") else ["ada/texts", str(tmp_path.parent), source()]
+        paths = [] if name.endswith("training_args.bin") else ["ada/texts", str(tmp_path.parent), small]
         assert not [secret for secret in (TOKEN, *paths) if secret.encode() in content], name
     assert not [name for name in hub.repositories["me/model"].files if "/" in name or name == "run.json"]
 
@@ -268,16 +274,16 @@ def test_the_sources_side_file_is_uploaded_where_the_folder_keeps_the_users(hub,
     assert hub.repositories["me/model"].files["LICENSE"] == b"The source's"
 
 
-def test_a_finished_run_of_the_first_release_is_pushed_without_its_paths(hub, train, source, tmp_path):
+def test_a_finished_run_of_the_first_release_is_pushed_without_its_paths(hub, train, small, tmp_path):
     with pytest.raises(SystemExit, match="3"):
         train("--max_kl", 1e-9)
     config = json.loads((file := tmp_path / "out/config.json").read_text())
     manifest = config["quantization_config"]["hf_qat"]
     del manifest["settings"]["source"]
-    manifest["base_model"] = manifest["settings"]["recipe"]["model_name_or_path"] = source()
+    manifest["base_model"] = manifest["settings"]["recipe"]["model_name_or_path"] = small
     file.write_text(json.dumps(config))
     train()
-    assert source().encode() not in hub.repositories["me/model"].files["config.json"]
+    assert small.encode() not in hub.repositories["me/model"].files["config.json"]
     assert_loads_as("me/model", load_packed(tmp_path / "out"))
 
 

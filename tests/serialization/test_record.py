@@ -49,7 +49,7 @@ def test_an_edited_card_and_report_outlive_new_gates(source, tmp_path):
     words = [
         "train",
         "--model_name_or_path",
-        source(),
+        source(num_hidden_layers=1),
         "--output_dir",
         str(tmp_path),
         "--train_tokens",
