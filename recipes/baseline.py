@@ -8,16 +8,8 @@ from hf_qat.recipe import BaselineJob, as_command, parse_settings
 
 def main() -> None:
     with BaselineJob(parse_settings(objective="finetune")) as job:
-        if not job.is_finished:
-            # Whole documents are held out, and the untouched model is scored on them.
-            training_rows, held_out_rows = job.prepare_data()
-            model = job.load_model()
-
-            # A stock Trainer, in fp32 or mixed precision.
-            job.train(model, training_rows, held_out_rows)
-
-        # The better of the two models goes to --output_dir, with its card and report.
-        job.finish()
+        # A stock Trainer fine-tunes the model. It is kept if it beats the untouched one on held-out data.
+        job.run()
 
 
 if __name__ == "__main__":

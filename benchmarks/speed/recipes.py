@@ -16,7 +16,7 @@ from hf_qat.cli import main
 from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes
 from hf_qat.recipe import parse_settings
-from hf_qat.recipe.memory import choose_setup, plan_memory
+from hf_qat.recipe.memory import MemoryPlan
 from hf_qat.serialization.folder import weight_bytes
 
 # The second step is the first that has the optimizer's state beside its activations.
@@ -56,8 +56,8 @@ def _run(flags: list[str]) -> _Run:
         os.environ["HF_QAT_CACHE"], output = scratch, f"{scratch}/out"
         flags = [*flags, f"--output_dir={output}"]
         settings = parse_settings(flags)
-        plan = plan_memory(settings, open_skeleton(settings.options.model_name_or_path))
-        planned, start = plan.footprint.peak(choose_setup(plan)), time.perf_counter()
+        plan = MemoryPlan(settings, open_skeleton(settings.options.model_name_or_path))
+        planned, start = plan.footprint.peak(plan.choose()), time.perf_counter()
         main(["train", *flags])
         run = _Run(time.perf_counter() - start, peak_bytes(), planned, weight_bytes(output))
         if not load_packed(output)(torch.tensor([[1, 2]])).logits.isfinite().all():

@@ -1,6 +1,6 @@
 """`hf-qat data` takes the recipe's flags, and prepares and shows the sequences that it would train on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from hf_qat.data.batching import Batches
 from hf_qat.data.preview import describe_batches, describe_documents, describe_overlap, describe_sequences
@@ -12,17 +12,13 @@ from hf_qat.log import say
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, token_budget, unused_data
 from hf_qat.recipe.preflight import open_models
-from hf_qat.recipe.settings import Settings, parse_settings
+from hf_qat.recipe.settings import parse_settings
 from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import compute_dtype, data_seed
 
 
 def main(argv: Sequence[str]) -> None:
-    for line in _describe(parse_settings(["--output_dir=.", *argv])):
-        say(line)
-
-
-def _describe(settings: Settings) -> Iterator[str]:
+    settings = parse_settings(["--output_dir=.", *argv])
     options = settings.options
     model, teacher, length = open_models(options)
     arguments, skeletons = training_arguments(settings, length), (model.skeleton, teacher.skeleton)
@@ -32,21 +28,20 @@ def _describe(settings: Settings) -> Iterator[str]:
     files = measure.read(options.eval_file or [], options, options.has_data)
     if (prepared := corpus.prepared) is not None:
         training, held_out = prepared.sequences.split_at(corpus.training_count)
-        yield from describe_documents(prepared)
-        yield from filter(None, [unused_data(corpus)])
+        say(*describe_documents(prepared), *filter(None, [unused_data(corpus)]))
     else:
         announce_corpus(corpus)
         writer = load_teacher(teacher.source, settings.quantization.train_mode, arguments.device)
         with computing_in(compute_dtype(arguments), arguments.device):
             training, held_out = corpus.complete(writer, identity=teacher.source.identity)
         for label, part in ("Training", training), ("Held out", held_out):
-            yield f"{label}: {len(part):,} sequences of {length:,}, with {part.tokens.numel():,} tokens"
-        yield f"Cached in {cache_root()}"
+            say(f"{label}: {len(part):,} sequences of {length:,}, with {part.tokens.numel():,} tokens")
+        say(f"Cached in {cache_root()}")
     arguments = training_arguments(settings, length, tokens=corpus.training_tokens)
-    yield from describe_batches(Batches(training, arguments.per_device_train_batch_size))
-    yield from describe_overlap("the held-out sequences", training, held_out_sequences(corpus, held_out))
+    say(*describe_batches(Batches(training, arguments.per_device_train_batch_size)))
+    say(*describe_overlap("the held-out sequences", training, held_out_sequences(corpus, held_out)))
     for file in files:
-        yield f"Scored on {file.name}: {file.measure}"
+        say(f"Scored on {file.name}: {file.measure}")
         label = "--eval_file" if len(files) == 1 else f"--eval_file {file.name}"
-        yield from describe_overlap(label, training, file.all_sequences())
-    yield from describe_sequences(training, model.tokenizer)
+        say(*describe_overlap(label, training, file.all_sequences()))
+    say(*describe_sequences(training, model.tokenizer))

@@ -2,43 +2,49 @@
 
 import json
 import math
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hf_qat.commands.scoring import Opened, Scoring, ScoringParser, flags_of, open_models
-from hf_qat.data.readers.reading import Reading
+from hf_qat.commands import Parser, flags_of
+from hf_qat.commands.scoring import Opened, Scoring, ScoringFlags, load, manifest_of, open_models
 from hf_qat.errors import QATError, printable
 from hf_qat.evaluation.evidence import Evidence, Examiner
 from hf_qat.evaluation.findings import Findings
 from hf_qat.evaluation.scoring import require_same_vocabulary
+from hf_qat.integrations.transformers.language_model import LanguageModel
 from hf_qat.log import logger, say
 from hf_qat.reporting.table import Table, answers_text, results_table, tasks_text
 from hf_qat.reporting.verdict import against, columns_legend
 from hf_qat.serialization.lineage import CONTINUED_FROM, is_fine_tuned
+from hf_qat.serialization.manifest import Manifest
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = ScoringParser("eval", Evidence)
-    parser.add_argument(
-        "--stride", type=int, help="score the whole text, in windows that start this far apart"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = Parser(ScoringFlags, Evidence, prog="hf-qat eval")
+    parser.add_argument("--stride", type=int, help="Score the whole text, in windows this far apart.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     arguments = parser.parse_with_model(argv)
     if not (arguments.text or arguments.prompts or arguments.tasks):
         raise QATError("There is nothing to score on: give --text, --prompts or --tasks.")
-    model, reference = open_models(arguments, arguments.model)
+    flags, evidence = flags_of(ScoringFlags, arguments), flags_of(Evidence, arguments)
+    model, reference = open_models(flags, arguments.model)
     reference = reference or _ancestor(model)
-    find_evidence, figures = _prepare_evidence(arguments, model, reference), {}
-    if arguments.text:
-        scoring = Scoring(arguments, model, reference, stride=arguments.stride)
+    if reference is None and (evidence.prompts or evidence.tasks):
+        raise QATError("--prompts and --tasks compare two models: name the other with --reference.")
+    require_same_vocabulary(model, other := reference or model, exactly=False)
+    # The examiner checks --prompts and --tasks, so it is made before any scoring.
+    examiner = Examiner(evidence, flags, model.tokenizer, [model.skeleton, other.skeleton])
+    figures, findings = {}, Findings()
+    if flags.text:
+        scoring = Scoring(flags, model, reference, stride=arguments.stride)
         tables = scoring.tables(scoring.run_reference())
         files = list(map(_figures, tables))
         figures = {**files[0], "files": files}
         if not arguments.json:
             say(*describe_tables(scoring, tables))
-    findings = find_evidence()
+    for part in examiner.lacking(findings):
+        findings = examiner.add(part, findings, lambda: load(model), lambda: load(other))
     if arguments.json:
         print(json.dumps({"reference": reference and reference.name} | figures | _evidence_json(findings)))
         return
@@ -48,64 +54,40 @@ def main(argv: Sequence[str]) -> None:
         say(tasks_text(findings.tasks))
 
 
-def _prepare_evidence(
-    arguments: Namespace, model: Opened, reference: Opened | None
-) -> Callable[[], Findings]:
-    """Checks --prompts and --tasks before any scoring, and returns the function that runs them."""
-    flags, other = flags_of(Evidence, arguments), reference or model
-    if reference is None and (flags.prompts or flags.tasks):
-        raise QATError("--prompts and --tasks compare two models: name the other with --reference.")
-    require_same_vocabulary(model, other, exactly=False)
-    examiner = Examiner(
-        flags, flags_of(Reading, arguments), model.tokenizer, [model.skeleton, other.skeleton]
-    )
-
-    def run() -> Findings:
-        findings = Findings()
-        for part in examiner.lacking(findings):
-            findings = examiner.add(part, findings, model.load, other.load)
-        return findings
-
-    return run
-
-
 def describe_tables(scoring: Scoring, tables: Sequence[Table]) -> Iterator[str]:
+    reference = scoring.reference
+    name = f"the reference, {printable(reference.name)}" if reference else ""
     for table in tables:
         yield f"Scored on {printable(table.scored_on)} ({table.measure}):\n\n{results_table(table.results)}\n"
-        if scoring.reference is not None:
-            yield against(table.results[1], table.reference, table.measure, _named(scoring.reference)) + "\n"
-    if scoring.reference is None:
+        if reference is not None:
+            yield against(table.results[1], table.reference, table.measure, name) + "\n"
+    if reference is None:
         yield "± is one standard error. --reference adds KL and agreement with another model."
     else:
-        has_moved = _has_learned_more(scoring.model, scoring.reference)
-        yield columns_legend(_named(scoring.reference), has_moved, tables)
+        yield columns_legend(name, _has_learned(manifest_of(scoring.model), manifest_of(reference)), tables)
 
 
-def _named(reference: Opened) -> str:
-    return f"the reference, {printable(reference.name)}"
-
-
-def _has_learned_more(model: Opened, reference: Opened) -> bool:
+def _has_learned(model: Manifest | None, reference: Manifest | None) -> bool:
     """Whether the model was fine-tuned since the reference, and not only taken to fewer bits."""
-    if model.manifest is None or not is_fine_tuned(model.manifest):
+    if model is None or not is_fine_tuned(model):
         return False
-    if reference.manifest is None or not is_fine_tuned(reference.manifest):
+    if reference is None or not is_fine_tuned(reference):
         return True
-    return model.manifest.settings.get("recipe", {}).get("objective") == "finetune"
+    return model.settings.get("recipe", {}).get("objective") == "finetune"
 
 
 def _ancestor(model: Opened) -> Opened | None:
     """The float model that one of ours came from, if it can still be opened."""
-    if model.source is None or model.manifest is None:
+    if not isinstance(model, LanguageModel) or model.source.manifest is None:
         return None
     try:
-        ancestor = Opened.of(model.source.float_source())
+        ancestor = LanguageModel.open(model.source.float_source())
         require_same_vocabulary(model, ancestor, exactly=False)
     except QATError:
         logger.info("The float model that %s came from cannot be opened, so it is scored alone.", model.name)
         return None
     logger.info("The reference is %s, the float model that %s came from.", ancestor.name, model.name)
-    for earlier in model.manifest.settings.get(CONTINUED_FROM, [])[-1:]:
+    for earlier in model.source.manifest.settings.get(CONTINUED_FROM, [])[-1:]:
         logger.info("To see what has changed since %s, give that model as --reference.", earlier)
     return ancestor
 

@@ -3,7 +3,7 @@
 It takes the recipe's flags, and the launcher's --num_processes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -13,10 +13,11 @@ from hf_qat.evaluation.scoring import shared_context
 from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes, megabytes
+from hf_qat.log import say
 from hf_qat.recipe.arguments import process_layout
 from hf_qat.recipe.data import default_tokens, read_corpus
-from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan, choose_setup, disk_bytes, plan_memory
-from hf_qat.recipe.settings import Settings, parse_settings
+from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan
+from hf_qat.recipe.settings import parse_settings
 from hf_qat.reporting.table import markdown_table
 from hf_qat.training.arguments import data_seed
 
@@ -29,35 +30,29 @@ def main(argv: Sequence[str]) -> None:
     options = settings.options
     skeleton = open_skeleton(source := options.source())
     settings = settings.starting_from(source, skeleton)
-    plan = plan_memory(settings, skeleton, layout)
+    plan = MemoryPlan(settings, skeleton, layout)
     if options.has_data:
-        length, tokens = plan.footprint.work.sequence_length, default_tokens(options, plan.arguments)
+        length, tokens = plan.footprint.sequence_length, default_tokens(options, plan.arguments)
         seed, context = data_seed(plan.arguments), shared_context(skeleton)
         data = read_corpus(options, source.tokenizer(), length, tokens, seed, context).prepared
-        plan = plan_memory(settings, skeleton, layout, data=data.training if data else None)
-    for line in _describe(plan, settings):
-        print(line)
+        plan = MemoryPlan(settings, skeleton, layout, data=data.training if data else None)
 
-
-def _describe(plan: MemoryPlan, settings: Settings) -> Iterator[str]:
-    """Ends with the recipe's own refusal if nothing fits."""
-    work, asked, peak, limit = plan.footprint.work, plan.asked, plan.footprint.peak, settings.options.max_size
-    size = f"at most {megabytes(parse_size(limit))}" if limit else megabytes(plan.weight_bytes)
-    yield f"Saved weights: {size}"
-    batch = f"{asked.batch_rows} x {work.sequence_length} tokens"
-    if work.longest > asked.batch_rows * work.sequence_length:
-        batch += f", or one example of up to {work.longest:,}"
-    yield f"Layout: {work.layout}, on {work.device.type}"
-    yield f"Peak memory of a process, which has {gibibytes(plan.available)}, in batches of {batch}:\n"
+    footprint, asked, peak, limit = plan.footprint, plan.asked, plan.footprint.peak, options.max_size
+    size = f"at most {megabytes(parse_size(limit))}" if limit else megabytes(footprint.weight_bytes)
+    say(f"Saved weights: {size}", f"Layout: {layout}, on {plan.arguments.device.type}")
+    batch = f"{asked.batch_rows} x {footprint.sequence_length} tokens"
+    if footprint.longest > asked.batch_rows * footprint.sequence_length:
+        batch += f", or one example of up to {footprint.longest:,}"
+    say(f"Peak memory of a process, which has {gibibytes(plan.available)}, in batches of {batch}:\n")
 
     rows = [["--train_mode", "--optim", "Without checkpointing", "With --gradient_checkpointing"]]
-    optimizers = [asked.optim, *([] if work.layout.is_sharded else [EIGHT_BIT_ADAM, "adafactor"])]
+    optimizers = [asked.optim, *([] if layout.is_sharded else [EIGHT_BIT_ADAM, "adafactor"])]
     for mode, optim in product(TRAIN_MODES, dict.fromkeys(optimizers)):
         setups = (replace(asked, train_mode=mode, optim=optim, checkpointing=on) for on in (False, True))
         rows.append([mode, optim, *(gibibytes(peak(setup)) for setup in setups)])
-    yield markdown_table(rows) + "\n"
+    say(markdown_table(rows) + "\n")
 
-    chosen = choose_setup(plan)
-    output, cache = disk_bytes(plan, chosen, settings)
-    yield f"The recipe would use {chosen.flags()}, and about {gibibytes(peak(chosen))}."
-    yield f"Disk: {megabytes(output)} for the output and {megabytes(cache)} for the cache."
+    chosen = plan.choose()  # the recipe's own refusal, if nothing fits
+    output, cache = plan.disk_bytes(chosen)
+    say(f"The recipe would use {chosen.flags()}, and about {gibibytes(peak(chosen))}.")
+    say(f"Disk: {megabytes(output)} for the output and {megabytes(cache)} for the cache.")

@@ -204,9 +204,9 @@ def _dry_run(arguments: TrainingArguments, given: Collection[str]) -> None:
                 TensorDataset(layer.weight),
                 num_workers=arguments.dataloader_num_workers,
                 persistent_workers=arguments.dataloader_persistent_workers,
-                multiprocessing_context=getattr(arguments, "dataloader_multiprocessing_context", None),
+                multiprocessing_context=arguments.dataloader_multiprocessing_context,
             )
-        if recomputing := getattr(arguments, "gradient_checkpointing_kwargs", None):
+        if recomputing := getattr(arguments, f"{CHECKPOINTING}_kwargs"):
             with _blaming(given, "gradient_checkpointing_", "activation_checkpointing_"):
                 options = {
                     key: recomputing[key] for key in recomputing.keys() - _TRAINERS_CHECKPOINTING_OPTIONS

@@ -20,38 +20,31 @@ from hf_qat.evaluation.prompts import worst_chats
 from hf_qat.integrations.transformers.language_model import load_for_scoring
 from hf_qat.log import logger, say
 from hf_qat.recipe.preflight import RunContext
-from hf_qat.recipe.selection import (
-    TeacherOutputs,
-    best_candidate,
-    candidate_folder,
-    candidates,
-    load_candidate,
-    result_tables,
-)
+from hf_qat.recipe.selection import Selection
 from hf_qat.recipe.settings import RecipeOptions
-from hf_qat.reporting.card import describe_exports, run_card
+from hf_qat.reporting.card import outcome_of, run_card
 from hf_qat.reporting.report import write_report
 from hf_qat.reporting.run import Gate, Run, Sample
 from hf_qat.reporting.table import results_table, tasks_text
 from hf_qat.reporting.verdict import legend, verdict
 from hf_qat.serialization.ancestor import Ancestor
 from hf_qat.serialization.atomic import atomic_folder, remove_drafts
-from hf_qat.serialization.folder import CARD_NAME
+from hf_qat.serialization.folder import CARD_NAME, read_manifest
 from hf_qat.serialization.record import REPORT_NAME
 from hf_qat.serialization.redaction import Redactor
-from hf_qat.targets.table import EXPORT_NAMES, export
+from hf_qat.targets.table import EXPORT_NAMES, describe_exports, export
 from hf_qat.training.arguments import compute_dtype
 
 _REFERENCE_BLOCKS = ".reference"
 
 
-def summarize(context: RunContext, teacher: TeacherOutputs, script: str) -> Run:
+def summarize(context: RunContext, selection: Selection, script: str) -> Run:
     """The results of a run that has just trained, without the samples and exports that `deliver` adds."""
-    if (best := best_candidate(context)) is None:
+    if (best := selection.best) is None:
         raise QATError(f"{context.model.name} holds NaN or infinity: use a sound model.")
     objective, progress = context.settings.options.objective, context.output.progress
-    tables, worst = result_tables(context, teacher), []
-    for file, table in zip(teacher.reported_files, tables, strict=True):
+    tables, worst = selection.tables(), []
+    for file, table in zip(selection.reported_files, tables, strict=True):
         worst += worst_chats(
             file, table[best].scores, table.reference.scores, objective, context.model.tokenizer
         )
@@ -62,7 +55,7 @@ def summarize(context: RunContext, teacher: TeacherOutputs, script: str) -> Run:
         kept=best,
         window_length=context.corpus.sequences.length,
         log_history=progress.get("log_history", []),
-        layer_errors=candidates(context)[best]["layer_errors"],
+        layer_errors=selection.candidates[best]["layer_errors"],
         settings=repeatable_settings(context),
         script=launch_command(script, context.layout.processes),
         hardware=_hardware(context.arguments.device),
@@ -100,8 +93,8 @@ def deliver(context: RunContext, run: Run, record: dict[str, Any] | None) -> Non
 
 def _move_in(context: RunContext, run: Run) -> dict[str, Any]:
     """Adds samples, exports, card and report to the best candidate, and moves it into the output folder."""
-    source, folder = context.model.source, candidate_folder(context, run.kept)
-    ours = dict(generate_samples(load_candidate(context, run.kept), context.model.tokenizer))
+    source, folder = context.model.source, context.candidate_folder(run.kept)
+    ours = dict(generate_samples(context.load_candidate(run.kept), context.model.tokenizer))
     gc.collect()  # Windows does not move a file that is mapped
     teachers = context.output.progress["samples"]
     samples = [Sample(prompt, text, ours[prompt]) for prompt, text in teachers if prompt in ours]
@@ -144,7 +137,7 @@ def _examine(
 def _describe(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
     """Writes the card and the report. One that the user has edited stays."""
     with atomic_folder(folder, "--output_dir") as draft:
-        describe_exports(folder, run, ancestor)
+        describe_exports(folder, ancestor, outcome_of(run, read_manifest(folder)))
         (draft / CARD_NAME).write_bytes(run_card(folder, run, ancestor).encode())
         write_report(draft, run)
 

@@ -16,8 +16,9 @@ from hf_qat.data.sequences import Sequences
 from hf_qat.errors import GateMissed, QATError
 from hf_qat.integrations.signals import Signals, Stopped
 from hf_qat.layers.head import Head
-from hf_qat.recipe import delivery, selection, training
+from hf_qat.recipe import delivery, training
 from hf_qat.recipe.preflight import open_output, preflight
+from hf_qat.recipe.selection import Selection
 from hf_qat.recipe.settings import Settings
 from hf_qat.reporting.run import Run
 from hf_qat.serialization.hub import Upload
@@ -74,15 +75,15 @@ class Job:
 
     def prepare_data(self) -> tuple[Sequences, Sequences]:
         """Runs the teacher, and returns the training and the held-out sequences with its outputs."""
-        self._teacher = selection.run_teacher(self.context)
-        selection.start_selection(self.context, self._teacher)
+        self._selection = Selection(self.context)
+        self._selection.start()
         if self.settings.options.compare_float:  # now, while no other model is in memory
-            training.compare_with_float(self.context, self._teacher, self._signals)
-        return self._teacher.training, self._teacher.held_out
+            training.compare_with_float(self.context, self._selection, self._signals)
+        return self._selection.training, self._selection.held_out
 
     def load_model(self, from_pretrained: Callable[..., Any] | None = None) -> PreTrainedModel:
         """Loads the model to train, with `from_pretrained(model_class, path, **options)` if that is given."""
-        return training.load_model(self.context, self._teacher, from_pretrained)
+        return training.load_model(self.context, self._selection, from_pretrained)
 
     def calibrate(self, model: PreTrainedModel, data: Sequences, **options: Any) -> None:
         """Calibrates `model`, which becomes a candidate. `options` go to `hf_qat.calibrate`."""
@@ -110,7 +111,7 @@ class Job:
     def finish(self) -> None:
         """Moves the best candidate into the output folder, prints the results, checks gates and uploads."""
         context, record = self.context, self._record
-        run = Run.from_dict(record) if record else delivery.summarize(context, self._teacher, self._script)
+        run = Run.from_dict(record) if record else delivery.summarize(context, self._selection, self._script)
         delivery.deliver(context, run, record)
         if context.repository is not None:
             self._cleanup.close()  # so that an interrupted upload prints the command that retries it
@@ -120,24 +121,24 @@ class Job:
     # The parts of `calibrate` and `train`, for scripts that spell those out. See `recipe.training`.
 
     def begin_calibration(self, model: PreTrainedModel) -> bool:
-        return training.begin_calibration(self.context, self._teacher, model)
+        return training.begin_calibration(self.context, self._selection, model)
 
     def calibrating(
         self, model: PreTrainedModel, data: Sequences
     ) -> AbstractContextManager[tuple[list[Batch], dict[str, Any]]]:
-        return training.calibrating(self.context, self._teacher, model, data)
+        return training.calibrating(self.context, self._selection, model, data)
 
     def begin_training(self, model: PreTrainedModel) -> bool:
-        return training.begin_training(self.context, self._teacher, model)
+        return training.begin_training(self.context, self._selection, model)
 
     def teacher_head(self) -> Head | None:
-        return selection.teacher_head(self.context, self._teacher)
+        return self._selection.teacher_head()
 
     def quantizer_plugin(self) -> QuantizerPlugin:
         return training.quantizer_plugin(self.context)
 
     def supervising(self, trainer: training.AnyTrainer) -> AbstractContextManager[str | None]:
-        return training.supervising(self.context, self._teacher, trainer, self._signals)
+        return training.supervising(self.context, self._selection, trainer, self._signals)
 
 
 class BaselineJob(Job):

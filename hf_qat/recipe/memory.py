@@ -9,8 +9,8 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.utils import is_torchao_available
@@ -24,7 +24,7 @@ from hf_qat.errors import QATError
 from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.kernels.device import available_memory, working_memory
 from hf_qat.layers.base import STOCK_TYPES, oriented
-from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes, gibibytes
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import cache_bytes, default_tokens, sequence_length
@@ -75,150 +75,121 @@ class Setup:
         return replace(settings, quantization=quantization, training=training)
 
 
-@dataclass(frozen=True)
-class Workload:
-    """What a run computes, as far as that bears on its memory."""
-
-    device: torch.device
-    compute_dtype: torch.dtype
-    sequence_length: int
-    longest: int
-    """The tokens of the longest example. One that is longer than a batch is a batch of its own."""
-    tokens: int
-    guided_tokens: int
-    """The tokens of a fine-tune for which the teacher's hidden states are cached."""
-    distils: bool
-    writes_text: bool
-    lora_rank: int
-    layout: ProcessLayout
-    share: float
-    """The share of the blocks on the process that trains the most."""
-
-
-@dataclass(frozen=True)
 class MemoryPlan:
-    """What a run needs and what it may use, from which `choose_setup` picks."""
+    """What a run needs and what it may use, from which it chooses a `Setup`."""
 
-    footprint: "Footprint"
-    weight_bytes: int
-    """The size of the saved weights."""
-    available: int
-    """The bytes of memory that one process may use."""
-    arguments: TrainingArguments
-    asked: Setup
-    """The user's flags, over the defaults for a device with room to spare."""
-    given: Set[str]
-    fixed: Set[str]
-    """Flags that cannot be changed to save memory, even if the user has not given them."""
+    def __init__(
+        self,
+        settings: Settings,
+        skeleton: PreTrainedModel,
+        layout: ProcessLayout = ONE_PROCESS,
+        is_float: bool = False,
+        data: Amount | None = None,
+    ) -> None:
+        """`data` is the amount of training data, once the user's files have been read."""
+        length = sequence_length(skeleton, settings.options.max_length)
+        arguments = training_arguments(settings, length, layout, data.tokens if data else None)
+        self.settings, self.arguments = settings, arguments
+        self.footprint = Footprint(skeleton, settings, arguments, layout, data)
+        # The user's flags, over the defaults for a device with room to spare.
+        self.asked = Setup(
+            settings.quantization.train_mode,
+            arguments.optim.value,
+            bool(getattr(arguments, CHECKPOINTING)),
+            arguments.per_device_train_batch_size,
+            arguments.gradient_accumulation_steps,
+        )
+        is_cpu = arguments.device.type == "cpu"
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes)) if is_cpu else 1
+        self.available = available_memory(arguments.device) // neighbours  # to one process
+        # These flags cannot be changed to save memory, even if the user has not given them.
+        self._fixed = {*["train_mode"] * is_float, *["optim"] * layout.is_sharded}
 
+    def fits(self, setup: Setup) -> bool:
+        return self.footprint.peak(setup) <= self.available
 
-def plan_memory(
-    settings: Settings,
-    skeleton: PreTrainedModel,
-    layout: ProcessLayout = ONE_PROCESS,
-    is_float: bool = False,
-    data: Amount | None = None,
-) -> MemoryPlan:
-    """`data` is the amount of training data, once the user's files have been read."""
-    options, length = settings.options, sequence_length(skeleton, settings.options.max_length)
-    arguments = training_arguments(settings, length, layout, data.tokens if data else None)
-    work = Workload(
-        device=arguments.device,
-        compute_dtype=compute_dtype(arguments),
-        sequence_length=length,
-        longest=data.longest if data else length,
-        tokens=data.tokens if data else default_tokens(options, arguments) or DEFAULT_TOKENS,
-        guided_tokens=data.learned if data and options.distill_weight else 0,
-        distils=options.objective == "distill",
-        writes_text=not options.has_data,
-        lora_rank=settings.quantization.lora_rank,
-        layout=layout,
-        share=layout.share(skeleton),
-    )
-    asked = Setup(
-        settings.quantization.train_mode,
-        arguments.optim.value,
-        bool(getattr(arguments, CHECKPOINTING)),
-        arguments.per_device_train_batch_size,
-        arguments.gradient_accumulation_steps,
-    )
-    plan, is_cpu = make_plan(skeleton, settings.quantization), work.device.type == "cpu"
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes)) if is_cpu else 1
-    return MemoryPlan(
-        Footprint(skeleton, plan, work),
-        expected_bytes(skeleton, plan, skeleton.dtype),
-        available_memory(work.device) // neighbours,
-        arguments,
-        asked,
-        given=settings.given.keys(),
-        fixed={*["train_mode"] * is_float, *["optim"] * layout.is_sharded},
-    )
+    def choose(self) -> Setup:
+        """The best setup that fits and keeps the user's flags. The refusal names one that would fit."""
+        allowed = list(self._setups(self.settings.given.keys()))
+        if chosen := next(filter(self.fits, allowed), None):
+            return chosen
+        longest, needed = self.footprint.longest, gibibytes(min(map(self.footprint.peak, allowed)))
+        is_long = longest > self.footprint.sequence_length
+        cut = f"cut the longest example, of {longest:,} tokens, with" if is_long else "lower"
+        fix = f"{cut} --max_length, or use more devices under FSDP, or more memory"
+        if other := next(filter(self.fits, self._setups(set())), None):
+            fix = f"use {other.flags()}"
+        has = f"{self.arguments.device} has {gibibytes(self.available)}"
+        raise QATError(f"The job needs about {needed}, and {has}: {fix}.")
 
+    def setup_for_run(self, earlier: dict[str, Any] | None) -> Setup:
+        """The `earlier` setup of a run that is resumed, or else the chosen one, if the disks have room."""
+        if earlier and Setup(**earlier) in self._setups(self.settings.given.keys()):
+            return Setup(**earlier)
+        for_output, for_cache = self.disk_bytes(setup := self.choose())
+        output, cache = (nearest_existing(Path(path)) for path in (self.arguments.output_dir, cache_root()))
+        is_one_disk = output.stat().st_dev == cache.stat().st_dev
+        for folder, needed, fix in (
+            (cache, for_cache, "lower --train_tokens, or set HF_QAT_CACHE to a larger disk"),
+            (output, for_output + is_one_disk * for_cache, "free some, or choose another --output_dir"),
+        ):
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise QATError(
+                    f"The job needs {gibibytes(needed)} in {folder}, which has {gibibytes(free)}: {fix}."
+                )
+        return setup
 
-def allowed_setups(plan: MemoryPlan, keeping: Set[str]) -> Iterator[Setup]:
-    """All setups that keep these flags as asked, best first: what costs only time is given up first."""
-    asked, keeping = plan.asked, keeping | plan.fixed
-    modes = [asked.train_mode] if "train_mode" in keeping else TRAIN_MODES
-    smaller_state = [] if "optim" in keeping or not is_torchao_available() else [EIGHT_BIT_ADAM]
-    is_pinned = keeping & {"gradient_checkpointing", CHECKPOINTING}
-    checkpointing = [asked.checkpointing] + ([] if is_pinned else [True])
-    rows = [asked.batch_rows] + ([] if "per_device_train_batch_size" in keeping else [1])
-    optimizers = [asked.optim, *smaller_state]
-    for mode, optim, recomputes, batch in product(modes, optimizers, checkpointing, rows):
-        yield Setup(mode, optim, recomputes, batch, asked.accumulation * asked.batch_rows // batch)
+    def disk_bytes(self, setup: Setup) -> tuple[int, int]:
+        """The most that the output folder and the cache hold.
 
+        The best candidate lies beside the one being scored, and checkpoints beside the calibrated blocks.
+        """
+        footprint, checkpoints = self.footprint, 2 + (self.settings.training.get("save_total_limit") or 0)
+        blocks = (3 if footprint.layout.is_split else 1) * footprint.model_bytes(setup)
+        output = 2 * footprint.weight_bytes + blocks + checkpoints * footprint.checkpoint_bytes(setup)
+        return output, footprint.cache_bytes
 
-def choose_setup(plan: MemoryPlan) -> Setup:
-    """The best setup that fits and keeps the user's flags. The refusal names one that would fit."""
-    allowed = list(allowed_setups(plan, plan.given))
-    if chosen := next((each for each in allowed if _fits(plan, each)), None):
-        return chosen
-    work, needed = plan.footprint.work, gibibytes(min(map(plan.footprint.peak, allowed)))
-    is_long = work.longest > work.sequence_length
-    cut = f"cut the longest example, of {work.longest:,} tokens, with" if is_long else "lower"
-    fix = f"{cut} --max_length, or use more devices under FSDP, or more memory"
-    if other := next((each for each in allowed_setups(plan, set()) if _fits(plan, each)), None):
-        fix = f"use {other.flags()}"
-    raise QATError(f"The job needs about {needed}, and {work.device} has {gibibytes(plan.available)}: {fix}.")
-
-
-def _fits(plan: MemoryPlan, setup: Setup) -> bool:
-    return plan.footprint.peak(setup) <= plan.available
-
-
-def disk_bytes(plan: MemoryPlan, setup: Setup, settings: Settings) -> tuple[int, int]:
-    """The most that the output folder and the cache hold.
-
-    The best candidate lies beside the one being scored, and checkpoints beside the calibrated blocks.
-    """
-    footprint, checkpoints = plan.footprint, 2 + (settings.training.get("save_total_limit") or 0)
-    blocks = (3 if footprint.work.layout.is_split else 1) * footprint.model_bytes(setup)
-    output = 2 * plan.weight_bytes + blocks + checkpoints * footprint.checkpoint_bytes(setup)
-    return output, footprint.cache_bytes()
-
-
-def require_disk(plan: MemoryPlan, setup: Setup, settings: Settings) -> None:
-    for_output, for_cache = disk_bytes(plan, setup, settings)
-    output, cache = (nearest_existing(Path(path)) for path in (plan.arguments.output_dir, cache_root()))
-    is_one_disk = output.stat().st_dev == cache.stat().st_dev
-    for folder, needed, fix in (
-        (cache, for_cache, "lower --train_tokens, or set HF_QAT_CACHE to a larger disk"),
-        (output, for_output + is_one_disk * for_cache, "free some, or choose another --output_dir"),
-    ):
-        if needed > (free := shutil.disk_usage(folder).free):
-            raise QATError(
-                f"The job needs {gibibytes(needed)} in {folder}, which has {gibibytes(free)}: {fix}."
-            )
+    def _setups(self, keeping: Set[str]) -> Iterator[Setup]:
+        """All setups that keep these flags as asked, best first: what costs only time is given up first."""
+        asked, keeping = self.asked, keeping | self._fixed
+        modes = [asked.train_mode] if "train_mode" in keeping else TRAIN_MODES
+        smaller_state = [] if "optim" in keeping or not is_torchao_available() else [EIGHT_BIT_ADAM]
+        is_pinned = keeping & {"gradient_checkpointing", CHECKPOINTING}
+        checkpointing = [asked.checkpointing] + ([] if is_pinned else [True])
+        sizes = [asked.batch_rows] + ([] if "per_device_train_batch_size" in keeping else [1])
+        optimizers = [asked.optim, *smaller_state]
+        for mode, optim, recomputes, batch in product(modes, optimizers, checkpointing, sizes):
+            yield Setup(mode, optim, recomputes, batch, asked.accumulation * asked.batch_rows // batch)
 
 
 class Footprint:
     """Counts a model's parameters by kind, and from those estimates the bytes of each phase of a run."""
 
-    def __init__(self, skeleton: PreTrainedModel, plan: Plan, work: Workload) -> None:
-        self.work, config = work, skeleton.config.get_text_config()
+    def __init__(
+        self,
+        skeleton: PreTrainedModel,
+        settings: Settings,
+        arguments: TrainingArguments,
+        layout: ProcessLayout,
+        data: Amount | None,
+    ) -> None:
+        options, config = settings.options, skeleton.config.get_text_config()
+        self.layout, self._device, self._dtype = layout, arguments.device, compute_dtype(arguments)
+        self._share = layout.share(skeleton)  # of the blocks, on the process that trains the most
+        self._distils, self._writes_text = options.objective == "distill", not options.has_data
         self._hidden, self._blocks = config.hidden_size, config.num_hidden_layers
-        self._vocabulary = config.vocab_size
-        self._kv_cache_per_sequence = decoding_bytes(skeleton, work.sequence_length, work.compute_dtype)
+        self._vocabulary, self._lora_rank = config.vocab_size, settings.quantization.lora_rank
+
+        self.sequence_length = sequence_length(skeleton, options.max_length)
+        self.longest = data.longest if data else self.sequence_length  # in tokens, among the examples
+        self._tokens = data.tokens if data else default_tokens(options, arguments) or DEFAULT_TOKENS
+        # A fine-tune caches the teacher's hidden states only for the tokens that it learns.
+        guided = 2 * self._hidden * data.learned if data and options.distill_weight else 0
+        self.cache_bytes = cache_bytes(self._tokens, self._hidden) if self._distils else guided
+
+        plan = make_plan(skeleton, settings.quantization)
+        self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
+        self._kv_cache_per_sequence = decoding_bytes(skeleton, self.sequence_length, self._dtype)
         head = skeleton.get_output_embeddings()
         self._head = head.weight.numel()
 
@@ -257,10 +228,6 @@ class Footprint:
         phases = self._preparing(setup), self._calibrating(setup), self._training(setup), self._scoring(setup)
         return int(_RUNTIME + _SLACK * max(phases))
 
-    def cache_bytes(self) -> int:
-        guided = 2 * self._hidden * self.work.guided_tokens
-        return cache_bytes(self.work.tokens, self._hidden) if self.work.distils else guided
-
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))
 
@@ -275,22 +242,22 @@ class Footprint:
     @property
     def _resident_share(self) -> float:
         """The share of the blocks that is in memory outside training: two blocks, if they are offloaded."""
-        return 1 if self.work.share == 1 else min(1, 2 / self._blocks)
+        return 1 if self._share == 1 else min(1, 2 / self._blocks)
 
     def _preparing(self, setup: Setup) -> float:
         teacher: float = 4 * (self._quantized + self._floats - self._in_blocks)
-        teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self.work.share
-        tokens = self.work.tokens + min(HELD_OUT_TOKENS, self.work.tokens // 4)
-        sequences = tokens // self.work.sequence_length
-        cache = min(sequences * self._kv_cache_per_sequence, working_memory(self.work.device))
-        return teacher + (cache if self.work.writes_text else 0)
+        teacher += (4 if setup.train_mode == "full" else 2) * self._in_blocks * self._share
+        tokens = self._tokens + min(HELD_OUT_TOKENS, self._tokens // 4)
+        sequences = tokens // self.sequence_length
+        cache = min(sequences * self._kv_cache_per_sequence, working_memory(self._device))
+        return teacher + (cache if self._writes_text else 0)
 
     def _calibrating(self, setup: Setup) -> float:
         is_full, block = setup.train_mode == "full", self._in_blocks / self._blocks
         tokens = self._usual_tokens(setup)
         logits = 12 * tokens * self._vocabulary
         fisher = (
-            0.7 * self._activations(tokens, not is_full or self.work.share < 1)
+            0.7 * self._activations(tokens, not is_full or self._share < 1)
             + logits
             + 4 * self._blocks * self._hidden**2
         )
@@ -306,20 +273,18 @@ class Footprint:
         is_full = setup.train_mode == "full"
         activations = max(
             self._activations(self._usual_tokens(setup), setup.checkpointing),
-            self._activations(self.work.longest, checkpointing=True),
+            self._activations(self.longest, checkpointing=True),
         )
-        work, trainable = self.work, self._trainable(setup) * self.work.share
-        weights = self._model(4 if is_full else 1, work.share)
-        if work.layout.is_sharded:  # two gathered blocks, and their gradients
+        trainable = self._trainable(setup) * self._share
+        weights = self._model(4 if is_full else 1, self._share)
+        if self.layout.is_sharded:  # two gathered blocks, and their gradients
             weights += 16 * self._in_blocks / self._blocks
-        elif work.share < 1 and is_full and (self._head_is_quantized or not work.distils):
-            trainable += (1 - work.share) * self._head
-        has_buckets = (
-            work.layout.replicas > 1 and work.share == 1
-        )  # data parallelism never frees the gradients
+        elif self._share < 1 and is_full and (self._head_is_quantized or not self._distils):
+            trainable += (1 - self._share) * self._head
+        has_buckets = self.layout.replicas > 1 and self._share == 1  # DDP never frees the gradients
         resident = weights + 4 * self._head + _state_bytes(setup.optim) * trainable
         head = (3 if is_full else 4) * 4 * self._head if self._head_is_quantized else 0
-        if is_full and not (work.distils or self._head_is_quantized):
+        if is_full and not (self._distils or self._head_is_quantized):
             head = 4 * self._head  # the loss gathers its gradient before the backward pass
         # Gradients take the place of the activations that the backward pass has used.
         passing = sorted([4 * trainable, activations + head])
@@ -336,21 +301,18 @@ class Footprint:
 
     def _usual_tokens(self, setup: Setup) -> int:
         """The tokens of the largest batch, long examples aside."""
-        return max(setup.batch_rows * self.work.sequence_length, min(self.work.longest, LONG_EXAMPLE))
+        return max(setup.batch_rows * self.sequence_length, min(self.longest, LONG_EXAMPLE))
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":
-            frozen = self._beyond_text + (self._float_embeddings if self.work.distils else 0)
+            frozen = self._beyond_text + (self._float_embeddings if self._distils else 0)
             return self._learned_scales + self._quantized + self._floats - frozen
         return self._learned_scales + (
-            self.work.lora_rank * self._lora_per_rank if setup.train_mode == "lora" else 0
+            self._lora_rank * self._lora_per_rank if setup.train_mode == "lora" else 0
         )
 
     def _activations(self, tokens: int, checkpointing: bool) -> float:
-        per_token = (
-            4 * 4 * self._hidden
-            + self.work.compute_dtype.itemsize * 1.8 * self._outputs_per_token / self._blocks
-        )
+        per_token = 4 * 4 * self._hidden + self._dtype.itemsize * 1.8 * self._outputs_per_token / self._blocks
         if checkpointing:
             return tokens * (4 * self._hidden * self._blocks + per_token)
         return tokens * per_token * self._blocks

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.log import logger
+from hf_qat.reporting.run import Run
 from hf_qat.serialization.atomic import (
     atomic_file,
     atomic_folder,
@@ -24,7 +25,7 @@ from hf_qat.serialization.atomic import (
     remove_drafts,
     writing_to,
 )
-from hf_qat.serialization.folder import read_manifest, remembered_digest, weight_files
+from hf_qat.serialization.folder import read_json, read_manifest, remembered_digest, weight_files
 from hf_qat.serialization.redaction import Redactor
 
 Value = TypeVar("Value")
@@ -137,7 +138,7 @@ class OutputFolder:
             remove_drafts(self.path)
             earlier, finished = _read(self.work) or {}, _read(self.path)
             is_done = finished is not None and finished.get("identity", {}).get("inputs") == identity.inputs
-            if finished and is_done and is_saved_over(finished, self.path):
+            if finished and is_done and _is_saved_over(finished, self.path):
                 if not self._overwrite:
                     raise QATError(
                         f"The weights in {self.path} have been replaced since this run made them: choose "
@@ -148,10 +149,8 @@ class OutputFolder:
                     shutil.rmtree(self.work, ignore_errors=True)
                 return {}, finished
             if finished and not (is_done or self._overwrite):
-                # Older releases did not record the digest of what they scored.
-                or_older = ", or of an earlier release that read the data otherwise" * (
-                    "digest" not in finished
-                )
+                is_older = "digest" not in finished  # the first release kept none of what it scored
+                or_older = ", or of an earlier release that read the data otherwise" * is_older
                 raise QATError(
                     f"{self.path} holds the result of a run with another model, other data or another "
                     f"--eval_file{or_older}: choose another --output_dir, or pass --overwrite_output_dir. "
@@ -185,7 +184,7 @@ class OutputFolder:
                 key: earlier[key] for key in ("stages", "samples", "overrides", "scored") if key in earlier
             }
         if (self.work / "calibrated").exists() and not self._overwrite:
-            if "scored" not in earlier:  # which older releases did not note
+            if "scored" not in earlier:  # which the first release did not note
                 raise QATError(
                     f"{self.path} holds an unfinished run of an earlier release, which had other inputs or "
                     "read them otherwise: give its last checkpoint as --resume_from_checkpoint with another "
@@ -210,13 +209,21 @@ class OutputFolder:
         )
 
 
-def is_saved_over(record: Mapping[str, Any], folder: Path) -> bool:
+def recorded_run(folder: Path) -> Run | None:
+    """The finished run that made the model in `folder`. A checkpoint, a copy or a download has none."""
+    if not (folder / RECORD_NAME).exists():
+        return None
+    run = Run.from_dict(record := read_json(folder / RECORD_NAME))
+    return None if _is_saved_over(record, folder) else run
+
+
+def _is_saved_over(record: Mapping[str, Any], folder: Path) -> bool:
     """Whether the folder of a finished run now holds other weights than those that its record describes."""
     try:
         files, manifest = weight_files(folder), read_manifest(folder)
     except QATError:  # some of the model's files are gone, which makes it no other model
         return False
-    if "weights" not in record:  # older releases kept no digest
+    if "weights" not in record:  # the first release kept no digest
         return manifest is not None and "recipe" not in manifest.settings
     return bool(files) and remembered_digest(files) != record["weights"]
 
@@ -228,7 +235,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
         return None
     if not (isinstance(record, dict) and isinstance(record.get("command"), dict)):
         return None
-    return {**record, "command": Redactor(record["command"]).settings}  # older releases kept whole paths
+    return {**record, "command": Redactor(record["command"]).settings}  # the first release kept paths
 
 
 def _write(folder: Path, record: dict[str, Any]) -> None:

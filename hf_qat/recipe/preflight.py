@@ -23,7 +23,7 @@ from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scoring import require_same_vocabulary, shared_context
 from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
 from hf_qat.integrations.transformers.config import QATConfig
-from hf_qat.integrations.transformers.language_model import LanguageModel
+from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
 from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.plan import make_plan
@@ -31,7 +31,7 @@ from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
 from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
-from hf_qat.recipe.memory import MemoryPlan, Setup, allowed_setups, choose_setup, plan_memory, require_disk
+from hf_qat.recipe.memory import MemoryPlan, Setup
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import RecipeOptions, Settings
 from hf_qat.serialization.hub import HubRepository
@@ -77,6 +77,12 @@ class RunContext:
         """Where a model's blocks are offloaded to, if no process can hold them all."""
         return self.output.work / name if self.layout.is_split else None
 
+    def candidate_folder(self, name: str) -> Path:
+        return self.output.work / "stages" / name
+
+    def load_candidate(self, name: str) -> PreTrainedModel:
+        return load_for_scoring(self.model.source.beside(self.candidate_folder(name)), self.arguments.device)
+
 
 def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     """Checks the flags, the models, the data and the output folder, and writes nothing.
@@ -96,11 +102,11 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
-    memory = plan_memory(settings, model.skeleton, layout, is_float)
+    memory = MemoryPlan(settings, model.skeleton, layout, is_float)
     inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments)
     output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
-    choose = partial(_choose_setup, settings, output.earlier("setup", machine))
-    setup = ranks.first_does(partial(choose, memory))
+    earlier = output.earlier("setup", machine)
+    setup = ranks.first_does(partial(memory.setup_for_run, earlier))
     if device.type == "cpu":
         undo_launchers_thread_limit()
 
@@ -112,8 +118,8 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     seed, longest = data_seed(arguments), shared_context(*skeletons)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, longest)
     if corpus.prepared is not None:
-        memory = plan_memory(settings, model.skeleton, layout, is_float, corpus.prepared.training)
-        setup = ranks.first_does(partial(choose, memory))
+        memory = MemoryPlan(settings, model.skeleton, layout, is_float, corpus.prepared.training)
+        setup = ranks.first_does(partial(memory.setup_for_run, earlier))
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
     if setup != memory.asked:
         logger.info("To fit in %s, using %s.", gibibytes(memory.available), setup.flags())
@@ -209,13 +215,6 @@ def _machine(layout: ProcessLayout, arguments: TrainingArguments) -> str:
     return f"{layout} on {arguments.device.type}"
 
 
-def _choose_setup(settings: Settings, earlier: dict[str, Any] | None, memory: MemoryPlan) -> Setup:
-    if earlier and Setup(**earlier) in allowed_setups(memory, memory.given):
-        return Setup(**earlier)
-    require_disk(memory, setup := choose_setup(memory), settings)
-    return setup
-
-
 def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
     """Refuses a scheme that does not suit the model, a `--target`, or the checkpoint to resume from."""
     plan = make_plan(model.skeleton, settings.quantization)
@@ -253,16 +252,14 @@ def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLay
     if model.source.manifest is not None:
         raise QATError(f"{model.name} is quantized: give the baseline a float model.")
     if layout.is_split:
-        raise QATError("The float baseline runs on one device or data parallel: drop FSDP and the stages.")
+        raise QATError("The float baseline cannot be split: drop FSDP and --pipeline_stages.")
     _named_checkpoint(settings)
 
 
 def _check_compare_float(setup: Setup, model: LanguageModel, layout: ProcessLayout) -> None:
     mode, saved = setup.train_mode, model.source.manifest
     if layout.is_split:
-        raise QATError(
-            "--compare_float runs on one device or data parallel: drop it, or FSDP and the stages."
-        )
+        raise QATError("--compare_float cannot split its model: drop it, or FSDP and --pipeline_stages.")
     if mode != "full":
         raise QATError(
             f"--compare_float trains all weights, and this run has train_mode {mode}: drop it, or pass "

@@ -12,14 +12,12 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.data.sequences import Sequences
 from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import Scores
@@ -44,147 +42,124 @@ INPUT = "input"
 """The candidate that is the source itself: a calibrated model, or the baseline's float one."""
 
 
-@dataclass(frozen=True)
-class TeacherOutputs:
-    """All that a run keeps of its teacher, so that the teacher's weights can leave memory."""
+class Selection:
+    """A run's candidates, and the teacher's outputs that they are trained on and scored against."""
 
-    training: Sequences
-    held_out: Sequences
-    reference: Reference
-    """Scores a model against the teacher: on the held-out data, and then on each `--eval_file`."""
-    scores: list[Scores]
-    """The teacher's own."""
+    def __init__(self, context: RunContext) -> None:
+        """Runs the teacher on the user's data, or lets it write its own. Its weights are not kept."""
+        self._context, self._output = context, context.output
+        source, corpus, folder = context.teacher.source, context.corpus, context.offload_folder("teacher")
+        teacher, tokenizer = context.load_teacher(folder), context.model.tokenizer
+        if context.layout.stages > 1:
+            Outline(teacher)  # refuses an architecture that cannot run as a pipeline
+        share, identity = (ranks.index(), ranks.count()), ranks.first_does(lambda: source.identity)
+        with context.autocast():
+            self.training, self.held_out = corpus.complete(teacher, share, ranks.wait, identity)
+        files = [context.measure.held_out(held_out_sequences(corpus, self.held_out)), *context.eval_files]
+        self._reference = Reference(teacher, files, shared=True)
+        self._teacher_entry = _entry(self._reference.own_scores(), context.teacher.weight_bytes)
+        is_shipped = source == context.model.source
+        self._teacher_label = FLOAT if source.manifest is None else SHIPPED if is_shipped else TEACHER
+        self.reported_files: Sequence[Scored] = _reported(self._reference.files)
+        self._output.once("samples", lambda: ranks.first_does(lambda: generate_samples(teacher, tokenizer)))
+        if ranks.is_first() and folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def start(self) -> None:
+        """Scores a source that hf_qat saved, and brings the scores of a resumed run up to date.
+
+        If the reported files have changed, the best candidate is scored again. The others no longer have
+        their files, and are scored when the run comes by them.
+        """
+        gc.collect()  # the teacher, like any loaded model, refers to itself
+        entries, shown = self.candidates, self._comparisons
+        digests = [file.digest for file in self.reported_files]
+        if self._output.progress.get("scored") != digests:
+            entries, shown = {name: each and {**each, "scores": None} for name, each in entries.items()}, {}
+            if (best := self.best) is not None:
+                entries[best] = self._score_candidate(best, entries[best]["layer_errors"])
+        self._output.note(stages=entries, shown=shown, scored=digests)
+        source, device = self._context.model.source, self._context.arguments.device
+        if source.manifest is not None:
+            self.add_comparison(SHIPPED, lambda: load_for_scoring(source, device), source.weight_bytes())
+
+    def teacher_head(self) -> Head | None:
+        """What turns the cached hidden states into the teacher's logits. None if the loss has no KL in it."""
+        if not self._context.settings.options.distill_weight:
+            return None
+        with self._context.autocast():
+            return self._reference.head.for_softmax()
 
     @property
-    def reported_files(self) -> Sequence[Scored]:
-        return _reported(self.reference.files)
+    def candidates(self) -> dict[str, Any]:
+        """Each candidate's "loss", "scores", "bytes" and "layer_errors", or None if it gave no model."""
+        return self._output.progress.get("stages", {})
 
+    @property
+    def best(self) -> str | None:
+        losses = {name: each["loss"] for name, each in self.candidates.items() if each is not None}
+        return min(losses, key=losses.__getitem__, default=None)
 
-def run_teacher(context: RunContext) -> TeacherOutputs:
-    """Loads the teacher, lets it read the user's data or write its own, and caches its outputs on disk."""
-    source, corpus, folder = context.teacher.source, context.corpus, context.offload_folder("teacher")
-    teacher = context.load_teacher(folder)
-    if context.layout.stages > 1:
-        Outline(teacher)  # refuses an architecture that cannot run as a pipeline
-    share, identity = (ranks.index(), ranks.count()), ranks.first_does(lambda: source.identity)
-    with context.autocast():
-        training, held_out = corpus.complete(teacher, share, ranks.wait, identity)
-    files = [context.measure.held_out(held_out_sequences(corpus, held_out)), *context.eval_files]
-    reference = Reference(teacher, files, shared=True)
-    outputs = TeacherOutputs(training, held_out, reference, reference.own_scores())
-    tokenizer = context.model.tokenizer
-    context.output.once("samples", lambda: ranks.first_does(lambda: generate_samples(teacher, tokenizer)))
-    if ranks.is_first() and folder:
-        shutil.rmtree(folder, ignore_errors=True)
-    return outputs
+    def add(self, name: str, model: PreTrainedModel | None) -> None:
+        """Saves and scores `model`, unless an earlier run has, and removes the files of all but the best.
 
+        None, like a model that is not finite, marks the step as done without a result.
+        """
+        context, entries = self._context, self.candidates
+        lacks_scores = (entries.get(name) or {}).get("scores", True) is None
+        if name in entries and (model is None or not lacks_scores):
+            return
+        errors = None if model is None else ranks.first_does(lambda: _save_candidate(context, name, model))
+        entry = None if errors is None else self._score_candidate(name, errors)
+        self._output.note(stages={**entries, name: entry})
+        for other in self.candidates.keys() - {self.best} if ranks.is_first() else ():
+            shutil.rmtree(context.candidate_folder(other), ignore_errors=True)
 
-def teacher_head(context: RunContext, teacher: TeacherOutputs) -> Head | None:
-    """What turns the cached hidden states into the teacher's logits. None if the loss has no KL in it."""
-    if not context.settings.options.distill_weight:
-        return None
-    with context.autocast():
-        return teacher.reference.head.for_softmax()
+    def add_comparison(self, label: str, load: Callable[[], PreTrainedModel], size: int) -> None:
+        """Adds a row that cannot be selected to the tables. `load` is called only if they lack it."""
+        if label != self._teacher_label and label not in self._comparisons:
+            entry = _entry(self._scores(label, load), size)
+            self._output.note(shown={**self._comparisons, label: entry})
 
+    def tables(self) -> list[Table]:
+        """A table for each reported file: the teacher, the model as shipped, the candidates, and the rest."""
+        own, shown = self._teacher_entry, self._comparisons
+        shipped = {label: each for label, each in shown.items() if label == SHIPPED}
+        entries = {self._teacher_label: own} | shipped | self.candidates | shown
+        rows = {label: each for label, each in entries.items() if each and each["scores"]}
+        # A model that was loaded and saved unchanged would repeat the row of its source.
+        if self.best != INPUT and INPUT in rows:
+            saved, source = (row["scores"][0]["perplexity"] for row in (rows[INPUT], rows.get(SHIPPED, own)))
+            if math.isclose(saved, source, rel_tol=1e-5):
+                del rows[INPUT]
+        scored = [(label, each["bytes"], each["scores"]) for label, each in rows.items()]
+        return [
+            Table.of(file, [Result(label, size, Scores(**scores[index])) for label, size, scores in scored])
+            for index, file in enumerate(self.reported_files)
+        ]
 
-def start_selection(context: RunContext, teacher: TeacherOutputs) -> None:
-    """Scores a source that hf_qat saved, and brings the scores of a resumed run up to date.
+    @property
+    def _comparisons(self) -> dict[str, Any]:
+        return self._output.progress.get("shown", {})
 
-    If the reported files have changed, the best candidate is scored again. The others no longer have their
-    files, and are scored when the run comes by them.
-    """
-    gc.collect()  # the teacher, like any loaded model, refers to itself
-    entries, shown = candidates(context), _comparisons(context)
-    digests = [file.digest for file in teacher.reported_files]
-    if context.output.progress.get("scored") != digests:
-        entries, shown = {name: each and {**each, "scores": None} for name, each in entries.items()}, {}
-        if (best := best_candidate(context)) is not None:
-            entries[best] = _score_candidate(context, teacher, best, entries[best]["layer_errors"])
-    context.output.note(stages=entries, shown=shown, scored=digests)
-    source, device = context.model.source, context.arguments.device
-    if source.manifest is not None:
-        add_comparison(
-            context, teacher, SHIPPED, lambda: load_for_scoring(source, device), source.weight_bytes()
-        )
+    def _score_candidate(self, name: str, errors: dict[str, float]) -> dict[str, Any]:
+        held_out, *_ = scores = self._scores(name, lambda: self._context.load_candidate(name))
+        logger.info("Held out, %s: KL %.4f, perplexity %.2f.", name, held_out.kl, held_out.perplexity)
+        distils = self._context.settings.options.objective == "distill"
+        loss = held_out.kl if distils else math.log(held_out.perplexity)
+        entry = _entry(scores, weight_bytes(self._context.candidate_folder(name)))
+        return {**entry, "loss": math.inf if math.isnan(loss) else loss, "layer_errors": errors}
 
-
-def candidates(context: RunContext) -> dict[str, Any]:
-    """Each candidate's "loss", "scores", "bytes" and "layer_errors", or None if it gave no model."""
-    return context.output.progress.get("stages", {})
-
-
-def best_candidate(context: RunContext) -> str | None:
-    losses = {name: each["loss"] for name, each in candidates(context).items() if each is not None}
-    return min(losses, key=losses.__getitem__, default=None)
-
-
-def candidate_folder(context: RunContext, name: str) -> Path:
-    return context.output.work / "stages" / name
-
-
-def load_candidate(context: RunContext, name: str) -> PreTrainedModel:
-    saved = context.model.source.beside(candidate_folder(context, name))
-    return load_for_scoring(saved, context.arguments.device)
-
-
-def add_candidate(
-    context: RunContext, teacher: TeacherOutputs, name: str, model: PreTrainedModel | None
-) -> None:
-    """Saves and scores `model`, unless an earlier run has, and removes the files of all but the best.
-
-    None, like a model that is not finite, marks the step as done without a result.
-    """
-    entries = candidates(context)
-    lacks_scores = (entries.get(name) or {}).get("scores", True) is None
-    if name in entries and (model is None or not lacks_scores):
-        return
-    errors = None if model is None else ranks.first_does(lambda: _save_candidate(context, name, model))
-    entry = None if errors is None else _score_candidate(context, teacher, name, errors)
-    context.output.note(stages={**entries, name: entry})
-    for other in candidates(context) if ranks.is_first() else ():
-        if other != best_candidate(context):
-            shutil.rmtree(candidate_folder(context, other), ignore_errors=True)
-
-
-def add_comparison(
-    context: RunContext, teacher: TeacherOutputs, label: str, load: Callable[[], PreTrainedModel], size: int
-) -> None:
-    """Adds a row that cannot be selected to the tables. `load` is called only if they lack it."""
-    if label != _teacher_label(context) and label not in _comparisons(context):
-        entry = _entry(_scores(teacher, label, load), size)
-        context.output.note(shown={**_comparisons(context), label: entry})
-
-
-def result_tables(context: RunContext, teacher: TeacherOutputs) -> list[Table]:
-    """A table for each reported file: the teacher, the model as shipped, the candidates, and the rest."""
-    own, shown = _entry(teacher.scores, context.teacher.weight_bytes), _comparisons(context)
-    shipped = {label: each for label, each in shown.items() if label == SHIPPED}
-    entries = {_teacher_label(context): own} | shipped | candidates(context) | shown
-    rows = {label: each for label, each in entries.items() if each and each["scores"]}
-    # A model that was loaded and saved unchanged would repeat the row of its source.
-    if best_candidate(context) != INPUT and INPUT in rows:
-        saved, source = (each["scores"][0]["perplexity"] for each in (rows[INPUT], rows.get(SHIPPED, own)))
-        if math.isclose(saved, source, rel_tol=1e-5):
-            del rows[INPUT]
-    scored = [(label, each["bytes"], each["scores"]) for label, each in rows.items()]
-    return [
-        Table.of(file, [Result(label, size, Scores(**scores[index])) for label, size, scores in scored])
-        for index, file in enumerate(teacher.reported_files)
-    ]
-
-
-def _comparisons(context: RunContext) -> dict[str, Any]:
-    return context.output.progress.get("shown", {})
-
-
-def _teacher_label(context: RunContext) -> str:
-    source = context.teacher.source
-    return FLOAT if source.manifest is None else SHIPPED if source == context.model.source else TEACHER
+    def _scores(self, label: str, load: Callable[[], PreTrainedModel]) -> list[Scores]:
+        scores = self._reference.score(load(), f"Scoring the {label} model")
+        gc.collect()  # a loaded model refers to itself
+        release_freed_memory()
+        return scores
 
 
 def _save_candidate(context: RunContext, name: str, model: PreTrainedModel) -> dict[str, float] | None:
     """Returns each layer's quantization error, or None for a model that is not finite."""
-    folder, source = candidate_folder(context, name), context.model.source
+    folder, source = context.candidate_folder(name), context.model.source
     with _as_its_source(model, context.model) if context.is_float else nullcontext():
         if (errors := _layer_errors(model)) is None:
             logger.warning("The %s model holds NaN or infinity and is dropped.", name)
@@ -227,23 +202,6 @@ def _as_its_source(model: PreTrainedModel, source: LanguageModel) -> Iterator[No
     finally:
         for parameter, data in exact.items():
             parameter.data = data
-
-
-def _score_candidate(
-    context: RunContext, teacher: TeacherOutputs, name: str, errors: dict[str, float]
-) -> dict[str, Any]:
-    held_out, *_ = scores = _scores(teacher, name, lambda: load_candidate(context, name))
-    logger.info("Held out, %s: KL %.4f, perplexity %.2f.", name, held_out.kl, held_out.perplexity)
-    loss = held_out.kl if context.settings.options.objective == "distill" else math.log(held_out.perplexity)
-    entry = _entry(scores, weight_bytes(candidate_folder(context, name)))
-    return {**entry, "loss": math.inf if math.isnan(loss) else loss, "layer_errors": errors}
-
-
-def _scores(teacher: TeacherOutputs, label: str, load: Callable[[], PreTrainedModel]) -> list[Scores]:
-    scores = teacher.reference.score(load(), f"Scoring the {label} model")
-    gc.collect()  # a loaded model refers to itself
-    release_freed_memory()
-    return scores
 
 
 def _entry(scores: Sequence[Scores], size: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from hf_qat.data.templating import Templating
 from hf_qat.errors import QATError
 from hf_qat.evaluation.evidence import Evidence
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES
-from hf_qat.flags import flag
+from hf_qat.flags import flag, list_flag
 from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.continuing import continuing
@@ -44,28 +44,41 @@ _ALTERNATIVES = [
 ]
 _OPTIONAL = ("embedding_bits", "conv_bits", "activations", "modules_to_not_convert")
 """The word "none" takes these fields off a saved model's scheme."""
-_ADDING_UP = ("train_file", "eval_file", "tasks", "ignore_columns")
-"""Given twice, these flags would otherwise drop their first values without a word."""
-
-
 _SHOWN_TRAINING_FLAGS = ("output_dir", "push_to_hub", "hub_model_id")
 
 
 @dataclass
-class RecipeOptions(Reading, Templating, Evidence):
-    """The flags that belong to neither `QATConfig` nor `TrainingArguments`."""
+class SourceFlags:
+    """The flags that say how a model is opened, in every command that opens one."""
 
-    model_name_or_path: str = flag("A causal language model: a folder or a Hub id.")
     model_revision: str | None = flag("A branch, tag or commit of a model on the Hub.")
     subfolder: str | None = flag("The folder within the model's that holds it.")
     trust_remote_code: bool = flag("Run the code that comes with the model.", False)
     attn_implementation: str | None = flag("Such as eager or sdpa. By default, transformers' choice.")
-    train_file: list[str] | None = flag("Files, folders or globs. By default, the model writes data.")  # noqa: RUF009
+
+    def open(self, name: str) -> Source:
+        if self.model_revision not in (None, "main") and Path(name).is_dir():
+            raise QATError(f"{name} is a folder, which has no revisions: drop --model_revision.")
+        return Source.open(
+            name,
+            self.model_revision,
+            self.subfolder,
+            trust_remote_code=self.trust_remote_code,
+            attn_implementation=self.attn_implementation,
+        )
+
+
+@dataclass
+class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
+    """The flags that belong to neither `QATConfig` nor `TrainingArguments`."""
+
+    model_name_or_path: str = flag("A causal language model: a folder or a Hub id.")
+    train_file: list[str] | None = list_flag("Files, folders or globs. By default, the model writes data.")  # noqa: RUF009
     dataset_name: str | None = flag("A data set on the Hub or on disk, in place of --train_file.")
     dataset_config_name: str | None = flag("The data set's configuration.")
     dataset_split: str = flag("The data set's split.", "train")
     streaming: bool = flag("Download only as much of --dataset_name as is used.", False)
-    eval_file: list[str] | None = flag("Files to report scores on. They never steer the run.")  # noqa: RUF009
+    eval_file: list[str] | None = list_flag("Files to report scores on. They never steer the run.")  # noqa: RUF009
     max_eval_samples: int = flag(
         "The most chats of each --eval_file to score, spread evenly.", MAX_EVAL_SAMPLES
     )
@@ -122,18 +135,7 @@ class RecipeOptions(Reading, Templating, Evidence):
             )
 
     def source(self) -> Source:
-        if self.model_revision not in (None, "main") and Path(self.model_name_or_path).is_dir():
-            raise QATError(
-                f"{self.model_name_or_path} is a folder, which has no revisions: drop --model_revision."
-            )
-        source = Source.open(
-            self.model_name_or_path,
-            self.model_revision,
-            self.subfolder,
-            trust_remote_code=self.trust_remote_code,
-            attn_implementation=self.attn_implementation,
-        )
-        return self.templated(source, learns=self.objective == "finetune")
+        return self.templated(self.open(self.model_name_or_path), learns=self.objective == "finetune")
 
     @property
     def has_data(self) -> bool:
@@ -219,8 +221,6 @@ class _Parser(HfArgumentParser):
         super().__init__((RecipeOptions, TrainingArguments), **options)
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        if names[0].removeprefix("--") in _ADDING_UP:
-            options["action"] = "extend"
         action = super().add_argument(*names, **{**options, "default": argparse.SUPPRESS})
         if action.type in (int, string_to_bool):
             action.type = _whole_number if action.type is int else _truth

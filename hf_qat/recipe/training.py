@@ -40,15 +40,7 @@ from hf_qat.log import logger
 from hf_qat.recipe.delivery import repeatable_settings
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.preflight import RunContext
-from hf_qat.recipe.selection import (
-    INPUT,
-    TeacherOutputs,
-    add_candidate,
-    add_comparison,
-    best_candidate,
-    candidates,
-    teacher_head,
-)
+from hf_qat.recipe.selection import INPUT, Selection
 from hf_qat.reporting.table import TRAINED, TWIN
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.lineage import note_training
@@ -65,25 +57,25 @@ _STEPS_OF_DIVERGENCE = 5
 
 
 def load_model(
-    context: RunContext, teacher: TeacherOutputs, from_pretrained: Callable[..., Any] | None = None
+    context: RunContext, selection: Selection, from_pretrained: Callable[..., Any] | None = None
 ) -> PreTrainedModel:
     """Loads the model that is to be trained, which is the first candidate."""
     if context.is_float:
         model = load_float(context.model.source).to(context.arguments.device)
-        add_candidate(context, teacher, INPUT, model)
+        selection.add(INPUT, model)
         return model
     config, output = context.settings.quantization, context.output
     config = config.replace(overrides=output.progress.get("overrides", config.overrides))
-    model = _load_quantized(context, teacher.training, config, from_pretrained)
+    model = _load_quantized(context, selection.training, config, from_pretrained)
     if context.size_limit is not None and "overrides" not in output.progress:
         with context.autocast():
             size = ranks.first_does(partial(_saved_bytes, model, output.work))
-            mixed = ranks.gathered(context.size_limit.fit(model, teacher.training, size))[0]
+            mixed = ranks.gathered(context.size_limit.fit(model, selection.training, size))[0]
         output.note(overrides=(mixed or config).overrides)
         if mixed is not None:
             del model
-            model = _load_quantized(context, teacher.training, mixed, from_pretrained)
-    add_candidate(context, teacher, INPUT if _is_calibrated(model) else "round-to-nearest", model)
+            model = _load_quantized(context, selection.training, mixed, from_pretrained)
+    selection.add(INPUT if _is_calibrated(model) else "round-to-nearest", model)
     return model
 
 
@@ -112,18 +104,18 @@ def _saved_bytes(model: PreTrainedModel, scratch: Path) -> int:
         return weight_bytes(folder)
 
 
-def begin_calibration(context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel) -> bool:
+def begin_calibration(context: RunContext, selection: Selection, model: PreTrainedModel) -> bool:
     """Whether `model` has yet to be calibrated. A calibration that an earlier run finished is restored."""
-    if context.is_float or _is_calibrated(model) or TRAINED in candidates(context):
+    if context.is_float or _is_calibrated(model) or TRAINED in selection.candidates:
         return False
     if is_restored := OffloadFolder(context.output.work / _CALIBRATED).restore_all(model):
-        add_candidate(context, teacher, _CALIBRATED, model)
+        selection.add(_CALIBRATED, model)
     return not is_restored
 
 
 @contextmanager
 def calibrating(
-    context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel, data: Sequences
+    context: RunContext, selection: Selection, model: PreTrainedModel, data: Sequences
 ) -> Iterator[tuple[list[Batch], dict[str, Any]]]:
     """Yields this rank's batches and the options for `calibrate`. Afterwards `model` becomes a candidate."""
     distils = context.settings.options.objective == "distill"
@@ -136,7 +128,7 @@ def calibrating(
     with context.autocast():
         yield _own_batches(context, data, tokens), options
     files.complete(model)
-    add_candidate(context, teacher, _CALIBRATED, model)
+    selection.add(_CALIBRATED, model)
 
 
 def _own_batches(context: RunContext, data: Sequences, tokens: int) -> list[Batch]:
@@ -148,18 +140,18 @@ def _is_calibrated(model: nn.Module) -> bool:
     return all(layer.calibrated for layer in trainable_layers(model).values())
 
 
-def begin_training(context: RunContext, teacher: TeacherOutputs, model: PreTrainedModel) -> bool:
+def begin_training(context: RunContext, selection: Selection, model: PreTrainedModel) -> bool:
     """Whether `model` has yet to be trained. For distillation, it also sets the default learning rate."""
     options, given = context.settings.options, context.settings.training
     distils = options.objective == "distill"
-    if distils and INPUT in candidates(context) and context.teacher is context.model:
+    if distils and INPUT in selection.candidates and context.teacher is context.model:
         logger.warning(
             "%s keeps its scheme and is its own teacher, so its weights stay as they are: "
             "to change them, give --bits, --objective finetune or --teacher.",
             context.model.name,
         )
-        add_candidate(context, teacher, TRAINED, None)
-    if TRAINED in candidates(context):
+        selection.add(TRAINED, None)
+    if TRAINED in selection.candidates:
         Supervisor(context.output, given).remove_checkpoints()
         return False
     if not context.is_float:
@@ -180,14 +172,14 @@ def quantizer_plugin(context: RunContext) -> QuantizerPlugin:
 
 @contextmanager
 def supervising(
-    context: RunContext, teacher: TeacherOutputs, trainer: AnyTrainer, signals: Signals
+    context: RunContext, selection: Selection, trainer: AnyTrainer, signals: Signals
 ) -> Iterator[str | None]:
     """Yields the checkpoint that `trainer` resumes from. Afterwards its model becomes a candidate.
 
     If the loss diverges, the candidate is the last good checkpoint, and without one there is none.
     """
-    output, best, is_sound = context.output, best_candidate(context), True
-    starting_loss = math.inf if best is None else candidates(context)[best]["loss"]
+    output, best, is_sound = context.output, selection.best, True
+    starting_loss = math.inf if best is None else selection.candidates[best]["loss"]
     supervisor = Supervisor(output, context.settings.training, starting_loss)
     try:
         with supervisor.watching(trainer, signals):
@@ -208,11 +200,11 @@ def supervising(
     output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
     model = trainer.release(OffloadFolder(output.work / TRAINED))
     gc.collect()  # the optimizer's state makes room for the saved model
-    add_candidate(context, teacher, TRAINED, model if is_sound else None)
+    selection.add(TRAINED, model if is_sound else None)
     supervisor.remove_checkpoints()
 
 
-def compare_with_float(context: RunContext, teacher: TeacherOutputs, signals: Signals) -> None:
+def compare_with_float(context: RunContext, selection: Selection, signals: Signals) -> None:
     """Runs the same fine-tune in float, in a folder of its own, to show what quantization costs."""
 
     def fine_tune() -> PreTrainedModel:
@@ -221,11 +213,11 @@ def compare_with_float(context: RunContext, teacher: TeacherOutputs, signals: Si
         output = OutputFolder(str(run.work / "float-twin"), run.progress["command"], [], overwrite=True)
         arguments.output_dir, arguments.report_to = str(output.path), []
         model = load_float(context.model.source).to(arguments.device)
-        loss = teacher_head(context, teacher), settings.options.distill_weight
+        loss = selection.teacher_head(), settings.options.distill_weight
         with closing(output):
             output.open(Identity(**run.progress["identity"]))
             trainer = SequenceTrainer(
-                model, arguments, teacher.training, *loss, eval_dataset=teacher.held_out
+                model, arguments, selection.training, *loss, eval_dataset=selection.held_out
             )
             supervisor = Supervisor(output, {**settings.training, "resume_from_checkpoint": None})
             with supervisor.watching(trainer, signals):
@@ -237,7 +229,7 @@ def compare_with_float(context: RunContext, teacher: TeacherOutputs, signals: Si
 
     size = expected_bytes(context.model.skeleton, None, context.model.dtype)
     try:
-        add_comparison(context, teacher, TWIN, fine_tune, size)
+        selection.add_comparison(TWIN, fine_tune, size)
     except Diverged as error:
         logger.warning("In float, the loss ran away at step %d, so the table has no such row.", error.step)
 

@@ -1,1 +1,1 @@
-"""What a run or a saved model shows its user."""
+"""The record of a finished run, and the tables, cards and report that are made from it."""

@@ -11,7 +11,6 @@ from hf_qat.serialization.folder import read_manifest
 from hf_qat.serialization.lineage import FINE_TUNED
 from hf_qat.serialization.manifest import Manifest
 from hf_qat.targets.table import EXPORT_NAMES, working_targets
-from hf_qat.targets.table import describe_exports as describe_export_folders
 
 
 def run_card(folder: Path, run: Run, ancestor: Ancestor | None) -> str:
@@ -19,11 +18,6 @@ def run_card(folder: Path, run: Run, ancestor: Ancestor | None) -> str:
     manifest = read_manifest(folder)
     targets = working_targets(folder) if manifest else []
     return model_card(folder, manifest, ancestor, targets, outcome_of(run, manifest))
-
-
-def describe_exports(folder: Path, run: Run, ancestor: Ancestor | None) -> None:
-    """Adds the run's results to the cards of its exports."""
-    describe_export_folders(folder, ancestor, outcome_of(run, read_manifest(folder)))
 
 
 def outcome_of(run: Run, manifest: Manifest | None) -> Outcome:

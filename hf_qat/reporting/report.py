@@ -65,16 +65,10 @@ def write_report(folder: Path, run: Run) -> None:
         public=public,
         run=run,
         headline=_headline(run),
-        files=[
-            {
-                "table": table,
-                "verdict": verdict(run, table),
-                "tiles": _tiles(run, table),
-                "rows": results_rows(table.results),
-                "bars": _bars(run, table),
-            }
-            for table in run.tables
-        ],
+        verdict=verdict,
+        tiles=_tiles,
+        results_rows=results_rows,
+        bars=_bars,
         legend=legend(run),
         reference=reference,
         reference_label=label,
@@ -134,12 +128,12 @@ def _tiles(run: Run, table: Table) -> list[tuple[str, str, str]]:
         ("KL", kl_text(kept.scores), f"nats per token, from {reference}"),
         ("Same top token", agreement_text(kept.scores), f"as {reference}"),
     ]
-    return tiles if _is_distilled(run) else tiles[:2]  # a fine-tune is meant to move
+    return tiles if run.objective == "distill" else tiles[:2]  # a fine-tune is meant to move
 
 
 def _bars(run: Run, table: Table) -> tuple[str, list[tuple[str, str, float]]]:
     """The figure that the objective lowers: its name, and each model's value and share of the largest."""
-    if _is_distilled(run):
+    if run.objective == "distill":
         name = f"KL from {name_of(run, table.reference)}"
         values = [(each.stage, kl_text(each.scores), abs(each.scores.kl)) for each in table.results[1:]]
     else:
@@ -149,10 +143,6 @@ def _bars(run: Run, table: Table) -> tuple[str, list[tuple[str, str, float]]]:
         ]
     largest = max((value for *_, value in values if math.isfinite(value)), default=0) or 1
     return name, [(label, text, v / largest if math.isfinite(v) else 1) for label, text, v in values]
-
-
-def _is_distilled(run: Run) -> bool:
-    return run.objective == "distill" and not run.is_baseline
 
 
 def _shown_prompt(answered: Answered) -> str:

@@ -42,7 +42,7 @@ def test_less_memory_gives_up_time_before_quality(plan):
 
 
 def test_an_update_keeps_its_rows_when_memory_is_short(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_fits", lambda _, setup: setup.batch_rows == 1)
+    monkeypatch.setattr(memory.MemoryPlan, "fits", lambda _, setup: setup.batch_rows == 1)
     flags = ["--model_name_or_path", source(), "--output_dir", str(tmp_path), "--max_length=64", "--use_cpu"]
     settings = Job(parse_settings([*flags, "--gradient_accumulation_steps=4"])).settings.training
     assert (settings["per_device_train_batch_size"], settings["gradient_accumulation_steps"]) == (1, 64)
@@ -61,7 +61,9 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(plan, capsys):
 
 
 def test_the_recipe_runs_what_it_chose(source, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "_fits", lambda _, setup: setup.train_mode == "lora" and setup.checkpointing)
+    monkeypatch.setattr(
+        memory.MemoryPlan, "fits", lambda _, setup: setup.train_mode == "lora" and setup.checkpointing
+    )
     train(source, tmp_path)
     assert "using --train_mode lora" in caplog.text
     manifest, record = read_manifest(tmp_path), json.loads((tmp_path / "run.json").read_text())

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_qat import load_packed
 from hf_qat.cli import main
-from hf_qat.recipe import Job, parse_settings, training
+from hf_qat.recipe import Job, parse_settings
+from hf_qat.recipe.selection import Selection
 from tests import tiny
 
 
@@ -81,7 +82,7 @@ def test_a_named_grid_is_planned_trained_and_recorded(grid, mode, train, source,
 
 def test_the_optimizer_is_freed_before_the_trained_model_is_scored(source, tmp_path, monkeypatch):
     """A script still holds its trainer by then."""
-    optimizers, alive, add_candidate = [], [], training.add_candidate
+    optimizers, alive, add_candidate = [], [], Selection.add
 
     class Watch(TrainerCallback):
         def on_train_begin(self, *args, optimizer, **context):
@@ -91,7 +92,7 @@ def test_the_optimizer_is_freed_before_the_trained_model_is_scored(source, tmp_p
         alive.extend(each() is not None for each in optimizers)
         add_candidate(*arguments)
 
-    monkeypatch.setattr(training, "add_candidate", watched)
+    monkeypatch.setattr(Selection, "add", watched)
     flags = ["--model_name_or_path", source(), f"--output_dir={tmp_path}", "--train_tokens=64"]
     with Job(parse_settings([*flags, "--max_length=32"])) as job:
         data = job.prepare_data()

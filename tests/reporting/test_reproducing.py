@@ -84,6 +84,7 @@ def test_a_fine_tune_with_a_budget_on_files_of_one_name_and_a_template(inputs):
     first = train(
         *(*_FINE_TUNE, "--train_tokens", "1500", "--train_file", "ada/fr/chats.jsonl", "ada/en/chats.jsonl"),
         *("--chat_template", str(inputs / "my.jinja"), "--chat_template_kwargs", '{"mark": "/a/b  "}'),
+        "--max_new_tokens=2",
     )
     copies = {"1/chats.jsonl": "fr/chats.jsonl", "2/chats.jsonl": "en/chats.jsonl", "my.jinja": "my.jinja"}
     assert_reproduces(first, inputs, copies)
@@ -93,7 +94,7 @@ def test_a_script_with_a_config_and_what_the_clock_the_memory_and_the_device_cho
     flags = ["--model_name_or_path", "ada/out", "--output_dir", "result", "--config", "ada/run.yaml"]
     with monkeypatch.context() as patch:
         patch.setattr(data, "_seconds_per_token", lambda *_: 60 / (data._FIXED_COST + 6000))
-        patch.setattr(memory, "_fits", lambda _, s: s.train_mode == "lora" and s.batch_rows == 1)
+        patch.setattr(memory.MemoryPlan, "fits", lambda _, s: s.train_mode == "lora" and s.batch_rows == 1)
         patch.setattr("hf_qat.recipe.arguments.fastest_dtype", lambda _: torch.bfloat16)
         with Job(parse_settings([*flags, "--max_minutes=1"], group_size=32), "recipes/int8.py") as job:
             job.run()

@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 
+from hf_qat.commands.compare import Compared, describe_comparison
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scores import Scores
-from hf_qat.reporting.comparison import Compared, describe_comparison
 from hf_qat.reporting.run import Run
 from hf_qat.reporting.table import SHIPPED, TWIN, Result
 from hf_qat.reporting.verdict import verdict
