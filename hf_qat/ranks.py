@@ -56,7 +56,7 @@ def add_up(tensors: Iterable[Tensor], group: Any = None) -> None:
     """All-reduces in place: each tensor becomes its sum over the ranks of `group`, by default all."""
     if count() == 1 or dist.get_world_size(group) == 1:
         return
-    for bucket in _buckets(tensors):
+    for bucket in buckets(tensors, torch.numel, _BUCKET_VALUES):  # each message has a fixed cost
         flat = bucket[0].reshape(-1) if len(bucket) == 1 else torch.cat([each.flatten() for each in bucket])
         dist.all_reduce(flat, group=group)
         for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
@@ -77,13 +77,13 @@ def copy_from(rank: int, tensors: Iterable[Tensor]) -> None:
             dist.broadcast(tensor.detach(), src=rank)
 
 
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Groups small tensors into one message, since each message has a fixed cost."""
-    bucket: list[Tensor] = []
-    for tensor in tensors:
-        if bucket and sum(map(torch.numel, bucket)) + tensor.numel() > _BUCKET_VALUES:
+def buckets(items: Iterable[Value], size_of: Callable[[Value], int], room: int) -> Iterator[list[Value]]:
+    """Groups consecutive items while their sizes fit in `room`. A larger item stands alone."""
+    bucket: list[Value] = []
+    for item in items:
+        if bucket and sum(map(size_of, bucket)) + size_of(item) > room:
             yield bucket
             bucket = []
-        bucket.append(tensor)
+        bucket.append(item)
     if bucket:
         yield bucket

@@ -15,7 +15,7 @@ from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.training.kl import kl_term, summed_loss
-from hf_qat.training.scale_rate import ScaleRate
+from hf_qat.training.rates import ScaleRate
 
 _ROUNDS = 11
 _SAMPLED_SEQUENCES, _SAMPLED_LENGTH = 56, 512

@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import IO
 
 import torch
@@ -27,7 +27,7 @@ class ActivationCache:
             if room is None:
                 room = _ROOM_ON_A_CPU if tensor.is_cpu else working_memory(tensor.device) // _CACHES_AT_ONCE
             room -= tensor.nbytes
-            self._entries.append(tensor if room >= 0 else _write(self._file, tensor))
+            self._entries.append(tensor if room >= 0 else self._write(tensor))
 
     def __getitem__(self, index: int) -> Tensor:
         entry = self._entries[index]
@@ -41,18 +41,16 @@ class ActivationCache:
         weakref.finalize(self, file.close)
         return file
 
+    def _write(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Appends the tensor to the file, and returns the function that reads it back."""
+        file, shape, dtype, device = self._file, tensor.shape, tensor.dtype, tensor.device
+        offset = file.tell()
+        file.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
 
-def _write(file: IO[bytes], tensor: Tensor) -> Callable[[], Tensor]:
-    """Appends the tensor to the file, and returns the function that reads it back."""
-    read = partial(_read, file, file.tell(), tensor.shape, tensor.dtype, tensor.device)
-    file.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return read
+        def read() -> Tensor:
+            tensor = torch.empty(shape, dtype=dtype)
+            file.seek(offset)
+            file.readinto(tensor.flatten().view(torch.uint8).numpy())  # type: ignore[attr-defined]
+            return tensor.to(device)
 
-
-def _read(
-    file: IO[bytes], offset: int, shape: torch.Size, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    file.seek(offset)
-    file.readinto(tensor.flatten().view(torch.uint8).numpy())  # type: ignore[attr-defined]
-    return tensor.to(device)
+        return read

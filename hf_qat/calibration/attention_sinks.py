@@ -5,14 +5,14 @@ In most language models a sequence's first token grows massive activations, and 
 others, and where it fails, so do the whole sequence's predictions.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.batches import Batch, collect, measured
+from hf_qat.calibration.batches import Batch, collect, is_causal_lm, measured
 
 _LENGTH = 4
 """Most tokens of a batch must be ordinary ones, since massive activations are told by the batch's median."""
@@ -26,11 +26,11 @@ _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "use_cache"}
 def with_short_sequences(
     model: PreTrainedModel, data: Sequence[Batch], any_first_token: bool = False
 ) -> Sequence[Batch]:
-    """Adds them to `data`. It needs none if it always opens alike, as with BOS, unless `any_first_token`."""
+    """`data` and short sequences. Data that always opens alike, as with BOS, gets none by default."""
     if not all(ranks.gathered(_suits(model, data))):
         return data
-    texts = [text for batch in data for text in _texts(batch)]
-    openers = [token for share in ranks.gathered([int(text[0]) for text in texts]) for token in share]
+    texts = [text.cpu() for batch in data for text in batch.sequences()]
+    openers = [token for own in ranks.gathered([int(text[0]) for text in texts]) for token in own]
     windows = [text.unfold(0, _LENGTH, 1) for text in texts if len(text) > _LENGTH]
     has_one_opener = len(openers) > 1 and len(set(openers)) == 1 and not any_first_token
     if has_one_opener or not all(ranks.gathered(bool(windows))):
@@ -44,18 +44,10 @@ def with_short_sequences(
 def _suits(model: PreTrainedModel, data: Sequence[Batch]) -> bool:
     # Recurrent layers, known by their convolution, pad each sequence to a whole chunk, at great cost.
     is_recurrent = any(isinstance(module, nn.Conv1d) for module in model.modules())
-    is_causal = model.can_generate() and not model.config.is_encoder_decoder
     is_text = all(
         batch.inputs.keys() <= _TEXT_INPUTS and batch.inputs["input_ids"].ndim == 2 for batch in data
     )
-    return model.main_input_name == "input_ids" and is_causal and is_text and not is_recurrent
-
-
-def _texts(batch: Batch) -> Iterator[Tensor]:
-    """Each sequence without its padding."""
-    ids = batch.inputs["input_ids"]
-    is_real = batch.root_weights(ids.flatten()).view_as(ids) > 0
-    return (row[real].cpu() for row, real in zip(ids, is_real, strict=True) if real.any())
+    return model.main_input_name == "input_ids" and is_causal_lm(model) and is_text and not is_recurrent
 
 
 def _one_for_each_first_token(windows: Tensor) -> Tensor:

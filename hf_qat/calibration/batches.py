@@ -8,6 +8,7 @@ from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -27,7 +28,7 @@ class Batch:
     inputs: dict[str, Any]
     tokens: int
     _root_weights: tuple[Tensor, ...]
-    """For the main input and, if there is one, for the decoder's."""
+    """The root of each token's weight, for the main input and, if there is one, for the decoder's."""
 
     def root_weights(self, activations: Tensor) -> Tensor:
         """For `[tokens, width]` activations, the root of how much each token counts.
@@ -44,19 +45,17 @@ class Batch:
     def without_padding(self) -> list["Batch"]:
         """Padded text as one batch for each sequence, for whatever cannot weigh its tokens."""
         ids, mask = self.inputs.get("input_ids"), self.inputs.get("attention_mask")
-        others = {
-            name: each for name, each in self.inputs.items() if name not in ("input_ids", "attention_mask")
-        }
-        if (
-            ids is None
-            or mask is None
-            or mask.shape != ids.shape
-            or mask.all()
-            or others.keys() - {"use_cache"}
-        ):
+        others = {name: self.inputs[name] for name in self.inputs.keys() - {"input_ids", "attention_mask"}}
+        is_padded = ids is not None and mask is not None and mask.shape == ids.shape and not mask.all()
+        if not is_padded or others.keys() - {"use_cache"}:
             return [self]
-        rows = (row[real != 0].unsqueeze(0) for row, real in zip(ids, mask, strict=True) if real.any())
-        return [measured({**others, "input_ids": row}, row) for row in rows]
+        return [measured({**others, "input_ids": each[None]}, each[None]) for each in self.sequences()]
+
+    def sequences(self) -> list[Tensor]:
+        """The token ids of each sequence, without its padding."""
+        ids = self.inputs["input_ids"]
+        is_real = self.root_weights(ids.flatten()).view_as(ids) > 0
+        return [sequence[real] for sequence, real in zip(ids, is_real, strict=True) if real.any()]
 
 
 def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
@@ -96,11 +95,7 @@ def measured(inputs: dict[str, Any], main: Tensor, first_token_share: float = _F
     if main.is_floating_point():
         return Batch(inputs, _positions(main), decoder)
     mask = inputs.get("attention_mask")
-    real = (
-        mask != 0
-        if mask is not None and mask.shape == main.shape
-        else torch.ones_like(main, dtype=torch.bool)
-    )
+    real = (mask if mask is not None and mask.shape == main.shape else torch.ones_like(main)) != 0
     is_first = inputs["position_ids"] == 0 if _is_flattened(inputs, main) else real.cumsum(-1) == 1
     length = real.sum(-1, keepdim=True) / (is_first & real).sum(-1, keepdim=True).clamp_min(1)
     weights = torch.where(is_first, (length * first_token_share).clamp_min(1).sqrt(), 1) * real
@@ -127,18 +122,18 @@ def holds_inputs(model: PreTrainedModel, batch: Any) -> bool:
 def _model_inputs(model: PreTrainedModel, batch: Mapping[str, Any] | Tensor) -> dict[str, Any]:
     inputs: Any = {model.main_input_name: batch} if isinstance(batch, Tensor) else batch
     if not holds_inputs(model, inputs):
-        raise QATError(f"A batch must hold {model.main_input_name} as a tensor of rows: use a data collator.")
+        raise QATError(f"A batch must hold {model.main_input_name} as a batched tensor: use a data collator.")
     # Collators add keys for their trainer's loss. A decoder's inputs are made from the labels.
     parameters = inspect.signature(type(model).forward).parameters
     used = {*parameters, model.main_input_name, "attention_mask", "position_ids"}
     if not (model.config.is_encoder_decoder and model.can_generate()):
         used.discard("labels")
-    inputs = {
-        name: value.to(model.device) if isinstance(value, Tensor) else value
-        for name, value in inputs.items()
-        if name in used
-    }
-    return inputs | without_cache(model)
+    inputs = {name: value for name, value in inputs.items() if name in used}
+    return send_to_device(inputs, model.device) | without_cache(model)
+
+
+def is_causal_lm(model: PreTrainedModel) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
 
 
 def without_cache(model: PreTrainedModel) -> dict[str, bool]:
@@ -159,9 +154,9 @@ def _split(inputs: dict[str, Any], main_name: str, limit: int) -> list[dict[str,
             cuts += [start] if start - cuts[-1] >= limit else []
         spans = pairwise([*cuts, main.shape[1]])
         return [{**inputs, **{name: value[:, a:b] for name, value in tensors.items()}} for a, b in spans]
-    rows = max(1, limit * len(main) // max(1, _positions(main)))
-    starts = range(0, len(main), rows)
-    return [{**inputs, **{name: value[at : at + rows] for name, value in tensors.items()}} for at in starts]
+    size = max(1, limit * len(main) // max(1, _positions(main)))
+    starts = range(0, len(main), size)
+    return [{**inputs, **{name: value[at : at + size] for name, value in tensors.items()}} for at in starts]
 
 
 def _positions(main: Tensor) -> int:

@@ -25,16 +25,16 @@ _STATISTICS_TOKENS = 12_288
 
 @dataclass(frozen=True)
 class BlockStatistics:
-    """Of a float block's dense layers. The matrices are large, so the last step to need one takes it out."""
+    """The statistics of a float block's dense layers. The last step to need a matrix takes it out."""
 
     groups: list[list[TrainableLayer]]
     """The layers in the order of their calls. Those that read one tensor form a group."""
     hessians: dict[TrainableLayer, Tensor]
-    """Of each group's inputs, under its first layer."""
+    """The Hessian of each group's inputs, under its first layer."""
     peaks: dict[TrainableLayer, Tensor]
     """The largest size of each of those inputs, where activations are quantized."""
     fishers: dict[TrainableLayer, Tensor]
-    """Of each layer's outputs."""
+    """The Fisher matrix of each layer's outputs."""
     negated: set[TrainableLayer] = field(default_factory=set)
     """The layers whose inputs' signs channel scaling has chosen."""
 

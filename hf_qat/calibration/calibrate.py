@@ -21,7 +21,7 @@ from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
 from hf_qat.calibration.reconstruction import reconstruct
-from hf_qat.calibration.stacks import Replay, Trace, find_stacks
+from hf_qat.calibration.stacks import Replay, find_stacks
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import evaluating
 from hf_qat.integrations.fsdp import GatheredModel
@@ -164,36 +164,35 @@ def _uncalibrated(
 
 def _walk_stack(
     model: PreTrainedModel,
-    original: Trace,
-    quantized: Trace,
+    original: Replay,
+    quantized: Replay,
     data: Sequence[Batch],
     metrics: Mapping[nn.Module, Callable[[], Tensor]],
     finish: Step,
 ) -> None:
     """Carries the hidden states through a stack, and gives `finish` each block that is not calibrated."""
     names = {module: name for name, module in find_blocks(model).items()}
-    float_states, states = original.inputs, quantized.inputs
-    for index in progress(range(len(original.calls)), "Calibrating", "block"):
-        replays = Replay(original.calls[index], float_states), Replay(quantized.calls[index], states)
-        module = original.calls[index][0].block
+    for module in progress([calls[0].block for calls in original.calls], "Calibrating", "block"):
         layers, name = find_layers(module, TrainableLayer).values(), names[module]
         pending = [layer for layer in layers if not layer.calibrated]
         with holding(module):
             for layer in pending:
                 forget_grid(layer)
             with unquantized(pending):
-                float_states = replays[0].outputs()
+                following = original.advanced()
             if pending:
-                metric = metrics[module]() if module in metrics else torch.eye(float_states[0].shape[-1])
+                targets = following.inputs
+                metric = metrics[module]() if module in metrics else torch.eye(targets[0].shape[-1])
                 # With a seed of its own, a block comes out the same in a run that was resumed.
                 generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + ranks.index())
                 # A tensor that is carried over as it is may depend on the scale of its block's channels.
                 may_scale = not model.hf_quantizer.inventory.carries_inside(name)
-                metric = metric.to(float_states[0].device)
-                finish(Block(name, module, data, *replays, float_states, metric, generator, may_scale))
-            if index + 1 < len(original.calls):
+                metric = metric.to(targets[0].device)
+                finish(Block(name, module, data, original, quantized, targets, metric, generator, may_scale))
+            original = following
+            if original.calls:
                 with standing_in({layer: layer.quantized_matrix() for layer in layers}):
-                    states = replays[1].outputs()
+                    quantized = quantized.advanced()
 
 
 def _calibrate_block(block: Block, steps: Sequence[Step]) -> None:

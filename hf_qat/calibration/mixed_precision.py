@@ -32,7 +32,7 @@ from hf_qat.targets.table import TARGETS, bit_widths
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _MEASURED_TOKENS = 8192
 _TRUSTED_SHARE = 0.25
-"""Of the gain estimated for more bytes, since calibration mends much of the worst layers' error anyway."""
+"""How much of the gain estimated for more bytes counts. Calibration mends much of the worst errors."""
 _TRUSTED_GAIN = 0.95
 """A mixture takes bytes from some layers only if its KL is below this share of the requested schemes'."""
 _HEADER_BYTES_PER_TENSOR = 112

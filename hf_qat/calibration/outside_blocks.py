@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -23,20 +24,17 @@ from hf_qat.log import progress
 def quantize_outside_blocks(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> None:
-    """A tied embedding is quantized for its use as the head, where its errors matter most."""
+    """Quantizes `layers`. A tied embedding is quantized as the head, where its errors matter most."""
     names = {layer: name for name, layer in trainable_layers(model).items()}
     share_tensor_scales({names[layer]: layer for layer in layers})
     by_weight = {
         id(layer.latent): layer for layer in sorted(layers, key=lambda x: isinstance(x, PROJECTIONS))
     }
     projections = [layer for layer in by_weight.values() if isinstance(layer, PROJECTIONS)]
-    for layer, inputs in input_feedbacks(model, projections, batches):
+    others = [(layer, None) for layer in by_weight.values() if not isinstance(layer, PROJECTIONS)]
+    for layer, inputs in chain(input_feedbacks(model, projections, batches), others):
         with computing_in(torch.float32, model.device), editable([layer]):
             quantize_layer(layer, layer.matrix, inputs)
-    for layer in by_weight.values():
-        if not isinstance(layer, PROJECTIONS):
-            with editable([layer]):
-                quantize_layer(layer, layer.matrix)
 
 
 def input_feedbacks(
@@ -49,7 +47,8 @@ def input_feedbacks(
         if len(inputs):
             hessians[layer].add(inputs, batch.root_weights(inputs))
 
-    for run in _runs_within(layers, min(ranks.gathered(working_memory(model.device) // 2))):
+    room = min(ranks.gathered(working_memory(model.device) // 2))
+    for run in ranks.buckets(layers, lambda layer: 4 * layer.matrix.shape[1] ** 2, room):
         hessians |= {layer: Hessian(layer.matrix.shape[1], layer.matrix.device) for layer in run}
         for batch in progress(batches, "Gathering Hessians", "batch"):
             with watching_inputs(run, partial(take, batch)):
@@ -59,16 +58,3 @@ def input_feedbacks(
             hessian = hessians.pop(layer)
             hessian.add_other_ranks()
             yield layer, ErrorFeedback(hessian.damped()) if hessian.is_usable else None
-
-
-def _runs_within(layers: Sequence[TrainableLayer], room: int) -> list[list[TrainableLayer]]:
-    """Runs of layers whose Hessians fit in `room` bytes together."""
-    runs: list[list[TrainableLayer]] = []
-    left = 0
-    for layer in layers:
-        if (size := 4 * layer.matrix.shape[1] ** 2) > left:
-            runs.append([])
-            left = room
-        runs[-1].append(layer)
-        left -= size
-    return runs

@@ -36,26 +36,18 @@ class Call:
 
 @dataclass(frozen=True)
 class Replay:
-    """Runs one block by itself, on the inputs that each batch gave it."""
+    """Runs the first of a stack's remaining blocks by itself, on the inputs that each batch gave it."""
 
-    calls: Sequence[Call]
+    calls: Sequence[Sequence[Call]]
+    """By block, then by batch."""
     inputs: ActivationCache
 
     def run(self, index: int) -> Tensor:
-        return self.calls[index](self.inputs[index])
+        return self.calls[0][index](self.inputs[index])
 
-    def outputs(self) -> ActivationCache:
-        return ActivationCache(map(self.run, range(len(self.calls))))
-
-
-@dataclass(frozen=True)
-class Trace:
-    """What a stack received while the model ran on each batch."""
-
-    inputs: ActivationCache
-    """The hidden states before the first block."""
-    calls: list[list[Call]]
-    """By block, then by batch."""
+    def advanced(self) -> "Replay":
+        """The replay of the next block, whose inputs are this one's outputs with the weights now in force."""
+        return Replay(self.calls[1:], ActivationCache(map(self.run, range(len(self.calls[0])))))
 
 
 @dataclass(frozen=True)
@@ -65,18 +57,19 @@ class Stack:
     blocks: list[nn.Module]
     passes_only_hidden: bool
 
-    def trace(self, model: PreTrainedModel, batches: Sequence[Batch]) -> Trace:
+    def trace(self, model: PreTrainedModel, batches: Sequence[Batch]) -> Replay:
+        """Records what the blocks receive while the model runs on each batch."""
         calls: list[list[Call]] = [[] for _ in self.blocks]
 
         def first_inputs() -> Iterator[Tensor]:
             for batch in batches:
-                with wrapped(self.blocks if self.passes_only_hidden else [], skipping):
+                with wrapped(self.blocks if self.passes_only_hidden else [], _skipping):
                     seen = _record(model, batch, self.blocks)
                 for of_block, (call, _, _) in zip(calls, seen, strict=True):
                     of_block.append(call)
                 yield seen[0][1]
 
-        return Trace(ActivationCache(first_inputs()), calls)
+        return Replay(calls, ActivationCache(first_inputs()))
 
 
 def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:
@@ -163,6 +156,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second.to(first), 1e-2, 1e-4, equal_nan=True)
 
 
-def skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _skipping(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A wrapper for `wrapped` that hands the input on, so that recording a block's call costs nothing."""
     return hidden_states

@@ -2,23 +2,23 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerState
 
+from hf_qat import ranks
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.latent import LatentState
 from hf_qat.grids.quantize import dequantize, grouped, positions, quantize
-from hf_qat.integrations.transformers.call_stack import running_handler
-from hf_qat.layers.base import find_layers
+from hf_qat.layers.base import find_layers, oriented
 from hf_qat.layers.offloading import is_placeholder
-from hf_qat.layers.trainable import TrainableLayer
+from hf_qat.layers.shards import whole
+from hf_qat.layers.trainable import STATE, TrainableLayer
 from hf_qat.log import logger
-from hf_qat.training.sampling import sampled_rows
 
 _WEIGHTS_PER_LAYER = 4096
 _WEIGHTS_PER_LAYER_FOR_REPORT = 65_536
@@ -44,7 +44,7 @@ class Monitor:
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = _own_layers(model)
-        samples = self._samples()
+        samples = list(_samples(self._layers, _WEIGHTS_PER_LAYER))
         self._first = self._previous = [sample.codes for sample in samples]
         self._clipped_at_first = [_figures(sample)["clipped_share"].cpu() for sample in samples]
         self._steps = 0
@@ -52,7 +52,7 @@ class Monitor:
 
     def measure(self, steps: int = 1) -> dict[str, float]:
         """Means over the layers. `steps` is the number of updates since the last call."""
-        samples = self._samples()
+        samples = list(_samples(self._layers, _WEIGHTS_PER_LAYER))
         if not samples:
             return {}
         parts = [
@@ -69,15 +69,8 @@ class Monitor:
         self._check([name for sample in samples for name in sample.names], dict(figures))
         del figures["on_one_code"]
         snr = -20 * figures.pop("error").clamp_min(_SMALLEST_ERROR).log10()
-        means = {
-            "snr_db": snr.mean(),
-            "lowest_snr_db": snr.min(),
-            **{k: v.mean() for k, v in figures.items()},
-        }
-        return {f"qat/{key}": float(value) for key, value in means.items()}
-
-    def _samples(self) -> list["_Sample"]:
-        return list(_samples(self._layers, _WEIGHTS_PER_LAYER))
+        figures = {"snr_db": snr, "lowest_snr_db": snr.min(), **figures}
+        return {f"qat/{key}": float(values.mean()) for key, values in figures.items()}
 
     def _check(self, names: list[str], figures: dict[str, Tensor]) -> None:
         broken = ~(figures["error"] + figures["scale_drift"]).isfinite()
@@ -117,52 +110,27 @@ def layer_errors(model: nn.Module) -> dict[str, float]:
 
 
 class MonitorCallback(TrainerCallback):
-    """Adds the monitor's figures to the first and last logs of the loss, and to others as time allows."""
+    """Adds the monitor's figures to the first and last logs of the loss, and to others as time allows.
 
-    @property
-    def seconds(self) -> float:
-        """The time that it has taken since training began."""
-        return self._feed.seconds
+    It serves one run, and only the callbacks that come after it see the figures.
+    """
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
-    ) -> None:
-        self._feed = _Feed()
-        _rearrange_callbacks(lambda others: [self._feed, *others])
+    _monitor: Monitor | None = None
+    seconds = 0.0
+    """The time that it has taken since training began."""
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
-    ) -> None:
-        self._feed.start(context["model"], state.global_step)  # by now it is calibrated or resumed
-
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
-    ) -> None:
-        _rearrange_callbacks(lambda others: others)
-        self._feed.monitor = None
-
-
-class _Feed(TrainerCallback):
-    """Stands first among the callbacks, so that it has added to the logs before the others read them."""
-
-    def __init__(self) -> None:
-        self.monitor: Monitor | None = None
-        self.seconds = 0.0
-
-    def start(self, model: nn.Module, step: int) -> None:
-        if self.monitor is None:
-            self._began, self._step, self._cost = time.perf_counter(), step, 0.0
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, model: nn.Module, **_: Any) -> None:
+        if self._monitor is None:  # by now the model is calibrated or resumed
+            self._began, self._step, self._cost = time.perf_counter(), state.global_step, 0.0
             self._is_sharded = any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
-            self.monitor = Monitor(model)
+            self._monitor = Monitor(model)
             self.seconds = time.perf_counter() - self._began
 
-    def on_log(
-        self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **context: Any
-    ) -> None:
-        if self.monitor is None or "loss" not in logs or not self._is_due(state):
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self._monitor is None or "loss" not in logs or not self._is_due(state):
             return
         began = time.perf_counter()
-        figures = self.monitor.measure(state.global_step - self._step)
+        figures = self._monitor.measure(state.global_step - self._step)
         logs.update(figures)
         if state.log_history and state.log_history[-1].get("step") == state.global_step:
             state.log_history[-1].update(figures)  # Trainer has made its copy already
@@ -171,16 +139,23 @@ class _Feed(TrainerCallback):
 
     def _is_due(self, state: TrainerState) -> bool:
         affordable = self.seconds + self._cost <= _SHARE_OF_TIME * (time.perf_counter() - self._began)
-        due = [affordable or not self._cost or state.global_step + state.logging_steps > state.max_steps]
-        if self._is_sharded:  # the ranks read the weights together, and their clocks differ
-            torch.distributed.broadcast_object_list(due, src=0)
-        return due[0]
+        is_due = affordable or not self._cost or state.global_step + state.logging_steps > state.max_steps
+        # Ranks read sharded weights together, and their clocks differ.
+        return ranks.gathered(is_due)[0] if self._is_sharded else is_due
 
 
-def _rearrange_callbacks(arrange: Callable[[list[TrainerCallback]], list[TrainerCallback]]) -> None:
-    if (handler := running_handler()) is not None:
-        # A new list, because the handler is going through the old one.
-        handler.callbacks = arrange([each for each in handler.callbacks if not isinstance(each, _Feed)])
+def sampled_rows(layer: TrainableLayer, weights: int) -> LatentState:
+    """Evenly spaced rows, with the low-rank update merged in. If they are sharded, all ranks must call it."""
+    tensors = [layer.latent, *(getattr(layer, name) for name in STATE[1:])]
+    base, *others, lora_a = [None if each is None else whole(each) for each in tensors]
+    assert base is not None
+    base = oriented(layer, base)
+    count = min(len(base), max(4, weights // base.shape[1]))
+    stride = len(base) // count
+    chosen = slice(stride // 2, stride * count, stride)
+    rows: list[Any] = [None if each is None else each[chosen].clone() for each in (base, *others)]
+    state = LatentState._make([*rows, lora_a])
+    return state._replace(weight=state.latent(layer.grid), lora_b=None, lora_a=None)
 
 
 @dataclass(frozen=True)
@@ -228,12 +203,10 @@ def _figures(sample: _Sample) -> dict[str, Tensor]:
     places = codes.flatten(1).long() - grid.levels.min_code
     shares = signal.new_zeros(len(places), grid.levels.max_code - grid.levels.min_code + 1)
     shares.scatter_add_(1, places, shares.new_ones(1).expand(places.shape)).div_(places.shape[1])
+    is_clipped = (positions(state.weight, scales) - codes).abs_() > 0.501
     return {
         "error": (noise / signal).where(signal != 0, 0),
-        "clipped_share": ((positions(state.weight, scales) - codes).abs_() > 0.501)
-        .flatten(1)
-        .float()
-        .mean(-1),
+        "clipped_share": is_clipped.flatten(1).float().mean(-1),
         "code_use": torch.xlogy(shares, shares).sum(-1).neg().exp() / shares.shape[1],
         "on_one_code": shares.amax(-1).where(signal != 0, 0),
         "scale_drift": log_gain.abs().flatten(1).mean(-1).expm1(),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.calibration.batches import without_cache
+from hf_qat.calibration.batches import is_causal_lm, without_cache
 from hf_qat.calibration.stacks import recomputing, wrapped
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
@@ -17,7 +17,7 @@ from hf_qat.errors import QATError
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.training.kl import Term, cross_entropy_term, kl_term, summed_loss
-from hf_qat.training.teacher import LiveTeacher, is_causal_lm
+from hf_qat.training.teacher import LiveTeacher
 
 
 class Objective(nn.Module):

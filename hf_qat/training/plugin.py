@@ -1,26 +1,34 @@
-"""The callback that gives a stock `Trainer` what QAT needs."""
+"""The callbacks that give a stock `Trainer` what QAT needs."""
 
 import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS
+from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
+from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
 from hf_qat.errors import QATError
 from hf_qat.integrations.peft.wrapping import check_adapters
-from hf_qat.integrations.transformers.call_stack import running_trainer
-from hf_qat.kernels.device import working_memory
+from hf_qat.integrations.transformers.call_stack import running_handler, running_trainer
+from hf_qat.integrations.transformers.edits import adopt_new_modules
+from hf_qat.integrations.trl import prepare_reference_model
+from hf_qat.kernels.device import computing_in, working_memory
+from hf_qat.layers.base import find_layers
 from hf_qat.layers.inputs import start_observing, update_ranges
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
+from hf_qat.log import logger
+from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
+from hf_qat.training.calibration_data import calibration_batches
 from hf_qat.training.monitor import MonitorCallback
-from hf_qat.training.scale_rate import ScaleRate
-from hf_qat.training.start import prepare_start, prepared_models
+from hf_qat.training.rates import ScaleRate
 
 
-class QuantizerPlugin(MonitorCallback):
+@dataclass(eq=False)
+class QuantizerPlugin(TrainerCallback):
     """Calibrates the model on the first batches, gives the scales their own rate, and monitors the grid.
 
     Args:
@@ -35,31 +43,17 @@ class QuantizerPlugin(MonitorCallback):
         observer_freeze: The same for when the ranges of static activations stop moving.
     """
 
-    def __init__(
-        self,
-        calibration_tokens: int = DEFAULT_TOKENS,
-        scale_learning_rate: float | None = None,
-        reconstruction_passes: int = DEFAULT_PASSES,
-        fake_quant_start: float = 0,
-        observer_freeze: float = 0.5,
-    ) -> None:
-        super().__init__()
-        self._options = {
-            "calibration_tokens": calibration_tokens,
-            "scale_learning_rate": scale_learning_rate,
-            "reconstruction_passes": reconstruction_passes,
-            "fake_quant_start": fake_quant_start,
-            "observer_freeze": observer_freeze,
-        }
-        for name, value in self._options.items():
+    calibration_tokens: int = DEFAULT_TOKENS
+    scale_learning_rate: float | None = None
+    reconstruction_passes: int = DEFAULT_PASSES
+    fake_quant_start: float = 0
+    observer_freeze: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
             if value is not None and not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
-        self.calibration_tokens = calibration_tokens
-        self.reconstruction_passes = reconstruction_passes
-        self.scale_learning_rate = scale_learning_rate
-        self.fake_quant_start, self.observer_freeze = fake_quant_start, observer_freeze
         self.only_distils = False
-        self._layers: list[TrainableLayer] = []
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
@@ -83,26 +77,27 @@ class QuantizerPlugin(MonitorCallback):
                 "fsdp= has not sharded the model, because it needs GPUs and FSDP version 2: load it with "
                 "distributed_config=DistributedConfig(fsdp_size=N) instead."
             )
-        super().on_train_begin(args, state, control, **context)
+        _set_monitors(MonitorCallback())
         self._layers = list(trainable_layers(model).values())
-        self._observer = prepared_models(model)[0].hf_quantizer.quantization_config.observer
+        self._observer = _prepared_models(model)[0].hf_quantizer.quantization_config.observer
         self._end_step()  # a step that ran out of memory is being tried again
         self._holding = _worth_holding(model, args)
         self._scale_rate = ScaleRate(model, context["optimizer"])
         only_distils = self.only_distils or getattr(trainer, "distill_weight", 0) == 1
         if self.scale_learning_rate is not None:
             self._scale_rate.set(self.scale_learning_rate)
+            if self.scale_learning_rate and not any(layer.gains for layer in self._layers):
+                logger.warning("This grid's scales cannot learn, so scale_learning_rate has no effect.")
         elif only_distils:
             self._scale_rate.suit_distillation()
         loader, budget = context["train_dataloader"], (self.calibration_tokens, self.reconstruction_passes)
-        prepare_start(model, args, state, loader, *budget, only_distils)
+        _prepare_start(model, args, state, loader, *budget, only_distils)
         if self.scale_learning_rate is None and not only_distils:
             self._scale_rate.suit_fine_tuning(state.max_steps, self._scales_share(state))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
-        super().on_step_begin(args, state, control, **context)
         for layer in self._holding:
             layer.held = {}
         for layer in self._layers:
@@ -119,12 +114,12 @@ class QuantizerPlugin(MonitorCallback):
         self._scale_rate.after_step()
 
     def on_train_end(self, *args: Any, **context: Any) -> None:
-        super().on_train_end(*args, **context)
+        _set_monitors()
         self._end_step()
 
     def _scales_share(self, state: TrainerState) -> float:
         """`ScaleRate.measure_share` at the calibrated start. Checkpoints keep it, for a resumed run."""
-        kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": self._options})
+        kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
         if "scales_share" not in kept:
             kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
         return kept["scales_share"]
@@ -141,7 +136,51 @@ class DefaultCalibration(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
         if not _count_plugins(running_trainer()):
-            prepare_start(context["model"], args, state, context["train_dataloader"])
+            _prepare_start(context["model"], args, state, context["train_dataloader"])
+
+
+def _prepared_models(model: nn.Module) -> list[PreTrainedModel]:
+    """The model itself, or those inside a `PeftModel` or a module of the user's, that were loaded for QAT."""
+    return [
+        part for part in model.modules() if "hf_quantizer" in vars(part) and find_layers(part, TrainableLayer)
+    ]
+
+
+def _prepare_start(
+    model: nn.Module,
+    args: TrainingArguments,
+    state: TrainerState,
+    loader: Any,
+    tokens: int = DEFAULT_TOKENS,
+    passes: int = DEFAULT_PASSES,
+    only_distils: bool = False,
+) -> None:
+    """Refuses what cannot work, then calibrates on `tokens` of the loader unless that has been done."""
+    batches = None
+    for part in _prepared_models(model):
+        check_arguments(args)
+        check_adapters(model, args)
+        adopt_new_modules(part)
+        note_training(part, learns_data=not only_distils)
+        is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
+        prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)
+        will_calibrate = tokens and not is_calibrated and state.global_step == 0
+        if not (will_calibrate or lacks_ranges(part)):
+            continue
+        with computing_in(compute_dtype(args), args.device):
+            wanted = tokens if will_calibrate else OBSERVED_TOKENS
+            batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
+            if will_calibrate:
+                calibrate(part, batches, tokens, passes)
+            else:
+                observe(part, batches)
+
+
+def _set_monitors(*monitors: MonitorCallback) -> None:
+    """Replaces the running trainer's monitors. Standing first, they add to the logs before any are read."""
+    if (handler := running_handler()) is not None:
+        others = [each for each in handler.callbacks if not isinstance(each, MonitorCallback)]
+        handler.callbacks = [*monitors, *others]  # a new list, as the handler is going through the old one
 
 
 def _count_plugins(trainer: Any) -> int:
@@ -156,7 +195,7 @@ def _worth_holding(model: nn.Module, args: TrainingArguments) -> list[TrainableL
     """The layers that cache their quantized weight across micro-batches. None do where memory is short."""
     if args.gradient_accumulation_steps == 1 or args.torch_compile:
         return []
-    if is_sharded(model) or any(part.is_activation_checkpointing for part in prepared_models(model)):
+    if is_sharded(model) or any(part.is_activation_checkpointing for part in _prepared_models(model)):
         return []
     layers = trainable_layers(model).values()
     # An adapter may be switched off within a step, as for DPO's reference.

@@ -1,16 +1,16 @@
-"""Default learning rates. They are set in steps of the grid, so they suit any bit width and model."""
+"""The learning rates of codes and scales. Defaults are set in steps of the grid, so they suit any model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.grids.grid import Grid
+from hf_qat.errors import QATError
 from hf_qat.grids.quantize import grouped, positions
 from hf_qat.layers.shards import whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
-from hf_qat.training.sampling import sampled_rows
+from hf_qat.training.monitor import sampled_rows
 
 CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
 """By bits: how far one update may move a latent weight.
@@ -32,8 +32,55 @@ def distillation_rate(model: nn.Module) -> float:
     return float(torch.stack([rate.cpu() for rate in rates]).median())
 
 
-def default_scale_rate(grid: Grid) -> float:
-    return _OUTERMOST_LEVEL_RATE / grid.levels.reach
+class ScaleRate:
+    """Stretches each update of the scales to what a parameter group with their own rate would have got.
+
+    A real group cannot be added once Trainer has built its scheduler, and would break resuming. Where the
+    user has made one, the defaults leave it alone.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._layers = {gain: layer for layer in trainable_layers(model).values() for gain in layer.gains}
+        self._peaks: dict[nn.Parameter, float] = {}
+        self._in_shared_groups: list[nn.Parameter] = []
+        self._ratios: dict[nn.Parameter, float] = {}
+        groups = optimizer.param_groups
+        peaks = [float(group.get("initial_lr", optimizer.defaults.get("lr")) or 0) for group in groups]
+        for group, peak in zip(groups, peaks, strict=True):
+            gains = [each for each in group["params"] if each in self._layers]
+            self._peaks |= dict.fromkeys(gains, peak)
+            if len(gains) < len(group["params"]) or len(set(peaks)) == 1:
+                self._in_shared_groups += gains
+
+    def set(self, rate: float) -> None:
+        self._set(self._peaks, lambda layer, peak: rate)
+
+    def suit_distillation(self) -> None:
+        self._set(self._in_shared_groups, lambda layer, peak: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach)
+
+    def measure_share(self, steps: int) -> float:
+        return scales_share(((self._layers[gain], peak) for gain, peak in self._peaks.items()), steps)
+
+    def suit_fine_tuning(self, steps: int, share: float) -> None:
+        self._set(self._in_shared_groups, lambda layer, peak: _fine_tuning_rate(layer, peak, steps, share))
+
+    def before_step(self) -> None:
+        self._before = {gain: gain.detach().clone() for gain in self._ratios}
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for gain, ratio in self._ratios.items():
+            before = self._before.pop(gain)
+            gain.sub_(before).mul_(ratio).add_(before)
+
+    def _set(self, gains: Iterable[nn.Parameter], rate_of: Callable[[TrainableLayer, float], float]) -> None:
+        """`rate_of` takes a gain's layer and the peak rate of the gain's parameter group."""
+        for gain in gains:
+            peak = self._peaks[gain]
+            rate = rate_of(self._layers[gain], peak)
+            if peak <= 0 < rate:
+                raise QATError("The scales cannot learn at learning_rate=0: use a positive rate.")
+            self._ratios[gain] = rate / peak if rate else 0.0
 
 
 def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: int) -> float:
@@ -56,12 +103,12 @@ def scales_share(weight_rates: Iterable[tuple[TrainableLayer, float]], steps: in
     return max(_LEAST_SHARE, _LARGEST_SHARE * (1 - crossing / expected)) if expected else _LEAST_SHARE
 
 
-def fine_tuning_scale_rate(layer: TrainableLayer, weight_rate: float, steps: int, share: float) -> float:
+def _fine_tuning_rate(layer: TrainableLayer, weight_rate: float, steps: int, share: float) -> float:
     """Under Adam, one scale at `matching` lowers the loss as fast as its group's weights at `weight_rate`."""
     typical_weight = float(_typical_gap(layer)) * layer.grid.levels.reach / 3
     matching = weight_rate * (layer.latent.numel() / layer.base_scale.numel()) ** 0.5 / typical_weight
     boost = min(_LARGEST_BOOST, max(1, _STEPS_THAT_MOVE_CODES / max(1, steps)))
-    return min(share * matching, boost * default_scale_rate(layer.grid))
+    return min(share * matching, boost * (_OUTERMOST_LEVEL_RATE / layer.grid.levels.reach))
 
 
 def _typical_gap(layer: TrainableLayer) -> Tensor:

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_qat.calibration.batches import is_causal_lm
 from hf_qat.errors import QATError
 from hf_qat.integrations.peft.float_adapters import ADAPTED, absorb_adapters, merge_student_adapters
 from hf_qat.integrations.transformers.load import load_float
@@ -22,10 +24,6 @@ from hf_qat.serialization.lineage import CONTINUED_FROM, default_teacher, is_fin
 from hf_qat.serialization.source import Source
 
 
-def is_causal_lm(model: PreTrainedModel) -> bool:
-    return model.can_generate() and not model.config.is_encoder_decoder
-
-
 class LiveTeacher:
     """A float model that runs on each batch, where the recipe reads a cache of its hidden states."""
 
@@ -36,8 +34,7 @@ class LiveTeacher:
     @torch.no_grad()
     def __call__(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Head]:
         """The last hidden states, and the head that turns them into logits."""
-        on_device = {k: v.to(self.model.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        return self._split.read(self.model, on_device)
+        return self._split.read(self.model, send_to_device(inputs, self.model.device))
 
 
 def make_teacher(

@@ -55,7 +55,7 @@ def first_gradients(words, layout):
                 layout == "ddp"
             )
             assert any(isinstance(each, FSDPModule) for each in model.modules()) == (layout == "fsdp")
-            assert layout != "2x2" or isinstance(trainer.loop.placement.schedule, Schedule1F1B)
+            assert layout != "2x2" or isinstance(trainer.placement.schedule, Schedule1F1B)
 
     class Watched(Job):
         def supervising(self, trainer):

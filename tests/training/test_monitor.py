@@ -5,10 +5,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import Trainer, ViTConfig, ViTModel
 
-from hf_qat import QATConfig, calibrate
+from hf_qat import QATConfig, QuantizerPlugin, calibrate
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.training import monitor
-from hf_qat.training.monitor import Monitor, MonitorCallback, layer_errors
+from hf_qat.training.monitor import Monitor, layer_errors
 from tests import tiny
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -129,7 +129,7 @@ def test_a_pipeline_stage_is_measured_on_the_layers_that_it_has(prepare):
 def test_a_stock_trainer_hands_the_series_to_tensorboard(share, steps, prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "_SHARE_OF_TIME", share)
     arguments = tiny.arguments(tmp_path, max_steps=6, logging_steps=1, report_to="tensorboard")
-    trainer = Trainer(prepare(), arguments, train_dataset=tiny.dataset(), callbacks=[MonitorCallback()])
+    trainer = Trainer(prepare(), arguments, train_dataset=tiny.dataset(), callbacks=[QuantizerPlugin(0)])
     callbacks = list(trainer.callback_handler.callbacks)
     trainer.train()
     assert trainer.callback_handler.callbacks == callbacks

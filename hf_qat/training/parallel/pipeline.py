@@ -15,11 +15,12 @@ from hf_qat import ranks
 from hf_qat.calibration.stacks import wrapped
 from hf_qat.data.batching import Batch
 from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.layers.base import StopForward
 from hf_qat.layers.offloading import make_placeholder, stop_offloading
 from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.placement import Placement
-from hf_qat.training.parallel.splitting import EndOfStage, Outline, end_stage, stage_bounds, stub
+from hf_qat.training.parallel.splitting import Outline, stage_bounds, stub
 
 
 class _Stage(nn.Module):
@@ -44,11 +45,16 @@ class _Stage(nn.Module):
             if self._earlier:
                 stubs.enter_context(self._outline.stubbed_prelude(batch["input_ids"].shape))
             stubs.enter_context(wrapped(self._earlier, stub(lambda: received[: shape.numel()].view(shape))))
-            stubs.enter_context(wrapped(self._later, end_stage))
+            stubs.enter_context(wrapped(self._later, _end_stage))
             try:
                 return self.objective(**batch).view(1)
-            except EndOfStage as end:
-                return nn.functional.pad(end.hidden.float().flatten(), (0, self.sent_size - shape.numel()))
+            except StopForward as end:
+                return nn.functional.pad(end.args[0].float().flatten(), (0, self.sent_size - shape.numel()))
+
+
+def _end_stage(forward: object, hidden_states: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Stops the forward pass at the next stage's first block, and hands over that block's input."""
+    raise StopForward(hidden_states)
 
 
 class Pipeline(Placement):

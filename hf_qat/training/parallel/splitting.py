@@ -15,21 +15,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_qat.calibration.stacks import skipping, wrapped
+from hf_qat.calibration.hooks import hooked
+from hf_qat.calibration.stacks import wrapped
 from hf_qat.errors import QATError
 from hf_qat.integrations.private_names import tree_leaves
-from hf_qat.layers.base import StopForward, block_lists
+from hf_qat.layers.base import block_lists
 
 _USE_FSDP = "use FSDP instead of --pipeline_stages."
 _PROBE = (5, 7)
 """The shape of a probing batch. No model has such widths, so they show which dimensions follow the batch."""
-
-
-class EndOfStage(StopForward):
-    """Stops the forward pass at the next stage's first block, and carries that block's input."""
-
-    def __init__(self, hidden: Tensor) -> None:
-        self.hidden = hidden
 
 
 def stage_bounds(model: PreTrainedModel, stages: int) -> list[int]:
@@ -101,7 +95,7 @@ class Outline:
         inputs: list[Tensor] = []
         arguments: list[Tensor] = []
 
-        def record_output(module: nn.Module, args: Any, output: Any) -> None:
+        def record_output(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             if not inputs:
                 self._outputs[module] = output
 
@@ -110,11 +104,9 @@ class Outline:
                 raise ValueError("The model does something of its own between its blocks.")
             inputs.append(hidden_states)
             arguments.extend(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
-            return skipping(forward, hidden_states)
+            return hidden_states
 
-        with ExitStack() as hooks, wrapped(list(self.blocks.values()), record):
-            for module in watched:
-                hooks.enter_context(module.register_forward_hook(record_output))
+        with hooked(watched, record_output, after=True), wrapped(list(self.blocks.values()), record):
             model(input_ids=tokens, use_cache=False, logits_to_keep=1)
         return inputs[0], arguments
 
@@ -127,7 +119,3 @@ def _reshaped(probed: Tensor, batch: Sequence[int]) -> torch.Size:
 def stub(make: Callable[[], Tensor]) -> Callable[..., Tensor]:
     """A replacement for a forward pass, which ignores its inputs and returns `make()`."""
     return lambda *args, **kwargs: make()
-
-
-def end_stage(forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> None:
-    raise EndOfStage(hidden_states)
