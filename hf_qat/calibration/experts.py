@@ -66,10 +66,10 @@ def report_starved(model: nn.Module) -> None:
 def _quantize_expert(experts: SplitExperts, index: int, hidden: Tensor, root_weights: Tensor) -> None:
     # The damping assumes weights near 1.
     root_weights = root_weights / _mean(root_weights.square()).sqrt().clamp_min(1e-12)
-    for stage in (1, 0):  # the last projection first, while the others are still float
+    for position in (1, 0):  # the last projection first, while the others are still float
         layers = [
             layer
-            for module in experts.layers(index, stage)
+            for module in experts.layers(index, position)
             for layer in find_layers(module, TrainableLayer).values()
         ]
         if not layers:
@@ -78,7 +78,7 @@ def _quantize_expert(experts: SplitExperts, index: int, hidden: Tensor, root_wei
         for part, weights in zip(
             hidden.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
         ):
-            hessian.add(experts.activations(index, part) if stage else part, weights)
+            hessian.add(experts.activations(index, part) if position else part, weights)
         hessian.add_other_ranks()
         with computing_in(torch.float32, hidden.device):
             inputs = None

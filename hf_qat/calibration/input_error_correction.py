@@ -20,26 +20,23 @@ from hf_qat.kernels.device import computing_in
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
-Weights = dict[TrainableLayer, Tensor]
 _RIDGE = 0.015
 
 
 def gather_input_errors(
-    block: Block, group: list[TrainableLayer], originals: Weights, current: Weights
+    block: Block, group: list[TrainableLayer], originals: dict[TrainableLayer, Tensor]
 ) -> tuple[Hessian, Tensor]:
     """The Hessian of a group's inputs X, and `X.T @ (float outputs - outputs)` for each half of the data.
 
-    `originals` are the block's float weights, and `current` has those quantized so far in their place.
+    `originals` are the block's float weights. Those in force must be the ones quantized so far.
     """
     first = group[0]
     rows, width = first.matrix.shape
-    with standing_in(current):
-        is_last = len(group) == 1 and _adds_to_residual(block, first)
+    is_last = len(group) == 1 and _adds_to_residual(block, first)
     hessian = Hessian(width, first.matrix.device)
     halves = first.matrix.new_zeros(2, width, rows if is_last else width)
     for index, batch in enumerate(block.batches):
-        with standing_in(current):
-            inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
+        inputs, outputs = input_of(first, partial(block.quantized.run, index), finish=is_last)
         if inputs is None:
             continue
         weights = batch.root_weights(inputs)

@@ -9,7 +9,7 @@ from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
 from hf_qat.calibration.hooks import call_order
-from hf_qat.calibration.input_error_correction import Weights, correction, gather_input_errors
+from hf_qat.calibration.input_error_correction import correction, gather_input_errors
 from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
@@ -34,10 +34,9 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
     statistics.hessians.clear()  # they are of the float model's inputs
     dtype = ambient_dtype(block.layers[0].latent.device)
     originals = {layer: layer.matrix.to(dtype, copy=True) for layer in block.layers}
-    current: Weights = dict(originals)
 
     def quantize_group(group: list[TrainableLayer]) -> None:
-        hessian, errors = gather_input_errors(block, group, originals, current)
+        hessian, errors = gather_input_errors(block, group, originals)
         if not hessian.is_usable:
             return
         with computing_in(torch.float32, errors.device):
@@ -47,20 +46,19 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
             fishers = statistics.fishers if output_feedback else {}
             for layer, own in zip(group, change.split([len(each.matrix) for each in group]), strict=True):
                 quantize_layer(layer, layer.matrix + own, inputs, fishers.pop(layer, None))
-                current[layer] = layer.quantized_matrix().to(dtype)
+                layer.stand_in = layer.quantized_matrix().to(dtype)
 
     groups = {group[0]: group for group in statistics.groups}
     experts = list(find_experts(block.module).values())
-    with standing_in(current):
+    with standing_in(originals):  # a quantized weight takes the place of each in turn
         order = call_order(partial(block.quantized.run, 0), [*groups, *experts]) if experts else list(groups)
-    for module in order:
-        if isinstance(module, SplitExperts):
-            with standing_in(current):
+        for module in order:
+            if isinstance(module, SplitExperts):
                 quantize_experts(block, module)
-            for layer in find_layers(module, TrainableLayer).values():
-                current[layer] = layer.quantized_matrix().to(dtype)
-        else:
-            quantize_group(groups[module])
+                for layer in find_layers(module, TrainableLayer).values():
+                    layer.stand_in = layer.quantized_matrix().to(dtype)
+            else:
+                quantize_group(groups[module])
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
             quantize_layer(layer, layer.matrix)

@@ -90,8 +90,7 @@ class QuantizerPlugin(TrainerCallback):
                 logger.warning("This grid's scales cannot learn, so scale_learning_rate has no effect.")
         elif only_distils:
             self._scale_rate.suit_distillation()
-        loader, budget = context["train_dataloader"], (self.calibration_tokens, self.reconstruction_passes)
-        _prepare_start(model, args, state, loader, *budget, only_distils)
+        self._prepare_start(model, args, state, context["train_dataloader"], only_distils)
         if self.scale_learning_rate is None and not only_distils:
             self._scale_rate.suit_fine_tuning(state.max_steps, self._scales_share(state))
 
@@ -117,6 +116,29 @@ class QuantizerPlugin(TrainerCallback):
         _set_monitors()
         self._end_step()
 
+    def _prepare_start(
+        self, model: nn.Module, args: TrainingArguments, state: TrainerState, loader: Any, only_distils: bool
+    ) -> None:
+        """Refuses what cannot work, then calibrates on the loader's first batches if that is still due."""
+        tokens, batches = self.calibration_tokens, None
+        for part in _prepared_models(model):
+            check_arguments(args)
+            check_adapters(model, args)
+            adopt_new_modules(part)
+            note_training(part, learns_data=not only_distils)
+            is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
+            prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)
+            will_calibrate = tokens and not is_calibrated and state.global_step == 0
+            if not (will_calibrate or lacks_ranges(part)):
+                continue
+            with computing_in(compute_dtype(args), args.device):
+                wanted = tokens if will_calibrate else OBSERVED_TOKENS
+                batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
+                if will_calibrate:
+                    calibrate(part, batches, tokens, self.reconstruction_passes)
+                else:
+                    observe(part, batches)
+
     def _scales_share(self, state: TrainerState) -> float:
         """`ScaleRate.measure_share` at the calibrated start. Checkpoints keep it, for a resumed run."""
         kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
@@ -136,7 +158,8 @@ class DefaultCalibration(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
         if not _count_plugins(running_trainer()):
-            _prepare_start(context["model"], args, state, context["train_dataloader"])
+            model, loader = context["model"], context["train_dataloader"]
+            QuantizerPlugin()._prepare_start(model, args, state, loader, only_distils=False)
 
 
 def _prepared_models(model: nn.Module) -> list[PreTrainedModel]:
@@ -144,36 +167,6 @@ def _prepared_models(model: nn.Module) -> list[PreTrainedModel]:
     return [
         part for part in model.modules() if "hf_quantizer" in vars(part) and find_layers(part, TrainableLayer)
     ]
-
-
-def _prepare_start(
-    model: nn.Module,
-    args: TrainingArguments,
-    state: TrainerState,
-    loader: Any,
-    tokens: int = DEFAULT_TOKENS,
-    passes: int = DEFAULT_PASSES,
-    only_distils: bool = False,
-) -> None:
-    """Refuses what cannot work, then calibrates on `tokens` of the loader unless that has been done."""
-    batches = None
-    for part in _prepared_models(model):
-        check_arguments(args)
-        check_adapters(model, args)
-        adopt_new_modules(part)
-        note_training(part, learns_data=not only_distils)
-        is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
-        prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)
-        will_calibrate = tokens and not is_calibrated and state.global_step == 0
-        if not (will_calibrate or lacks_ranges(part)):
-            continue
-        with computing_in(compute_dtype(args), args.device):
-            wanted = tokens if will_calibrate else OBSERVED_TOKENS
-            batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
-            if will_calibrate:
-                calibrate(part, batches, tokens, passes)
-            else:
-                observe(part, batches)
 
 
 def _set_monitors(*monitors: MonitorCallback) -> None:

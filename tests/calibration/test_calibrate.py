@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, T5Config
 
+from benchmarks.quality.cases import ABLATIONS
+from benchmarks.quality.variants import calibration_steps
 from hf_qat import QATConfig, calibrate
 from hf_qat.calibration import activation_cache, reconstruction
 from hf_qat.calibration.calibrate import default_steps
@@ -62,6 +64,16 @@ def test_fused_layers_share_a_tensor_scale_that_fits_their_weights_after_scaling
         scales[re.sub(r"\b([qkv]|gate|up)_proj|\bw[13]$", "fused", name)].add(float(layer.shared_scale))
         assert layer.quantized_matrix().abs().max() > 0.7 * layer.matrix.abs().max()
     assert len(scales) < 0.7 * len(trainable_layers(model)) and {*map(len, scales.values())} == {1}
+
+
+def test_each_ablation_of_the_quality_benchmark_gives_a_model_of_its_own(prepare):
+    def kl(variant):
+        model = prepare(bits=3)
+        calibrate(model, tiny.batches(2, 16), steps=calibration_steps(variant))
+        return tiny.kl(tiny.build("llama"), model)
+
+    found = [kl(variant) for variant in ("", *ABLATIONS)]
+    assert len(set(found)) == len(found) and max(found) < tiny.kl(tiny.build("llama"), prepare(bits=3))
 
 
 def test_each_part_of_the_gptq_step_can_be_left_out_and_is_then_missed(prepare):

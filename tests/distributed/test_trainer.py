@@ -17,6 +17,10 @@ from tests import processes, tiny
 from tests.twin.observing import Once, trained
 
 EVEN = {"vocab_size": tiny.VOCABULARY + 1}
+UNEVEN = [
+    {"input_ids": ids, "labels": ids.where(torch.arange(16) < length, -100)}
+    for ids, length in zip(tiny.tokens(2, 16), (16, 4), strict=True)
+]
 
 
 def load(source, sharded, **settings):
@@ -64,6 +68,38 @@ def test_gradients_and_files_are_those_of_one_process(architecture, distils, set
         assert json.loads((tmp_path / layout / "config.json").read_text())["architectures"] == [
             "LlamaForCausalLM"
         ]
+
+
+def gradients_on_uneven_labels(source, folder, averages):
+    """Rank 0 has a sequence with 15 labels, and rank 1 a sequence with 3."""
+    options = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential", "max_grad_norm": 0}
+    arguments = tiny.arguments(folder, max_steps=1, average_tokens_across_devices=averages, **options)
+    model, found = load(source, False), []
+    gain = model.model.layers[0].mlp.up_proj.scale_log_gain
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **context):
+            found.append(gain.grad.clone())
+
+    QATTrainer(model, arguments, train_dataset=UNEVEN, callbacks=[QuantizerPlugin(0), Watch()]).train()
+    return found[0]
+
+
+def gradients_with_and_without_averaging(source, folder):
+    return [gradients_on_uneven_labels(source, folder, averages) for averages in (True, False)]
+
+
+def test_tokens_or_else_ranks_count_alike_as_the_arguments_say(source, tmp_path):
+    model, teacher, means = load(source(**EVEN), False), tiny.build("llama", **EVEN), []
+    for example in UNEVEN:
+        ids = example["input_ids"][example["labels"] != -100][:-1].unsqueeze(0)
+        ours, theirs = (each(ids).logits[0].log_softmax(-1) for each in (model, teacher))
+        kl = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+        means += torch.autograd.grad(kl, model.model.layers[0].mlp.up_proj.scale_log_gain)
+    expected = [(15 * means[0] + 3 * means[1]) / 18, (means[0] + means[1]) / 2]
+    assert not torch.allclose(*expected, atol=1e-5)
+    for found in processes.run(2, gradients_with_and_without_averaging, source(**EVEN), tmp_path):
+        torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-3)
 
 
 def train(source, folder, sharded):

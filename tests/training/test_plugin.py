@@ -140,6 +140,12 @@ def test_two_plugins_do_not_both_act(prepare, tmp_path):
         trainer.train()
 
 
+@pytest.mark.parametrize("grid", ["int", "nvfp4"])
+def test_a_rate_for_scales_that_cannot_learn_is_warned_of(grid, prepare, tmp_path, caplog):
+    trainer_for(prepare(grid=grid), tmp_path, plugin=QuantizerPlugin(0, 0.01), max_steps=1).train()
+    assert ("scale_learning_rate has no effect" in caplog.text) == (grid == "nvfp4")
+
+
 def test_a_float_model_is_refused(tmp_path):
     with pytest.raises(QATError, match="quantization_config=QATConfig"):
         trainer_for(tiny.build("llama"), tmp_path)
