@@ -36,11 +36,11 @@ class Batch:
         Padding counts for nothing. A sequence's first token counts for more than others, because in most
         models it is the attention sink, so that its errors reach every later token.
         """
-        fitting = [weights for weights in self._root_weights if weights.numel() == len(activations)]
-        if not fitting:
+        matching = [weights for weights in self._root_weights if weights.numel() == len(activations)]
+        if not matching:
             return torch.ones(len(activations), device=activations.device)
         # With as many tokens on both sides, the activations may be either's.
-        return reduce(torch.maximum, (weights.flatten() for weights in fitting)).to(activations.device)
+        return reduce(torch.maximum, (weights.flatten() for weights in matching)).to(activations.device)
 
     def without_padding(self) -> list["Batch"]:
         """Padded text as one batch for each sequence, for whatever cannot weigh its tokens."""
@@ -103,10 +103,10 @@ def measured(inputs: dict[str, Any], main: Tensor, first_token_share: float = _F
 
 
 def _is_flattened(inputs: dict[str, Any], main: Tensor) -> bool:
-    """TRL's packing joins a batch into one row, in which the positions start again with each document."""
+    """TRL's packing joins a batch into one sequence, whose positions start again with each document."""
     positions = inputs.get("position_ids")
-    is_one_row = main.ndim == 2 and len(main) == 1 and inputs.get("attention_mask") is None
-    return is_one_row and positions is not None and positions.shape == main.shape
+    is_single = main.ndim == 2 and len(main) == 1 and inputs.get("attention_mask") is None
+    return is_single and positions is not None and positions.shape == main.shape
 
 
 def count_tokens(model: PreTrainedModel, batch: Mapping[str, Any]) -> int:

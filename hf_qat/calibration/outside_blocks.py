@@ -1,4 +1,4 @@
-"""GPTQ for the layers outside any stack of blocks, such as embeddings and heads."""
+"""Quantizes the layers outside any stack of blocks, such as embeddings and heads."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,7 +24,7 @@ from hf_qat.log import progress
 def quantize_outside_blocks(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> None:
-    """Quantizes `layers`. A tied embedding is quantized as the head, where its errors matter most."""
+    """Projections get GPTQ. Embeddings and the language-model head get only the search for scales."""
     names = {layer: name for name, layer in trainable_layers(model).items()}
     share_tensor_scales({names[layer]: layer for layer in layers})
     by_weight = {
@@ -40,7 +40,10 @@ def quantize_outside_blocks(
 def input_feedbacks(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> Iterator[tuple[TrainableLayer, ErrorFeedback | None]]:
-    """GPTQ's error feedback for each layer, from as many passes of the whole model as memory requires."""
+    """GPTQ's error feedback for each layer, from as many passes of the whole model as memory requires.
+
+    It is None for a layer whose inputs are not seen, such as the head, before which each pass stops.
+    """
     hessians: dict[TrainableLayer, Hessian] = {}
 
     def take(batch: Batch, layer: TrainableLayer, inputs: Tensor) -> None:

@@ -121,12 +121,12 @@ def _model_inputs(model: PreTrainedModel, batch: Any) -> list[Mapping[str, Any]]
 
 
 def _prompts(batch: Any) -> list[Any]:
-    """The prompts in a batch of a generating trainer, such as GRPO's: a list of rows or a dict of columns."""
+    """The prompts in a generating trainer's batch, such as GRPO's: a list of examples or a dict of lists."""
     if isinstance(batch, Mapping):
         prompts = batch.get("prompt", ())
     else:
-        rows = batch if isinstance(batch, list) else ()
-        prompts = [row.get("prompt") for row in rows if isinstance(row, Mapping)]
+        examples = batch if isinstance(batch, list) else ()
+        prompts = [each.get("prompt") for each in examples if isinstance(each, Mapping)]
     return [prompt for prompt in prompts if isinstance(prompt, str | list)]
 
 

@@ -15,7 +15,7 @@ from hf_qat.training.monitor import sampled_rows
 CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
 """By bits: how far one update may move a latent weight.
 
-Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole rows of text.
+Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole sequences.
 """
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
