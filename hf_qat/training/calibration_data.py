@@ -13,7 +13,7 @@ from hf_qat import ranks
 from hf_qat.calibration.batches import count_tokens, holds_inputs, is_causal_lm
 from hf_qat.calibration.calibrate import undisturbing
 from hf_qat.errors import QATError
-from hf_qat.integrations.transformers.read_ahead import read_ahead
+from hf_qat.integrations.transformers.trainer import read_ahead
 from hf_qat.layers.inputs import float_inputs
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import unquantized

@@ -1,1 +1,0 @@
-from hf_qat.integrations.transformers.trainer import read_ahead as read_ahead
