@@ -62,7 +62,8 @@ def test_distilling_on_chats_serves_plain_text_that_has_no_bos(tokenizer, has_th
 
     monkeypatch.setattr(driver, "with_short_sequences", noting)
     monkeypatch.chdir(tmp_path)
-    main(["train", "--model_name_or_path=model", "--train_file=chats.jsonl", "--output_dir=out"])
+    flags = ["--model_name_or_path=model", "--train_file=chats.jsonl", "--output_dir=out"]
+    main(["train", *flags, "--max_new_tokens=2"])
     assert added == [has_them]
 
 

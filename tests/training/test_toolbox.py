@@ -50,7 +50,11 @@ def test_micro_batches_share_one_quantization(prepare, tmp_path, monkeypatch):
     calls, run = [], fake_quant._run
     monkeypatch.setattr(fake_quant, "_SMALLEST_FUSED", 0)
     monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
-    monkeypatch.setattr(fake_quant, "_run", lambda kernel, *rest: calls.append(kernel) or run(kernel, *rest))
+    monkeypatch.setattr(
+        fake_quant,
+        "_run",
+        lambda kernel, *args, **kwargs: calls.append(kernel) or run(kernel, *args, **kwargs),
+    )
     model = prepare()
     arguments = tiny.arguments(tmp_path, max_steps=2, gradient_accumulation_steps=2)
     Trainer(model, arguments, train_dataset=tiny.dataset(), callbacks=[QuantizerPlugin(0)]).train()
