@@ -53,7 +53,7 @@ def tuned(home):
     files = ["--train_file", home / "train.jsonl", "--eval_file", home / "same.jsonl", home / "other.jsonl"]
     words = ["train", "--model_name_or_path", home / "float", "--output_dir", home / "out", *files]
     with redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as stop:
-        main([*map(str, words), *flags.split(), "--group_size", "32"])
+        main([*map(str, words), *flags.split(), "--group_size", "32", "--max_new_tokens", "2"])
     assert stop.value.code == 3
     return printed.getvalue()
 
@@ -140,7 +140,7 @@ def test_compare_takes_a_model_saved_from_python(home, tuned):
 
 
 def to_3_bits(home, output):
-    flags = ["--train_file", home / "train.jsonl", "--output_dir", output, "--bits", 3]
+    flags = ["--train_file", home / "train.jsonl", "--output_dir", output, "--bits", 3, "--max_new_tokens", 2]
     return run("train", "--model_name_or_path", home / "out", *flags)
 
 
