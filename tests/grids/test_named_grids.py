@@ -162,7 +162,7 @@ def test_compressed_tensors_decodes_nvfp4_to_the_trained_weights(dtype, load, tm
     calibrate(model, tiny.batches())
     model.save_pretrained(tmp_path)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert type(stock.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
+    assert AutoConfig.from_pretrained(tmp_path).quantization_config["quant_method"] == "compressed-tensors"
     torch.testing.assert_close(tiny.logits(stock), tiny.logits(model), atol=1e-5, rtol=0)
     assert_same(
         {name: stock.get_submodule(name).weight.float() for name in tiny.weights(model)}, tiny.weights(model)
