@@ -19,6 +19,8 @@ from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.layers.base import QuantizedLayer, find_layers
 
 VOCABULARY = 257
+SOME_GRIDS = ("iq4_nl", "q4_k", "nvfp4")
+"""For slow tests: a table of levels, scales and minima on two levels, and a scale for the tensor."""
 _SHARED = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "max_position_embeddings": 64}
 _LLAMA = {**_SHARED, **_TOKENS, "intermediate_size": 128, "num_key_value_heads": 2, "initializer_range": 0.1}

@@ -1,4 +1,8 @@
-"""NVIDIA's NVFP4: E2M1 floats, an E4M3 scale to 16 weights, and one fp32 scale to the tensor."""
+"""The grids of E2M1 floats.
+
+NVIDIA's NVFP4 has an E4M3 scale to 16 weights, and one fp32 scale to the tensor. The Open Compute Project's
+MXFP4 has a power of two to 32 weights.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,8 +12,11 @@ from torch import Tensor
 
 from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams, Spec
 from hf_qat.grids.levels import TableLevels
+from hf_qat.grids.search import signed_peaks
 
 _SIZES = (0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_LEVELS = TableLevels((*(-size for size in reversed(_SIZES)), 0.0, *_SIZES))
+_POWER_OF_TWO = Spec(32, torch.float8_e8m0fnu, 2.0**-40, 2.0**40)
 _TENSOR_SCALE = Spec(PER_TENSOR, torch.float32, 2.0**-40, 2.0**40)
 # Marlin can flush subnormal scales to zero, and misreads negative ones.
 _BLOCK_SCALE = Spec(16, torch.float8_e4m3fn, 2.0**-6, 448)
@@ -25,7 +32,7 @@ class NVFP4Grid(Grid):
 
     name = "nvfp4"
     bits, group_size = 4, _BLOCK_SCALE.block
-    levels = TableLevels((*(-size for size in reversed(_SIZES)), 0.0, *_SIZES))
+    levels = _LEVELS
     specs = {"scale": _TENSOR_SCALE, "sub_scale": _BLOCK_SCALE}  # noqa: RUF012
 
     def fit_shared(self, weights: Iterable[Tensor]) -> Tensor:
@@ -37,12 +44,29 @@ class NVFP4Grid(Grid):
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         shared = self.fit_shared([weight]) if shared is None else shared
         scale = shared.to(weight.device).repeat(*weight.shape[:-1], 1)
-        return GridParams(scale, sub_scale=_BLOCK_SCALE.round(self._peaks(weight) / scale / _SIZES[-1]))
+        return GridParams(scale, sub_scale=_BLOCK_SCALE.round(_peaks(weight, self) / scale / _SIZES[-1]))
 
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
-        peaks = self._peaks(weight) / spanning.scale
+        peaks = _peaks(weight, self) / spanning.scale
         return (spanning._replace(sub_scale=_BLOCK_SCALE.round(peaks / level)) for level in _PEAK_LEVELS)
 
-    def _peaks(self, weight: Tensor) -> Tensor:
-        low, high = self.group_ranges(weight)
-        return torch.maximum(high, -low)
+
+@dataclass(frozen=True)
+class MXFP4Grid(Grid):
+    """No scale is learned: a power of two is too coarse, so the search alone sets it."""
+
+    name = "mxfp4"
+    bits, group_size = 4, _POWER_OF_TWO.block
+    levels = _LEVELS
+    specs = {"scale": _POWER_OF_TWO}  # noqa: RUF012
+
+    def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
+        """Puts each group's largest weight between 3.5 and 7: E8M0 rounds up from 1.5 times a power."""
+        return GridParams(_POWER_OF_TWO.round(_peaks(weight, self) * (1.5 / 7)))
+
+    def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
+        return (GridParams(_POWER_OF_TWO.round(spanning.scale / divisor)) for divisor in (2, 4))
+
+
+def _peaks(weight: Tensor, grid: Grid) -> Tensor:
+    return signed_peaks(weight, grid.group_size).abs()

@@ -68,6 +68,20 @@ class Spec:
             else values.round()
         )
 
+    def encode(self, values: Tensor) -> Tensor:
+        """As a file holds them. E8M0 is held as plain bytes, since transformers does not know that dtype."""
+        stored = values.to(self.dtype, copy=True)
+        return stored.view(torch.uint8) if self.dtype == torch.float8_e8m0fnu else stored
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The inverse of `encode`, in fp32."""
+        return (stored.view(self.dtype) if self.dtype == torch.float8_e8m0fnu else stored).float()
+
+    def round_outwards(self, values: Tensor) -> Tensor:
+        """For fp16. Small factors are subnormal, and rounding those towards zero would clip many weights."""
+        nearest = self.round(values)
+        return nearest.where(nearest.abs() >= values.abs(), self.round(nearest + values.sign() * 2.0**-24))
+
 
 class Grid(ABC):
     """A family of grids is one frozen dataclass: its levels, its specs, and how its scales are found."""
@@ -88,31 +102,46 @@ class Grid(ABC):
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         """The parameters whose levels span each group. `shared` is from `fit_shared`."""
 
-    @abstractmethod
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
         """What `fit` tries beside the `spanning` ones. They differ only in parameters of single groups."""
+        return iter(())
 
     def fit_shared(self, weights: Iterable[Tensor]) -> Tensor | None:
         """The PER_TENSOR scale, if there is one, for layers that a runtime fuses into one matrix."""
         return None
 
     def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
-        """For each group, the candidate with the least squared error, weighted by `importance` (`[in]`)."""
+        """The scale search, for the least squared error weighted by `importance` (`[in]`)."""
+        spanning = self.round_to_nearest(weight, shared)
+        return self.best_of(weight, importance, spanning, self.candidates(weight, spanning))
+
+    def best_of(
+        self,
+        weight: Tensor,
+        importance: Tensor,
+        best: GridParams,
+        others: Iterable[GridParams],
+        block: int = 0,
+    ) -> GridParams:
+        """For each group, or each `block` of inputs if that is given, the parameters with the least error."""
+        width = weight.shape[-1]
+        parts = width // block if block else self.groups(width)
 
         def error_of(params: GridParams) -> Tensor:
             values, scales = self.rounding_scales(params).by_group(weight)
             errors = scales.nearest_weight(values).flatten(-2).sub_(weight).square_().mul_(importance)
-            return grouped(errors, values.shape[-2]).sum(-1)
+            return grouped(errors, parts).sum(-1)
 
-        best = spanning = self.round_to_nearest(weight, shared)
         least_error = error_of(best)
-        for candidate in self.candidates(weight, spanning):
-            error = error_of(candidate)
+        for other in others:
+            error = error_of(other)
             is_better = error < least_error
             least_error = torch.where(is_better, error, least_error)
             chosen: list[Any] = [
-                old if new is old or new is None or old is None else new.where(is_better, old)
-                for new, old in zip(candidate, best, strict=True)
+                old
+                if new is old or new is None or old is None
+                else grouped(new, parts).where(is_better.unsqueeze(-1), grouped(old, parts)).flatten(-2)
+                for new, old in zip(other, best, strict=True)
             ]
             best = GridParams(*chosen)
         return best

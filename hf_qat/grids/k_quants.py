@@ -1,4 +1,4 @@
-"""llama.cpp's K-quants with a minimum, such as Q4_K.
+"""llama.cpp's K-quants with a minimum: Q2_K, Q4_K and Q5_K.
 
     weight = scale * sub_scale * level - minimum * sub_minimum
 
@@ -16,10 +16,11 @@ from torch import Tensor
 from hf_qat.grids.grid import Grid, GridParams, Spec
 from hf_qat.grids.levels import UniformLevels
 from hf_qat.grids.quantize import grouped
+from hf_qat.grids.search import multiples, search_affine, search_steps
 
 _FACTOR = Spec(256, torch.float16, 0, 65504, is_learned=True)
-_SHARES = (1.04, 0.97, 0.9, 0.8)
-"""Where the search puts each end of the levels, as a share of the group's extreme on that side."""
+_MARGINS = tuple(product((-0.4, -0.1, 0.2, 0.5, 0.9), repeat=2))
+"""How many steps beyond the lowest and the highest level the search tries a group's extremes."""
 
 
 @dataclass(frozen=True)
@@ -38,34 +39,45 @@ class KQuantGrid(Grid):
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         low, high = self.group_ranges(weight)
-        blocks, largest = _FACTOR.blocks(weight.shape[-1]), self.specs["sub_scale"].highest
+        step, blocks = (high - low) / ((1 << self.bits) - 1), _FACTOR.blocks(weight.shape[-1])
         scale, minimum = (
-            _at_least(grouped(each, blocks).amax(-1) / largest) for each in (self._step(low, high), -low)
+            _FACTOR.round_outwards(grouped(each, blocks).amax(-1) / self._sub.highest)
+            for each in (step, -low)
         )
-        return self._spanning(low, high, scale, minimum)
+        sub_minimum = self._sub.round(multiples(-low, minimum))
+        return GridParams(scale, None, self._sub_scale(step, scale), minimum, sub_minimum)
 
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
-        low, high = self.group_ranges(weight)
-        assert spanning.minimum is not None
-        for low_share, high_share in product(_SHARES, repeat=2):
-            yield self._spanning(low * low_share, high * high_share, spanning.scale, spanning.minimum)
+        assert spanning.sub_scale is not None and spanning.sub_minimum is not None
+        for scale_change, minimum_change in product((-1, 0, 1), repeat=2):
+            if scale_change or minimum_change:
+                yield spanning._replace(
+                    sub_scale=self._sub.round(spanning.sub_scale + scale_change).clamp_min_(1),
+                    sub_minimum=self._sub.round(spanning.sub_minimum + minimum_change),
+                )
 
-    def _step(self, low: Tensor, high: Tensor) -> Tensor:
-        return (high - low) / ((1 << self.bits) - 1)
+    def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
+        """Finds each group's free step and offset, then the factors that suit those, then the multiples."""
+        free = search_affine(weight, importance, self.group_size, self.levels, _MARGINS)
+        scale = self._factor(free.step, free.step_cost)
+        found = GridParams(scale, sub_scale=self._sub_scale(free.step, scale))
+        offset = (free.offset + free.mean_level * (self.scales(found).step - free.step)).clamp_min_(0)
+        minimum = self._factor(offset, free.offset_cost)
+        found = found._replace(minimum=minimum, sub_minimum=self._sub.round(multiples(offset, minimum)))
+        found = self.best_of(weight, importance, found, self.candidates(weight, found))
+        return self.best_of(weight, importance, self.round_to_nearest(weight), [found], _FACTOR.block)
 
-    def _spanning(self, low: Tensor, high: Tensor, scale: Tensor, minimum: Tensor) -> GridParams:
-        """The sub-scales and sub-minima whose levels run from about `low` to `high`."""
+    @property
+    def _sub(self) -> Spec:
+        return self.specs["sub_scale"]
 
-        def multiples(values: Tensor, unit: Tensor) -> Tensor:
-            ratios = grouped(values, unit.shape[-1]) / unit.unsqueeze(-1)
-            return self.specs["sub_scale"].round(ratios.nan_to_num_(0).flatten(-2))
+    def _factor(self, wanted: Tensor, cost: Tensor) -> Tensor:
+        """For each super-block, the factor whose multiples come closest to what its groups want."""
+        subs = UniformLevels(0, int(self._sub.highest))
+        trials = [subs.max_code - each / 4 for each in range(-4, 16)]
+        factor, _ = search_steps(wanted, cost, _FACTOR.block // self.group_size, subs, trials)
+        return _FACTOR.round_outwards(factor)
 
-        # With a sub-scale of zero, no weight of a faint group could ever learn.
-        sub_scale = multiples(self._step(low, high), scale).clamp_min_(1)
-        return GridParams(scale, None, sub_scale, minimum, multiples(-low, minimum))
-
-
-def _at_least(values: Tensor) -> Tensor:
-    """Rounds up to fp16. Small factors are subnormal, and rounding those down would clip many weights."""
-    nearest = _FACTOR.round(values)
-    return nearest.where(nearest >= values, _FACTOR.round(nearest + 2.0**-24))
+    def _sub_scale(self, step: Tensor, scale: Tensor) -> Tensor:
+        """With a sub-scale of zero, no weight of a faint group could ever learn."""
+        return self._sub.round(multiples(step, scale)).clamp_min_(1)

@@ -73,7 +73,7 @@ class UniformLevels:
 
 @dataclass(frozen=True)
 class TableLevels:
-    """Any ascending values, such as those of a small float. They take no zero point."""
+    """Ascending multiples of a half, such as those of a small float. They take no zero point."""
 
     values: tuple[float, ...]
 
@@ -96,17 +96,19 @@ class TableLevels:
     def position(self, values: Tensor) -> Tensor:
         levels, gaps, _ = _tables(self.values, values.device)
         below = torch.bucketize(values.contiguous(), levels[1:-1], right=True)
-        return values.sub_(levels[below]).div_(gaps[below]).add_(below + self.min_code)
+        return values.sub_(look_up(levels, below)).div_(look_up(gaps, below)).add_(below + self.min_code)
 
     def value(self, positions: Tensor) -> Tensor:
         levels, gaps, _ = _tables(self.values, positions.device)
         below = positions.sub_(self.min_code).floor().nan_to_num_().clamp_(0, len(gaps) - 1).int()
-        return positions.sub_(below).mul_(gaps[below]).add_(levels[below])
+        return positions.sub_(below).mul_(look_up(gaps, below)).add_(look_up(levels, below))
 
     def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
         if not torch.compiler.is_compiling():
-            levels, _, edges = _tables(self.values, values.device)
-            return levels[torch.bucketize(values.contiguous(), edges, out_int32=True)]
+            # Every edge between two levels is a whole quarter, so a table by quarters spares a search.
+            lowest, highest = 4 * self.values[0], 4 * self.values[-1]
+            quarters = values.mul_(4).ceil_().clamp_(lowest, highest).sub_(lowest).nan_to_num_().int()
+            return look_up(_tables(self.values, values.device)[2], quarters)
         # The same comparisons one by one, which a compiler fuses and vectorises. A search it cannot.
         nearest = torch.full_like(values, self.values[0])
         for lower, upper in pairwise(self.values):
@@ -119,8 +121,17 @@ class TableLevels:
         return values.clamp(lowest, highest).eq_(values)
 
 
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """`table[indices]`, several times quicker on a CPU. The result keeps the indices' order in memory."""
+    order = sorted(range(indices.ndim), key=indices.stride, reverse=True)
+    dense = indices.permute(order)
+    found = table.index_select(0, dense.flatten()).view(dense.shape)
+    return found.permute([order.index(dimension) for dimension in range(indices.ndim)])
+
+
 @cache
 def _tables(values: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels, the gaps between them, and the edges at which the nearest level changes."""
+    """The levels, the gaps between them, and the nearest level to each quarter from the lowest one up."""
     levels = torch.tensor(values, dtype=torch.float32, device=device)
-    return levels, levels.diff(), (levels[:-1] + levels[1:]) / 2
+    quarters = torch.arange(4 * values[0], 4 * values[-1] + 1, device=device) / 4
+    return levels, levels.diff(), levels[torch.bucketize(quarters, (levels[:-1] + levels[1:]) / 2)]

@@ -37,7 +37,8 @@ def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
 def _run(bits: int) -> tuple[int, int, torch.dtype]:
     """The shortest run of codes that fills whole bytes: its codes, its bytes and a dtype that holds it."""
     run_bits = math.lcm(bits, 8)
-    return run_bits // bits, run_bits // 8, torch.uint8 if run_bits == 8 else torch.int32
+    dtype = torch.uint8 if run_bits == 8 else torch.int32 if run_bits < 32 else torch.int64
+    return run_bits // bits, run_bits // 8, dtype
 
 
 def _shifts(count: int, bits: int, like: Tensor) -> Tensor:

@@ -8,21 +8,31 @@ import torch
 from torch import Tensor
 
 from hf_qat.errors import QATError
-from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.fp4 import MXFP4Grid, NVFP4Grid
 from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.iq4 import NonLinearGrid
 from hf_qat.grids.k_quants import KQuantGrid
 from hf_qat.grids.quantize import dequantize
+from hf_qat.grids.signed import NON_LINEAR, SignedGrid, integers
+from hf_qat.grids.super_blocks import SuperBlockGrid
 
-NAMED_GRIDS: dict[str, Grid] = {
+GGML_GRIDS: dict[str, Grid] = {
     grid.name: grid
     for grid in (
-        NonLinearGrid(),
-        KQuantGrid("q4_k", bits=4, group_size=32, sub_bits=6),
-        NVFP4Grid(),
+        KQuantGrid("q2_k", 2, group_size=16, sub_bits=4),
+        SuperBlockGrid("q3_k", 3, integers(3), group_size=16, sub_bits=6),
+        SuperBlockGrid("iq4_xs", 4, NON_LINEAR, group_size=32, sub_bits=6),
+        SignedGrid("iq4_nl", 4, NON_LINEAR),
+        SignedGrid("q4_0", 4, integers(4)),
+        KQuantGrid("q4_k", 4, group_size=32, sub_bits=6),
+        SignedGrid("q5_0", 5, integers(5)),
+        KQuantGrid("q5_k", 5, group_size=32, sub_bits=6),
+        SuperBlockGrid("q6_k", 6, integers(6), group_size=16, sub_bits=8),
+        SignedGrid("q8_0", 8, integers(8)),
     )
 }
+"""llama.cpp's own types, from the smallest in a GGUF file to the largest."""
+NAMED_GRIDS: dict[str, Grid] = GGML_GRIDS | {grid.name: grid for grid in (NVFP4Grid(), MXFP4Grid())}
 """Those that their name fixes whole. The integer grid is shaped by `bits`, `group_size` and `symmetric`."""
 
 

@@ -44,7 +44,7 @@ def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]
         tensors = {_codes_leaf(layout): pack(weight.codes, grid.bits)}
         tensors["weight_shape"] = torch.tensor(weight.codes.shape)
     for name, spec in grid.specs.items():
-        stored = (params[name][0] if spec.block == PER_TENSOR else params[name]).to(spec.dtype, copy=True)
+        stored = spec.encode(params[name][0] if spec.block == PER_TENSOR else params[name])
         tensors[f"weight_{name}"] = pack(stored.T, grid.bits).T if name == "zero_point" else stored
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.to(torch.float16)
@@ -81,7 +81,7 @@ class PackedRows:
         for name, spec in scheme.grid.specs.items():
             stored = tensors[f"weight_{name}"]
             stored = unpack(stored.T, scheme.grid.bits, rows).T if name == "zero_point" else stored
-            params[name] = (stored.repeat(rows, 1) if spec.block == PER_TENSOR else stored).float()
+            params[name] = spec.decode(stored.repeat(rows, 1) if spec.block == PER_TENSOR else stored)
         self.params = GridParams(**params)
 
     def code_rows(self, rows: slice) -> Tensor:

@@ -35,7 +35,7 @@ ONLY = {
 }
 
 
-@pytest.mark.parametrize("grid", NAMED_GRIDS)
+@pytest.mark.parametrize("grid", tiny.SOME_GRIDS)
 @pytest.mark.parametrize("part", ONLY)
 def test_calibration_beats_round_to_nearest_on_every_grid(part, grid, source):
     (architecture, settings), width = ONLY[part], max(64, NAMED_GRIDS[grid].block_size)

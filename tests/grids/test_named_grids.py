@@ -16,7 +16,7 @@ from hf_qat.layers.trainable import trainable_layers
 from tests import tiny
 from tests.tiny import assert_same
 
-every_grid = pytest.mark.parametrize("grid", NAMED_GRIDS)
+every_grid = pytest.mark.parametrize("grid", tiny.SOME_GRIDS)
 
 
 def shape(grid, architecture="llama"):
@@ -199,7 +199,7 @@ def test_a_saved_model_changes_its_grid_only_when_asked(load, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"grid": "q9"}, "grid='q9' is unknown: use 'int', 'iq4_nl'"),
+        ({"grid": "q9"}, "grid='q9' is unknown: use 'int', .*'iq4_nl'"),
         ({"grid": "nvfp4", "bits": 3}, "bits=3 contradicts grid='nvfp4'"),
         ({"grid": "iq4_nl", "group_size": 64}, "group_size=64 contradicts"),
         ({"grid": "iq4_nl", "symmetric": False}, "symmetric=False contradicts"),

@@ -8,7 +8,6 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.integrations.fsdp import GatheredModel, make_shardable
 from tests import tiny
 
@@ -27,7 +26,7 @@ def shard():
     distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("grid", ["int", *NAMED_GRIDS])
+@pytest.mark.parametrize("grid", ["int", *tiny.SOME_GRIDS])
 def test_fsdp_finds_the_latent_weight_and_other_readers_the_quantized_one(grid, load_wide, shard):
     plain = tiny.disturb(load_wide(grid=grid))
     sharded = shard(plain)

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
-from hf_qat.grids.scheme import NAMED_GRIDS
 from tests import tiny
 
 peft = pytest.importorskip("peft")
@@ -63,7 +62,7 @@ def test_the_saved_and_the_merged_model_are_the_trained_one(architecture, settin
         torch.testing.assert_close(tiny.logits(loaded), logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("grid", NAMED_GRIDS)
+@pytest.mark.parametrize("grid", tiny.SOME_GRIDS)
 @pytest.mark.parametrize("train_mode", ["full", "scales"])
 def test_on_every_grid_an_adapter_is_restored_and_merged_exactly(grid, train_mode, load_wide, tmp_path):
     load = partial(load_wide, grid=grid, train_mode=train_mode, modules_to_not_convert=["self_attn"])

@@ -1,6 +1,7 @@
 """The tiny models and tokenizers that only the exports need."""
 
 import json
+from itertools import cycle, islice
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -51,6 +52,7 @@ GGUF_FAMILIES = [
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 """Widths that the super-blocks of K-quants divide."""
+DEEP_AND_WIDE = {**WIDE, "num_hidden_layers": 2}
 TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
 
 
@@ -61,6 +63,14 @@ def everywhere(grid):
         "embedding_bits": 4,
         "overrides": {"embed_tokens": {"grid": grid}, "lm_head": {"grid": grid}},
     }
+
+
+def mixing(grids, start=0):
+    """The settings that deal the grids out to the embeddings, the head and the layers of DEEP_AND_WIDE."""
+    parts = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
+    names = ["embed_tokens", "lm_head", *(f"layers.{block}.{x}_proj" for block in (0, 1) for x in parts)]
+    dealt = zip(names, islice(cycle(grids), start, None), strict=False)
+    return {"embedding_bits": 4, "overrides": {name: {"grid": grid} for name, grid in dealt}}
 
 
 def build(architecture, **changes):

@@ -78,9 +78,8 @@ def test_float_is_a_stock_model_with_our_logits(save, tmp_path, architecture):
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("a") == tiny.tokenizer().encode("a")
 
 
-@pytest.mark.parametrize("grid", NAMED_GRIDS)
-def test_float_holds_every_grid(save, tmp_path, grid):
-    model, folder = save("llama-untied", models.WIDE, **models.everywhere(grid))
+def test_float_holds_every_grid(save, tmp_path):
+    model, folder = save("llama-untied", models.DEEP_AND_WIDE, **models.mixing(NAMED_GRIDS))
     export(folder, "float", tmp_path / "out")
     tensors = load_file(tmp_path / "out/model.safetensors")
     for name, weight in tiny.weights(model).items():

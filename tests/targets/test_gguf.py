@@ -8,10 +8,10 @@ import torch
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM
 
-from hf_qat import QATConfig, calibrate
+from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
+from hf_qat.grids.scheme import GGML_GRIDS, NAMED_GRIDS, Scheme
 from hf_qat.serialization import reader as saved_reader
 from hf_qat.targets.gguf.blocks import BLOCK_TYPES, encode
 from hf_qat.targets.table import export
@@ -93,14 +93,14 @@ def test_each_block_type_decodes_to_our_weights(block_type):
     grid = NAMED_GRIDS.get(block_type.grid) or IntegerGrid(block_type.bits, 32)
     quantized = tiny.round_to_nearest(weight, Scheme(grid))
     found = gguf.dequantize(encode(quantized, block_type.kind).flatten(1).numpy(), block_type.kind)
-    tiny.assert_same(torch.from_numpy(found), quantized.dequantize())
+    tensor_scale = quantized.params.scale if block_type.grid == "nvfp4" else 1
+    tiny.assert_same(torch.from_numpy(found) * tensor_scale, quantized.dequantize())
 
 
-@pytest.mark.parametrize("mode", ["full", "lora", "scales"])
-@pytest.mark.parametrize(("grid", "file_type"), [("iq4_nl", 25), ("q4_k", 14)])
-def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, grid, file_type, mode):
-    config = QATConfig(train_mode=mode, **models.everywhere(grid))
-    folder = source("llama" if mode == "lora" else "llama-untied", **models.WIDE)
+@pytest.mark.parametrize(("mode", "start"), [("full", 0), ("lora", 8), ("scales", 2)])
+def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, mode, start):
+    config = QATConfig(train_mode=mode, **models.mixing([*GGML_GRIDS, "mxfp4"], start))
+    folder = source("llama" if mode == "lora" else "llama-untied", **models.DEEP_AND_WIDE)
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
     calibrate(model, tiny.batches(1), reconstruction_passes=1)
     calibrated = tiny.weights(model)
@@ -113,9 +113,13 @@ def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkey
     monkeypatch.setattr(saved_reader, "PIECE_SIZE", 64 * 256)  # cuts the tables into five bands
     for saved in (tmp_path / "checkpoint-1", tmp_path / "finished"):
         model.save_pretrained(saved)
-        reader = read(saved)
-        assert_same_weights(model, reader)
-        assert reader.fields["general.file_type"].contents() == file_type
+        tiny.assert_same(tiny.weights(load_packed(saved)), tiny.weights(model))
+        assert_same_weights(model, read(saved))
+
+
+def test_the_file_is_labelled_by_its_commonest_type(save):
+    _, folder = save(changes=models.WIDE, grid="q4_k", overrides={"v_proj": {"grid": "q6_k"}})
+    assert read(folder).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_S
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
 from hf_qat import QATConfig
+from hf_qat.grids.scheme import GGML_GRIDS
 from hf_qat.targets.table import export
 from tests import tiny
 from tests.targets import models
@@ -31,11 +32,10 @@ def test_predictions_are_ours(save, architecture, changes):
     assert kl_from(model, folder) < 3e-4  # rounding the activations costs up to 1e-4
 
 
-@pytest.mark.parametrize("grid", ["iq4_nl", "q4_k"])
-def test_predictions_are_ours_in_its_own_grids(save, grid):
-    changes = {**models.WIDE, "initializer_range": 0.05}
-    model, folder = save("llama-untied", changes, **models.everywhere(grid))
-    assert kl_from(model, folder) < 5e-4  # Q4_K rounds the activations in blocks of 256, which costs 2e-4
+def test_predictions_are_ours_in_its_own_grids(save):
+    changes = {**models.DEEP_AND_WIDE, "initializer_range": 0.04}
+    model, folder = save("llama-untied", changes, **models.mixing([*GGML_GRIDS, "mxfp4"]))
+    assert kl_from(model, folder) < 5e-4  # K-quants round the activations in blocks of 256, which costs 2e-4
 
 
 @pytest.mark.parametrize("kind", models.TOKENIZERS)

@@ -82,8 +82,6 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("vllm", {"activations": "int8"}, "bits=8, group_size=-1"),
         ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
         ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
-        ("gguf", {"grid": "nvfp4"}, "NVFP4: train with grid='int' or grid='iq4_nl', or use target 'float'"),
-        ("gguf", {"grid": "nvfp4", "changes": {**WIDE, "head_dim": 64}}, "or grid='q4_k', or use"),
         ("gptq", {"grid": "iq4_nl"}, "IQ4_NL: train with grid='int', or use target 'gguf' or 'float'"),
         ("gptq", {"grid": "nvfp4"}, "NVFP4: train with grid='int', or use target 'float'"),
         (

@@ -26,10 +26,22 @@ def _half_bytes(values: Tensor) -> Tensor:
     return values.to(torch.float16).contiguous().view(torch.uint8)
 
 
-def _nibbles(codes: Tensor, run: int) -> Tensor:
-    """4-bit codes plus 8, two to a byte: of each `run` codes, the first half takes the low nibbles."""
-    low, high = (codes + 8).view(torch.uint8).unflatten(-1, (-1, run)).chunk(2, -1)
-    return (low | high << 4).flatten(-2)
+def _fields(values: Tensor, bits: int, run: int) -> Tensor:
+    """The low `bits` of each value. Each `run` of values is cut into parts, the first in the low bits."""
+    parts = (values & (1 << bits) - 1).unflatten(-1, (-1, 8 // bits, run * bits // 8))
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=values.device).unsqueeze(-1)
+    return (parts << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
+
+
+def _unsigned(values: Tensor | None, bits: int) -> Tensor:
+    """Signed integers of this many bits, counted from the lowest."""
+    assert values is not None
+    return (values + (1 << bits - 1)).byte()
+
+
+def _e2m1(codes: Tensor) -> Tensor:
+    """A sign bit and the index of a size."""
+    return (codes.abs() + 8 * (codes < 0)).byte()
 
 
 def _six_bit_pairs(scales: Tensor, minima: Tensor) -> Tensor:
@@ -43,18 +55,71 @@ def _six_bit_pairs(scales: Tensor, minima: Tensor) -> Tensor:
     return torch.cat([scales | last_scales >> 4 << 6, minima | last_minima >> 4 << 6, low_nibbles], -1)
 
 
+def _scales_and_minima(params: GridParams) -> list[Tensor]:
+    """The start of a block of Q4_K or Q5_K."""
+    assert params.minimum is not None and params.sub_scale is not None and params.sub_minimum is not None
+    factors = [_half_bytes(params.scale), _half_bytes(params.minimum)]
+    return [*factors, _six_bit_pairs(params.sub_scale, params.sub_minimum)]
+
+
 def _pack_q4_0(codes: Tensor, params: GridParams) -> list[Tensor]:
-    return [_half_bytes(params.scale), _nibbles(codes, 32)]
+    return [_half_bytes(params.scale), _fields(_unsigned(codes, 4), 4, 32)]
+
+
+def _pack_q5_0(codes: Tensor, params: GridParams) -> list[Tensor]:
+    codes = _unsigned(codes, 5)
+    return [_half_bytes(params.scale), _fields(codes >> 4, 1, 8), _fields(codes, 4, 32)]
 
 
 def _pack_q8_0(codes: Tensor, params: GridParams) -> list[Tensor]:
     return [_half_bytes(params.scale), codes.view(torch.uint8)]
 
 
-def _pack_q4_k(codes: Tensor, params: GridParams) -> list[Tensor]:
+def _pack_iq4_xs(codes: Tensor, params: GridParams) -> list[Tensor]:
+    subs, nibbles = _unsigned(params.sub_scale, 6), _fields(_unsigned(codes, 4), 4, 32)
+    return [_half_bytes(params.scale), _fields(subs >> 4, 2, 4), _fields(subs, 4, 2), nibbles]
+
+
+def _pack_q2_k(codes: Tensor, params: GridParams) -> list[Tensor]:
     assert params.minimum is not None and params.sub_scale is not None and params.sub_minimum is not None
-    factors = [_half_bytes(params.scale), _half_bytes(params.minimum)]
-    return [*factors, _six_bit_pairs(params.sub_scale, params.sub_minimum), _nibbles(codes, 64)]
+    subs = params.sub_scale.byte() | params.sub_minimum.byte() << 4
+    return [
+        subs,
+        _fields(_unsigned(codes, 2), 2, 128),
+        _half_bytes(params.scale),
+        _half_bytes(params.minimum),
+    ]
+
+
+def _pack_q3_k(codes: Tensor, params: GridParams) -> list[Tensor]:
+    codes, subs = _unsigned(codes, 3), _unsigned(params.sub_scale, 6)
+    scales = [_fields(subs, 4, 16), _fields(subs >> 4, 2, 16), _half_bytes(params.scale)]
+    return [_fields(codes >> 2, 1, 256), _fields(codes, 2, 128), *scales]
+
+
+def _pack_q4_k(codes: Tensor, params: GridParams) -> list[Tensor]:
+    return [*_scales_and_minima(params), _fields(_unsigned(codes, 4), 4, 64)]
+
+
+def _pack_q5_k(codes: Tensor, params: GridParams) -> list[Tensor]:
+    codes = _unsigned(codes, 5)
+    return [*_scales_and_minima(params), _fields(codes >> 4, 1, 256), _fields(codes, 4, 64)]
+
+
+def _pack_q6_k(codes: Tensor, params: GridParams) -> list[Tensor]:
+    assert params.sub_scale is not None
+    codes, subs = _unsigned(codes, 6), params.sub_scale.char().view(torch.uint8)
+    return [_fields(codes, 4, 128), _fields(codes >> 4, 2, 128), subs, _half_bytes(params.scale)]
+
+
+def _pack_mxfp4(codes: Tensor, params: GridParams) -> list[Tensor]:
+    return [params.scale.to(torch.float8_e8m0fnu).view(torch.uint8), _fields(_e2m1(codes), 4, 32)]
+
+
+def _pack_nvfp4(codes: Tensor, params: GridParams) -> list[Tensor]:
+    """The blocks lack the scale of the whole tensor, which is a tensor of its own in the file."""
+    assert params.sub_scale is not None
+    return [params.sub_scale.to(torch.float8_e4m3fn).view(torch.uint8), _fields(_e2m1(codes), 4, 16)]
 
 
 @dataclass(frozen=True)
@@ -75,8 +140,18 @@ class BlockType:
 BLOCK_TYPES = (
     BlockType(GGMLQuantizationType.Q4_0, LlamaFileType.MOSTLY_Q4_0, "int", 4, _pack_q4_0),
     BlockType(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0, "int", 8, _pack_q8_0),
+    BlockType(GGMLQuantizationType.Q2_K, LlamaFileType.MOSTLY_Q2_K, "q2_k", 2, _pack_q2_k),
+    BlockType(GGMLQuantizationType.Q3_K, LlamaFileType.MOSTLY_Q3_K_S, "q3_k", 3, _pack_q3_k),
+    BlockType(GGMLQuantizationType.IQ4_XS, LlamaFileType.MOSTLY_IQ4_XS, "iq4_xs", 4, _pack_iq4_xs),
     BlockType(GGMLQuantizationType.IQ4_NL, LlamaFileType.MOSTLY_IQ4_NL, "iq4_nl", 4, _pack_q4_0),
+    BlockType(GGMLQuantizationType.Q4_0, LlamaFileType.MOSTLY_Q4_0, "q4_0", 4, _pack_q4_0),
     BlockType(GGMLQuantizationType.Q4_K, LlamaFileType.MOSTLY_Q4_K_S, "q4_k", 4, _pack_q4_k),
+    BlockType(GGMLQuantizationType.Q5_0, LlamaFileType.MOSTLY_Q5_0, "q5_0", 5, _pack_q5_0),
+    BlockType(GGMLQuantizationType.Q5_K, LlamaFileType.MOSTLY_Q5_K_S, "q5_k", 5, _pack_q5_k),
+    BlockType(GGMLQuantizationType.Q6_K, LlamaFileType.MOSTLY_Q6_K, "q6_k", 6, _pack_q6_k),
+    BlockType(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0, "q8_0", 8, _pack_q8_0),
+    BlockType(GGMLQuantizationType.MXFP4, LlamaFileType.MOSTLY_MXFP4_MOE, "mxfp4", 4, _pack_mxfp4),
+    BlockType(GGMLQuantizationType.NVFP4, LlamaFileType.MOSTLY_NVFP4, "nvfp4", 4, _pack_nvfp4),
 )
 """A grid is written as the first type that holds it."""
 FILE_TYPES = {
@@ -107,7 +182,7 @@ def require_blocks(name: str, grid: IntegerGrid, width: int) -> None:
 def tensor_type(entry: Entry) -> GGMLQuantizationType:
     """The type that holds a tensor of the saved model exactly."""
     if entry.scheme is not None:
-        return _block_type(entry.scheme.grid).kind
+        return block_type(entry.scheme.grid).kind
     if len(entry.shape) == 1:  # llama.cpp takes norms and biases in nothing else
         return GGMLQuantizationType.F32
     return _FLOAT_TYPES.get(entry.dtype, GGMLQuantizationType.F32)
@@ -128,9 +203,10 @@ def encode(piece: Piece, kind: GGMLQuantizationType) -> Tensor:
         return grouped(values.contiguous(), blocks)
 
     return torch.cat(
-        _block_type(piece.scheme.grid).pack(by_block(piece.codes), piece.params.map(by_block)), -1
+        block_type(piece.scheme.grid).pack(by_block(piece.codes), piece.params.map(by_block)), -1
     )
 
 
-def _block_type(grid: Grid) -> BlockType:
+def block_type(grid: Grid) -> BlockType:
+    """The smallest type that holds the grid."""
     return next(each for each in BLOCK_TYPES if each.grid == grid.name and each.bits >= grid.bits)

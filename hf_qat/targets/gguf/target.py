@@ -91,7 +91,7 @@ class GGUF(ExportTarget):
 
     name = "gguf"
     title = "GGUF"
-    grids = tuple(dict.fromkeys(each.grid for each in BLOCK_TYPES))
+    grids = tuple(dict.fromkeys(each.grid for each in BLOCK_TYPES if each.grid != "nvfp4"))
     card = _CARD
     output_name = "model.gguf"
 

@@ -1,0 +1,52 @@
+"""llama.cpp's types with one signed fp16 scale to 32 weights: Q4_0, Q5_0, Q8_0 and IQ4_NL.
+
+Their levels reach further below zero than above, so the sign of a scale chooses between two mirrored sets.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_qat.grids.grid import Grid, GridParams, Spec
+from hf_qat.grids.levels import Levels, TableLevels, UniformLevels
+from hf_qat.grids.search import search_steps, signed_peaks
+
+NON_LINEAR = TableLevels((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+"""The levels of IQ4_NL and IQ4_XS. They lie closer together near zero, where most weights are."""
+_SCALE = Spec(32, torch.float16, -65504, 65504, is_learned=True)
+
+
+def integers(bits: int) -> UniformLevels:
+    return UniformLevels(-(1 << (bits - 1)), (1 << (bits - 1)) - 1)
+
+
+def ends(levels: Levels) -> list[float]:
+    """The lowest and the highest level."""
+    return levels.value(torch.tensor([levels.min_code, levels.max_code], device="cpu").float()).tolist()
+
+
+def peak_levels(levels: Levels) -> list[float]:
+    """Where the search tries a group's largest weight: around either end of the levels."""
+    lowest, highest = ends(levels)
+    reach = levels.spacing * (levels.reach / 8) ** 0.5
+    beyond = [reach * each / 4 for each in range(-4, 7)]
+    return [*(lowest - each for each in beyond), *(highest + each for each in beyond)]
+
+
+@dataclass(frozen=True)
+class SignedGrid(Grid):
+    name: str
+    bits: int
+    levels: Levels
+    group_size = _SCALE.block
+    specs = {"scale": _SCALE}  # noqa: RUF012
+
+    def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
+        return GridParams(_SCALE.round_outwards(signed_peaks(weight, self.group_size) / ends(self.levels)[0]))
+
+    def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
+        step, _ = search_steps(weight, importance, self.group_size, self.levels, peak_levels(self.levels))
+        return self.best_of(
+            weight, importance, self.round_to_nearest(weight), [GridParams(_SCALE.round(step))]
+        )
