@@ -112,9 +112,11 @@ class ExportTarget(Target, ABC):
 
     output_name: str
     """The file or folder that the recipe exports to, inside its output folder."""
+    holds_experts = False
+    """Whether the format has a place for quantized experts."""
 
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
-        """Refuses what no export holds: quantized activations and experts."""
+        """Refuses quantized activations, which no export holds, and experts unless it `holds_experts`."""
         modules, experts = dict(model.named_modules()), expert_parts(model)
         for name, scheme in schemes.items():
             if scheme.activations:
@@ -122,11 +124,10 @@ class ExportTarget(Target, ABC):
                     f"An export holds only weights, and {name} has activations={scheme.activations!r}: "
                     "train without activations, or serve the saved model with vLLM or load_packed."
                 )
-            if not isinstance(modules.get(name), STOCK_TYPES) or modules[name] in experts:
-                raise QATError(
-                    f"No export holds quantized experts, such as {name}: serve the saved model with "
-                    "transformers."
-                )
+            if not isinstance(modules.get(name), STOCK_TYPES) or (
+                modules[name] in experts and not self.holds_experts
+            ):
+                raise Unsupported(f"{self.title} cannot hold quantized experts, such as {name}")
         super().check(model, schemes, source)
 
     @abstractmethod

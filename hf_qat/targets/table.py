@@ -109,6 +109,8 @@ def export(
             "which names the settings to change."
         )
     skeleton = saved_skeleton(source)
+    if manifest.schemes.keys() - dict(skeleton.named_modules()).keys():  # quantized experts are apart
+        split_experts(skeleton)
     with _naming_other_targets(target, skeleton, manifest.schemes, source):
         runtime.check(skeleton, manifest.schemes, None)  # writing finds out the rest, from the source
         saved = SavedModel(source, manifest)

@@ -1,10 +1,21 @@
 """The tiny models and tokenizers that only the exports need."""
 
+import copy
 import json
 from itertools import cycle, islice
 
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -19,6 +30,7 @@ from tests import tiny
 
 _LIKE_LLAMA = {
     "mistral": {"sliding_window": None, "head_dim": 32},
+    "phi3": {},
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 8, "num_hidden_layers": 6},
 }
 _LLAMA3_WORDS = (
@@ -30,10 +42,19 @@ _TEKKEN_WORDS = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_PHI4_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 _LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
 _LOCAL = {"rope_type": "default", "rope_theta": 10.0}
+_LONG = {
+    **{"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    **{"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 4.0, 6.0, 8.0]},
+}
 GGUF_FAMILIES = [
     ("llama", {}),
     ("llama-untied", {}),
@@ -48,12 +69,25 @@ GGUF_FAMILIES = [
     ("gemma", {}),
     ("gemma2", {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.0}),
     ("gemma3_text", {"rope_parameters": {"full_attention": _LINEAR, "sliding_attention": _LOCAL}}),
+    ("gemma3_vision", {}),
     ("gpt2", {}),
+    ("mixtral", {}),
+    ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 32}),
+    ("phi3", {"tie_word_embeddings": True}),
+    ("phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 16}),
+    (
+        "phi3",
+        {"rope_parameters": _LONG, "original_max_position_embeddings": 256, "max_position_embeddings": 4096},
+    ),
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 """Widths that the super-blocks of K-quants divide."""
 DEEP_AND_WIDE = {**WIDE, "num_hidden_layers": 2}
-TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "llama2", "gemma", "gemma-tab"]
+TOKENIZERS = ["gpt2", "smollm", "qwen", "llama3", "tekken", "phi4", "llama2", "phi3", "gemma", "gemma-tab"]
+
+
+def added_token(kind):
+    return AddedToken("<tool>", rstrip=kind == "phi3", normalized=False)
 
 
 def everywhere(grid):
@@ -74,6 +108,10 @@ def mixing(grids, start=0):
 
 
 def build(architecture, **changes):
+    changes = copy.deepcopy(changes)
+    if architecture == "gemma3_vision":
+        text = tiny.MULTIMODAL[architecture][1]["text_config"] | _LIKE_LLAMA["gemma3_text"]
+        return tiny.build(architecture, text_config=text | changes)
     if architecture not in _LIKE_LLAMA:
         return tiny.build(architecture, **changes)
     torch.manual_seed(0)
@@ -83,7 +121,7 @@ def build(architecture, **changes):
 
 def tokenizer(kind):
     """Its merges are learned across word boundaries, so that a wrong way of splitting changes the ids."""
-    if kind in ("llama2", "gemma", "gemma-tab"):
+    if kind in ("llama2", "phi3", "gemma", "gemma-tab"):
         return _sentencepiece(kind)
     raw_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     vocabulary, merges = _learn(raw_bytes, MIXED_TEXT, ["<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet())
@@ -94,6 +132,7 @@ def tokenizer(kind):
         "gpt2": [words],
         "smollm": [pre_tokenizers.Digits(individual_digits=True), words],
         "llama3": [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"), raw_bytes],
+        "phi4": [pre_tokenizers.Split(Regex(_PHI4_WORDS), "removed", invert=True), raw_bytes],
         "tekken": [pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated"), raw_bytes],
     }
     is_recent = kind in ("llama3", "tekken")
@@ -106,9 +145,7 @@ def tokenizer(kind):
 
 def _sentencepiece(kind):
     """As transformers converts one: every cut of a token into two tokens is a merge."""
-    specials = (
-        ["<unk>", "<s>", "</s>"] if kind == "llama2" else ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
-    )
+    specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"] if "gemma" in kind else ["<unk>", "<s>", "</s>"]
     specials += [f"<0x{byte:02X}>" for byte in range(256)]
     if kind == "gemma-tab":  # as in Gemma 1 and 2
         specials[specials.index("<0x09>")] = "\t"
@@ -118,6 +155,12 @@ def _sentencepiece(kind):
         (token[:cut], token[cut:]) for token in sorted(vocabulary, key=vocabulary.get) for cut in range(99)
     )
     merges = [pair for pair in cuts if all(part in vocabulary for part in pair)]
+    if kind == "phi3":  # its markers swallow the spaces that follow them
+        core = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        core.decoder = LlamaTokenizer().backend_tokenizer.decoder
+        core.add_special_tokens(["<unk>", "<s>", "<|endoftext|>", AddedToken("</s>", rstrip=True)])
+        return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<|endoftext|>")
     if kind != "llama2":
         return GemmaTokenizer(vocab=vocabulary, merges=merges)
     return LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)

@@ -12,8 +12,13 @@ from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import GGML_GRIDS, NAMED_GRIDS, Scheme
+from hf_qat.layers.plan import make_plan
 from hf_qat.serialization import reader as saved_reader
+from hf_qat.serialization.classes import saved_skeleton
+from hf_qat.serialization.source import Source
 from hf_qat.targets.gguf.blocks import BLOCK_TYPES, encode
+from hf_qat.targets.gguf.size import LATER_METADATA_BYTES, file_bytes, tensor_bytes
+from hf_qat.targets.gguf.tensors import layers_by_tensor
 from hf_qat.targets.table import export
 from tests import tiny
 from tests.targets import models
@@ -34,6 +39,11 @@ _LAYERS = {
     "attn.c_proj": "attn_output",
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
+    "self_attn.qkv_proj": "attn_qkv",
+    "mlp.gate_up_proj": "ffn_up",
+    "w1": "ffn_gate_exps",
+    "w2": "ffn_down_exps",
+    "w3": "ffn_up_exps",
 }
 
 
@@ -50,20 +60,35 @@ def assert_same_weights(model, reader):
         expected.pop("lm_head", None)
     for name, weight in expected.items():
         kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
-        block = "".join(f"blk.{part}." for part in name.split(".") if part.isdecimal())
-        tensor = tensors[block + kind]
+        numbers = [
+            int(part) for part in name.split(".") if part.isdecimal()
+        ]  # the block's, then the expert's
+        tensor = tensors[f"blk.{numbers[0]}.{kind}" if numbers else kind]
         grid = model.get_submodule(name).scheme.grid
         blocks = grid.name.upper() if grid.name != "int" else "Q8_0" if grid.bits == 8 else "Q4_0"
-        assert tensor.tensor_type.name == ("F32" if name.endswith("wte") else blocks)  # GPT-2's head
-        found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if model.config.model_type in ("llama", "mistral") and kind in ("attn_q", "attn_k"):
+        is_exact_head = name.endswith("wte") and grid.name == "int"  # GPT-2's
+        assert tensor.tensor_type.name == ("F32" if is_exact_head else blocks)
+        found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))[tuple(numbers[1:])]
+        if model.config.model_type in ("llama", "mistral", "mixtral") and kind in ("attn_q", "attn_k"):
             heads = found.split(model.config.head_dim)
             found = torch.cat([rows for head in heads for rows in (head[0::2], head[1::2])])
         tiny.assert_same(found, weight)
 
 
 @pytest.mark.parametrize(
-    "architecture", ["llama", "llama-untied", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2"]
+    "architecture",
+    [
+        "llama",
+        "llama-untied",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma3_vision",
+        "gpt2",
+        "mixtral",
+        "phi3",
+    ],
 )
 def test_each_family_decodes_to_our_weights(save, architecture):
     model, folder = save(architecture, group_size=32, embedding_bits=8)
@@ -129,6 +154,51 @@ def test_float_matrices_keep_their_dtype(prepare, source, tmp_path, dtype, kind)
     expected = AutoModelForCausalLM.from_pretrained(source("llama", dtype)).get_input_embeddings().weight
     assert table.tensor_type.name == kind
     tiny.assert_same(torch.tensor(gguf.dequantize(table.data, table.tensor_type)), expected.float())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "settings"),
+    [
+        ("gpt2", torch.float32, {"embedding_bits": 8}),
+        (
+            "gpt2",
+            torch.float16,
+            {"grid": "iq4_nl", "embedding_bits": 8, "overrides": {"wte": {"grid": "iq4_nl"}}},
+        ),
+        ("mixtral", torch.bfloat16, {"overrides": {"w2": {"bits": 8}}}),
+        ("gemma3_vision", torch.bfloat16, {}),
+    ],
+)
+def test_the_size_is_known_before_training(tmp_path, architecture, dtype, settings):
+    for part in (models.build(architecture).to(dtype), tiny.chat_tokenizer()):
+        part.save_pretrained(original := tmp_path / "model")
+    config, skeleton = QATConfig(**settings), saved_skeleton(source := Source.open(original))
+    bound = file_bytes(skeleton, make_plan(skeleton, config).schemes, dtype, source)
+    model = tiny.auto_class(architecture).from_pretrained(original, quantization_config=config)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_weights(model, reader := read(tmp_path / "saved"))
+    assert len(reader.data) == bound - LATER_METADATA_BYTES
+
+
+def test_a_layers_bytes_add_up_to_the_files(source):
+    skeleton = saved_skeleton(source := Source.open(source("mixtral")))
+    totals = []
+    for config in (QATConfig(grid="iq4_nl"), QATConfig(bits=8)):
+        schemes = make_plan(skeleton, config).schemes
+        shapes = {name: skeleton.get_submodule(name).weight.shape for name in schemes}
+        layers = sum(tensor_bytes(schemes[name].grid, *shape) for name, shape in shapes.items())
+        totals.append(file_bytes(skeleton, schemes, torch.float32, source) - layers)
+    assert totals[0] == totals[1]
+    groups = layers_by_tensor(skeleton, schemes)
+    assert groups["blk.1.ffn_up_exps.weight"] == [f"model.layers.1.mlp.experts.{n}.w3" for n in range(4)]
+    assert groups["blk.1.attn_k.weight"] == ["model.layers.1.self_attn.k_proj"]
+
+
+def test_the_log_and_the_card_say_that_the_vision_part_is_left_out(save, tmp_path, caplog):
+    _, folder = save("gemma3_vision", overrides={"vision_tower.*.fc1": {"bits": 8, "symmetric": False}})
+    export(folder, "gguf", tmp_path / "out" / "model.gguf")
+    assert "without model.vision_tower and model.multi_modal_projector" in caplog.text
+    assert "the vision part is not in the file" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_gpt2_trains_for_gguf_with_a_float_head(prepare):

@@ -50,7 +50,7 @@ def test_an_export_has_the_logits_of_its_model(save, target, architecture, chang
 @pytest.mark.parametrize("kind", models.TOKENIZERS)
 def test_a_gguf_file_has_the_tokenizer_of_its_model(save, kind):
     tokenizer = models.tokenizer(kind)
-    tokenizer.add_tokens(["<tool>"])
+    tokenizer.add_tokens([models.added_token(kind)])
     tokenizer.chat_template = {"default": "{{ bos_token }}{{ messages[0].content }}", "rag": "other"}
     _, folder = save("llama", {"vocab_size": len(tokenizer) + 3, "eos_token_id": [7, 9]}, tokenizer)
     expected, opened = AutoTokenizer.from_pretrained(folder), opened_alone(folder, "gguf")

@@ -1,15 +1,16 @@
 """GGUF files through the gguf package, a band of rows at a time, so that no large tensor is held whole."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, quants
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, quants
 from torch import Tensor
 
 from hf_qat.log import progress
@@ -37,6 +38,10 @@ class LazyTensor:
     def nbytes(self) -> int:
         return prod(quants.quant_shape_to_byte_shape(self.shape, self.kind))
 
+    @property
+    def padded_bytes(self) -> int:
+        return _padded(self.nbytes)
+
     def tofile(self, file: BinaryIO) -> None:
         for piece in self.pieces():
             file.write(raw_bytes(self.adapt(encode(piece, self.kind))))
@@ -46,6 +51,25 @@ def write_file(
     path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]
 ) -> None:
     """Writes a file, and then compares it with what was to be written."""
+    with _after_header(path, architecture, metadata, tensors) as writer:
+        for tensor in progress(tensors.values(), "Writing", "tensor"):
+            writer.write_tensor_data(cast(np.ndarray, tensor))
+    _verify(path, metadata, tensors)
+
+
+def written_bytes(architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> int:
+    """The size of the file that `write_file` would write. It reads no tensor."""
+    with TemporaryDirectory() as scratch:
+        with _after_header(path := Path(scratch, "header"), architecture, metadata, tensors):
+            pass
+        return _padded(path.stat().st_size) + sum(tensor.padded_bytes for tensor in tensors.values())
+
+
+@contextmanager
+def _after_header(
+    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]
+) -> Iterator[GGUFWriter]:
+    """A writer that has written all but the tensors' data."""
     writer = GGUFWriter(path, architecture)
     for key, value in metadata.items():
         writer.add_key_value(key, value, _INTEGER_TYPES.get(type(value)) or GGUFValueType.get_type(value))
@@ -55,9 +79,11 @@ def write_file(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor in progress(tensors.values(), "Writing", "tensor"):
-            writer.write_tensor_data(cast(np.ndarray, tensor))
-    _verify(path, metadata, tensors)
+        yield writer
+
+
+def _padded(size: int) -> int:
+    return GGUFWriter.ggml_pad(size, GGUF_DEFAULT_ALIGNMENT)
 
 
 class GGUFFile:
@@ -70,9 +96,13 @@ class GGUFFile:
         self.shapes = {tensor.name: tuple(reversed(tensor.shape.tolist())) for tensor in reader.tensors}
 
     def values(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
-        """Rows `start` to `stop` of a tensor, dequantized to fp32 by the gguf package."""
+        """Rows `start` to `stop` of a tensor, dequantized to fp32 by the gguf package.
+
+        The rows of stacked matrices are counted through, as those of one matrix.
+        """
         tensor = self._tensors[name]
-        mapped, offset = tensor.data[start:stop], tensor.data_offset + start * tensor.data.strides[0]
+        rows = tensor.data.reshape(-1, tensor.data.shape[-1]) if tensor.data.ndim > 2 else tensor.data
+        mapped, offset = rows[start:stop], tensor.data_offset + start * rows.strides[0]
         # Read from the file, since the pages of the reader's memory map would stay in memory.
         data = np.fromfile(self._path, mapped.dtype, mapped.size, offset=offset)
         return torch.from_numpy(quants.dequantize(data.reshape(mapped.shape), tensor.tensor_type))

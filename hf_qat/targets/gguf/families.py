@@ -13,6 +13,15 @@ from hf_qat.targets.gguf.rope import rope_metadata
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 _LLAMA = {"hidden_act": ("silu", "swish")}
 _GEMMA = {"attention_bias": (False,), "use_bidirectional_attention": (None, False)}
+_GEMMA3 = {**_GEMMA, "hidden_activation": _GELU, "attn_logit_softcapping": (None,)}
+_QWEN3 = {**_LLAMA, "attention_bias": (False,)}
+OUTLIERS_BEFORE_HEAD = ("gpt2",)
+"""The model types in which a few inputs of the head are hundreds of times larger than the rest.
+
+llama.cpp rounds the inputs of a quantized tensor to 8 bits, in blocks of 32, or 256 for K-quants and IQ4_XS,
+and the others in an outlier's block lose most of their value. Such a head stays in float by default, and on
+the int grid it is written as exact fp32 values. In one of llama.cpp's own grids it is written as that type.
+"""
 
 
 @dataclass(frozen=True)
@@ -47,12 +56,20 @@ class Family:
 FAMILIES = {
     "LlamaForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
     "MistralForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
+    "MixtralForCausalLM": Family(MODEL_ARCH.LLAMA, _LLAMA),
     "Qwen2ForCausalLM": Family(MODEL_ARCH.QWEN2, _LLAMA),
-    "Qwen3ForCausalLM": Family(MODEL_ARCH.QWEN3, {**_LLAMA, "attention_bias": (False,)}),
+    "Qwen3ForCausalLM": Family(MODEL_ARCH.QWEN3, _QWEN3),
+    "Qwen3MoeForCausalLM": Family(
+        MODEL_ARCH.QWEN3MOE,
+        {**_QWEN3, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    ),
+    "Phi3ForCausalLM": Family(MODEL_ARCH.PHI3, _LLAMA),
     "GemmaForCausalLM": Family(MODEL_ARCH.GEMMA, {**_GEMMA, "hidden_act": _GELU}),
     "Gemma2ForCausalLM": Family(MODEL_ARCH.GEMMA2, {**_GEMMA, "hidden_activation": _GELU}, 2, 46),
-    "Gemma3ForCausalLM": Family(
-        MODEL_ARCH.GEMMA3, {**_GEMMA, "hidden_activation": _GELU, "attn_logit_softcapping": (None,)}, 6, 62
+    "Gemma3ForCausalLM": Family(MODEL_ARCH.GEMMA3, _GEMMA3, 6, 62),
+    # This class ignores a cap on the logits, and llama.cpp would apply it.
+    "Gemma3ForConditionalGeneration": Family(
+        MODEL_ARCH.GEMMA3, {**_GEMMA3, "final_logit_softcapping": (None,)}, 6, 62
     ),
     "GPT2LMHeadModel": Family(
         MODEL_ARCH.GPT2,
@@ -68,10 +85,11 @@ FAMILIES = {
 
 def family_of(model: PreTrainedModel) -> Family:
     """The model's entry in `FAMILIES`. Raises `Unsupported` if llama.cpp would compute it differently."""
-    name, config = type(model).__name__, model.config
+    name, config = type(model).__name__, model.config.get_text_config()
     if name not in FAMILIES:
         raise Unsupported(
-            f"The GGUF export holds causal Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 models, not a {name}"
+            "The GGUF export holds causal Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Phi-3, Gemma and "
+            f"GPT-2 models, not a {name}"
         )
     if model.is_remote_code():
         raise Unsupported(f"llama.cpp would run its own {name}, and this model has other code")
@@ -85,7 +103,8 @@ def family_of(model: PreTrainedModel) -> Family:
         raise Unsupported(f"llama.cpp runs a {name} only with a tied head")
     if family.architecture == MODEL_ARCH.GEMMA2 and not all(_softcaps(config).values()):
         raise Unsupported(f"llama.cpp always caps the logits of a {name}")
-    if family.architecture == MODEL_ARCH.QWEN2 and head_size(config) != _width_per_head(config):
+    has_no_head_dim = family.architecture in (MODEL_ARCH.QWEN2, MODEL_ARCH.PHI3)
+    if has_no_head_dim and head_size(config) != _width_per_head(config):
         raise Unsupported(f"llama.cpp has no head_dim for a {name}")
     return family
 
@@ -109,9 +128,13 @@ def model_metadata(config: Any, family: Family) -> dict[str, Any]:
             Keys.Attention.KEY_LENGTH: head_size(config),
             Keys.Attention.VALUE_LENGTH: head_size(config),
             Keys.Attention.LAYERNORM_RMS_EPS: float(config.rms_norm_eps),
-            Keys.Rope.DIMENSION_COUNT: head_size(config),
-            **rope_metadata(config, family.architecture),
+            **rope_metadata(config, family.architecture, head_size(config)),
         }
+    if config.model_type in ("mixtral", "qwen3_moe"):
+        metadata[Keys.LLM.EXPERT_COUNT] = config.num_experts
+        metadata[Keys.LLM.EXPERT_USED_COUNT] = config.num_experts_per_tok
+    if family.architecture == MODEL_ARCH.QWEN3MOE:
+        metadata[Keys.LLM.EXPERT_FEED_FORWARD_LENGTH] = config.moe_intermediate_size
     if family.window_period:
         metadata[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
         metadata |= {key: float(cap) for key, cap in _softcaps(config).items() if cap}

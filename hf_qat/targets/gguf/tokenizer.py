@@ -4,7 +4,8 @@ llama.cpp runs only its built-in tokenizers, so writing finds the one that split
 """
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NoReturn
 
@@ -19,16 +20,20 @@ from hf_qat.targets.base import Unsupported
 
 _SPACE = "▁"
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_PHI3_NAME = re.compile(r"(phi)-?3", re.IGNORECASE)
+_PHI3_PLAIN = frozenset({"<unk>", "<s>", "<|endoftext|>"})
 
-_CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS_AND_WORDS = rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
 _SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_CONTRACTIONS_AND_WORDS}|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
 _QWEN2 = rf"{_CONTRACTIONS_AND_WORDS}|\p{{N}}|{_SIGNS_AND_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_CASED = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+", rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*")
+_SLASHES_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = "|".join([*_CASED, r"\p{N}", _SLASHES_AND_SPACES])
+_O200K = "|".join([*(f"{word}{_CONTRACTIONS}?" for word in _CASED), r"\p{N}{1,3}", _SLASHES_AND_SPACES])
 # By the pre-tokenizer's steps, and by whether a word that is a token skips the merges.
 _SPLITTERS = {
     (("words", "bytes"), False): "gpt-2",
@@ -37,6 +42,7 @@ _SPLITTERS = {
     ((_LLAMA3, "bytes"), False): "smaug-bpe",
     ((_LLAMA3, "bytes"), True): "llama-bpe",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_O200K, "bytes"), False): "gpt-4o",
 }
 _ROLES = {
     "bos_token": Keys.Tokenizer.BOS_ID,
@@ -46,7 +52,7 @@ _ROLES = {
 }
 
 
-def tokenizer_metadata(tokenizer: PreTrainedTokenizerBase, size: int) -> dict[str, Any]:
+def tokenizer_metadata(tokenizer: PreTrainedTokenizerBase, size: int, name: str) -> dict[str, Any]:
     """The tokenizer, its special tokens and chat templates, for a model with `size` embeddings."""
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         _refuse("it has no tokenizer.json")
@@ -71,6 +77,7 @@ def tokenizer_metadata(tokenizer: PreTrainedTokenizerBase, size: int) -> dict[st
             # llama.cpp needs the list, and the writer cannot write an empty one. No text holds this pair.
             Keys.Tokenizer.MERGES: [" ".join(pair) for pair in model["merges"]] or [f"{_SPACE} {_SPACE}"],
         }
+    metadata[Keys.General.NAME] = _name_for_spaces(name, description["added_tokens"], tokens, types)
     return metadata | _special_tokens(tokenizer, size) | _chat_templates(tokenizer)
 
 
@@ -89,14 +96,37 @@ def _tokens(description: dict[str, Any], size: int) -> tuple[list[str], list[Tok
         text, index = added["content"], added["id"]
         if index >= size:  # such as the image token of a model without vision: it has no embedding
             continue
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            _refuse(f"its token {text!r} depends on the spaces around it")
+        if added["single_word"]:
+            _refuse(f"its token {text!r} counts only as a word of its own")
         tokens[index] = text
         if added["special"]:
             types[index] = TokenType.CONTROL
         elif not (model["byte_fallback"] and _SPACE in text):  # llama.cpp would print the mark, not a space
             types[index] = TokenType.USER_DEFINED
     return tokens, types
+
+
+def _name_for_spaces(
+    name: str, added: list[dict[str, Any]], tokens: list[str], types: list[TokenType]
+) -> str:
+    """The model's name, changed if need be: by it, llama.cpp decides which tokens swallow spaces."""
+    on_right = {each["content"] for each in added if each["rstrip"]}
+    is_like_phi3 = {*_PHI3_PLAIN, "</s>"} <= set(tokens) and on_right == _swallowing_in_phi3(tokens, types)
+    differing = [each["content"] for each in added if each["lstrip"] or (each["rstrip"] and not is_like_phi3)]
+    if differing:
+        logger.warning(
+            "llama.cpp keeps the spaces beside tokens such as %s, and this tokenizer drops them: "
+            "put none there.",
+            differing[0],
+        )
+    if not is_like_phi3:
+        return _PHI3_NAME.sub(r"\1 3", name)
+    return name if _PHI3_NAME.search(name) else f"{name} (Phi-3)"
+
+
+def _swallowing_in_phi3(tokens: Sequence[str], types: Sequence[int]) -> set[str]:
+    """The tokens after which llama.cpp drops spaces, in a model with Phi-3 in its name."""
+    return {token for token, kind in zip(tokens, types, strict=True) if kind in _ADDED} - _PHI3_PLAIN
 
 
 def _special_tokens(tokenizer: PreTrainedTokenizerBase, size: int) -> dict[str, Any]:
@@ -129,7 +159,7 @@ def _byte_level_splitter(description: dict[str, Any]) -> str:
     steps = tuple(name for step in _steps(description["pre_tokenizer"]) for name in _splits(step))
     key = (steps, bool(description["model"].get("ignore_merges")))
     if key not in _SPLITTERS:
-        _refuse("it splits text unlike those of GPT-2, SmolLM, Llama 3, Qwen and Mistral")
+        _refuse("it splits text unlike those of GPT-2, SmolLM, Llama 3, Qwen, Mistral and Phi-4")
     return _SPLITTERS[key]
 
 
@@ -206,10 +236,14 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast:
     """The tokenizer that a GGUF file's metadata describes. It gives the ids that llama.cpp does."""
     tokens, types = metadata[Keys.Tokenizer.LIST], metadata[Keys.Tokenizer.TOKEN_TYPE]
     vocabulary = {token: index for index, token in enumerate(tokens) if types[index] != TokenType.UNUSED}
+    is_phi3 = _PHI3_NAME.search(metadata.get(Keys.General.NAME, ""))
+    swallowing = _swallowing_in_phi3(tokens, types) if is_phi3 else ()
     added = {
-        token: AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
+        token: AddedToken(
+            token, special=kind == TokenType.CONTROL, normalized=False, rstrip=token in swallowing
+        )
         for token, kind in zip(tokens, types, strict=True)
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        if kind in _ADDED
     }
     builders = {"gpt2": _read_byte_level, "llama": _read_sentencepiece}
     if (kind := metadata[Keys.Tokenizer.MODEL]) not in builders:

@@ -1,0 +1,59 @@
+"""Which schemes a GGUF file holds exactly, and where llama.cpp runs a model otherwise than transformers."""
+
+from collections.abc import Mapping
+
+from transformers import PreTrainedModel
+
+from hf_qat.errors import QATError
+from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import Scheme
+from hf_qat.log import logger
+from hf_qat.targets.base import input_width
+from hf_qat.targets.gguf.blocks import require_blocks
+from hf_qat.targets.gguf.families import OUTLIERS_BEFORE_HEAD, context_length, family_of
+from hf_qat.targets.gguf.tensors import is_stack, layers_by_tensor, left_out, tensor_names
+
+
+def require_exact_tensors(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    """Refuses schemes that do not fall into ggml's blocks, or that differ among stacked experts."""
+    for name, scheme in schemes.items():
+        if isinstance(scheme.grid, IntegerGrid):  # the others are llama.cpp's own
+            require_blocks(name, scheme.grid, input_width(model, name))
+    experts = [key.removesuffix(".weight") for key, name in tensor_names(model).items() if is_stack(name)]
+    if in_float := [name for name in experts if name not in schemes]:
+        raise QATError(
+            f"The GGUF export holds only quantized experts, and {in_float[0]} is in float: take it out of "
+            "modules_to_not_convert, and give it grid='q8_0' in overrides."
+        )
+    for first, *others in layers_by_tensor(model, experts).values():
+        if other := next((name for name in others if schemes[name] != schemes[first]), None):
+            block, _, projection = first.rsplit(".", 2)
+            raise QATError(
+                f"GGUF stacks the experts of a block into one tensor, and {first} is {schemes[first]} while "
+                f"{other} is {schemes[other]}: name them all in overrides, as '{block}.*.{projection}'."
+            )
+
+
+def warn_of_differences(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
+    config = model.config.get_text_config()
+    if parts := left_out(model):
+        logger.warning("The GGUF file holds the language model alone, without %s.", " and ".join(parts))
+    if any(isinstance(each.grid, IntegerGrid) and each.grid.bits < 4 for each in schemes.values()):
+        logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
+    if (length := context_length(config, family_of(model))) < config.max_position_embeddings:
+        logger.warning(
+            "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        logger.warning(
+            "llama.cpp chooses LongRoPE's factors by the context that it is given, not by the text's length: "
+            "run texts of up to %(tokens)d tokens with -c %(tokens)d.",
+            {"tokens": rope["original_max_position_embeddings"]},
+        )
+    if config.model_type in OUTLIERS_BEFORE_HEAD and (head := schemes.get("lm_head")):
+        cause = "llama.cpp rounds the inputs of a quantized head to 8 bits, and this model's have outliers"
+        if isinstance(head.grid, IntegerGrid):
+            logger.info("%s, so the file holds the head's exact values in fp32.", cause)
+        else:
+            logger.info("%s: it loses more there than in transformers.", cause)
