@@ -84,7 +84,7 @@ def test_the_cards_command_runs_the_gguf_file(finished, monkeypatch):
         ("llama", {"grid": "iq4_nl"}, ["gguf", "float"]),
         ("llama", {"grid": "nvfp4"}, ["vllm", "float"]),
         ("opt", {"bits": 3}, ["gptq", "float"]),
-        ("mixtral", {"group_size": 32}, ["vllm"]),
+        ("mixtral", {"group_size": 32}, ["vllm", "gguf"]),
     ],
 )
 def test_a_card_offers_the_exports_that_work(

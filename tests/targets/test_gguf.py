@@ -142,9 +142,13 @@ def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkey
         assert_same_weights(model, read(saved))
 
 
-def test_the_file_is_labelled_by_its_commonest_type(save):
-    _, folder = save(changes=models.WIDE, grid="q4_k", overrides={"v_proj": {"grid": "q6_k"}})
-    assert read(folder).fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_S
+@pytest.mark.parametrize(
+    ("overrides", "label"), [({}, "Q4_K_S"), ({"self_attn": {"grid": "q6_k"}}, "Q4_K_M")]
+)
+def test_the_file_is_labelled_by_the_type_of_most_weights(save, overrides, label):
+    """Four of a block's seven matrices are attention's, but they hold the fewer weights."""
+    _, folder = save(changes={**models.WIDE, "intermediate_size": 512}, grid="q4_k", overrides=overrides)
+    assert read(folder).fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{label}"]
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
