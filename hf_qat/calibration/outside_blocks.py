@@ -24,7 +24,10 @@ from hf_qat.log import progress
 def quantize_outside_blocks(
     model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
 ) -> None:
-    """Projections get GPTQ. Embeddings and the language-model head get only the search for scales."""
+    """Projections get GPTQ, and embeddings only the search for scales.
+
+    A tied pair is quantized as the head, whose errors cost many times what the embedding's do.
+    """
     names = {layer: name for name, layer in trainable_layers(model).items()}
     share_tensor_scales({names[layer]: layer for layer in layers})
     by_weight = {
@@ -42,7 +45,7 @@ def input_feedbacks(
 ) -> Iterator[tuple[TrainableLayer, ErrorFeedback | None]]:
     """GPTQ's error feedback for each layer, from as many passes of the whole model as memory requires.
 
-    It is None for a layer whose inputs are not seen, such as the head, before which each pass stops.
+    It is None for a layer that the batches do not reach.
     """
     hessians: dict[TrainableLayer, Hessian] = {}
 

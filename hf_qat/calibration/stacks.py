@@ -94,7 +94,9 @@ def run_without_head(model: PreTrainedModel, batch: Batch) -> None:
         raise StopForward
 
     head = model.get_output_embeddings()
-    stopping = nullcontext() if head is None else head.register_forward_pre_hook(stop, prepend=True)
+    # Other hooks may need the inputs of a quantized head. A float one is not worth moving or gathering.
+    is_first = not isinstance(head, TrainableLayer)
+    stopping = nullcontext() if head is None else head.register_forward_pre_hook(stop, prepend=is_first)
     with stopping, suppress(StopForward):
         model(**batch.inputs)
 

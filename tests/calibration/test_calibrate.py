@@ -51,6 +51,19 @@ def test_calibration_beats_round_to_nearest_on_every_grid(part, grid, source):
     assert tiny.kl(original, model) < 0.9 * rounded
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_is_rounded_for_the_outliers_among_its_inputs(is_tied, tmp_path):
+    original = tiny.build("gpt2", tie_word_embeddings=is_tied)
+    with torch.no_grad():  # as in the real GPT-2: a huge input that all logits weigh alike
+        original.transformer.ln_f.bias[5], original.lm_head.weight[:, 5] = 100, 0.03
+    original.save_pretrained(tmp_path)
+    config = QATConfig(embedding_bits=4, modules_to_not_convert=["h", "wpe"])
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    rounded = tiny.kl(original, model)
+    calibrate(model, tiny.batches(2, 32))
+    assert tiny.kl(original, model) < 0.2 * rounded
+
+
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_fused_layers_share_a_tensor_scale_that_fits_their_weights_after_scaling(architecture, prepare):
     def enlarge(block):
