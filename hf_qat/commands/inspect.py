@@ -36,7 +36,7 @@ _READERS = {
 }
 _MOST_CHATS = 4 * WINDOWS
 """The ranking takes this many chats of each file, since each costs a backward pass."""
-_MORE_BITS = {2: 4, 3: 4, 4: 8}
+_MORE_BITS = {2: 4, 3: 4, 4: 8, 5: 8, 6: 8}
 _SHARE_OF_KL = 0.5
 _SHARE_OF_SIZE = 0.1
 

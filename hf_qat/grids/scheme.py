@@ -40,12 +40,16 @@ def require_agreement(name: str, settings: Mapping[str, Any], prefix: str = "") 
     """Refuses settings of the integer grid that contradict a named one."""
     if (grid := NAMED_GRIDS.get(name)) is None:
         return
-    agreeing = {"bits": (grid.bits,), "group_size": ("auto", grid.group_size), "symmetric": (True,)}
+    agreeing: dict[str, tuple[object, ...]] = {"bits": (grid.bits,), "symmetric": (True,)}
+    agreeing["group_size"] = ("auto", grid.group_size)
+    is_signed = any(spec.lowest < 0 for key, spec in grid.specs.items() if key.endswith("scale"))
+    agreeing["signed_scales"] = ("auto", is_signed)
     for key, values in agreeing.items():
         if key in settings and settings[key] not in values:
             raise QATError(
                 f"{prefix}{key}={settings[key]!r} contradicts grid={name!r}, which has {grid.bits}-bit codes "
-                f"in groups of {grid.group_size}: drop it, or use grid='int'."
+                f"in groups of {grid.group_size} with {'signed' if is_signed else 'positive'} scales: "
+                "drop it, or use grid='int'."
             )
 
 
@@ -60,7 +64,8 @@ class Scheme:
     @property
     def is_w8a8(self) -> bool:
         """Whether one integer product, scaled afterwards, gives the layer's output."""
-        return bool(self.activations) and self.grid == IntegerGrid(8, PER_CHANNEL)
+        is_int8 = self.grid in (IntegerGrid(8, PER_CHANNEL), IntegerGrid(8, PER_CHANNEL, signed_scales=True))
+        return bool(self.activations) and is_int8
 
     def __str__(self) -> str:
         return f"{self.grid}, {self.activations} activations" if self.activations else str(self.grid)

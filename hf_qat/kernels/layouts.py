@@ -58,7 +58,8 @@ class Int8Layout(PlainLayout):
 
     @staticmethod
     def takes(grid: Grid, width: int) -> bool:
-        return grid == IntegerGrid(8, grid.group_size) and grid.groups(width) == 1 and width % 16 == 0
+        is_int8 = isinstance(grid, IntegerGrid) and grid.bits == 8 and grid.symmetric
+        return is_int8 and grid.groups(width) == 1 and width % 16 == 0
 
     def pack(self, codes: Tensor) -> Tensor:
         return pad(codes, (0, 0, 0, -len(codes) % ROW_TILE))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import nn
@@ -19,7 +19,7 @@ from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_role
 
 NO_EMBEDDING_BITS = "embedding or head, and embedding_bits is not set"
 _PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
-_AUTO_GROUP_SIZES = {2: (64, 32), 3: (128, 64, 32), 4: (128, 64, 32), 8: ()}
+_AUTO_GROUP_SIZES = {2: (64, 32), **dict.fromkeys((3, 4, 5, 6), (128, 64, 32)), 8: ()}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class TargetDefaults:
     group_sizes: tuple[int, ...] | None = None
     """The candidates for `group_size="auto"`, best first. None leaves the usual ones."""
     embedding_bits: int | None = None
+    signed_scales: bool = False
 
 
 class Request(Protocol):
@@ -38,6 +39,7 @@ class Request(Protocol):
     bits: int
     group_size: int | str
     symmetric: bool
+    signed_scales: bool | str
     embedding_bits: int | None
     conv_bits: int | None
     activations: str | None
@@ -104,10 +106,10 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     widths = {name: oriented(modules[name], modules[name].weight).shape[1] for name in options}
     grouped = {width for name, width in widths.items() if not isinstance(modules[name], CONVOLUTIONS)}
     sizes = request.target_defaults().group_sizes
-    by_owner = {
-        name: Scheme(_grid(name, chosen, widths[name], grouped, sizes), chosen["activations"])
-        for name, chosen in options.items()
-    }
+    by_owner = {}
+    for name, chosen in options.items():
+        grid = _with_signs(_grid(name, chosen, widths[name], grouped, sizes), request, stored.get(name))
+        by_owner[name] = Scheme(grid, chosen["activations"])
     schemes = {name: by_owner[tied_to.get(name, name)] for name in modules if name not in left_in_float}
     for pattern in request.overrides:
         if not any(matches(name, pattern) for name in schemes):
@@ -162,6 +164,18 @@ def _overridden(options: dict[str, Any], names: list[str], request: Request) -> 
             bits = {"bits": NAMED_GRIDS[grid].bits} if grid in NAMED_GRIDS else {}
             options = {**options, **override, **bits, "grid": grid, "follows_bits": follows_bits}
     return options
+
+
+def _with_signs(grid: Grid, request: Request, stored: Scheme | None) -> Grid:
+    """Settles `signed_scales`. Under "auto" a layer keeps its stored kind, unless its grid changes anyway."""
+    if not (isinstance(grid, IntegerGrid) and grid.symmetric):
+        return grid
+    signed = replace(grid, signed_scales=True)
+    if request.signed_scales != "auto":
+        return signed if request.signed_scales else grid
+    if stored is not None and stored.grid in (grid, signed):
+        return stored.grid
+    return signed if request.target_defaults().signed_scales else grid
 
 
 def _grid(

@@ -20,7 +20,7 @@ from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
 from hf_qat.layers.offloading import is_placeholder
-from hf_qat.layers.resuming import require_resumable
+from hf_qat.layers.resuming import ID_LEAF, require_resumable
 from hf_qat.layers.weights import (
     FROZEN_FLOAT,
     ComputedWeight,
@@ -230,6 +230,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         if stored:
             has_update = self._parameters["lora_a"] is not None
             require_resumable(prefix[:-1], stored, self.scheme, self.has_frozen_base, has_update)
+            state_dict[prefix + ID_LEAF] = torch.full_like(stored[ID_LEAF], self.grid.checkpoint_id)
         if (base := stored.get("weight")) is not None:
             if self.has_frozen_base and base.dtype != self.latent.dtype:  # fp16 or, once calibrated, int8
                 self.latent.data = torch.empty_like(self.latent, dtype=base.dtype)
@@ -309,7 +310,7 @@ def make_trainable(
         layer._parameters[name] = state.get(name)
     layer._fix_constants()
     device = layer.latent.device
-    layer.register_buffer("grid_bits", torch.tensor(scheme.grid.checkpoint_id, device=device))
+    layer.register_buffer(ID_LEAF, torch.tensor(scheme.grid.checkpoint_id, device=device))
     layer.register_buffer("output_like", torch.empty(0, device=device), persistent=False)
     layer.add_observer(device)
     return layer

@@ -27,6 +27,7 @@ from hf_qat.integrations.transformers.language_model import LanguageModel, load_
 from hf_qat.integrations.transformers.offloaded import load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.plan import make_plan
+from hf_qat.layers.resuming import with_positive_scales
 from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
@@ -217,7 +218,8 @@ def _machine(layout: ProcessLayout, arguments: TrainingArguments) -> str:
 
 def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
     """Refuses a scheme that does not suit the model, a `--target`, or the checkpoint to resume from."""
-    plan = make_plan(model.skeleton, settings.quantization)
+    saved = model.source.manifest
+    plan = make_plan(model.skeleton, settings.quantization, saved.schemes if saved else None)
     for name in settings.quantization.target:
         with silenced():  # loading gives the warnings
             check_target(name, model.skeleton, plan.schemes, model.source)
@@ -232,7 +234,8 @@ def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayou
     if settings.options.max_minutes is not None:
         tokens = manifest.settings.get("recipe", {}).get("train_tokens")
         raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
-    if settings.options.max_size is None and manifest.schemes != plan.schemes:
+    resumable = plan.schemes, with_positive_scales(plan.schemes)
+    if settings.options.max_size is None and manifest.schemes not in resumable:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 

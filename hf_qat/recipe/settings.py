@@ -276,9 +276,10 @@ def _make_parser() -> _Parser:
     add = parser.add_argument
     add("--config", help="A YAML file whose keys are these flags.")
     add("--grid", help=f"int, which --bits, --group_size and --symmetric shape, or {', '.join(NAMED_GRIDS)}.")
-    add("--bits", type=int, help="2, 3, 4 or 8.")
+    add("--bits", type=int, help="2, 3, 4, 5, 6 or 8.")
     add("--group_size", type=_number_or_word, help="Inputs to a scale, -1 for all, or auto.")
     add("--symmetric", type=string_to_bool, nargs="?", const=True, help="false adds zero points.")
+    add("--signed_scales", type=_truth_or_auto, nargs="?", const=True, help="true, false or auto.")
     add("--embedding_bits", type=_number_or_word, help="For the embeddings and the head, or none.")
     add("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
     add("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
@@ -303,6 +304,10 @@ def _whole_number(text: str) -> int:
 def _truth(text: str) -> bool:
     word = text.strip().lower()
     return word == "on" if word in ("on", "off") else string_to_bool(word)
+
+
+def _truth_or_auto(text: str) -> bool | str:
+    return "auto" if text.strip().lower() == "auto" else _truth(text)
 
 
 def _number_or_word(text: str) -> int | str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from hf_qat.errors import QATError
 from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
+from hf_qat.grids.grid import Grid
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 
@@ -39,7 +40,7 @@ class Manifest:
 
     def __post_init__(self) -> None:
         # Readers of earlier versions ignore the fields of a scheme that they do not know.
-        if any(scheme.grid.name in NAMED_GRIDS for scheme in self.schemes.values()):
+        if not all(_is_in_version_1(scheme.grid) for scheme in self.schemes.values()):
             vars(self)["version"] = max(self.version, 3)
 
     @property
@@ -51,6 +52,8 @@ class Manifest:
         groups = []
         for scheme, names in self.layers_by_scheme().items():
             grid = asdict(scheme.grid) if isinstance(scheme.grid, IntegerGrid) else {"grid": scheme.grid.name}
+            if not grid.get("signed_scales"):
+                grid.pop("signed_scales", None)
             activations = scheme.activations
             if self.version == 1 and activations == DYNAMIC_V1:
                 activations = DYNAMIC
@@ -101,11 +104,16 @@ class Manifest:
             ) from error
 
 
+def _is_in_version_1(grid: Grid) -> bool:
+    return isinstance(grid, IntegerGrid) and grid.bits in (2, 3, 4, 8) and not grid.signed_scales
+
+
 def _scheme(group: dict[str, Any], version: int, source: str) -> Scheme:
     activations = group.get("activations")
     activations = DYNAMIC_V1 if version == 1 and activations == DYNAMIC else activations
     if "grid" not in group:
-        return Scheme(IntegerGrid(group["bits"], group["group_size"], group["symmetric"]), activations)
+        fields = group["bits"], group["group_size"], group["symmetric"], group.get("signed_scales", False)
+        return Scheme(IntegerGrid(*fields), activations)
     if group["grid"] not in NAMED_GRIDS:
         raise QATError(
             f"{source} has the grid {group['grid']!r}, which this hf_qat does not know: upgrade it."

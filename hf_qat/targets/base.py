@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.errors import QATError
-from hf_qat.grids.integer import BIT_WIDTHS
+from hf_qat.grids.integer import BIT_WIDTHS, IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.integrations.private_names import attention_implementation
 from hf_qat.layers.base import STOCK_TYPES, oriented
@@ -45,6 +45,8 @@ class Target:
     """What model cards say of the runtime."""
     serve_command: str
     """The command that serves a saved model's folder. An `ExportTarget` has none."""
+    signed_scales_fault: str | None = None
+    """How the runtime misreads negative scales of the int grid. None if it reads them exactly."""
     is_export_only = False
     """Whether there is nothing to train for, so that `QATConfig(target=)` refuses it."""
     needs_float_embeddings = False
@@ -77,6 +79,10 @@ class Target:
             ]
             cause = f"{self.title} cannot hold {refused[0]} as {schemes[refused[0]].grid}"
             raise Unsupported(cause, " or ".join(usable))
+        for name, scheme in schemes.items() if self.signed_scales_fault else ():
+            if isinstance(scheme.grid, IntegerGrid) and scheme.grid.signed_scales:
+                cause = f"{name} has signed scales, and {self.signed_scales_fault}"
+                raise Unsupported(cause, "signed_scales=False")
 
 
 @dataclass(frozen=True)

@@ -78,12 +78,18 @@ class GPTQ(ExportTarget):
     card = RuntimeCard(
         name, _VLLM_MACRO + _CARD_SECTION, "as GPTQ", _CARD_SUMMARY, _VLLM_MACRO + _CARD_USAGE, tags=[name]
     )
+    signed_scales_fault = "vLLM, which reads GPTQ, takes them for unsigned when it is set to INT8 inputs"
     needs_one_scheme = True
+
+    def bit_widths(self, symmetric: bool) -> tuple[int, ...]:
+        return (2, 3, 4, 8)
 
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
         super().check(model, schemes, source)
         _require_uniform_blocks(model, schemes)
         layers = _block_layers(model)
+        if (bits := schemes[first := next(iter(layers))].grid.bits) not in self.bit_widths(symmetric=True):
+            raise Unsupported(f"GPTQ has no layout for the {bits} bits of {first}", "bits=4 or bits=8")
         if expanded := [name for name in schemes if name not in layers]:
             logger.warning(
                 "GPTQ packs only the language model's blocks, so it holds %s as exact fp32 values, which "

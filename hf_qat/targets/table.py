@@ -44,7 +44,9 @@ def defaults_for(names: Iterable[str], model_type: str | None = None) -> TargetD
     lists = [each.group_sizes for each in defaults if each.group_sizes is not None]
     sizes = tuple(size for size in lists[0] if all(size in other for other in lists)) if lists else None
     bits = max((each.embedding_bits for each in defaults if each.embedding_bits), default=None)
-    return TargetDefaults(sizes, None if any(target.needs_float_embeddings for target in targets) else bits)
+    bits = None if any(target.needs_float_embeddings for target in targets) else bits
+    is_signed = bool(targets) and not any(target.signed_scales_fault for target in targets)
+    return TargetDefaults(sizes, bits, is_signed)
 
 
 def bit_widths(names: Sequence[str], symmetric: bool) -> tuple[int, ...]:

@@ -42,6 +42,7 @@ class VLLM(Target):
     grids = (IntegerGrid.name, NVFP4Grid.name)
     card = RuntimeCard(name, _CARD_SECTION)
     serve_command = "vllm serve"
+    signed_scales_fault = "vLLM's Marlin kernel reads them as unsigned when it is set to take INT8 inputs"
     needs_float_embeddings = True
     fuses_experts = True
 
@@ -69,7 +70,7 @@ class VLLM(Target):
         """The settings to change for Marlin, if any. For other schemes vLLM may fail to compile a kernel."""
         changes = []
         if grid.bits not in self.bit_widths(grid.symmetric):
-            changes.append("bits=4" if grid.bits < 4 else "symmetric=True")
+            changes.append("symmetric=True" if grid.bits == 8 else "bits=4")
         if grid.group_size not in _MARLIN_GROUP_SIZES:
             changes.append("group_size='auto'")
         return " and ".join(changes)

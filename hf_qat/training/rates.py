@@ -12,7 +12,7 @@ from hf_qat.layers.shards import whole
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.training.monitor import sampled_rows
 
-CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 8: 5e-4}
+CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 5: 5e-4, 6: 5e-4, 8: 5e-4}
 """By bits: how far one update may move a latent weight.
 
 Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole sequences.

@@ -58,7 +58,7 @@ def test_a_grid_of_one_width_is_refused_from_the_skeleton(grid):
 
 
 @pytest.mark.parametrize(
-    ("excess", "room", "widths"), [(25, 0, {4}), (1000, 0, {3, 4, 8}), (2, 10_000, {4, 8})]
+    ("excess", "room", "widths"), [(25, 0, {4}), (1000, 0, {3, 4, 5, 8}), (2, 10_000, {4, 5})]
 )
 def test_bits_are_traded_only_for_a_clear_gain(source, tmp_path, monkeypatch, excess, room, widths):
     def estimates(model, candidates, batches):

@@ -11,7 +11,7 @@ def pack_with_python_integers(row, bits):
     return [word - 2**32 * (word >= 2**31) for word in words]
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("width", [1, 7, 32, 33, 100, 576])
 def test_packing_is_a_dense_little_endian_stream_and_reversible(bits, width):
     generator = torch.Generator().manual_seed(width)

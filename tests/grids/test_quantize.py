@@ -10,6 +10,7 @@ from hf_qat.grids.scheme import NAMED_GRIDS
 from tests.tiny import assert_same
 
 INTEGERS = [IntegerGrid(*fields) for fields in itertools.product((2, 3, 4, 8), (32, -1), (True, False))]
+INTEGERS += [IntegerGrid(5, 32), IntegerGrid(6, 32, False), IntegerGrid(3, 32, signed_scales=True)]
 every_grid = pytest.mark.parametrize("grid", [*INTEGERS, *NAMED_GRIDS.values()], ids=str)
 
 

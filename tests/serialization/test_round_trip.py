@@ -18,8 +18,8 @@ from tests.tiny import assert_same
 SETTINGS = [
     {},
     {"bits": 2, "group_size": 32, "symmetric": False},
-    {"bits": 3, "group_size": 16},
-    {"bits": 3, "group_size": -1, "symmetric": False},
+    {"bits": 3, "group_size": 16, "signed_scales": True, "overrides": {"*.1": {"bits": 5}}},
+    {"bits": 3, "group_size": -1, "symmetric": False, "overrides": {"*.1": {"bits": 6}}},
     {"bits": 8},
     {"bits": 8, "group_size": 32, "symmetric": False, "embedding_bits": 8},
     {"embedding_bits": 4},

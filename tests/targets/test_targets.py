@@ -60,6 +60,9 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gptq", {"overrides": {"down_proj": {"bits": 8}}}, "without overrides"),
         ("gptq", {"modules_to_not_convert": ["mlp"]}, "without it in modules_to_not_convert"),
         ("gptq", {"changes": {"intermediate_size": 100}, "group_size": -1}, "32-bit words"),
+        ("gptq", {"bits": 5}, "5 bits of .*: train with bits=4 or bits=8"),
+        ("gptq", {"signed_scales": True}, "signed_scales=False, or use target 'gguf' or 'float'"),
+        ("vllm", {"signed_scales": True}, "Marlin.*signed_scales=False"),
         ("vllm", {"embedding_bits": 4}, "drop embedding_bits"),
         ("vllm", {"architecture": "gpt2"}, "Conv1D.*'gptq'"),
         ("vllm", {"overrides": {"v_proj": {"bits": 8}}}, "fuses q_proj, k_proj, v_proj"),
@@ -116,6 +119,7 @@ def test_only_a_runtime_can_be_trained_for(target):
     [
         ("vllm", {"group_size": 32}, "o_proj over 4 GPUs"),
         ("gguf", {"bits": 2}, "bits=4 is as small"),
+        ("gguf", {"bits": 6}, "bits=8 is as small"),
         ("gptq", {"embedding_bits": 8}, "saves no room"),
     ],
 )
@@ -143,7 +147,7 @@ def test_gguf_asks_for_the_tokenizer_at_load(tmp_path):
 def test_a_named_target_is_checked_at_load(source, mode):
     model = load_trainable(source(), QATConfig(target="gguf", train_mode=mode))
     grids = {scheme.grid for scheme in model.hf_quantizer.manifest.schemes.values()}
-    assert grids == {IntegerGrid(4, 32), IntegerGrid(8, 32)}
+    assert grids == {IntegerGrid(bits, 32, signed_scales=True) for bits in (4, 8)}
     with pytest.raises(QATError, match="symmetric=True"):
         load_trainable(source(), QATConfig(target="gguf", train_mode=mode, symmetric=False))
 
@@ -152,7 +156,8 @@ def test_a_named_target_is_checked_at_load(source, mode):
 def test_a_named_grid_is_checked_at_load(prepare, target, grid):
     schemes = prepare(target=target, grid=grid).hf_quantizer.manifest.schemes
     assert schemes["model.layers.0.mlp.up_proj"].grid.name == grid
-    assert schemes.get("lm_head") == (Scheme(IntegerGrid(8, 32)) if target == "gguf" else None)
+    head = Scheme(IntegerGrid(8, 32, signed_scales=True))
+    assert schemes.get("lm_head") == (head if target == "gguf" else None)
     with pytest.raises(QATError, match=f"GPTQ cannot hold .* as {grid.upper()}"):
         prepare(target="gptq", grid=grid)
 

@@ -45,7 +45,7 @@ class QATConfig(_Config):
     A model that hf_qat saved keeps its own value for each field of the grid that is not given.
 
     Args:
-        bits: 2, 3, 4 or 8.
+        bits: 2, 3, 4, 5, 6 or 8.
         group_size: Inputs that share a scale; -1 is per channel. "auto" takes the largest of 128, 64 and 32
             that divides every width (64 at most for 2 bits, per channel for 8).
         symmetric: If false, each group also has an integer zero point.
@@ -66,6 +66,8 @@ class QATConfig(_Config):
             "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default.
         grid: "int", which `bits`, `group_size` and `symmetric` shape, llama.cpp's "iq4_nl" or "q4_k", or
             "nvfp4". `embedding_bits` and `conv_bits` are always the integer grid's.
+        signed_scales: Whether the scales of symmetric integer layers may be negative, which lowers their
+            error. "auto" allows it when targets are named and all of them read such scales.
     """
 
     def __init__(
@@ -83,8 +85,17 @@ class QATConfig(_Config):
         observer: str = DEFAULT_OBSERVER,
         target: str | Sequence[str] | None = None,
         grid: str = IntegerGrid.name,
+        signed_scales: bool | str = "auto",
     ) -> None:
+        _check_choice("grid", grid, [IntegerGrid.name, *NAMED_GRIDS])
+        if grid in NAMED_GRIDS and "bits" not in self._given:
+            bits = NAMED_GRIDS[grid].bits
         _check_options({"grid": grid, "bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
+        if signed_scales != "auto" and not isinstance(signed_scales, bool):
+            raise QATError(f"signed_scales={signed_scales!r} cannot work: use 'auto', true or false.")
+        if signed_scales is True and not symmetric:
+            raise QATError("signed_scales=True adds nothing to the zero points of symmetric=False: drop one.")
+        require_agreement(grid, {"signed_scales": signed_scales})
         for name, value in ("embedding_bits", embedding_bits), ("conv_bits", conv_bits):
             if value is not None:
                 check_bits(value, name)
@@ -116,6 +127,7 @@ class QATConfig(_Config):
         self.bits = bits
         self.group_size = group_size
         self.symmetric = symmetric
+        self.signed_scales = signed_scales
         self.embedding_bits = embedding_bits
         self.modules_to_not_convert = list(skipped)
         self.overrides = {str(pattern): dict(options) for pattern, options in overrides.items()}
@@ -135,12 +147,9 @@ class QATConfig(_Config):
         return defaults_for(self.target, model_type)
 
     def to_dict(self) -> dict[str, Any]:
-        """The default grid is left out, since readers of format versions 1 and 2 do not know the field."""
-        return {
-            key: value
-            for key, value in super().to_dict().items()
-            if (key, value) != ("grid", IntegerGrid.name)
-        }
+        """Fields that readers of format versions 1 and 2 do not know are left out at their defaults."""
+        left_out = [("grid", IntegerGrid.name), ("signed_scales", "auto")]
+        return {key: value for key, value in super().to_dict().items() if (key, value) not in left_out}
 
     def replace(self, **changes: Any) -> "QATConfig":
         return QATConfig.from_dict({**super().to_dict(), **changes})

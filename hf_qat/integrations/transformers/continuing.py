@@ -17,7 +17,7 @@ from hf_qat.layers.roles import matches
 from hf_qat.serialization.manifest import Manifest
 from hf_qat.targets.table import defaults_for
 
-_INTEGER_FIELDS = ("bits", "group_size", "symmetric")
+_INTEGER_FIELDS = ("bits", "group_size", "symmetric", "signed_scales")
 _SCHEME_FIELDS = (
     *(*_INTEGER_FIELDS, "embedding_bits", "conv_bits"),
     *("modules_to_not_convert", "overrides", "activations", "observer"),
@@ -48,6 +48,10 @@ def continuing(
         }
     if (kept | asked)["activations"] != STATIC:
         kept.pop("observer")
+    if asked.get("signed_scales") is True:  # each of these two excludes the other
+        kept["symmetric"] = True
+    if asked.get("symmetric") is False:
+        kept.pop("signed_scales", None)
 
     # Targets are not kept, but what they chose is, and a new one does not regroup trained codes.
     earlier = defaults_for(settings.get("target", []))

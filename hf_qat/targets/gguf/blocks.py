@@ -139,6 +139,7 @@ class BlockType:
 
 BLOCK_TYPES = (
     BlockType(GGMLQuantizationType.Q4_0, LlamaFileType.MOSTLY_Q4_0, "int", 4, _pack_q4_0),
+    BlockType(GGMLQuantizationType.Q5_0, LlamaFileType.MOSTLY_Q5_0, "int", 5, _pack_q5_0),
     BlockType(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0, "int", 8, _pack_q8_0),
     BlockType(GGMLQuantizationType.Q2_K, LlamaFileType.MOSTLY_Q2_K, "q2_k", 2, _pack_q2_k),
     BlockType(GGMLQuantizationType.Q3_K, LlamaFileType.MOSTLY_Q3_K_S, "q3_k", 3, _pack_q3_k),
@@ -164,7 +165,7 @@ _FLOAT_TYPES = {torch.float16: GGMLQuantizationType.F16, torch.bfloat16: GGMLQua
 
 
 def require_blocks(name: str, grid: IntegerGrid, width: int) -> None:
-    """Refuses a layer whose int grid does not fall into Q4_0 or Q8_0 blocks."""
+    """Refuses a layer whose int grid does not fall into Q4_0, Q5_0 or Q8_0 blocks."""
     if not grid.symmetric:
         raise QATError(f"GGUF cannot hold the zero points of {name} exactly: train with symmetric=True.")
     if width % BLOCK_SIZE:

@@ -40,6 +40,8 @@ def warn_of_differences(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -
         logger.warning("The GGUF file holds the language model alone, without %s.", " and ".join(parts))
     if any(isinstance(each.grid, IntegerGrid) and each.grid.bits < 4 for each in schemes.values()):
         logger.warning("GGUF holds 2- and 3-bit codes exactly, but in 4 bits each: bits=4 is as small there.")
+    if any(isinstance(each.grid, IntegerGrid) and each.grid.bits == 6 for each in schemes.values()):
+        logger.warning("GGUF holds 6-bit integers exactly, but in 8 bits each: bits=8 is as small there.")
     if (length := context_length(config, family_of(model))) < config.max_position_embeddings:
         logger.warning(
             "llama.cpp lacks this model's sliding window, so the GGUF's context is %d tokens.", length

@@ -18,6 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.integrations.private_names import tree_map_only
+from hf_qat.layers.resuming import ID_LEAF, resumes_in
 from hf_qat.serialization.atomic import atomic_file, writing_to
 from hf_qat.training.parallel.placement import Placement, local
 
@@ -64,7 +65,10 @@ class ShardedCheckpoints:
         if stored.keys() != shards.keys() or any(stored[name].shape != shards[name].shape for name in shards):
             raise QATError(mismatch)
         for name, shard in shards.items():
-            shard.copy_(stored[name])
+            if not name.endswith(f".{ID_LEAF}"):
+                shard.copy_(stored[name])
+            elif not resumes_in(int(stored[name]), int(shard)):
+                raise QATError(f"{folder} is of another grid: resume as its run was launched.")
 
         saved = torch.load(folder / self._files[1], map_location="cpu", weights_only=True)
         parameters = [each for group in self._optimizer.param_groups for each in group["params"]]

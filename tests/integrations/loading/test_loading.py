@@ -15,8 +15,12 @@ from tests.tiny import assert_same
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"bits": 5}, "use 2, 3, 4 or 8"),
-        ({"bits": True}, "use 2, 3, 4 or 8"),
+        ({"bits": 7}, "use 2, 3, 4, 5, 6 or 8"),
+        ({"bits": True}, "use 2, 3, 4, 5, 6 or 8"),
+        ({"signed_scales": 1}, "use 'auto', true or false"),
+        ({"signed_scales": True, "symmetric": False}, "drop one"),
+        ({"signed_scales": True, "grid": "nvfp4"}, "contradicts grid='nvfp4'.* positive scales"),
+        ({"signed_scales": False, "grid": "iq4_nl"}, "contradicts grid='iq4_nl'.* signed scales"),
         ({"embedding_bits": 16}, "embedding_bits=16"),
         ({"group_size": 0}, "group_size=0"),
         ({"group_size": "large"}, "group_size='large'"),
