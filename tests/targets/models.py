@@ -72,8 +72,8 @@ GGUF_FAMILIES = [
     ("gemma3_vision", {}),
     ("gpt2", {}),
     ("mixtral", {}),
-    ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 32}),
-    ("phi3", {"tie_word_embeddings": True}),
+    ("qwen3_moe", {"norm_topk_prob": True, "head_dim": 32, "moe_intermediate_size": 128}),
+    ("phi3", {"tie_word_embeddings": False}),
     ("phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 16}),
     (
         "phi3",
@@ -99,6 +99,20 @@ def everywhere(grid):
     }
 
 
+def with_nvfp4(architecture, changes):
+    """The int grid, but NVFP4 in the head and the second block where llama.cpp applies its tensor scale."""
+    patterns = ["1.*attn"]
+    if architecture in ("llama", "mistral", "qwen3", "mixtral", "qwen3_moe"):
+        patterns.append("1.mlp")
+    if architecture in ("llama-untied", "qwen2", "qwen3", *tiny.MIXTURES) or "tie_word_embeddings" in changes:
+        patterns.append("lm_head")
+    return {
+        "group_size": 32,
+        "embedding_bits": 8,
+        "overrides": {each: {"grid": "nvfp4"} for each in patterns},
+    }
+
+
 def mixing(grids, start=0):
     """The settings that deal the grids out to the embeddings, the head and the layers of DEEP_AND_WIDE."""
     parts = [*(f"self_attn.{x}" for x in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"]
@@ -112,6 +126,10 @@ def build(architecture, **changes):
     if architecture == "gemma3_vision":
         text = tiny.MULTIMODAL[architecture][1]["text_config"] | _LIKE_LLAMA["gemma3_text"]
         return tiny.build(architecture, text_config=text | changes)
+    if architecture in ("mixtral", "qwen3_moe"):  # so that each expert has another tensor scale
+        model = tiny.build(architecture, **changes)
+        model.model.layers[1].mlp.experts.down_proj.data *= torch.tensor([1, 0.5, 2, 0.25]).view(4, 1, 1)
+        return model
     if architecture not in _LIKE_LLAMA:
         return tiny.build(architecture, **changes)
     torch.manual_seed(0)

@@ -82,7 +82,7 @@ def test_the_cards_command_runs_the_gguf_file(finished, monkeypatch):
         ("llama", {"symmetric": False, "overrides": {"down_proj": {"bits": 8}}}, ["float"]),
         ("llama", {"bits": 8, "activations": "int8"}, ["vllm"]),
         ("llama", {"grid": "iq4_nl"}, ["gguf", "float"]),
-        ("llama", {"grid": "nvfp4"}, ["vllm", "float"]),
+        ("llama", {"grid": "nvfp4"}, ["vllm", "gguf", "float"]),
         ("opt", {"bits": 3}, ["gptq", "float"]),
         ("mixtral", {"group_size": 32}, ["vllm", "gguf"]),
     ],

@@ -60,15 +60,15 @@ def assert_same_weights(model, reader):
         expected.pop("lm_head", None)
     for name, weight in expected.items():
         kind = next(theirs for ours, theirs in _LAYERS.items() if name.endswith(ours))
-        numbers = [
-            int(part) for part in name.split(".") if part.isdecimal()
-        ]  # the block's, then the expert's
+        numbers = [int(part) for part in name.split(".") if part.isdecimal()]  # of the block and the expert
         tensor = tensors[f"blk.{numbers[0]}.{kind}" if numbers else kind]
         grid = model.get_submodule(name).scheme.grid
         blocks = grid.name.upper() if grid.name != "int" else "Q8_0" if grid.bits == 8 else "Q4_0"
         is_exact_head = name.endswith("wte") and grid.name == "int"  # GPT-2's
         assert tensor.tensor_type.name == ("F32" if is_exact_head else blocks)
         found = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))[tuple(numbers[1:])]
+        if grid.name == "nvfp4":
+            found *= tensors[tensor.name.replace(".weight", ".scale")].data[(*numbers[1:], 0)[0]]
         if model.config.model_type in ("llama", "mistral", "mixtral") and kind in ("attn_q", "attn_k"):
             heads = found.split(model.config.head_dim)
             found = torch.cat([rows for head in heads for rows in (head[0::2], head[1::2])])
@@ -169,7 +169,7 @@ def test_float_matrices_keep_their_dtype(prepare, source, tmp_path, dtype, kind)
             torch.float16,
             {"grid": "iq4_nl", "embedding_bits": 8, "overrides": {"wte": {"grid": "iq4_nl"}}},
         ),
-        ("mixtral", torch.bfloat16, {"overrides": {"w2": {"bits": 8}}}),
+        ("mixtral", torch.bfloat16, {"overrides": {"w1": {"bits": 8}, "w2": {"grid": "nvfp4"}}}),
         ("gemma3_vision", torch.bfloat16, {}),
     ],
 )

@@ -33,7 +33,7 @@ def kl_from(model, folder):
 def test_predictions_are_ours(save, architecture, changes):
     tokenizer = models.tokenizer("qwen") if architecture == "qwen2" else tiny.tokenizer()
     changes = {**changes, "vocab_size": len(tokenizer)}
-    model, folder = save(architecture, changes, tokenizer, group_size=32, embedding_bits=8)
+    model, folder = save(architecture, changes, tokenizer, **models.with_nvfp4(architecture, changes))
     assert kl_from(model, folder) < 3e-4  # rounding the activations costs up to 1e-4
 
 

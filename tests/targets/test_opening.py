@@ -27,7 +27,7 @@ def opened_alone(folder, target):
 @pytest.mark.parametrize(
     ("target", "architecture", "changes", "settings"),
     [
-        *(("gguf", *case, {"group_size": 32, "embedding_bits": 8}) for case in models.GGUF_FAMILIES),
+        *(("gguf", *case, models.with_nvfp4(*case)) for case in models.GGUF_FAMILIES),
         ("gguf", "llama", {}, {"bits": 3}),
         ("gguf", "llama-untied", models.WIDE, models.everywhere("q4_k")),
         ("gguf", "gpt2", {}, {"grid": "iq4_nl", "embedding_bits": 8}),
@@ -86,6 +86,14 @@ def test_a_gguf_file_that_would_be_misread_is_refused(save, tmp_path, old, new, 
     export(save("llama-untied")[1], "gguf", file := tmp_path / "model.gguf")
     file.write_bytes(file.read_bytes().replace(old, new))
     with pytest.raises(QATError, match=cause):
+        open_export(str(file))
+
+
+def test_a_tensor_scale_that_llama_cpp_would_ignore_is_refused(save, tmp_path):
+    _, folder = save(grid="nvfp4")
+    export(folder, "gguf", file := tmp_path / "model.gguf")
+    file.write_bytes(file.read_bytes().replace(b"llama", b"gemma"))
+    with pytest.raises(QATError, match=r"has the tensor blk\.0\.ffn_down\.scale"):
         open_export(str(file))
 
 

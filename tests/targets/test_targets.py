@@ -49,6 +49,16 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gguf", {"symmetric": False}, "symmetric=True"),
         ("gguf", {"group_size": 16}, "group_size=32"),
         ("gguf", {"changes": {"intermediate_size": 80}}, "down_proj: name it in modules_to_not_convert"),
+        (
+            "gguf",
+            {"grid": "nvfp4", "changes": {"intermediate_size": 96}},
+            "blocks of 64.*'iq4_nl'.*'down_proj'",
+        ),
+        *(
+            ("gguf", {"grid": "nvfp4", "architecture": each}, "tensor scale.*'iq4_nl'.*'mlp' in overrides")
+            for each in ("llama-untied", "qwen2", "gemma", "gpt2")
+        ),
+        ("gguf", {"embedding_bits": 4, "overrides": {"lm_head": {"grid": "nvfp4"}}}, "for 'embed_tokens'"),
         ("gguf", {"architecture": "opt"}, "not a OPTForCausalLM: use target 'gptq'"),
         ("gguf", {"architecture": "llava"}, "use target 'gptq'"),
         ("gguf", {"architecture": "qwen3_moe"}, "norm_topk_prob=True"),
@@ -92,7 +102,7 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gguf", {"bits": 8, "activations": "int8"}, "without activations"),
         ("gptq", {"bits": 8, "activations": "int8-static"}, "without activations"),
         ("gptq", {"grid": "iq4_nl"}, "IQ4_NL: train with grid='int', or use target 'gguf' or 'float'"),
-        ("gptq", {"grid": "nvfp4"}, "NVFP4: train with grid='int', or use target 'float'"),
+        ("gptq", {"grid": "nvfp4"}, "NVFP4: train with grid='int', or use target 'gguf' or 'float'"),
         (
             "vllm",
             {"grid": "q4_k", "changes": {**WIDE, "head_dim": 64}},

@@ -93,6 +93,7 @@ class GGUFFile:
         reader = GGUFReader(path)
         self._path, self._tensors = path, {tensor.name: tensor for tensor in reader.tensors}
         self.metadata = {key: field.contents() for key, field in reader.fields.items()}
+        self.kinds = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
         self.shapes = {tensor.name: tuple(reversed(tensor.shape.tolist())) for tensor in reader.tensors}
 
     def values(self, name: str, start: int = 0, stop: int | None = None) -> Tensor:
@@ -105,7 +106,16 @@ class GGUFFile:
         mapped, offset = rows[start:stop], tensor.data_offset + start * rows.strides[0]
         # Read from the file, since the pages of the reader's memory map would stay in memory.
         data = np.fromfile(self._path, mapped.dtype, mapped.size, offset=offset)
-        return torch.from_numpy(quants.dequantize(data.reshape(mapped.shape), tensor.tensor_type))
+        values = torch.from_numpy(quants.dequantize(data.reshape(mapped.shape), tensor.tensor_type))
+        if tensor.tensor_type != GGMLQuantizationType.NVFP4 or scale_name(name) not in self._tensors:
+            return values
+        matrix_of_row = torch.arange(start, start + len(values)) // self.shapes[name][-2]
+        return values * self.values(scale_name(name))[matrix_of_row, None]
+
+
+def scale_name(name: str) -> str:
+    """The tensor that holds a factor for each NVFP4 matrix in the named one."""
+    return f"{name.removesuffix('.weight')}.scale"
 
 
 def _verify(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:

@@ -1,5 +1,6 @@
 """The architectures that llama.cpp computes as transformers does, and the metadata that describes them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ _LLAMA = {"hidden_act": ("silu", "swish")}
 _GEMMA = {"attention_bias": (False,), "use_bidirectional_attention": (None, False)}
 _GEMMA3 = {**_GEMMA, "hidden_activation": _GELU, "attn_logit_softcapping": (None,)}
 _QWEN3 = {**_LLAMA, "attention_bias": (False,)}
+_SCALING_MLPS = (MODEL_ARCH.LLAMA, MODEL_ARCH.QWEN3, MODEL_ARCH.QWEN3MOE)
 OUTLIERS_BEFORE_HEAD = ("gpt2",)
 """The model types in which a few inputs of the head are hundreds of times larger than the rest.
 
@@ -47,6 +49,12 @@ class Family:
     def interleaves(self, module: str) -> bool:
         """Whether llama.cpp wants the module's rows in the order of `interleave_halves`."""
         return self.architecture == MODEL_ARCH.LLAMA and module.endswith((".q_proj", ".k_proj"))
+
+    def ignores_scale_of(self, tensor: str, tensors: Collection[str]) -> bool:
+        """Whether llama.cpp would miss or misapply NVFP4's tensor scale for one of a file's `tensors`."""
+        if ".ffn_" in tensor:  # there it multiplies the bias too
+            return self.architecture not in _SCALING_MLPS or tensor.replace(".weight", ".bias") in tensors
+        return "_embd." in tensor
 
     def adds_one_to(self, module: str) -> bool:
         """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 import transformers
-from gguf import MODEL_ARCH, Keys
+from gguf import MODEL_ARCH, GGMLQuantizationType, Keys
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.experts import fused_parts, fused_tensor, split_experts
 from hf_qat.targets.base import Unsupported
-from hf_qat.targets.gguf.container import GGUFFile, as_stored
+from hf_qat.targets.gguf.container import GGUFFile, as_stored, scale_name
 from hf_qat.targets.gguf.families import FAMILIES, Family, gemma_assumptions, head_size, model_metadata
 from hf_qat.targets.gguf.generation import read_generation
 from hf_qat.targets.gguf.rope import DIVISORS_NAME, LONGROPE_NAMES, separate_halves
@@ -162,6 +162,11 @@ class GGUFModel:
                 raise Unsupported(f"it lacks the tensor {stored} of shape {list(shape)}")
         has_longrope = self._value(Keys.Rope.SCALING_ATTN_FACTOR, None)
         known = {*members, *(LONGROPE_NAMES.values() if has_longrope else [DIVISORS_NAME])}
+        known |= {
+            scale_name(name)
+            for name, kind in self._file.kinds.items()
+            if kind == GGMLQuantizationType.NVFP4 and not self._family.ignores_scale_of(name, members)
+        }
         if unknown := sorted(self._file.shapes.keys() - known):
             raise Unsupported(f"it has the tensor {unknown[0]}")
         return members

@@ -81,7 +81,7 @@ class GGUF(ExportTarget):
 
     name = "gguf"
     title = "GGUF"
-    grids = tuple(dict.fromkeys(each.grid for each in BLOCK_TYPES if each.grid != "nvfp4"))
+    grids = tuple(dict.fromkeys(each.grid for each in BLOCK_TYPES))
     card = _CARD
     output_name = "model.gguf"
     holds_experts = fuses_experts = True

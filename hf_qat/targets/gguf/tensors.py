@@ -1,21 +1,23 @@
 """Which tensors a GGUF file has, and which of the model's each one holds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import cast
 
 from gguf import MODEL_TENSOR, TENSOR_NAMES, GGMLQuantizationType, TensorNameMap
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.layers.experts import find_experts
 from hf_qat.serialization.reader import Entry, Piece
 from hf_qat.targets.base import Unsupported
 from hf_qat.targets.gguf.blocks import tensor_type
-from hf_qat.targets.gguf.container import LazyTensor
+from hf_qat.targets.gguf.container import LazyTensor, scale_name
 from hf_qat.targets.gguf.families import FAMILIES, OUTLIERS_BEFORE_HEAD, family_of, head_size
 from hf_qat.targets.gguf.rope import interleave_halves, rope_tensors
 
@@ -89,6 +91,10 @@ def file_tensors(
         elif family.adds_one_to(first.module):
             tensor = replace(tensor, adapt=lambda weight: weight + 1)
         tensors[name] = tensor
+        if tensor.kind == GGMLQuantizationType.NVFP4:
+            tensors[scale_name(name)] = LazyTensor(
+                _F32, (len(group),), partial(_tensor_scales, pieces, group)
+            )
     return tensors
 
 
@@ -107,6 +113,11 @@ def _is_on_the_int_grid(entry: Entry) -> bool:
 
 def _in_turn(pieces: Callable[[Entry], Iterable[Piece]], entries: list[Entry]) -> Iterable[Piece]:
     return chain.from_iterable(map(pieces, entries))
+
+
+def _tensor_scales(pieces: Callable[[Entry], Iterable[Piece]], entries: list[Entry]) -> Iterator[Tensor]:
+    for entry in entries:
+        yield cast(QuantizedWeight, next(iter(pieces(entry)))).params.scale[0]
 
 
 def _constants(values: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
