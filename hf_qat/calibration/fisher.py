@@ -70,10 +70,14 @@ def fisher_gradients(
 def trimmed(module: nn.Module, gradient: Tensor) -> Tensor:
     """An output's gradient as `[tokens, width]`, with the largest 1% of tokens shrunk to the next's size."""
     if isinstance(module, TrainableLayer):  # a grouped layer hands its outputs on in groups
-        gradient = gradient.reshape(-1, len(module.matrix))
+        gradient = gradient.reshape(-1, output_width(module))
     vectors = gradient.flatten(0, -2).float().nan_to_num(0, 0, 0)
     norms = vectors.norm(dim=-1)
     return vectors * capping(norms, norms.quantile(0.99)).unsqueeze(-1)
+
+
+def output_width(layer: TrainableLayer) -> int:
+    return layer.matrix.shape[1 if isinstance(layer, nn.Embedding) else 0]
 
 
 def summing_into(fishers: dict[Any, Gram]) -> Watcher:

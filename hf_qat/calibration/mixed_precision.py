@@ -7,19 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.batches import collect
+from hf_qat.calibration.batches import Batch, collect
 from hf_qat.calibration.hooks import input_groups
 from hf_qat.calibration.sensitivity import kl_of_schemes
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.data.batching import calibration_batches
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError
+from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import Scheme
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.layers.experts import expert_parts
@@ -36,6 +37,7 @@ _TRUSTED_SHARE = 0.25
 _TRUSTED_GAIN = 0.95
 """A mixture takes bytes from some layers only if its KL is below this share of the requested schemes'."""
 _HEADER_BYTES_PER_TENSOR = 112
+Overrides = dict[str, dict[str, Any]]
 
 
 class Candidate(NamedTuple):
@@ -81,6 +83,17 @@ def parse_size(text: str) -> int:
     return int(Decimal(match[1]) * _UNITS[match[2] or "b"])
 
 
+def unreachable(text: str, least: int, hint: str) -> QATError:
+    megabytes = math.ceil(least / 1e4) / 100
+    return QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
+
+
+def measured_batches(model: PreTrainedModel, sequences: Sequences) -> list[Batch]:
+    """This rank's share of the tokens on which sensitivity is measured."""
+    own = calibration_batches(sequences, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
+    return collect(model, own, _MEASURED_TOKENS)
+
+
 class SizeLimit:
     """`--max_size`: chooses the scheme of every layer that `embedding_bits` and `overrides` leave open.
 
@@ -89,7 +102,7 @@ class SizeLimit:
 
     def __init__(self, text: str, skeleton: PreTrainedModel, dtype: torch.dtype, request: QATConfig) -> None:
         limit, targets = parse_size(text), [TARGETS[name] for name in request.target]
-        if request.bits == 8 and request.group_size == "auto":
+        if (request.grid, request.bits, request.group_size) == (IntegerGrid.name, 8, "auto"):
             raise QATError("--bits 8 has no groups, which fewer bits need: add --group_size to --max_size.")
         plan = make_plan(skeleton, request)
         fixed = expert_parts(skeleton) if any(target.fuses_experts for target in targets) else ()
@@ -102,13 +115,12 @@ class SizeLimit:
         if least > limit:
             is_settled = request.embedding_bits or any(target.needs_float_embeddings for target in targets)
             hint = "" if is_settled else ", or add --embedding_bits 4"
-            megabytes = math.ceil(least / 1e4) / 100
-            raise QATError(f"--max_size {text} cannot be reached: use at least {megabytes}MB{hint}.")
+            raise unreachable(text, least, hint)
         self._request, self._limit, self._spare_bytes = request, limit, limit - least
 
     @torch.no_grad()
-    def fit(self, model: PreTrainedModel, sequences: Sequences, saved_bytes: int) -> QATConfig | None:
-        """The config to load instead. None if `model`, which saves to `saved_bytes`, is the one to train."""
+    def fit(self, model: PreTrainedModel, sequences: Sequences, saved_bytes: int) -> Overrides:
+        """The overrides to load the model with. As it is, `model` saves to `saved_bytes`."""
         requested, options = self._options(model, sequences)
         chosen = allocate(options, self._spare_bytes)
         takes_bytes = any(new.size < old.size for new, old in zip(chosen, requested, strict=True))
@@ -117,7 +129,7 @@ class SizeLimit:
             logger.info(
                 "INT%d fits --max_size, and no mixture that fits is clearly better.", self._request.bits
             )
-            return None
+            return self._request.overrides
         schemes = {name: scheme for each in chosen for name, scheme in each.schemes.items()}
         counts = sorted(Counter(scheme.grid.bits for scheme in schemes.values()).items())
         logger.info("To fit --max_size: %s.", ", ".join(f"{n} layers at {bits} bits" for bits, n in counts))
@@ -125,13 +137,14 @@ class SizeLimit:
         for name, scheme in schemes.items():
             if scheme != model.get_submodule(name).scheme:
                 overrides[name] = overrides.get(name, {}) | scheme.grid.as_override()
-        return self._request.replace(overrides=overrides)
+        return overrides
 
     def _candidates(self, scheme: Scheme) -> list[Scheme]:
         """The schemes that a layer may take in the place of this one, smallest first."""
         if not (grids := scheme.grid.by_width()):
             raise QATError(
-                f"--max_size mixes bit widths, and grid={scheme.grid.name!r} has only one: drop one of them."
+                f"--max_size mixes bit widths, and grid={scheme.grid.name!r} has only one: drop one of them, "
+                "or use grid='gguf', which mixes llama.cpp's types."
             )
         return [replace(scheme, grid=grids[bits]) for bits in self._widths]
 
@@ -141,8 +154,7 @@ class SizeLimit:
         """For each group of layers, the candidate that it was loaded with, and all its candidates."""
         names = {layer: name for name, layer in trainable_layers(model).items() if name in self._free}
         shapes = {name: layer.matrix.shape for layer, name in names.items()}
-        own = calibration_batches(sequences, 1, _MEASURED_TOKENS, (ranks.index(), ranks.count()))
-        batches = collect(model, own, _MEASURED_TOKENS)
+        batches = measured_batches(model, sequences)
         kl = kl_of_schemes(model, {layer: self._candidates(layer.scheme) for layer in names}, batches)
         # Servers fuse the layers that read one tensor, such as q, k and v, so those are chosen together.
         groups = input_groups(partial(run_without_head, model, batches[0]), names)

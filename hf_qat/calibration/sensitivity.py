@@ -20,10 +20,11 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
-from hf_qat.calibration.fisher import fisher_gradients, label_noise, sign_noise, trimmed
+from hf_qat.calibration.fisher import fisher_gradients, label_noise, output_width, sign_noise, trimmed
 from hf_qat.calibration.outside_blocks import input_feedbacks
 from hf_qat.calibration.scale_recovery import recover_factors
 from hf_qat.errors import QATError
+from hf_qat.grids.activations import fake_quantize_inputs
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.quantize import fake_quantize
 from hf_qat.grids.scheme import Scheme
@@ -48,7 +49,7 @@ def measure_sensitivity(
     Without it the change is not known yet, and the result is `[2, out]`, for errors of size 1 in each output.
     """
     sums = {
-        layer: torch.zeros(2, 1 if changed else len(layer.matrix), device=model.device) for layer in layers
+        layer: torch.zeros(2, 1 if changed else output_width(layer), device=model.device) for layer in layers
     }
 
     def add(layer: nn.Module, error: Tensor | None, gradient: Tensor) -> None:
@@ -74,19 +75,47 @@ def measure_sensitivity(
 def kl_of_schemes(
     model: PreTrainedModel, candidates: Mapping[TrainableLayer, Sequence[Scheme]], batches: Sequence[Batch]
 ) -> dict[TrainableLayer, dict[Scheme, float]]:
-    """The KL that each projection would add if GPTQ quantized it by each of its candidate schemes."""
+    """The KL that each layer would add if calibration quantized it by each of its candidate schemes.
+
+    The layers are projections, or the embedding of tokens. Give a tied pair as its head.
+    """
     homes = {module: block for block in find_blocks(model).values() for module in block.modules()}
     tokens = sum(ranks.gathered(sum(batch.tokens for batch in batches)))
     estimates = {layer: dict.fromkeys(schemes, 0.0) for layer, schemes in candidates.items()}
+
+    def estimate(layer: TrainableLayer, row_costs: Tensor, column_costs: Tensor) -> None:
+        with holding(homes.get(layer, model)):
+            weight = layer.float_weight()
+        for scheme in candidates[layer]:
+            estimates[layer][scheme] = rounding_cost(weight, scheme.grid, row_costs, column_costs) / tokens
+
+    embeddings = [layer for layer in candidates if isinstance(layer, nn.Embedding)]
+    projections = [layer for layer in candidates if layer not in embeddings]
     with unquantized(trainable_layers(model).values()):
         sensitivities = measure_sensitivity(model, list(candidates), batches)
-        for layer, inputs in input_feedbacks(model, list(candidates), batches):
+        for layer, inputs in input_feedbacks(model, projections, batches):
             if inputs is not None:
-                with holding(homes.get(layer, model)):
-                    weight, costs = layer.float_weight(), (sensitivities[layer][0], inputs.uncompensated)
-                    for scheme in candidates[layer]:
-                        estimates[layer][scheme] = rounding_cost(weight, scheme.grid, *costs) / tokens
+                estimate(layer, sensitivities[layer][0], inputs.uncompensated)
+        for layer in embeddings:
+            ids = torch.cat([each for batch in batches for each in batch.sequences()])
+            ranks.add_up([counts := ids.bincount(minlength=len(layer.matrix)).float()])
+            estimate(layer, counts, sensitivities[layer][0])
     return estimates
+
+
+@torch.no_grad()
+def kl_of_rounded_inputs(
+    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch], block_size: int
+) -> dict[nn.Module, float]:
+    """The KL that each projection would add if a kernel rounded its inputs to 8 bits, in blocks."""
+
+    def changed(layer: TrainableLayer, inputs: Tensor) -> Tensor:
+        blocks = inputs.unflatten(-1, (-1, block_size))
+        return layer.forward(fake_quantize_inputs(blocks, None).flatten(-2))
+
+    with unquantized(trainable_layers(model).values()):
+        sums = measure_sensitivity(model, layers, batches, changed) if layers else {}
+    return {layer: float(each[0]) for layer, each in sums.items()}
 
 
 def rounding_cost(weight: Tensor, grid: Grid, output_costs: Tensor, input_costs: Tensor) -> float:

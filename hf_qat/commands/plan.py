@@ -10,6 +10,7 @@ from itertools import product
 from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.commands import Parser
 from hf_qat.evaluation.scoring import shared_context
+from hf_qat.grids.scheme import MIXED
 from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes, megabytes
@@ -17,6 +18,7 @@ from hf_qat.log import say
 from hf_qat.recipe.arguments import process_layout
 from hf_qat.recipe.data import default_tokens, read_corpus
 from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan
+from hf_qat.recipe.preflight import mixed_precision
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.reporting.table import markdown_table
 from hf_qat.training.arguments import data_seed
@@ -30,6 +32,8 @@ def main(argv: Sequence[str]) -> None:
     options = settings.options
     skeleton = open_skeleton(source := options.source())
     settings = settings.starting_from(source, skeleton)
+    if options.max_size:  # for its refusal of a size that is out of reach
+        settings, _ = mixed_precision(settings, source, skeleton)
     plan = MemoryPlan(settings, skeleton, layout)
     if options.has_data:
         length, tokens = plan.footprint.sequence_length, default_tokens(options, plan.arguments)
@@ -39,7 +43,8 @@ def main(argv: Sequence[str]) -> None:
 
     footprint, asked, peak, limit = plan.footprint, plan.asked, plan.footprint.peak, options.max_size
     size = f"at most {megabytes(parse_size(limit))}" if limit else megabytes(footprint.weight_bytes)
-    say(f"Saved weights: {size}", f"Layout: {layout}, on {plan.arguments.device.type}")
+    limited = "GGUF file" if limit and settings.quantization.grid == MIXED else "Saved weights"
+    say(f"{limited}: {size}", f"Layout: {layout}, on {plan.arguments.device.type}")
     batch = f"{asked.batch_rows} x {footprint.sequence_length} tokens"
     if footprint.longest > asked.batch_rows * footprint.sequence_length:
         batch += f", or one example of up to {footprint.longest:,}"

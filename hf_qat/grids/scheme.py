@@ -34,10 +34,20 @@ GGML_GRIDS: dict[str, Grid] = {
 """llama.cpp's own types, from the smallest in a GGUF file to the largest."""
 NAMED_GRIDS: dict[str, Grid] = GGML_GRIDS | {grid.name: grid for grid in (NVFP4Grid(), MXFP4Grid())}
 """Those that their name fixes whole. The integer grid is shaped by `bits`, `group_size` and `symmetric`."""
+MIXED = "gguf"
+"""The value of `grid` that leaves open which of llama.cpp's types each layer gets."""
+MIX_SETTINGS = {"bits": 4, "group_size": "auto", "symmetric": True, "signed_scales": "auto"}
+"""The settings of the integer grid that say nothing against a mix."""
 
 
 def require_agreement(name: str, settings: Mapping[str, Any], prefix: str = "") -> None:
     """Refuses settings of the integer grid that contradict a named one."""
+    for key, value in MIX_SETTINGS.items() if name == MIXED else ():
+        if settings.get(key, value) != value:
+            raise QATError(
+                f"{key}={settings[key]!r} contradicts grid={name!r}, which chooses a type for each tensor: "
+                "drop it, and set the size with the recipe's --max_size, or use grid='int'."
+            )
     if (grid := NAMED_GRIDS.get(name)) is None:
         return
     agreeing: dict[str, tuple[object, ...]] = {"bits": (grid.bits,), "symmetric": (True,)}

@@ -12,7 +12,7 @@ from hf_qat.errors import QATError
 from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
 from hf_qat.grids.grid import PER_CHANNEL, Grid
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import NAMED_GRIDS, Scheme, require_agreement
+from hf_qat.grids.scheme import MIXED, NAMED_GRIDS, Scheme, require_agreement
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_roles, matches
@@ -20,6 +20,8 @@ from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_role
 NO_EMBEDDING_BITS = "embedding or head, and embedding_bits is not set"
 _PLAIN_FORWARDS = tuple(kind.forward for kind in PROJECTIONS)
 _AUTO_GROUP_SIZES = {2: (64, 32), **dict.fromkeys((3, 4, 5, 6), (128, 64, 32)), 8: ()}
+_UNMEASURED_MIX = {4: NAMED_GRIDS["iq4_nl"], 5: NAMED_GRIDS["q5_0"], 8: NAMED_GRIDS["q8_0"]}
+"""By bits, the types of `grid="gguf"` until sensitivity is measured. Their small blocks suit any model."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Plan:
     left_in_float: dict[str, str]
     """The reason, for each matrix that is not quantized."""
     follow_bits: frozenset[str] = frozenset()
-    """The layers whose bits are the config's `bits`, not its `embedding_bits` or an override's."""
+    """The layers that follow the config's `grid` and `bits`, and so are open to mixed precision."""
 
 
 def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Scheme] | None = None) -> Plan:
@@ -149,6 +151,8 @@ def _options(
         return _overridden(usual | {"bits": request.conv_bits}, names, request) | {"group_size": PER_CHANNEL}
     if any(isinstance(each, nn.Embedding) or each is model.get_output_embeddings() for each in members):
         usual["bits"] = request.embedding_bits or request.target_defaults(model_type).embedding_bits
+        if request.grid == MIXED:
+            usual |= {"grid": MIXED, "follows_bits": True}
         return _overridden(usual, names, request) if usual["bits"] else usual
     usual |= {"grid": request.grid, "bits": request.bits, "activations": request.activations}
     return _overridden(usual | {"follows_bits": True}, names, request)
@@ -158,9 +162,10 @@ def _overridden(options: dict[str, Any], names: list[str], request: Request) -> 
     """Applies the overrides that match any of the names, in order. Bits without a grid mean integers."""
     for pattern, override in request.overrides.items():
         if any(matches(name, pattern) for name in names):
-            grid = override.get("grid", IntegerGrid.name if "bits" in override else options["grid"])
+            means_integers = "bits" in override or (override and options["grid"] == MIXED)
+            grid = override.get("grid", IntegerGrid.name if means_integers else options["grid"])
             require_agreement(grid, override, f"overrides[{pattern!r}].")
-            follows_bits = options["follows_bits"] and not override.keys() & {"bits", "grid"}
+            follows_bits = options["follows_bits"] and not (means_integers or "grid" in override)
             bits = {"bits": NAMED_GRIDS[grid].bits} if grid in NAMED_GRIDS else {}
             options = {**options, **override, **bits, "grid": grid, "follows_bits": follows_bits}
     return options
@@ -182,6 +187,8 @@ def _grid(
     name: str, options: dict[str, Any], width: int, widths: set[int], steered: tuple[int, ...] | None
 ) -> Grid:
     """A layer's grid. `widths` are those of all grouped layers, and `steered` the targets' group sizes."""
+    if options["grid"] == MIXED and (start := _UNMEASURED_MIX.get(options["bits"])) and start.fits(width):
+        return start
     if (named := NAMED_GRIDS.get(options["grid"])) is not None:
         if not named.fits(width):
             others = [grid.name for grid in NAMED_GRIDS.values() if all(map(grid.fits, {width, *widths}))]

@@ -43,7 +43,7 @@ def require_resumable(
     if not resumes_in(checkpoint_id, grid.checkpoint_id) or has_zero != ("zero_point" in grid.specs):
         named = {each.checkpoint_id: f"grid={each.name!r}" for each in NAMED_GRIDS.values()}
         kind = "signed_scales=True" if checkpoint_id < 0 else f"symmetric={not has_zero}"
-        settings = named.get(checkpoint_id, f"bits={abs(checkpoint_id)} and {kind}")
+        settings = named.get(checkpoint_id, f"grid='int', bits={abs(checkpoint_id)} and {kind}")
         raise QATError(
             f"The checkpoint holds {name} with {settings}, but the model has {scheme}: load it "
             "with the QATConfig of the run being resumed."

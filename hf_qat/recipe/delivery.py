@@ -17,11 +17,12 @@ from hf_qat.evaluation.evidence import Examiner
 from hf_qat.evaluation.findings import Findings
 from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.prompts import worst_chats
+from hf_qat.grids.scheme import MIXED
 from hf_qat.integrations.transformers.language_model import load_for_scoring
 from hf_qat.log import logger, say
 from hf_qat.recipe.preflight import RunContext
 from hf_qat.recipe.selection import Selection
-from hf_qat.recipe.settings import RecipeOptions
+from hf_qat.recipe.settings import Settings
 from hf_qat.reporting.card import outcome_of, run_card
 from hf_qat.reporting.report import write_report
 from hf_qat.reporting.run import Gate, Run, Sample
@@ -32,6 +33,7 @@ from hf_qat.serialization.atomic import atomic_folder, remove_drafts
 from hf_qat.serialization.folder import CARD_NAME, read_manifest
 from hf_qat.serialization.record import REPORT_NAME
 from hf_qat.serialization.redaction import Redactor
+from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.table import EXPORT_NAMES, describe_exports, export
 from hf_qat.training.arguments import compute_dtype
 
@@ -80,7 +82,7 @@ def deliver(context: RunContext, run: Run, record: dict[str, Any] | None) -> Non
     record = record or _move_in(context, run)
     run = Run.from_dict(record)
     findings, failure = _examine(context, examiner, run.findings, reference)
-    updated = replace(run, gates=_gates(context.settings.options, run), findings=findings)
+    updated = replace(run, gates=_gates(context.settings, run, output.path), findings=findings)
     is_described = all((output.path / name).exists() for name in (CARD_NAME, REPORT_NAME))
     if (updated.gates, findings) != (run.gates, run.findings) or not is_described:
         _describe(output.path, updated, context.model.source.ancestor)
@@ -103,7 +105,7 @@ def _move_in(context: RunContext, run: Run) -> dict[str, Any]:
     for target in targets:
         export(source.beside(folder), target, folder / EXPORT_NAMES[target])
     exports = [EXPORT_NAMES[target] for target in targets]
-    run = replace(run, samples=samples, exports=exports, gates=_gates(context.settings.options, run))
+    run = replace(run, samples=samples, exports=exports, gates=_gates(context.settings, run, folder))
     _describe(folder, run, source.ancestor)
     return context.output.finish(folder, run.to_dict())
 
@@ -154,9 +156,9 @@ def _announce(folder: Path, run: Run) -> None:
         say(f"\nThe report has both models' answers to your {len(run.findings.prompts)} prompt(s).")
 
 
-def _gates(options: RecipeOptions, run: Run) -> list[Gate]:
+def _gates(settings: Settings, run: Run, folder: Path) -> list[Gate]:
     """The user's limits beside the kept model's figures. Those on scores hold for each scored file."""
-    gates = []
+    options, gates = settings.options, []
     for table in run.tables:
         scores, file = table[run.kept].scores, table.scored_on if len(run.tables) > 1 else None
         limits = {
@@ -168,6 +170,8 @@ def _gates(options: RecipeOptions, run: Run) -> list[Gate]:
         ]
     if options.max_size:
         limit, size = parse_size(options.max_size), run.result.weight_bytes
+        if settings.quantization.grid == MIXED:
+            size = (folder / GGUF.output_name).stat().st_size
         gates.append(Gate("max_size", limit, size, size <= limit))
     return gates
 

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,12 +15,14 @@ from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_qat import ranks
+from hf_qat.calibration.gguf_mix import GGUFMix
 from hf_qat.calibration.mixed_precision import SizeLimit
 from hf_qat.errors import QATError
 from hf_qat.evaluation.evidence import Examiner
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scoring import require_same_vocabulary, shared_context
+from hf_qat.grids.scheme import MIXED
 from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
@@ -44,6 +46,7 @@ from hf_qat.training.arguments import compute_dtype, data_seed
 from hf_qat.training.parallel.layout import ProcessLayout
 
 Value = TypeVar("Value")
+Mixer = GGUFMix | SizeLimit
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class RunContext:
     corpus: Corpus
     measure: Measure
     eval_files: list[Scored]
-    size_limit: SizeLimit | None
+    mixer: Mixer | None
     output: OutputFolder
     examiner: Examiner | None
     """It runs `--prompts` and `--tasks`. Only the first rank has it, and the repository."""
@@ -93,11 +96,13 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     options = settings.options
     layout, settings = process_layout(settings)
     model, teacher, length = open_models(options)
+    mixer = None
     if is_float:
         _check_baseline(settings, model, layout)
     else:
         settings = settings.starting_from(model.source, model.skeleton)
         _check_scheme(settings, model, layout)
+        settings, mixer = mixed_precision(settings, model.source, model.skeleton)
 
     # A job that cannot fit in memory is refused before its data is read.
     given, device = settings.training, device_of(settings)
@@ -132,9 +137,6 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     model.require_rows_for(corpus.sequences.tokens)
     if options.compare_float:
         _check_compare_float(setup, model, layout)
-    size_limit = None
-    if options.max_size is not None and not is_float:
-        size_limit = SizeLimit(options.max_size, model.skeleton, model.dtype, fitted.quantization)
 
     measure = Measure(model.tokenizer, skeletons, options.max_length, options.max_eval_samples)
     return RunContext(
@@ -148,7 +150,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         corpus=corpus,
         measure=measure,
         eval_files=measure.read(options.eval_file or [], options, options.has_data),
-        size_limit=size_limit,
+        mixer=mixer,
         output=output,
         repository=_on_first_rank(lambda: _open_repository(given, arguments)),
         examiner=_on_first_rank(lambda: Examiner(options, options, model.tokenizer, list(skeletons))),
@@ -167,6 +169,19 @@ def open_models(options: RecipeOptions) -> tuple[LanguageModel, LanguageModel, i
         require_same_vocabulary(model, teacher)
     length = sequence_length(model.skeleton, options.max_length)
     return model, teacher, sequence_length(teacher.skeleton, length)
+
+
+def mixed_precision(
+    settings: Settings, source: Source, skeleton: PreTrainedModel
+) -> tuple[Settings, Mixer | None]:
+    """What will choose the layers' schemes, if any are left open, and the settings that it starts from."""
+    config, limit = settings.quantization, settings.options.max_size
+    if config.grid != MIXED:
+        return settings, SizeLimit(limit, skeleton, skeleton.dtype, config) if limit else None
+    if source.manifest is not None and source.manifest.settings.get("grid") == MIXED and not limit:
+        return settings, None  # the trained codes stay
+    mix = GGUFMix(limit, source, skeleton, config, mixes_embeddings="embedding_bits" not in settings.given)
+    return replace(settings, quantization=mix.start), mix if mix.tensors else None
 
 
 def open_output(context: RunContext) -> dict[str, Any] | None:
@@ -202,6 +217,8 @@ def _identity(context: RunContext) -> Identity:
     flags = sorted(settings.deciding().items())
     if settings.options.chat_template:  # its file may change under one name
         flags.append(("template", context.model.tokenizer.chat_template))
+    if settings.quantization.grid == MIXED:  # as a target's default, it is not among the flags
+        flags.append(("grid", MIXED))
     before_training = [(name, value) for name, value in flags if name not in settings.training]
     place = _machine(context.layout, arguments)
     machine = version("hf-qat"), place, compute_dtype(arguments), context.setup.train_mode
@@ -235,7 +252,10 @@ def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayou
         tokens = manifest.settings.get("recipe", {}).get("train_tokens")
         raise QATError(f"--max_minutes would choose a new budget: resume with --train_tokens {tokens}.")
     resumable = plan.schemes, with_positive_scales(plan.schemes)
-    if settings.options.max_size is None and manifest.schemes not in resumable:
+    is_mixed = (
+        settings.options.max_size or settings.quantization.grid == manifest.settings.get("grid") == MIXED
+    )
+    if not is_mixed and manifest.schemes not in resumable:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 

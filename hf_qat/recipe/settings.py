@@ -22,11 +22,12 @@ from hf_qat.errors import QATError
 from hf_qat.evaluation.evidence import Evidence
 from hf_qat.evaluation.measure import MAX_EVAL_SAMPLES
 from hf_qat.flags import flag, list_flag
-from hf_qat.grids.scheme import NAMED_GRIDS
+from hf_qat.grids.scheme import MIXED, NAMED_GRIDS
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.continuing import continuing
 from hf_qat.serialization.redaction import Redactor
 from hf_qat.serialization.source import Source
+from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.table import TRAINING_TARGETS
 
 _NOT_DECIDING = (
@@ -84,7 +85,7 @@ class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
     )
     train_tokens: int | None = flag("Distinct training tokens. Calibration and training both follow it.")
     max_minutes: float | None = flag("Sets --train_tokens to what should take this long here.")
-    max_size: str | None = flag("A limit on the weight files, such as 650MB. It sets each layer's bits.")
+    max_size: str | None = flag("A limit on the weights or the GGUF file, such as 650MB. It mixes bits.")
     max_length: int | None = flag("Tokens in a sequence of text: 512. If it is given, it also cuts chats.")
     objective: Literal["distill", "finetune"] = flag("Keep the model as it is, or learn the data.", "distill")
     distill_weight: float = flag("The share of a fine-tune's loss that is KL from the teacher (0).")
@@ -157,12 +158,13 @@ class Settings:
 
     def starting_from(self, source: Source, skeleton: PreTrainedModel) -> "Settings":
         """The settings for this model: one that hf_qat saved keeps its scheme where no flag is given."""
-        if (saved := source.manifest) is None:
-            return self
         config = self.quantization
-        if self.most_bits and saved.settings["bits"] > self.most_bits and config.grid not in NAMED_GRIDS:
-            config = QATConfig(**{"bits": self.most_bits, **config.asked()})
-        config = continuing(config, saved, skeleton, remixes=bool(self.options.max_size))
+        if (saved := source.manifest) is not None:
+            if self.most_bits and saved.settings["bits"] > self.most_bits and config.grid not in NAMED_GRIDS:
+                config = QATConfig(**{"bits": self.most_bits, **config.asked()})
+            config = continuing(config, saved, skeleton, remixes=bool(self.options.max_size))
+        if config.grid == MIXED:  # it is mixed for the sake of that file, whose size --max_size limits
+            config = config.replace(target=[*config.target, GGUF.name])
         return replace(self, quantization=config)
 
     def deciding(self) -> dict[str, Any]:
@@ -275,7 +277,10 @@ def _make_parser() -> _Parser:
     )
     add = parser.add_argument
     add("--config", help="A YAML file whose keys are these flags.")
-    add("--grid", help=f"int, which --bits, --group_size and --symmetric shape, or {', '.join(NAMED_GRIDS)}.")
+    add(
+        "--grid",
+        help=f"int, which --bits shapes; gguf, a mix of llama.cpp's types; or {', '.join(NAMED_GRIDS)}.",
+    )
     add("--bits", type=int, help="2, 3, 4, 5, 6 or 8.")
     add("--group_size", type=_number_or_word, help="Inputs to a scale, -1 for all, or auto.")
     add("--symmetric", type=string_to_bool, nargs="?", const=True, help="false adds zero points.")

@@ -24,6 +24,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from hf_qat import ranks
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS, observe
+from hf_qat.calibration.gguf_mix import GGUFMix
 from hf_qat.data.batching import Batch, calibration_batches
 from hf_qat.data.sequences import Sequences
 from hf_qat.data.tokenizing import added_bos
@@ -67,13 +68,17 @@ def load_model(
     config, output = context.settings.quantization, context.output
     config = config.replace(overrides=output.progress.get("overrides", config.overrides))
     model = _load_quantized(context, selection.training, config, from_pretrained)
-    if context.size_limit is not None and "overrides" not in output.progress:
+    if context.mixer is not None and "overrides" not in output.progress:
         with context.autocast():
-            size = ranks.first_does(partial(_saved_bytes, model, output.work))
-            mixed = ranks.gathered(context.size_limit.fit(model, selection.training, size))[0]
-        output.note(overrides=(mixed or config).overrides)
-        if mixed is not None:
+            if isinstance(context.mixer, GGUFMix):
+                own = context.mixer.fit(model, selection.training)
+            else:
+                size = ranks.first_does(partial(_saved_bytes, model, output.work))
+                own = context.mixer.fit(model, selection.training, size)
+        output.note(overrides=(overrides := ranks.gathered(own)[0]))
+        if overrides != config.overrides:
             del model
+            mixed = config.replace(overrides=overrides)
             model = _load_quantized(context, selection.training, mixed, from_pretrained)
     selection.add(INPUT if _is_calibrated(model) else "round-to-nearest", model)
     return model

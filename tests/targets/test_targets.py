@@ -157,6 +157,9 @@ def test_gguf_asks_for_the_tokenizer_at_load(tmp_path):
 def test_a_named_target_is_checked_at_load(source, mode):
     model = load_trainable(source(), QATConfig(target="gguf", train_mode=mode))
     grids = {scheme.grid for scheme in model.hf_quantizer.manifest.schemes.values()}
+    assert {grid.name for grid in grids} == {"iq4_nl", "q8_0"}
+    model = load_trainable(source(), QATConfig(target="gguf", grid="int", train_mode=mode))
+    grids = {scheme.grid for scheme in model.hf_quantizer.manifest.schemes.values()}
     assert grids == {IntegerGrid(bits, 32, signed_scales=True) for bits in (4, 8)}
     with pytest.raises(QATError, match="symmetric=True"):
         load_trainable(source(), QATConfig(target="gguf", train_mode=mode, symmetric=False))

@@ -13,9 +13,10 @@ from hf_qat.grids.activations import DYNAMIC, STATIC
 from hf_qat.grids.integer import IntegerGrid, check_bits, check_group_size
 from hf_qat.grids.latent import LARGEST_RANK
 from hf_qat.grids.observers import OBSERVERS
-from hf_qat.grids.scheme import NAMED_GRIDS, require_agreement
+from hf_qat.grids.scheme import MIX_SETTINGS, MIXED, NAMED_GRIDS, require_agreement
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.serialization.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
+from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.table import TRAINING_TARGETS, defaults_for
 
 TRAIN_MODES = ("full", "lora", "scales")
@@ -63,9 +64,12 @@ class QATConfig(_Config):
             and "int8-static" with one observed scale for each layer.
         observer: How a static range is chosen: "min-max", "moving-average", "percentile" or "mse".
         target: "vllm", "gguf", "gptq" or several. Loading checks that they can hold the model, and they steer
-            "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default.
-        grid: "int", which `bits`, `group_size` and `symmetric` shape, llama.cpp's "iq4_nl" or "q4_k", or
-            "nvfp4". `embedding_bits` and `conv_bits` are always the integer grid's.
+            "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default. Alone, and with nothing
+            that shapes the integer grid, it makes "gguf" the default `grid`.
+        grid: "int", which `bits`, `group_size` and `symmetric` shape; one of llama.cpp's types "q4_0",
+            "q5_0", "q8_0", "iq4_nl", "iq4_xs" and "q2_k" to "q6_k"; "nvfp4" or "mxfp4". With those, the bits
+            of embeddings and convolutions are the integer grid's. "gguf" is "iq4_nl" with "q8_0" embeddings,
+            from which the recipe mixes all of llama.cpp's types by their measured cost.
         signed_scales: Whether the scales of symmetric integer layers may be negative, which lowers their
             error. "auto" allows it when targets are named and all of them read such scales.
     """
@@ -87,15 +91,16 @@ class QATConfig(_Config):
         grid: str = IntegerGrid.name,
         signed_scales: bool | str = "auto",
     ) -> None:
-        _check_choice("grid", grid, [IntegerGrid.name, *NAMED_GRIDS])
+        _check_choice("grid", grid, [IntegerGrid.name, MIXED, *NAMED_GRIDS])
         if grid in NAMED_GRIDS and "bits" not in self._given:
             bits = NAMED_GRIDS[grid].bits
-        _check_options({"grid": grid, "bits": bits, "group_size": group_size, "symmetric": symmetric}, "")
+        shape = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+        _check_options(shape, "")
         if signed_scales != "auto" and not isinstance(signed_scales, bool):
             raise QATError(f"signed_scales={signed_scales!r} cannot work: use 'auto', true or false.")
         if signed_scales is True and not symmetric:
             raise QATError("signed_scales=True adds nothing to the zero points of symmetric=False: drop one.")
-        require_agreement(grid, {"signed_scales": signed_scales})
+        require_agreement(grid, shape | {"signed_scales": signed_scales})
         for name, value in ("embedding_bits", embedding_bits), ("conv_bits", conv_bits):
             if value is not None:
                 check_bits(value, name)
@@ -123,7 +128,6 @@ class QATConfig(_Config):
             raise QATError("lora_rank has no effect without train_mode='lora': add that, or drop it.")
 
         self.quant_method = TRAINABLE_METHOD
-        self.grid = grid
         self.bits = bits
         self.group_size = group_size
         self.symmetric = symmetric
@@ -137,14 +141,20 @@ class QATConfig(_Config):
         self.activations = activations
         self.observer = observer
         self.target = list(dict.fromkeys(map(str, targets)))
+        self.grid = grid if "grid" in self._given else self._default_grid()
+
+    def _default_grid(self) -> str:
+        """The best file for llama.cpp is a mix of its own types, which no other target holds."""
+        is_open = all(getattr(self, key) == value for key, value in MIX_SETTINGS.items())
+        return MIXED if self.target == [GGUF.name] and is_open and not self.activations else IntegerGrid.name
 
     def asked(self) -> dict[str, Any]:
         """The fields that were given, or have been changed since."""
-        fields, defaults = super().to_dict(), vars(QATConfig())
+        fields, defaults = super().to_dict(), vars(QATConfig()) | {"grid": self._default_grid()}
         return {key: value for key, value in fields.items() if key in self._given or value != defaults[key]}
 
     def target_defaults(self, model_type: str | None = None) -> TargetDefaults:
-        return defaults_for(self.target, model_type)
+        return defaults_for([*self.target, GGUF.name] if self.grid == MIXED else self.target, model_type)
 
     def to_dict(self) -> dict[str, Any]:
         """Fields that readers of format versions 1 and 2 do not know are left out at their defaults."""
@@ -159,6 +169,7 @@ class QATConfig(_Config):
         fields = {
             key: value for key, value in config_dict.items() if key not in ("quant_method", MANIFEST_KEY)
         }
+        fields.setdefault("grid", IntegerGrid.name)  # `to_dict` leaves that one out, whatever the target
         return super().from_dict(fields, return_unused_kwargs, **kwargs)
 
     @property  # type: ignore[misc]
@@ -185,8 +196,12 @@ class PackedConfig(_Config):
 def _require_same(given: QATConfig, stored: Any) -> None:
     stored = stored if isinstance(stored, dict) else stored.to_dict()
     method = stored.get("quant_method")
-    if method == TRAINABLE_METHOD and given.from_dict(stored).to_dict() == given.to_dict():
-        return
+    if method == TRAINABLE_METHOD:
+        earlier = given.from_dict(stored)
+        # A checkpoint's own grid outranks a target's default.
+        grid = earlier.grid if given.grid == MIXED and "grid" not in given.asked() else given.grid
+        if vars(earlier) == vars(given) | {"grid": grid}:
+            return
     if method != TRAINABLE_METHOD and MANIFEST_KEY not in stored:
         raise QATError(
             f"The model is an export, or already quantized by another tool ({method}): use the model "

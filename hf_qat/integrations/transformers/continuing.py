@@ -9,7 +9,7 @@ from hf_qat.errors import QATError
 from hf_qat.grids.activations import STATIC
 from hf_qat.grids.grid import PER_CHANNEL
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import require_agreement
+from hf_qat.grids.scheme import MIXED, require_agreement
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.plan import NO_EMBEDDING_BITS
@@ -35,8 +35,11 @@ def continuing(
     kept = {name: settings[name] for name in _SCHEME_FIELDS if name in settings}
     kept["grid"] = _grid(asked, saved_grid := settings.get("grid", IntegerGrid.name))
     has_new_bits = (kept["grid"], asked.get("bits", kept["bits"])) != (saved_grid, kept["bits"])
-    if (has_new_bits or remixes) and "max_size" in settings.get("recipe", {}):
-        kept["overrides"] = settings["recipe"].get("overrides", {})  # without the earlier mixture
+    if has_new_bits and config.grid == MIXED:  # no trained code is left to keep from the target's default
+        kept["grid"] = MIXED
+    recipe = settings.get("recipe", {})
+    if (has_new_bits or remixes) and ("max_size" in recipe or (recipe and saved_grid == MIXED)):
+        kept["overrides"] = recipe.get("overrides", {})  # without the earlier mixture
     if has_new_bits and kept["bits"] == 8:  # these suit 8-bit weights alone
         kept["activations"] = None
         if kept["group_size"] == PER_CHANNEL:
@@ -60,6 +63,8 @@ def continuing(
     )
     if is_regrouped and "group_size" not in asked and kept["grid"] == saved_grid:
         kept |= _groups_as_saved(saved, kept) if earlier.group_sizes or not has_new_bits else {}
+    if (saved_grid, kept["grid"]) == (MIXED, IntegerGrid.name) and is_regrouped and earlier.group_sizes:
+        kept["group_size"] = earlier.group_sizes[0]
     if kept["embedding_bits"] is None and NO_EMBEDDING_BITS not in saved.left_in_float.values():
         kept["embedding_bits"] = earlier.embedding_bits
     return config.replace(**kept | _patterns_that_match(kept, model) | asked)

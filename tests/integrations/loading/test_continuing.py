@@ -53,6 +53,7 @@ def own_loop(model, folder):
         ({"bits": 3, "symmetric": False, "overrides": {"down_proj": {"bits": 8}}}, {"train_mode": "scales"}),
         ({"bits": 8, "activations": "int8", "modules_to_not_convert": ["q_proj"]}, {}),
         ({"target": "gguf"}, {}),
+        ({"target": "gguf", "grid": "int"}, {}),
         ({"embedding_bits": 8}, {"target": "gguf"}),
     ],
 )

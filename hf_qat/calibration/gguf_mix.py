@@ -1,0 +1,149 @@
+"""`grid="gguf"`: chooses one of llama.cpp's types for each tensor, for the least KL in a file of a size."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_qat.calibration.batches import Batch, leading
+from hf_qat.calibration.mixed_precision import (
+    Candidate,
+    Overrides,
+    allocate,
+    measured_batches,
+    parse_size,
+    unreachable,
+)
+from hf_qat.calibration.sensitivity import kl_of_rounded_inputs, kl_of_schemes
+from hf_qat.data.sequences import Sequences
+from hf_qat.grids.scheme import GGML_GRIDS, Scheme
+from hf_qat.integrations.transformers.config import QATConfig
+from hf_qat.layers.base import oriented
+from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.summary import megabytes
+from hf_qat.log import logger
+from hf_qat.serialization.source import Source
+from hf_qat.targets.gguf.size import file_bytes, tensor_bytes
+from hf_qat.targets.gguf.tensors import layers_by_tensor
+
+_TYPES = [Scheme(grid) for name, grid in GGML_GRIDS.items() if name != "q4_0"]
+"""IQ4_NL has the size of Q4_0, and less error."""
+_MEASURED_EXPERTS = 8
+_TOKENS_OF_ROUNDED_INPUTS = 1024
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """A tensor of the file whose type is open: one layer, a tied pair, or a stack of experts."""
+
+    pattern: str
+    """The key of `overrides` that matches its layers."""
+    measured: list[str]
+    """The layers whose sensitivity stands for the tensor's."""
+    layers: int
+    sizes: dict[Scheme, int]
+    """Its bytes in each type that its width allows."""
+    start: Scheme
+
+
+class GGUFMix:
+    """Made from the model's skeleton, so that a limit that cannot be met is refused before any long work.
+
+    Without a `max_size`, the file is no larger than with the types that `request` starts from.
+    """
+
+    def __init__(
+        self,
+        max_size: str | None,
+        source: Source,
+        skeleton: PreTrainedModel,
+        request: QATConfig,
+        mixes_embeddings: bool = True,
+    ) -> None:
+        def planned() -> tuple[Plan, int]:
+            plan = make_plan(skeleton, request)
+            return plan, file_bytes(skeleton, plan.schemes, skeleton.dtype, source)
+
+        plan, size = planned()
+        limit = parse_size(max_size) if max_size else size
+        if size > limit and mixes_embeddings:  # also those that are better left in float
+            request = request.replace(embedding_bits=8)
+            plan, size = planned()
+        self.start = request
+        """The config with which to load the model that `fit` measures."""
+        self.tensors = _open_tensors(skeleton, plan, mixes_embeddings)
+        self._least = size - sum(each.sizes[each.start] - min(each.sizes.values()) for each in self.tensors)
+        if self._least > limit:
+            raise unreachable(
+                str(max_size), self._least, "" if mixes_embeddings else ", or drop --embedding_bits"
+            )
+        self._spare_bytes = limit - self._least
+
+    def fit(self, model: PreTrainedModel, sequences: Sequences) -> Overrides:
+        """The overrides that give each tensor its type."""
+        options = self.candidates(model, measured_batches(model, sequences))
+        chosen = allocate(options, self._spare_bytes)
+        size = self._least + sum(
+            new.size - min(each.sizes.values()) for new, each in zip(chosen, self.tensors, strict=True)
+        )
+        schemes = {pattern: scheme for each in chosen for pattern, scheme in each.schemes.items()}
+        counts = Counter(schemes.values())
+        listed = ", ".join(f"{counts[each]} in {each}" for each in _TYPES if each in counts)
+        logger.info("The GGUF file will take %s, with its tensors mixed: %s.", megabytes(size), listed)
+        return self.start.overrides | {pattern: each.grid.as_override() for pattern, each in schemes.items()}
+
+    @torch.no_grad()
+    def candidates(self, model: PreTrainedModel, batches: Sequence[Batch]) -> list[list[Candidate]]:
+        """Each tensor's types, with the KL from its rounded weights and from llama.cpp's rounded inputs."""
+        types: dict[Any, list[Scheme]] = {
+            model.get_submodule(name): list(each.sizes) for each in self.tensors for name in each.measured
+        }
+        kl = kl_of_schemes(model, types, batches)
+        for block_size in sorted({scheme.grid.block_size for scheme in _TYPES}):
+            projections = [layer for layer in types if not isinstance(layer, nn.Embedding)]
+            layers = [layer for layer in projections if layer.matrix.shape[1] % block_size == 0]
+            added = kl_of_rounded_inputs(
+                model, layers, leading(batches, _TOKENS_OF_ROUNDED_INPUTS), block_size
+            )
+            for layer in layers:
+                for scheme in types[layer]:
+                    kl[layer][scheme] += added[layer] if scheme.grid.block_size == block_size else 0
+        return [
+            _candidates(each, [kl[model.get_submodule(n)] for n in each.measured]) for each in self.tensors
+        ]
+
+
+def _candidates(tensor: _Tensor, estimates: Sequence[Mapping[Scheme, float]]) -> list[Candidate]:
+    share = len(estimates) / tensor.layers
+    return [
+        Candidate({tensor.pattern: scheme}, size, sum(each[scheme] for each in estimates) / share)
+        for scheme, size in tensor.sizes.items()
+    ]
+
+
+def _open_tensors(model: PreTrainedModel, plan: Plan, mixes_embeddings: bool) -> list[_Tensor]:
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    tensors = []
+    for names in layers_by_tensor(model, plan.schemes).values():
+        owners = [name for name in names if name not in plan.tied_to]
+        first, start = model.get_submodule(owners[0]), plan.schemes[owners[0]]
+        # A table of positions is small, and stays as it starts.
+        is_open = mixes_embeddings if first in tables else not isinstance(first, nn.Embedding)
+        if is_open and plan.follow_bits.issuperset(owners) and start in _TYPES:
+            rows, width = oriented(first, first.weight).shape
+            fitting = (each for each in _TYPES if each.grid.fits(width))
+            sizes = {each: len(owners) * tensor_bytes(each.grid, rows, width) for each in fitting}
+            heads = [name for name in names if name in plan.tied_to]
+            measured = heads or owners[:: -(-len(owners) // _MEASURED_EXPERTS)]
+            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start))
+    return tensors
+
+
+def _glob(names: Sequence[str]) -> str:
+    """The names' common parts, with a star for an expert's number."""
+    columns = zip(*(name.split(".") for name in names), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
