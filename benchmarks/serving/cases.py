@@ -83,12 +83,22 @@ APPROVED = {
     ),
     "mtp-qwen3.5": Case("qwen3_5_vision", {}, {"mtp_num_hidden_layers": 1}, _qwen_draft),
     "mtp-deepseek": Case("deepseek_v3", {}, {"num_nextn_predict_layers": 1}, _deepseek_draft),
+    **{
+        f"{grid}{suffix}{kind}": Case(architecture, {"grid": grid, "activations": activations})
+        for grid in ("nvfp4", "mxfp4")
+        for suffix, activations in (("", None), ("-w4a4", "fp4"))
+        for kind, architecture in (("", "llama"), ("-experts", "qwen3_moe"))
+    },
+    "nvfp4-w4a4-deepseek": Case("deepseek_v3", {"grid": "nvfp4", "activations": "fp4"}),
+    "nvfp4-w4a4-qwen3.5-vision": Case("qwen3_5_vision", {"grid": "nvfp4", "activations": "fp4"}),
     "gptq-llama": Case("llama", export="gptq"),
     "gptq-gemma3-vision": Case("gemma3_vision", export="gptq"),
 }
 REFUSED = {
     "2-bits": Case("llama", {"bits": 2}),
     "3-bits": Case("llama", {"bits": 3}),
+    "5-bits": Case("llama", {"bits": 5}),
+    "6-bits": Case("llama", {"bits": 6}),
     "asymmetric-8-bits": Case("llama", {**_ASYMMETRIC, "bits": 8}),
     "groups-of-16": Case("llama", {"group_size": 16}),
     "w4a8": Case("llama", {"activations": "int8"}),

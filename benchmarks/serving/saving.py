@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from hf_qat import QATConfig
+from hf_qat.calibration.activation_ranges import lacks_ranges
 from hf_qat.calibration.calibrate import observe
 from hf_qat.layers.base import as_stock
 from hf_qat.layers.experts import fuse_experts, split_experts
@@ -42,7 +43,7 @@ def prepare(original: PreTrainedModel, folder: Path, settings: dict[str, Any]) -
 def save_pair(original: PreTrainedModel, model: PreTrainedModel, folder: Path, extras: Tensors) -> None:
     """Into `saved`, and into `twin`, which stock transformers writes."""
     tiny.disturb(model)
-    if model.hf_quantizer.quantization_config.activations == "int8-static":
+    if lacks_ranges(model):
         observe(model, tiny.batches(1))
     model.save_pretrained(folder / "saved")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 # The other kernels claim every scheme, and only compiling them on a GPU would show which they have.
 _KERNELS = {"MarlinLinearKernel", "CutlassInt8LinearKernel", "MarlinExperts", "TritonWNA16Experts"}
+_KERNELS |= {"MarlinNvFp4LinearKernel", "MarlinMxFp4LinearKernel"}
 _QUIET = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 

@@ -24,7 +24,7 @@ from hf_qat.layers.plan import Plan
 from hf_qat.layers.summary import describe_plan, megabytes
 from hf_qat.log import say
 from hf_qat.reporting.table import markdown_table
-from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.manifest import Manifest, is_for_servers
 from hf_qat.serialization.source import Source
 from hf_qat.targets.base import Export
 
@@ -61,7 +61,8 @@ def main(argv: Sequence[str]) -> None:
 def _describe_model(source: Source) -> Iterator[str]:
     manifest, ancestor = source.require_manifest(), source.ancestor
     yield f"Format: {manifest.layout}, version {manifest.version}, float tensors in {manifest.dtype}"
-    yield f"Loads in: {_READERS[manifest.layout]}"
+    readers = "vLLM and hf_qat.load_packed" if is_for_servers(source.config()) else _READERS[manifest.layout]
+    yield f"Loads in: {readers}"
     yield f"Float model: {ancestor.name if ancestor else 'unknown'}"
     if ancestor and ancestor.revision:
         yield f"Its commit: {ancestor.revision}"

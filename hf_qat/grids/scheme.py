@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.errors import QATError
+from hf_qat.grids.activations import FP4, STATIC
 from hf_qat.grids.fp4 import MXFP4Grid, NVFP4Grid
 from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams
 from hf_qat.grids.integer import IntegerGrid
@@ -38,6 +39,16 @@ MIXED = "gguf"
 """The value of `grid` that leaves open which of llama.cpp's types each layer gets."""
 MIX_SETTINGS = {"bits": 4, "group_size": "auto", "symmetric": True, "signed_scales": "auto"}
 """The settings of the integer grid that say nothing against a mix."""
+FP4_GRIDS = (NVFP4Grid.name, MXFP4Grid.name)
+
+
+def require_fp4_weights(name: str, activations: str | None) -> None:
+    """Refuses FP4 activations beside a grid of another kind, which no kernel multiplies them with."""
+    if activations == FP4 and name not in FP4_GRIDS:
+        raise QATError(
+            f"activations='fp4' needs FP4 weights, not grid={name!r}: use grid='nvfp4' or grid='mxfp4', or "
+            "drop activations."
+        )
 
 
 def require_agreement(name: str, settings: Mapping[str, Any], prefix: str = "") -> None:
@@ -69,7 +80,12 @@ class Scheme:
 
     grid: Grid
     activations: str | None = None
-    """How the layer's inputs are quantized: DYNAMIC, STATIC or not at all."""
+    """How the layer's inputs are quantized: DYNAMIC, STATIC, FP4 like the weights, or not at all."""
+
+    @property
+    def has_input_scale(self) -> bool:
+        """Whether one scale for all inputs is observed and saved."""
+        return self.activations == STATIC or (self.activations == FP4 and isinstance(self.grid, NVFP4Grid))
 
     @property
     def is_w8a8(self) -> bool:
@@ -89,7 +105,7 @@ class QuantizedWeight:
     params: GridParams
     scheme: Scheme
     input_scale: Tensor | None = None
-    """For static activations."""
+    """If the scheme `has_input_scale`."""
 
     @property
     def width(self) -> int:

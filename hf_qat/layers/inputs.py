@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import STATIC, fake_quantize_inputs, static_scale
+from hf_qat.grids.activations import FP4, fake_quantize_inputs, static_scale
 from hf_qat.grids.observers import BINS, histogram_of, next_range
 from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.base import overriding
@@ -25,14 +25,16 @@ class QuantizesInputs(nn.Module):
 
     scheme: Scheme
     input_range: Tensor | None
-    """The largest input that a static scale does not clip. It is 0 until something has been observed."""
+    """The largest input that a static scale is made for. It is 0 until something has been observed."""
     input_histogram: Tensor | None
     seen: Tensor | None = None
     """The histogram since the last update, while observing."""
     rounds_inputs = True
+    range_owner: str | None = None
+    """Layers with the same name here share one range, because a runtime keeps one input scale for them."""
 
     def add_observer(self, device: torch.device) -> None:
-        is_static = self.scheme.activations == STATIC
+        is_static = self.scheme.has_input_scale
         for name, size in zip(OBSERVED, (1, BINS), strict=True):
             self.register_buffer(name, torch.zeros(size, device=device) if is_static else None)
 
@@ -42,14 +44,14 @@ class QuantizesInputs(nn.Module):
             return None
         if not torch.compiler.is_compiling() and not self.input_range.any():
             raise QATError(
-                "Static activations have no ranges yet: add QuantizerPlugin() to the Trainer's callbacks, "
+                "The activations have no ranges yet: add QuantizerPlugin() to the Trainer's callbacks, "
                 "or call hf_qat.calibrate first."
             )
-        return static_scale(self.input_range)
+        return static_scale(self.input_range, self.scheme.activations)
 
     def quantize_inputs(self, inputs: Tensor) -> Tensor:
         if self.seen is not None:
-            self.seen += histogram_of(inputs)
+            self.seen += histogram_of(inputs.abs().amax() if self.scheme.activations == FP4 else inputs)
         if not self.rounds_inputs:
             return inputs
         return fake_quantize_inputs(inputs, self.input_scale, self.scheme.activations)
@@ -70,10 +72,16 @@ def update_ranges(layers: Iterable[QuantizesInputs], observer: str) -> None:
     """Ends `start_observing`, and sets each range from what all ranks have seen."""
     histograms = {layer: layer.seen for layer in layers if layer.seen is not None}
     ranks.add_up(histograms.values())
+    pooled: dict[object, Tensor] = {}
     for layer, seen in histograms.items():
-        layer.seen = None
+        owner = layer.range_owner or layer
+        pooled[owner] = pooled[owner] + seen.to(pooled[owner].device) if owner in pooled else seen
+    for layer, own in histograms.items():
+        layer.seen, seen = None, pooled[layer.range_owner or layer].to(own.device)
         if layer.input_histogram is not None and layer.input_range is not None and seen.any():
             layer.input_histogram += seen
-            layer.input_range.fill_(
-                next_range(observer, float(layer.input_range), seen, layer.input_histogram)
-            )
+            current, so_far = float(layer.input_range), layer.input_histogram
+            if layer.scheme.activations == FP4:  # its blocks have scales too, so clipping would gain nothing
+                layer.input_range.fill_(max(current, next_range("min-max", current, seen, so_far)))
+            else:
+                layer.input_range.fill_(next_range(observer, current, seen, so_far))

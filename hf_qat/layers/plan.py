@@ -9,10 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1
+from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1, FP4
 from hf_qat.grids.grid import PER_CHANNEL, Grid
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import MIXED, NAMED_GRIDS, Scheme, require_agreement
+from hf_qat.grids.scheme import FP4_GRIDS, MIXED, NAMED_GRIDS, Scheme, require_agreement, require_fp4_weights
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_roles, matches
@@ -71,6 +71,7 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
     `stored` has the schemes of a saved model that is opened again. They outrank defaults that have changed.
     """
     stored = stored or {}
+    require_fp4_weights(request.grid, request.activations)
     split_experts(model)
     modules = {name: module for name, module in model.named_modules() if isinstance(module, STOCK_TYPES)}
     every_name = [name for name, _ in model.named_modules()]
@@ -91,6 +92,8 @@ def make_plan(model: PreTrainedModel, request: Request, stored: Mapping[str, Sch
         if chosen["activations"] == DYNAMIC and owner in stored and stored[owner].activations == DYNAMIC_V1:
             chosen["activations"] = DYNAMIC_V1
         if type(modules[owner]).forward not in _PLAIN_FORWARDS:  # its own code would not round its inputs
+            chosen["activations"] = None
+        if chosen["activations"] == FP4 and chosen["grid"] not in FP4_GRIDS:  # an override took it off FP4
             chosen["activations"] = None
         if any(matches(name, pattern) for name in names for pattern in request.modules_to_not_convert):
             left_in_float |= dict.fromkeys(names, NAMED)

@@ -289,7 +289,7 @@ def _make_parser() -> _Parser:
     add("--modules_to_not_convert", nargs="+", help="Names or globs to leave in float.")
     add("--overrides", type=_mapping, help="""Such as '{"down_proj": {"bits": 8}}'.""")
     add("--conv_bits", type=_number_or_word, help="Bits for Conv1d and Conv2d layers.")
-    add("--activations", help="int8, int8-static or none.")
+    add("--activations", help="int8, int8-static, fp4 or none.")
     add("--observer", help="For int8-static: min-max, moving-average, percentile or mse.")
     add("--target", nargs="+", help=f"{', '.join(TRAINING_TARGETS)}: checked first, and exported last.")
     add("--train_mode", help="full, lora or scales. By default, the first that fits in memory.")

@@ -19,7 +19,7 @@ from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.serialization.ancestor import SOURCE_KEY, Ancestor
 from hf_qat.serialization.folder import own_auto_class, read_card_data, read_config, read_json
 from hf_qat.serialization.lineage import ADAPTED, CONTINUED_FROM, LINEAGE, is_fine_tuned
-from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.manifest import Manifest, is_for_servers
 from hf_qat.serialization.redaction import Redactor
 
 _NOT_CONFIG = ("recipe", "dropped", SOURCE_KEY, ADAPTED, *LINEAGE)
@@ -142,6 +142,7 @@ class _Card:
         self.manifest, self.ancestor, self.run = manifest, ancestor or Ancestor("a float model"), run
         self.public, config = Redactor(run.settings if run else {}), read_config(folder)
         self.grid_tags = _grid_tags(manifest) if manifest else []
+        self.is_for_servers = is_for_servers(config)
         self.is_fine_tuned = run.is_fine_tuned if run else bool(manifest and is_fine_tuned(manifest))
         self.is_adapted = manifest is not None and ADAPTED in manifest.settings
         self.model_class, self.task = _task(config, self.ancestor.has_own_code)

@@ -11,37 +11,46 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.pytorch_utils import Conv1D
 
-from hf_qat.grids.activations import STATIC
-from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.activations import FP4, STATIC
+from hf_qat.grids.fp4 import MXFP4Grid, NVFP4Grid
 from hf_qat.grids.grid import PER_CHANNEL, Grid
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import Scheme
+from hf_qat.grids.scheme import FP4_GRIDS, Scheme
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, find_layers
 from hf_qat.layers.experts import expert_parts, find_experts, fused_experts
 from hf_qat.layers.shards import empty_like
 from hf_qat.serialization.arrangement import Arrangement
-from hf_qat.serialization.manifest import Manifest
+from hf_qat.serialization.manifest import SERVERS_ONLY, Manifest
 
-_FORMATS: dict[type, str] = {IntegerGrid: "pack-quantized", NVFP4Grid: "nvfp4-pack-quantized"}
+_FORMATS: dict[type, str] = {
+    IntegerGrid: "pack-quantized",
+    NVFP4Grid: "nvfp4-pack-quantized",
+    MXFP4Grid: "mxfp4-pack-quantized",
+}
+_FP4_SCALES = {
+    NVFP4Grid.name: {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+    MXFP4Grid.name: {"strategy": "group", "scale_dtype": "torch.uint8"},
+}
 # They all have one scheme. Transformers gives them the group whose pattern has the word "experts".
 _ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 
 
 def compressed_tensors_obstacle(model: PreTrainedModel) -> str | None:
-    """Why stock transformers would misread this model, or None."""
+    """Why stock transformers would misread this model, or None. For vLLM, NVFP4 experts are no obstacle."""
     layers = find_layers(model, QuantizedLayer).values()
     schemes = {layer.scheme for layer in layers}
     grids = {scheme.grid for scheme in schemes}
     if foreign := sorted(str(grid) for grid in grids if type(grid) not in _FORMATS):
         return f"compressed-tensors has no {foreign[0]} grid"
     if len(set(map(type, grids))) > 1:
-        return "it mixes FP4 with integer layers"
+        return "it mixes an FP4 grid with another"
     if any(isinstance(layer, Conv1D) for layer in layers):
         return "it has Conv1D layers"
     if any(isinstance(layer, CONVOLUTIONS) for layer in layers):
         return "it has quantized convolutions"
-    if any(scheme.activations for scheme in schemes) and not all(scheme.is_w8a8 for scheme in schemes):
-        return "it has quantized activations, and not all of its quantized layers are W8A8"
+    has_int8_inputs = any(scheme.activations not in (None, FP4) for scheme in schemes)
+    if has_int8_inputs and not all(scheme.is_w8a8 for scheme in schemes):
+        return "it has INT8 activations, and not all of its quantized layers are W8A8"
     tied_to = model.hf_quantizer.manifest.tied_to
     if any(isinstance(model.get_submodule(owner), nn.Linear) for owner in tied_to.values()):
         return "some of its Linear layers share a weight"
@@ -83,7 +92,7 @@ def compressed_tensors_config(model: PreTrainedModel, stored: Arrangement) -> di
     return {
         "quant_method": "compressed-tensors",
         "format": "int-quantized" if manifest.layout == "int-quantized" else packing,
-        "quantization_status": "compressed",
+        "quantization_status": SERVERS_ONLY if _has_nvfp4_experts(model) else "compressed",
         "config_groups": {
             f"group_{index}": {"targets": targets(names), **_described(scheme)}
             for index, (scheme, names) in enumerate(groups.items())
@@ -136,16 +145,25 @@ def _other_prefixes(model: PreTrainedModel) -> list[tuple[str, str]]:
     return pairs
 
 
-def _obstacle_in_experts(model: nn.Module) -> str | None:
+def _obstacle_in_experts(model: PreTrainedModel) -> str | None:
     """Why transformers would misread the experts: it takes one symmetric scheme for all of them."""
     mixtures = find_experts(model).values()
     if fused_experts(model) or not all(fused.is_stock for experts in mixtures for fused in experts.fused):
         return "transformers reads the experts of this architecture only as fused float tensors"
     linears = [module for module in expert_parts(model) if isinstance(module, nn.Linear)]
     schemes = {layer.scheme if isinstance(layer, QuantizedLayer) else None for layer in linears}
-    if len(schemes) > 1 or any(s is None or s.activations or not _is_symmetric(s.grid) for s in schemes):
-        return "its experts do not all have one symmetric integer scheme without activations"
+    if len(schemes) > 1 or not all(
+        s and s.activations in (None, FP4) and _is_centred(s.grid) for s in schemes
+    ):
+        return "its experts do not all have one symmetric scheme without INT8 activations"
+    if _has_nvfp4_experts(model) and "vllm" not in model.hf_quantizer.manifest.settings.get("target", ()):
+        return "transformers drops the tensor scale of NVFP4 experts, and target='vllm' is not set"
     return None
+
+
+def _has_nvfp4_experts(model: nn.Module) -> bool:
+    layers = (module for module in expert_parts(model) if isinstance(module, QuantizedLayer))
+    return any(isinstance(layer.scheme.grid, NVFP4Grid) for layer in layers)
 
 
 def _cuts_float_weights(model: PreTrainedModel) -> bool:
@@ -166,7 +184,7 @@ def _cuts_float_weights(model: PreTrainedModel) -> bool:
 
 def _is_expanded_on_load(model: PreTrainedModel) -> bool:
     """Whether the config must ask for float weights at once. Left packed, FP4 becomes bf16 in any model."""
-    is_fp4 = any(isinstance(each.grid, NVFP4Grid) for each in model.hf_quantizer.manifest.schemes.values())
+    is_fp4 = any(each.grid.name in FP4_GRIDS for each in model.hf_quantizer.manifest.schemes.values())
     return is_fp4 or _has_quantized_embedding(model) or _initialises_packed_weights(model)
 
 
@@ -193,18 +211,25 @@ def _is_symmetric(grid: Grid) -> bool:
     return isinstance(grid, IntegerGrid) and grid.symmetric
 
 
+def _is_centred(grid: Grid) -> bool:
+    """Whether the grid has no zero point."""
+    return "zero_point" not in grid.specs
+
+
 def _described(scheme: Scheme) -> dict[str, Any]:
     """A scheme in the words of a group of compressed-tensors' config."""
     grid = scheme.grid
-    weights = {"num_bits": grid.bits, "type": "int", "symmetric": _is_symmetric(grid)}
+    weights = {"num_bits": grid.bits, "type": "int", "symmetric": _is_centred(grid)}
     weights |= {"strategy": "group", "group_size": grid.group_size}
-    if isinstance(grid, NVFP4Grid):
-        weights |= {"type": "float", "symmetric": True}
-        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    if grid.name in FP4_GRIDS:
+        weights |= {"type": "float", **_FP4_SCALES[grid.name]}
     elif grid.group_size == PER_CHANNEL:
         weights |= {"strategy": "channel", "group_size": None}
     if not scheme.activations:
         return {"weights": weights}
+    if scheme.activations == FP4:  # "local" means that only the blocks' scales are dynamic
+        dynamic = "local" if scheme.has_input_scale else True
+        return {"weights": weights, "input_activations": {**weights, "dynamic": dynamic}}
     is_dynamic = scheme.activations != STATIC
     inputs = {"num_bits": 8, "type": "int", "symmetric": True}
     inputs |= {"strategy": "token" if is_dynamic else "tensor", "dynamic": is_dynamic}

@@ -14,6 +14,8 @@ FORMAT_VERSION = 3
 MANIFEST_KEY = "hf_qat"
 TRAINABLE_METHOD = "hf_qat"
 PACKED_METHOD = "hf_qat_packed"
+SERVERS_ONLY = "for vLLM or hf_qat.load_packed only"
+"""A `quantization_status` that vLLM ignores and transformers refuses, for files that it would misread."""
 
 FileFormat = Literal["compressed-tensors", "int-quantized", "packed", "checkpoint"]
 """How a file stores quantized layers: in compressed-tensors' two ways, in ours, or as latent weights."""
@@ -102,6 +104,11 @@ class Manifest:
             raise QATError(
                 f"The config.json of {source} is damaged ({error!r}): restore the file."
             ) from error
+
+
+def is_for_servers(config: dict[str, Any]) -> bool:
+    """Whether the contents of a config.json keep stock transformers from loading the model."""
+    return (config.get("quantization_config") or {}).get("quantization_status") == SERVERS_ONLY
 
 
 def _is_in_version_1(grid: Grid) -> bool:

@@ -6,14 +6,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from hf_qat.grids.activations import STATIC, static_scale
-from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.activations import FP4, static_scale
 from hf_qat.grids.grid import PER_TENSOR, GridParams
 from hf_qat.grids.latent import BASES, GAINS, LatentState
 from hf_qat.grids.observers import BINS
 from hf_qat.grids.packing import pack, packed_width, unpack
 from hf_qat.grids.quantize import quantize
-from hf_qat.grids.scheme import QuantizedWeight, Scheme
+from hf_qat.grids.scheme import FP4_GRIDS, QuantizedWeight, Scheme
 from hf_qat.serialization.manifest import FileFormat, Manifest
 
 SCALE_LEAF = "weight_scale"
@@ -24,20 +23,32 @@ LAYER_MARKS = (SCALE_LEAF, TIED_LEAF)
 CODES_LEAVES = ("weight", "weight_packed")
 BAND_ROWS = 32
 """A band of rows starts at a multiple of this, since zero points are packed down the rows."""
-_GLOBAL_SCALE = "weight_global_scale"
+_GLOBAL_SCALE, _INPUT_GLOBAL_SCALE = "weight_global_scale", "input_global_scale"
+"""NVFP4's tensor scales, which compressed-tensors stores as divisors."""
 Shapes = dict[str, tuple[int, ...]]
 
 
 def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]:
     """The tensors that a finished model's file holds for a layer, by leaf."""
+    tensors = _pack_fp4(weight) if _is_fp4_packed(weight.scheme, layout) else _pack_codes(weight, layout)
+    if weight.input_scale is not None and weight.scheme.activations == FP4:
+        tensors[_INPUT_GLOBAL_SCALE] = 1 / weight.input_scale
+    elif weight.input_scale is not None:
+        tensors["input_scale"] = weight.input_scale.to(torch.float16)
+    return {leaf: tensor.contiguous() for leaf, tensor in tensors.items()}
+
+
+def _pack_fp4(weight: QuantizedWeight) -> dict[str, Tensor]:
+    specs, (scale, _, sub_scale, *_) = weight.scheme.grid.specs, weight.params
+    signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
+    codes = {"weight_packed": signs_and_sizes[:, ::2] | signs_and_sizes[:, 1::2] << 4}
+    if sub_scale is None:
+        return codes | {SCALE_LEAF: specs["scale"].encode(scale)}
+    return codes | {SCALE_LEAF: specs["sub_scale"].encode(sub_scale), _GLOBAL_SCALE: 1 / scale[0]}
+
+
+def _pack_codes(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]:
     grid, params = weight.scheme.grid, weight.params.by_name()
-    if _is_nvfp4_packed(weight.scheme, layout):
-        signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
-        return {
-            "weight_packed": (signs_and_sizes[:, ::2] | signs_and_sizes[:, 1::2] << 4).contiguous(),
-            SCALE_LEAF: params["sub_scale"].to(grid.specs["sub_scale"].dtype).contiguous(),
-            _GLOBAL_SCALE: 1 / params["scale"][0],
-        }
     if layout == "int-quantized":
         tensors = {"weight": weight.codes}
     else:
@@ -46,9 +57,7 @@ def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]
     for name, spec in grid.specs.items():
         stored = spec.encode(params[name][0] if spec.block == PER_TENSOR else params[name])
         tensors[f"weight_{name}"] = pack(stored.T, grid.bits).T if name == "zero_point" else stored
-    if weight.input_scale is not None:
-        tensors["input_scale"] = weight.input_scale.to(torch.float16)
-    return {leaf: tensor.contiguous() for leaf, tensor in tensors.items()}
+    return tensors
 
 
 def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> QuantizedWeight:
@@ -56,7 +65,8 @@ def unpack_layer(tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileForm
     if layout == "checkpoint":
         state, grid = LatentState.of(tensors), scheme.grid
         codes = quantize(state.latent(grid), grid.rounding_scales(state.frozen))
-        input_scale = static_scale(tensors["input_range"]) if "input_range" in tensors else None
+        input_range = tensors.get("input_range")
+        input_scale = None if input_range is None else static_scale(input_range, scheme.activations)
         return QuantizedWeight(codes, state.learned(grid), scheme, input_scale)
     stored = PackedRows(tensors, scheme, layout)
     return QuantizedWeight(stored.code_rows(slice(None)), stored.params, scheme, stored.input_scale)
@@ -70,13 +80,17 @@ class PackedRows:
     def __init__(self, tensors: Mapping[str, Tensor], scheme: Scheme, layout: FileFormat) -> None:
         self.scheme, self._packed = scheme, tensors[_codes_leaf(layout)]
         self.input_scale = tensors["input_scale"].float() if "input_scale" in tensors else None
+        if _INPUT_GLOBAL_SCALE in tensors:
+            self.input_scale = 1 / tensors[_INPUT_GLOBAL_SCALE].float()
         rows, columns = self._packed.shape
-        if _is_nvfp4_packed(scheme, layout):
+        if _is_fp4_packed(scheme, layout):
             self.width = 2 * columns
+        else:
+            self.width = columns if layout == "int-quantized" else int(tensors["weight_shape"][1])
+        if _GLOBAL_SCALE in tensors:
             scale = (1 / tensors[_GLOBAL_SCALE].float()).repeat(rows, 1)
             self.params = GridParams(scale, sub_scale=tensors[SCALE_LEAF].float())
             return
-        self.width = columns if layout == "int-quantized" else int(tensors["weight_shape"][1])
         params = {}
         for name, spec in scheme.grid.specs.items():
             stored = tensors[f"weight_{name}"]
@@ -115,7 +129,7 @@ def expected_shapes(
     if manifest.settings.get("train_mode") == "lora":
         rank = manifest.settings["lora_rank"]
         shapes |= {"lora_a": (rank, width), "lora_b": (rows, rank)}
-    if scheme.activations == STATIC:
+    if scheme.has_input_scale:
         shapes |= {"input_range": (1,), "input_histogram": (BINS,)}
     return shapes
 
@@ -133,8 +147,10 @@ def damage_in(leaf: str, tensor: Tensor, matrix_shape: Sequence[int]) -> str | N
     """What a leaf holds that cannot belong to a layer of this `[out, in]` shape. None if it is sound."""
     if leaf == "weight_shape" and tensor.tolist() != list(matrix_shape):
         return "the wrong shape"
-    if leaf == _GLOBAL_SCALE and not tensor.all():  # weights are divided by it
+    if leaf in (_GLOBAL_SCALE, _INPUT_GLOBAL_SCALE) and not tensor.all():
         return "a zero"
+    if leaf == SCALE_LEAF and tensor.dtype == torch.uint8:  # MXFP4's powers of two
+        tensor = tensor.view(torch.float8_e8m0fnu)
     is_scale = tensor.is_floating_point() and leaf not in ("weight", "lora_a", "lora_b")
     return "NaN or infinity" if is_scale and not tensor.float().isfinite().all() else None
 
@@ -144,15 +160,15 @@ def _finished_shapes(rows: int, width: int, scheme: Scheme, layout: FileFormat) 
     """The shapes that `pack_layer` writes, found by packing a layer on the meta device."""
     with torch.device("meta"):
         params = {name: torch.empty(rows, spec.blocks(width)) for name, spec in scheme.grid.specs.items()}
-        input_scale = torch.empty(1) if scheme.activations == STATIC else None
+        input_scale = torch.empty(1) if scheme.has_input_scale else None
         codes = torch.empty(rows, width, dtype=torch.int8)
     weight = QuantizedWeight(codes, GridParams(**params), scheme, input_scale)
     return {leaf: tuple(tensor.shape) for leaf, tensor in pack_layer(weight, layout).items()}
 
 
-def _is_nvfp4_packed(scheme: Scheme, layout: FileFormat) -> bool:
-    """Whether the layer takes compressed-tensors' `nvfp4-pack-quantized` bytes, and not a stream of codes."""
-    return layout == "compressed-tensors" and isinstance(scheme.grid, NVFP4Grid)
+def _is_fp4_packed(scheme: Scheme, layout: FileFormat) -> bool:
+    """Whether the layer takes compressed-tensors' bytes for FP4, and not a stream of codes."""
+    return layout == "compressed-tensors" and scheme.grid.name in FP4_GRIDS
 
 
 def _codes_leaf(layout: FileFormat) -> str:

@@ -104,7 +104,7 @@ def _layout(model: PreTrainedModel, as_checkpoint: bool) -> FileFormat:
     if compressed_tensors_obstacle(model):
         return "packed"
     schemes = model.hf_quantizer.manifest.schemes.values()
-    return "int-quantized" if any(scheme.activations for scheme in schemes) else "compressed-tensors"
+    return "int-quantized" if any(scheme.is_w8a8 for scheme in schemes) else "compressed-tensors"
 
 
 def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
@@ -128,7 +128,7 @@ def _tensors(model: PreTrainedModel, manifest: Manifest) -> Iterator[tuple[str, 
         elif module not in manifest.tied_to and module not in written:
             written.add(module)
             for name, part in pack_layer(layers[module].quantized(), manifest.layout).items():
-                is_widened = name == SCALE_LEAF and layers[module] in widened
+                is_widened = name == SCALE_LEAF and part.dtype == torch.float16 and layers[module] in widened
                 yield f"{module}.{name}", part.to("cpu", dtype if is_widened else None)
 
     for name, block in [*find_blocks(model).items(), ("", model)]:

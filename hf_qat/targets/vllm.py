@@ -9,10 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.grids.fp4 import NVFP4Grid
+from hf_qat.grids.activations import FP4
+from hf_qat.grids.fp4 import MXFP4Grid, NVFP4Grid
 from hf_qat.grids.grid import PER_CHANNEL
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import Scheme
+from hf_qat.grids.scheme import FP4_GRIDS, Scheme
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.roles import FUSED, OTHER_MODALITY, float_roles
 from hf_qat.log import logger
@@ -39,7 +40,7 @@ class VLLM(Target):
 
     name = "vllm"
     title = "vLLM"
-    grids = (IntegerGrid.name, NVFP4Grid.name)
+    grids = (IntegerGrid.name, *FP4_GRIDS)
     card = RuntimeCard(name, _CARD_SECTION)
     serve_command = "vllm serve"
     signed_scales_fault = "vLLM's Marlin kernel reads them as unsigned when it is set to take INT8 inputs"
@@ -65,6 +66,10 @@ class VLLM(Target):
             if isinstance(scheme.grid, IntegerGrid) and (setting := self._nearest_with_kernel(scheme.grid)):
                 raise QATError(f"vLLM's Marlin kernel cannot run {name} as {scheme}: use {setting}.")
         _note_tensor_parallelism(model, schemes)
+        if Scheme(MXFP4Grid()) in schemes.values():
+            logger.info(
+                "On Blackwell GPUs, vLLM rounds MXFP4's inputs too: activations='fp4' trains for that."
+            )
 
     def _nearest_with_kernel(self, grid: IntegerGrid) -> str:
         """The settings to change for Marlin, if any. For other schemes vLLM may fail to compile a kernel."""
@@ -102,7 +107,7 @@ def _require_linear(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> No
 
 
 def _require_one_grid(schemes: Mapping[str, Scheme]) -> None:
-    """Refuses integer layers beside FP4 ones, since the saved config names one packing format for all."""
+    """Refuses an FP4 grid beside another, since the saved config names one packing format for all."""
     layers = {scheme.grid.name: name for name, scheme in schemes.items()}
     if len(layers) > 1:
         found = " and ".join(f"{name} has grid={grid!r}" for grid, name in layers.items())
@@ -123,10 +128,12 @@ def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Sche
             "keep them out of modules_to_not_convert, and use a group_size that divides their widths."
         )
     for name, layer in list(layers.items())[:1]:
-        if schemes[name].activations:
-            raise QATError(f"vLLM cannot read {name} with quantized activations: drop activations.")
-        if not isinstance(grid := schemes[name].grid, IntegerGrid):
-            raise QATError(f"vLLM cannot read {name} as we save {grid} experts: use grid='int'.")
+        if schemes[name].activations not in (None, FP4):
+            raise QATError(f"vLLM cannot read {name} with INT8 activations: drop activations.")
+        if isinstance(grid := schemes[name].grid, NVFP4Grid):
+            logger.info("Transformers misreads vLLM's NVFP4 experts: open the saved model with load_packed.")
+        if not isinstance(grid, IntegerGrid):
+            continue
         if not grid.symmetric:
             raise QATError(
                 f"vLLM cannot read the zero points of {name}: "
@@ -137,12 +144,12 @@ def _require_readable_experts(model: PreTrainedModel, schemes: Mapping[str, Sche
 
 
 def _require_w8a8(schemes: Mapping[str, Scheme]) -> None:
-    """Refuses quantized activations unless all layers are W8A8: only then is the file compressed-tensors."""
-    if any(scheme.activations for scheme in schemes.values()):
+    """Refuses INT8 activations unless all layers are W8A8: only then is the file compressed-tensors."""
+    if any(scheme.activations not in (None, FP4) for scheme in schemes.values()):
         for name, scheme in schemes.items():
             if not scheme.is_w8a8:
                 raise QATError(
-                    f"vLLM takes quantized activations only as W8A8, and {name} has {scheme}: use bits=8, "
+                    f"vLLM takes INT8 activations only as W8A8, and {name} has {scheme}: use bits=8, "
                     "group_size=-1 and symmetric=True for all layers, or drop activations."
                 )
 
@@ -167,7 +174,8 @@ def _note_tensor_parallelism(model: nn.Module, schemes: Mapping[str, Scheme]) ->
     """Logs the fewest GPUs over which a row-parallel layer cannot be split without cutting a group."""
     for gpus in (2, 4, 8):
         for name, scheme in schemes.items():
-            if name.endswith(_SPLIT_BY_INPUTS) and scheme.grid.group_size != PER_CHANNEL:
+            is_grouped = isinstance(scheme.grid, IntegerGrid) and scheme.grid.group_size != PER_CHANNEL
+            if name.endswith(_SPLIT_BY_INPUTS) and is_grouped:
                 groups = scheme.grid.groups(input_width(model, name))
                 if groups % gpus:
                     logger.info(

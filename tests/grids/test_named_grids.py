@@ -156,9 +156,11 @@ def test_a_loop_of_ones_own_ends_the_claim_to_follow_the_ancestor(grid, load, tm
     assert not follows()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_compressed_tensors_decodes_nvfp4_to_the_trained_weights(dtype, load, tmp_path):
-    model = load("nvfp4", dtype=dtype)
+@pytest.mark.parametrize(
+    ("grid", "dtype"), [("nvfp4", torch.bfloat16), ("nvfp4", torch.float32), ("mxfp4", torch.bfloat16)]
+)
+def test_compressed_tensors_decodes_fp4_to_the_trained_weights(grid, dtype, load, tmp_path):
+    model = load(grid, dtype=dtype)
     calibrate(model, tiny.batches())
     model.save_pretrained(tmp_path)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)

@@ -89,6 +89,8 @@ assert "hf_qat" not in sys.modules
 def test_a_process_without_our_package_loads_exactly_or_raises(prepare, tmp_path):
     cases = [(name, torch.float32, settings) for name in ("llama", "gpt2") for settings in SETTINGS]
     cases += [("llama", torch.bfloat16, {}), ("llama", torch.bfloat16, {"embedding_bits": 4})]
+    cases += [("llama", torch.bfloat16, {"grid": grid}) for grid in ("nvfp4", "mxfp4")]
+    cases += [("mixtral", torch.float32, {"grid": "nvfp4", "target": target}) for target in (None, "vllm")]
     expected = {}
     for index, (architecture, dtype, settings) in enumerate(cases):
         model, folder = tiny.disturb(prepare(architecture, dtype, **settings)), tmp_path / str(index)

@@ -109,7 +109,7 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
             "Q4_K: train with grid='int' or grid='nvfp4'",
         ),
         ("vllm", {"grid": "iq4_nl", "architecture": "gpt_oss"}, "IQ4_NL: .*, or drop target 'vllm'"),
-        ("vllm", {"grid": "nvfp4", "architecture": "mixtral"}, "NVFP4 experts: use grid='int'"),
+        ("gguf", {"grid": "mxfp4", "activations": "fp4"}, "without activations"),
         ("vllm", {"grid": "nvfp4", "overrides": {"down_proj": {"bits": 8}}}, "one grid for all layers"),
     ],
 )

@@ -11,12 +11,14 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.grids.activations import FP4
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.latent import BASES, GAINS
 from hf_qat.integrations.fsdp import make_shardable
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.edits import allow_edits
 from hf_qat.layers.base import oriented
+from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.offloading import is_placeholder, placeholder
 from hf_qat.layers.plan import Plan
 from hf_qat.layers.roles import TASK_HEAD, fused_sets
@@ -73,6 +75,7 @@ def add_grids(
         for leaf, value in stored.get(owner, {}).items():
             getattr(layer, leaf).detach().copy_(value)
         layer.calibrated = owner in stored
+    _share_input_ranges(model, plan)
     if ranks.count() > 1:
         make_shardable(model)
     if is_frozen:
@@ -94,6 +97,15 @@ def _tensor_scales(
         kept = (stored[name]["base_scale"][0, 0] for name in names if name in stored)
         scales |= dict.fromkeys(names, fitted if fitted is None else next(kept, fitted))
     return scales
+
+
+def _share_input_ranges(model: PreTrainedModel, plan: Plan) -> None:
+    """vLLM keeps one NVFP4 input scale for a fused layer, and some kernels one for all experts of a block."""
+    layers, routed = trainable_layers(model), expert_parts(model)
+    for names in fused_sets({name: each for name, each in plan.schemes.items() if each.activations == FP4}):
+        owner = re.sub(r"\.\d+(?=\.\w+$)", "", names[0]) if layers[names[0]] in routed else names[0]
+        for name in names:
+            layers[name].range_owner = owner
 
 
 def _refuse_uneven_ties(model: PreTrainedModel) -> None:

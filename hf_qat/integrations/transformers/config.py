@@ -9,11 +9,11 @@ from transformers.quantizers import AutoHfQuantizer, register_quantization_confi
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import DYNAMIC, STATIC
+from hf_qat.grids.activations import DYNAMIC, FP4, STATIC
 from hf_qat.grids.integer import IntegerGrid, check_bits, check_group_size
 from hf_qat.grids.latent import LARGEST_RANK
 from hf_qat.grids.observers import OBSERVERS
-from hf_qat.grids.scheme import MIX_SETTINGS, MIXED, NAMED_GRIDS, require_agreement
+from hf_qat.grids.scheme import MIX_SETTINGS, MIXED, NAMED_GRIDS, require_agreement, require_fp4_weights
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.serialization.manifest import MANIFEST_KEY, PACKED_METHOD, TRAINABLE_METHOD
 from hf_qat.targets.gguf.target import GGUF
@@ -57,11 +57,12 @@ class QATConfig(_Config):
             without a grid mean the integer one.
         train_mode: "full" trains the weights. "lora" freezes them, in one byte each, and trains a low-rank
             update inside the quantizer. "scales" freezes the codes. All train norms, biases and scales,
-            but for those of "nvfp4", which are too coarse to learn.
+            but for those of the FP4 grids, which are too coarse to learn.
         lora_rank: The rank of that update, up to 256.
         conv_bits: Bits for `Conv1d` and `Conv2d` layers, per output channel. None leaves them in float.
         activations: "int8" quantizes the inputs of the blocks' linear layers with a scale for each token,
-            and "int8-static" with one observed scale for each layer.
+            and "int8-static" with one observed scale for each layer. "fp4" gives them the format of the
+            weights, for the grids "nvfp4" and "mxfp4".
         observer: How a static range is chosen: "min-max", "moving-average", "percentile" or "mse".
         target: "vllm", "gguf", "gptq" or several. Loading checks that they can hold the model, and they steer
             "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default. Alone, and with nothing
@@ -113,7 +114,9 @@ class QATConfig(_Config):
         for pattern, options in overrides.items():
             _check_options(options, f"overrides[{pattern!r}].")
         _check_choice("train_mode", train_mode, TRAIN_MODES)
-        _check_choice("activations", activations, (None, DYNAMIC, STATIC))
+        _check_choice("activations", activations, (None, DYNAMIC, STATIC, FP4))
+        if grid != IntegerGrid.name:  # the default may yet give way to a saved model's grid
+            require_fp4_weights(grid, activations)
         _check_choice("observer", observer, OBSERVERS)
         if observer != DEFAULT_OBSERVER and activations != STATIC:
             raise QATError("observer has no effect without activations='int8-static': add that, or drop it.")

@@ -6,10 +6,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import STATIC
+from hf_qat.grids.activations import FP4, STATIC
 from hf_qat.grids.grid import PER_CHANNEL
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import MIXED, require_agreement
+from hf_qat.grids.scheme import FP4_GRIDS, MIXED, require_agreement
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.plan import NO_EMBEDDING_BITS
@@ -49,6 +49,8 @@ def continuing(
         kept["overrides"] = {
             name: each for name, each in kept["overrides"].items() if each.keys() & {"bits", "grid"}
         }
+    if kept["activations"] == FP4 and kept["grid"] not in FP4_GRIDS:
+        kept["activations"] = None
     if (kept | asked)["activations"] != STATIC:
         kept.pop("observer")
     if asked.get("signed_scales") is True:  # each of these two excludes the other

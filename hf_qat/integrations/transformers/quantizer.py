@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import HALF_RANGE
+from hf_qat.grids.activations import static_range
 from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.integrations.peft.float_adapters import note_adapted
 from hf_qat.integrations.private_names import strict_fp32_modules
@@ -240,7 +240,7 @@ class TrainableQuantizer(_Quantizer):
                 if unchanged:
                     grids[name] = {BASES[field]: each for field, each in weight.params.by_name().items()}
                     if weight.input_scale is not None:
-                        grids[name]["input_range"] = weight.input_scale * HALF_RANGE
+                        grids[name]["input_range"] = static_range(weight.input_scale, scheme.activations)
             if unchanged and self.quantization_config.train_mode != "full":
                 base = compact(latent, scheme.grid, LatentState.of(grids[name]).frozen)
                 stored.set_weight(name, base, base.dtype)

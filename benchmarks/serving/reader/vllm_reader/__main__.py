@@ -20,6 +20,7 @@ from vllm_reader.weights import float_weights, kernels
 
 # Those of an 8-bit cache. They are optional, and a float model has no parameters for them.
 _CACHE_SCALES = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
+_INPUT_SCALES = re.compile(r"input_(global_)?scale$")
 
 
 def verdict(folder: Path) -> dict[str, Any]:
@@ -77,12 +78,11 @@ def _differences(ours: Loaded, twin: Loaded) -> list[str]:
 
 def _lost_input_scales(folder: Path, model: torch.nn.Module) -> list[str]:
     """A fused layer keeps one static scale, so its parts must have had the same."""
-    kept = {float(each) for name, each in model.named_parameters() if name.endswith(".input_scale")}
+    loaded = {name: each for name, each in model.named_parameters() if _INPUT_SCALES.search(name)}
+    kept = {float(each.max()) for each in loaded.values()}
     stored = load_file(folder / "model.safetensors").items()
-    return [
-        f"{name} is lost"
-        for name, each in stored
-        if name.endswith(".input_scale") and float(each) not in kept
+    return [f"{name} has unlike parts" for name, each in loaded.items() if each.min() != each.max()] + [
+        f"{name} is lost" for name, each in stored if _INPUT_SCALES.search(name) and float(each) not in kept
     ]
 
 

@@ -1,6 +1,7 @@
 """The weights that a loaded vLLM model stands for, decoded by the schemes that vLLM chose for its layers."""
 
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from torch import Tensor, nn
 
@@ -17,7 +18,10 @@ def float_weights(model: nn.Module) -> dict[str, Tensor]:
         for stem in ("weight", "w13_weight", "w2_weight"):
             if f"{stem}_scale" in own:
                 parts = [own.pop(stem + suffix, None) for suffix in _GRID]
-                own[stem] = _decoded(module, own.get(stem), *parts[:3])
+                if parts[0] is not None and parts[0].dtype == torch.uint8:
+                    own[stem] = _from_fp4(parts[0], parts[1], own.pop(f"{stem}_global_scale", None))
+                else:
+                    own[stem] = _decoded(module, own.get(stem), *parts[:3])
                 own.pop("input_scale", None)
         weights |= {f"{prefix}.{name}": each.data for name, each in own.items() if each.numel()}
     return weights
@@ -46,6 +50,17 @@ def _decoded(
     if zeros is not None:
         groups = groups - _unpacked(zeros.data.mT, bits).mT[..., : scale.shape[-2], :, None]
     return (groups * scale.data.float().unsqueeze(-1)).flatten(-2)
+
+
+def _from_fp4(packed: Tensor, scale: Tensor, divisors: Tensor | None) -> Tensor:
+    """Of the tensor scales of a fused matrix, vLLM keeps one."""
+    rows = packed.data.flatten(0, -2)
+    levels = unpack_fp4_from_uint8(rows, len(rows), 2 * rows.shape[1]).float().view(*scale.shape, -1)
+    if divisors is None:
+        steps = 2.0 ** (scale.data.float() - 127)
+    else:
+        steps = scale.data.float() / divisors.data.reshape(*scale.shape[:-2], 1, -1).amax(-1, keepdim=True)
+    return (levels * steps.unsqueeze(-1)).flatten(-2)
 
 
 def _from_gptq(layer: nn.Module, words: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
