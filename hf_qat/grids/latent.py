@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.grids.grid import Grid, GridParams
+from hf_qat.grids.levels import TableLevels, look_up
 from hf_qat.grids.quantize import from_positions, positions, quantize
 
 LARGEST_RANK = 256
@@ -58,10 +59,9 @@ class LatentState(NamedTuple):
 
     def latent(self, grid: Grid) -> Tensor:
         """weight + lora_b @ lora_a in fp32: what is rounded."""
-        weight, lora_a, lora_b = self.weight.float(), self.lora_a, self.lora_b
-        if self.weight.dtype == torch.int8:
-            places = _places(grid)
-            from_positions(weight.div_(places).sub_(0.5 - 0.5 / places), grid.rounding_scales(self.frozen))
+        lora_a, lora_b = self.lora_a, self.lora_b
+        is_compact = self.weight.dtype == torch.int8
+        weight = _expand(self.weight, grid, self.frozen) if is_compact else self.weight.float()
         if lora_a is None or lora_b is None:
             return weight
         # The update takes the weight's order in memory: adding across orders is many times slower.
@@ -75,6 +75,23 @@ def compact(weight: Tensor, grid: Grid, params: GridParams) -> Tensor:
     codes = quantize(weight, scales)
     place = positions(weight, scales).sub_(codes).add_(0.5).mul_(places).clamp_(0, places - 1).to(torch.int8)
     return place.add_(codes, alpha=places)
+
+
+def _expand(base: Tensor, grid: Grid, params: GridParams) -> Tensor:
+    """The fp32 weights at the places that `compact` kept."""
+    places, scales = _places(grid), grid.rounding_scales(params)
+
+    def positions_of(values: Tensor) -> Tensor:
+        return values.float().div_(places).sub_(0.5 - 0.5 / places)
+
+    if not isinstance(grid.levels, TableLevels):
+        return from_positions(positions_of(base), scales)
+    # Interpolating between levels is slow, so it is done once for each value of a byte.
+    every_byte = torch.arange(256, dtype=torch.uint8, device=base.device).view(torch.int8)
+    weight = look_up(grid.levels.value(positions_of(every_byte)), base.view(torch.uint8).int())
+    steps, scales = scales.by_group(weight)
+    scales.from_steps(steps)
+    return weight
 
 
 def _places(grid: Grid) -> int:
