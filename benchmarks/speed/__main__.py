@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.machine import describe_cpu
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.speed import inference, monitor, parallel, recipes, steps
+from benchmarks.speed import grids, inference, monitor, parallel, recipes, steps
 from benchmarks.speed.measuring import DEVICE, Figure
 from hf_qat.integrations.transformers.config import TRAIN_MODES
 
@@ -18,6 +18,7 @@ _RESULTS = Path(__file__).with_name("results.json")
 GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     "step": steps.step_figures,
     "step-memory": steps.step_memory_figures,
+    "grids": grids.grid_figures,
     "monitor": monitor.monitor_figures,
     "sampling": steps.sampling_figures,
     "decoding": inference.decoding_figures,

@@ -23,16 +23,21 @@ class Figure(NamedTuple):
     value: str
 
 
-def seconds_each(runs: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
+def seconds_each(
+    runs: Mapping[str, Callable[[], object]],
+    rounds: int,
+    warm_up: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """The median time of each run. They take turns, so that a drift of the machine reaches all of them."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(warm_up + rounds):
         for name, run in runs.items():
-            start = time.perf_counter()
+            start = clock()
             run()
             if DEVICE.type != "cpu":
                 torch.accelerator.synchronize()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(each[warm_up:]) for name, each in times.items()}
 
 
