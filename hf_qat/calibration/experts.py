@@ -83,7 +83,7 @@ def _quantize_expert(experts: SplitExperts, index: int, hidden: Tensor, root_wei
         with computing_in(torch.float32, hidden.device):
             inputs = None
             if hessian.is_usable:
-                inputs = ErrorFeedback(against_shared_errors(hessian.damped(), layers))
+                inputs = ErrorFeedback.of_inputs(against_shared_errors(hessian.damped(), layers), layers)
             for layer in layers:
                 quantize_layer(layer, layer.matrix.clone(), inputs)
 

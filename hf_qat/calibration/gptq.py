@@ -2,8 +2,12 @@
 
 Errors feed back from input to input by the Hessian, as in GPTQ, and from one band of outputs to the next by
 the Fisher matrix, as in YAQA (Tseng et al. 2025).
+
+Feedback moves the weights away from those that their scales were searched for. So where a grid offers nearby
+scales, the inputs are taken group by group, and each group is rounded under all of those and keeps the best.
 """
 
+from collections.abc import Iterable
 from operator import itemgetter
 
 import torch
@@ -11,13 +15,16 @@ from torch import Tensor
 
 from hf_qat.calibration.fisher import damped_fisher
 from hf_qat.calibration.hessian import cholesky
-from hf_qat.grids.quantize import Scales
+from hf_qat.grids.grid import Grid, GridParams
+from hf_qat.grids.quantize import Scales, grouped
 from hf_qat.layers.trainable import TrainableLayer
 
 _COLUMNS_AT_ONCE = 64
 _WEIGHTS_AT_ONCE = 1 << 22
 _BANDS = 8
 _FISHER_DAMPING = 0.5
+_GROUP_SIZES = (16, 32)
+"""Those of the grids that offer nearby scales."""
 
 
 class ErrorFeedback:
@@ -40,6 +47,23 @@ class ErrorFeedback:
         diagonal = factor.diagonal().flip(0)
         self.feedback = factor.flip(0, 1).div_(diagonal)
         self.uncompensated = diagonal.square()[self.order.argsort()]
+
+    @classmethod
+    def of_inputs(cls, hessian: Tensor, layers: Iterable[TrainableLayer]) -> "ErrorFeedback":
+        """In an order that suits the grids of the layers that read these inputs."""
+        if not any(layer.grid.nearby_changes for layer in layers):
+            return cls(hessian)
+        costs = hessian.diagonal()
+        order = costs.argsort(descending=True, stable=True)
+        for size in (size for size in _GROUP_SIZES if len(costs) % size == 0):
+            by_group = costs.reshape(-1, size).sum(-1).argsort(descending=True, stable=True).argsort()
+            order = order[by_group[order // size].argsort(stable=True)]
+        return cls(hessian, -order.argsort())
+
+    def keeps_together(self, size: int) -> bool:
+        """Whether `order` finishes each group of this size before it starts another."""
+        groups = (self.order // size).view(-1, size)
+        return bool((groups == groups[:, :1]).all())
 
 
 def quantize_layer(
@@ -72,8 +96,12 @@ def _quantize_rows(
     layer: TrainableLayer, rows: Tensor | slice, weight: Tensor, inputs: ErrorFeedback
 ) -> Tensor:
     """Searches for the rows' scales and rounds them. Returns their errors."""
-    params = layer.grid.fit(weight, inputs.uncompensated, layer.shared_scale)
-    latent, errors = round_with_feedback(weight, inputs, layer.grid.rounding_scales(params))
+    grid = layer.grid
+    params = grid.fit(weight, inputs.uncompensated, layer.shared_scale)
+    if grid.nearby_changes and inputs.keeps_together(grid.group_size):
+        params, latent, errors = round_group_by_group(weight, inputs, grid, params)
+    else:
+        latent, errors = round_with_feedback(weight, inputs, grid.rounding_scales(params))
     layer.set_grid(params, rows)
     layer.matrix[rows] = latent
     return errors
@@ -96,3 +124,34 @@ def round_with_feedback(weight: Tensor, inputs: ErrorFeedback, scales: Scales) -
             torch.sub(original[column], by_group[group].nearest_weight(wanted), out=errors[column])
     restored = order.argsort()
     return latent[restored].T, errors[restored].T
+
+
+def round_group_by_group(
+    weight: Tensor, inputs: ErrorFeedback, grid: Grid, params: GridParams
+) -> tuple[GridParams, Tensor, Tensor]:
+    """`round_with_feedback`, with each group under the best of the `nearby` parameters, which it returns."""
+    order, feedback, size, rows = inputs.order, inputs.feedback, grid.group_size, len(weight)
+    nearby = grid.nearby(params)
+    # [groups, choices * rows]
+    scales = grid.rounding_scales(nearby).map(lambda each: each.flatten(0, 1).T.contiguous())
+    costs, choices = inputs.uncompensated[order], len(grid.nearby_changes)
+
+    original = weight.T[order].contiguous()
+    latent, errors = torch.empty_like(original), torch.empty_like(original)
+    chosen = order.new_empty(1, rows, len(scales.step))
+    for start, group in zip(range(0, len(order), size), (order[::size] // size).tolist(), strict=True):
+        own, tried = slice(start, start + size), scales.map(itemgetter(group))
+        wanted = original[own].addmm(feedback[:start, own].T, errors[:start]).repeat(1, choices)
+        missed, within = original[own].repeat(1, choices), feedback[own, own].T.contiguous()
+        for column in range(size):
+            missed[column] -= tried.nearest_weight(
+                wanted[column].addmv_(missed[:column].T, within[column, :column])
+            )
+        wanted, missed = grouped(wanted, choices), grouped(missed, choices)
+        rounding = (wanted + missed).sub_(original[own].unsqueeze(1)).square_()
+        best = (costs[own] @ rounding.flatten(1)).view(choices, rows).min(0).indices
+        chosen[0, :, group], best = best, best.expand(size, 1, rows)
+        latent[own], errors[own] = wanted.gather(1, best)[:, 0], missed.gather(1, best)[:, 0]
+    restored = order.argsort()
+    params = nearby.map(lambda each: each.gather(0, chosen)[0] if each.ndim == 3 else each)
+    return params, latent[restored].T, errors[restored].T

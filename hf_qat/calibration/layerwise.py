@@ -41,7 +41,9 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
             return
         with computing_in(torch.float32, errors.device):
             change = correction(hessian, errors) if input_error_correction else torch.zeros_like(errors[0].T)
-            inputs = ErrorFeedback(against_shared_errors(hessian.damped(), set(group) - statistics.negated))
+            inputs = ErrorFeedback.of_inputs(
+                against_shared_errors(hessian.damped(), set(group) - statistics.negated), group
+            )
             del hessian, errors
             fishers = statistics.fishers if output_feedback else {}
             for layer, own in zip(group, change.split([len(each.matrix) for each in group]), strict=True):

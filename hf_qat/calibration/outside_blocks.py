@@ -63,4 +63,4 @@ def input_feedbacks(
             release_freed_memory()
             hessian = hessians.pop(layer)
             hessian.add_other_ranks()
-            yield layer, ErrorFeedback(hessian.damped()) if hessian.is_usable else None
+            yield layer, ErrorFeedback.of_inputs(hessian.damped(), [layer]) if hessian.is_usable else None

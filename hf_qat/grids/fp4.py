@@ -34,6 +34,7 @@ class NVFP4Grid(Grid):
     bits, group_size = 4, _BLOCK_SCALE.block
     levels = _LEVELS
     specs = {"scale": _TENSOR_SCALE, "sub_scale": _BLOCK_SCALE}  # noqa: RUF012
+    nearby_changes = tuple(2 ** (eighths / 8) for eighths in sorted(range(-5, 6), key=abs))
 
     def fit_shared(self, weights: Iterable[Tensor]) -> Tensor:
         """A power of two, so that every weight is exact in bf16, which stock loaders expand them to."""

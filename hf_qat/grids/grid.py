@@ -7,7 +7,7 @@ Training, calibration, the kernels and the planner are written over `Grid`, and 
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -97,6 +97,8 @@ class Grid(ABC):
     """By the fields of `GridParams`."""
     is_lopsided = False
     """Whether it clips positive weights sooner than negative ones, in every group."""
+    nearby_changes: Sequence[Any] = ()
+    """One entry for each choice that `nearby` gives. The first changes nothing."""
 
     @abstractmethod
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
@@ -145,6 +147,15 @@ class Grid(ABC):
             ]
             best = GridParams(*chosen)
         return best
+
+    def nearby(self, params: GridParams) -> GridParams:
+        """Choices for GPTQ, along a new first dimension of the parameters of single groups.
+
+        Here each of `nearby_changes` is a factor on the step.
+        """
+        name = "scale" if params.sub_scale is None else "sub_scale"
+        factors = params.scale.new_tensor(self.nearby_changes).view(-1, 1, 1)
+        return params._replace(**{name: self.specs[name].round(getattr(params, name) * factors)})
 
     def scales(self, params: GridParams) -> Scales:
         """Each group's step and offset. In fp32 these products are exact."""

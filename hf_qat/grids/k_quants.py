@@ -30,6 +30,8 @@ class KQuantGrid(Grid):
     group_size: int
     sub_bits: int
     """Of a sub-scale and of a sub-minimum."""
+    nearby_changes = tuple(product((0, -1, 1, -2, 2), repeat=2))
+    """What is added to a sub-scale and to its sub-minimum."""
 
     def __post_init__(self) -> None:
         half = 1 << (self.bits - 1)
@@ -47,14 +49,11 @@ class KQuantGrid(Grid):
         sub_minimum = self._sub.round(multiples(-low, minimum))
         return GridParams(scale, None, self._sub_scale(step, scale), minimum, sub_minimum)
 
+    def nearby(self, params: GridParams) -> GridParams:
+        return self._changed(params, *params.scale.new_tensor(self.nearby_changes).T[..., None, None])
+
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
-        assert spanning.sub_scale is not None and spanning.sub_minimum is not None
-        for scale_change, minimum_change in product((-1, 0, 1), repeat=2):
-            if scale_change or minimum_change:
-                yield spanning._replace(
-                    sub_scale=self._sub.round(spanning.sub_scale + scale_change).clamp_min_(1),
-                    sub_minimum=self._sub.round(spanning.sub_minimum + minimum_change),
-                )
+        return (self._changed(spanning, *change) for change in product((-1, 0, 1), repeat=2) if any(change))
 
     def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
         """Finds each group's free step and offset, then the factors that suit those, then the multiples."""
@@ -70,6 +69,13 @@ class KQuantGrid(Grid):
     @property
     def _sub(self) -> Spec:
         return self.specs["sub_scale"]
+
+    def _changed(self, params: GridParams, scale_by: Tensor | int, minimum_by: Tensor | int) -> GridParams:
+        assert params.sub_scale is not None and params.sub_minimum is not None
+        return params._replace(
+            sub_scale=self._sub.round(params.sub_scale + scale_by).clamp_min_(1),
+            sub_minimum=self._sub.round(params.sub_minimum + minimum_by),
+        )
 
     def _factor(self, wanted: Tensor, cost: Tensor) -> Tensor:
         """For each super-block, the factor whose multiples come closest to what its groups want."""

@@ -34,6 +34,13 @@ def peak_levels(levels: Levels) -> list[float]:
     return [*(lowest - each for each in beyond), *(highest + each for each in beyond)]
 
 
+def nearby_factors(levels: Levels) -> tuple[float, ...]:
+    """On a step, with either sign. The more levels, the less it takes to give the weights other ones."""
+    gap = 0.022 * (8 / levels.reach) ** 0.5
+    mirrored = (-1 - 2 * gap * each for each in range(-3, 4))
+    return *(1 + gap * each for each in sorted(range(-6, 7), key=abs)), *mirrored
+
+
 @dataclass(frozen=True)
 class SignedGrid(Grid):
     name: str
@@ -41,6 +48,10 @@ class SignedGrid(Grid):
     levels: Levels
     group_size = _SCALE.block
     specs = {"scale": _SCALE}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if self.bits < 8:  # there the error is too small to be worth the time
+            vars(self).update(nearby_changes=nearby_factors(self.levels))
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         return GridParams(_SCALE.round_outwards(signed_peaks(weight, self.group_size) / ends(self.levels)[0]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_qat.grids.grid import Grid, GridParams, Spec
 from hf_qat.grids.levels import Levels
 from hf_qat.grids.search import multiples, search_steps, signed_peaks
-from hf_qat.grids.signed import ends, integers, peak_levels
+from hf_qat.grids.signed import ends, integers, nearby_factors, peak_levels
 
 _SCALE = Spec(256, torch.float16, -65504, 65504, is_learned=True)
 
@@ -31,7 +31,9 @@ class SuperBlockGrid(Grid):
     def __post_init__(self) -> None:
         subs = integers(self.sub_bits)
         sub_scale = Spec(self.group_size, torch.int8, subs.min_code, subs.max_code)
-        vars(self).update(specs={"scale": _SCALE, "sub_scale": sub_scale})
+        vars(self).update(
+            specs={"scale": _SCALE, "sub_scale": sub_scale}, nearby_changes=nearby_factors(self.levels)
+        )
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         step = signed_peaks(weight, self.group_size) / ends(self.levels)[0]
