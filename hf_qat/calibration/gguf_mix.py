@@ -1,10 +1,12 @@
 """`grid="gguf"`: chooses one of llama.cpp's types for each tensor, for the least KL in a file of a size."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -13,7 +15,7 @@ from hf_qat.calibration.batches import Batch, leading
 from hf_qat.calibration.mixed_precision import (
     Candidate,
     Overrides,
-    allocate,
+    allocate_in_time,
     measured_batches,
     parse_size,
     unreachable,
@@ -32,6 +34,9 @@ from hf_qat.targets.gguf.tensors import layers_by_tensor
 
 _TYPES = [Scheme(grid) for name, grid in GGML_GRIDS.items() if name != "q4_0"]
 """IQ4_NL has the size of Q4_0, and less error."""
+_SLOW_TYPES = {"q2_k": 1.4, "q5_0": 2, "q8_0": 2}
+"""How much longer than the other types these take on a prompt, in llama.cpp's kernels for x86-64."""
+_ALLOWED_SLOWDOWN = 1.08
 _MEASURED_EXPERTS = 8
 _TOKENS_OF_ROUNDED_INPUTS = 1024
 
@@ -48,6 +53,11 @@ class _Tensor:
     sizes: dict[Scheme, int]
     """Its bytes in each type that its width allows."""
     start: Scheme
+    products: int
+    """The weights that each token of a prompt is multiplied by. A head sees only the last token."""
+
+    def time(self, scheme: Scheme) -> float:
+        return self.products * _SLOW_TYPES.get(scheme.grid.name, 1)
 
 
 class GGUFMix:
@@ -86,7 +96,7 @@ class GGUFMix:
     def fit(self, model: PreTrainedModel, sequences: Sequences) -> Overrides:
         """The overrides that give each tensor its type."""
         options = self.candidates(model, measured_batches(model, sequences))
-        chosen = allocate(options, self._spare_bytes)
+        chosen = allocate_in_time(options, self._spare_bytes, _time_limit(self.tensors, self._spare_bytes))
         size = self._least + sum(
             new.size - min(each.sizes.values()) for new, each in zip(chosen, self.tensors, strict=True)
         )
@@ -117,10 +127,29 @@ class GGUFMix:
         ]
 
 
+def _time_limit(tensors: Sequence[_Tensor], spare_bytes: int) -> float:
+    """The time that a prompt may take: about that of a file of this size with one type for all blocks."""
+
+    def plain(tensor: _Tensor, wanted: Sequence[Scheme]) -> tuple[int, float]:
+        """The extra bytes and the time. As in llama-quantize, a width that rules a type out gets a larger."""
+        allowed = tensor.sizes.keys() & wanted if tensor.products else [tensor.start]
+        return min((tensor.sizes[each] - min(tensor.sizes.values()), tensor.time(each)) for each in allowed)
+
+    files = [np.sum([plain(each, _TYPES[place:]) for each in tensors], 0) for place in range(len(_TYPES))]
+    sizes, times = zip(*sorted(map(tuple, files)), strict=True)
+    below = times[max(0, bisect_right(sizes, spare_bytes) - 1)]
+    return max(float(np.interp(spare_bytes, sizes, times)), _ALLOWED_SLOWDOWN * below)
+
+
 def _candidates(tensor: _Tensor, estimates: Sequence[Mapping[Scheme, float]]) -> list[Candidate]:
     share = len(estimates) / tensor.layers
     return [
-        Candidate({tensor.pattern: scheme}, size, sum(each[scheme] for each in estimates) / share)
+        Candidate(
+            {tensor.pattern: scheme},
+            size,
+            sum(each[scheme] for each in estimates) / share,
+            tensor.time(scheme),
+        )
         for scheme, size in tensor.sizes.items()
     ]
 
@@ -139,7 +168,9 @@ def _open_tensors(model: PreTrainedModel, plan: Plan, mixes_embeddings: bool) ->
             sizes = {each: len(owners) * tensor_bytes(each.grid, rows, width) for each in fitting}
             heads = [name for name in names if name in plan.tied_to]
             measured = heads or owners[:: -(-len(owners) // _MEASURED_EXPERTS)]
-            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start))
+            called = model.config.num_experts_per_tok if len(owners) > 1 else first not in tables
+            products = called * rows * width
+            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start, products))
     return tensors
 
 

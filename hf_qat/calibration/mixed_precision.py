@@ -37,6 +37,7 @@ _TRUSTED_SHARE = 0.25
 _TRUSTED_GAIN = 0.95
 """A mixture takes bytes from some layers only if its KL is below this share of the requested schemes'."""
 _HEADER_BYTES_PER_TENSOR = 112
+_PRICE_RANGE = 1e6
 Overrides = dict[str, dict[str, Any]]
 
 
@@ -46,6 +47,8 @@ class Candidate(NamedTuple):
     schemes: dict[str, Scheme]
     size: int
     kl: float
+    time: float = 0
+    """What it takes to run, in any unit."""
 
     @classmethod
     def of(cls, schemes: dict[str, Scheme], shapes: Mapping[str, Sequence[int]], kl: float) -> "Candidate":
@@ -73,6 +76,32 @@ def allocate(
         _, group, extra, place = max(upgrades)
         chosen[group] = options[group][place]
         spare_bytes -= extra
+    return chosen
+
+
+def allocate_in_time(
+    options: Sequence[Sequence[Candidate]], spare_bytes: float, time: float
+) -> list[Candidate]:
+    """`allocate`, with the least price in KL on running time that keeps the total within `time`."""
+
+    def at(price: float) -> list[Candidate]:
+        priced = [[each._replace(kl=each.kl + price * each.time) for each in group] for group in options]
+        picks = allocate(priced, spare_bytes)
+        return [own[group.index(pick)] for own, group, pick in zip(options, priced, picks, strict=True)]
+
+    def is_quick(chosen: Sequence[Candidate]) -> bool:
+        return sum(each.time for each in chosen) <= time
+
+    if is_quick(chosen := at(0)):
+        return chosen
+    usual = sum(max(each.kl for each in group) for group in options) / time
+    low, high = usual / _PRICE_RANGE, usual * _PRICE_RANGE
+    chosen = at(high)
+    while high > 1.02 * low:
+        if is_quick(trial := at(price := math.sqrt(low * high))):
+            high, chosen = price, trial
+        else:
+            low = price
     return chosen
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, load_packed
 from hf_qat.calibration import mixed_precision
-from hf_qat.calibration.mixed_precision import Candidate, SizeLimit, allocate, parse_size
+from hf_qat.calibration.mixed_precision import Candidate, SizeLimit, allocate, allocate_in_time, parse_size
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from hf_qat.grids.scheme import NAMED_GRIDS
@@ -47,6 +47,12 @@ def test_allocation_is_optimal_for_items_of_one_size(seed):
 def test_allocation_stops_once_the_kl_is_low_enough():
     options = [[Candidate({}, 1, kl), Candidate({}, 2, 0)] for kl in (1, 4, 2)]
     assert [each.size for each in allocate(options, 100, enough=1)] == [1, 2, 2]
+
+
+def test_a_limit_on_time_is_spent_where_it_saves_the_most():
+    options = [[Candidate({}, 1, kl, time=1), Candidate({}, 2, 0, time=2)] for kl in (1, 4, 2)]
+    for time, sizes in (3, [1, 1, 1]), (4, [1, 2, 1]), (5.5, [1, 2, 2]), (6, [2, 2, 2]):
+        assert [each.size for each in allocate_in_time(options, 100, time)] == sizes
 
 
 @pytest.mark.parametrize("grid", NAMED_GRIDS)
