@@ -4,18 +4,14 @@ import argparse
 import json
 import tempfile
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from pathlib import Path
-
-from transformers import AutoTokenizer
 
 from benchmarks.machine import describe_cpu
 from benchmarks.quality.cases import CASES, Case
 from benchmarks.quality.report import RESULTS, read_results, write_report
 from benchmarks.quality.runs import run_case
-from hf_qat.evaluation.measure import Measure
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS, Reference
-from hf_qat.integrations.transformers.load import load_float
+from benchmarks.quality.scoring import references_of
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, WINDOWS
 from hf_qat.recipe import as_command
 
 LONG_WINDOW, LONG_WINDOWS = 4096, 2
@@ -41,8 +37,8 @@ def main() -> None:
 
 def _measure(case: Case, texts: tuple[str, ...]) -> None:
     print(f"Measuring {case.name}", flush=True)
-    short, stages = _references(case.model, texts, WINDOW_LENGTH, WINDOWS), {}
-    long = _references(case.model, texts[:1], LONG_WINDOW, LONG_WINDOWS) if case.has_long_windows else {}
+    short, stages = references_of(case.model, texts, WINDOW_LENGTH, WINDOWS), {}
+    long = references_of(case.model, texts[:1], LONG_WINDOW, LONG_WINDOWS) if case.has_long_windows else {}
     with tempfile.TemporaryDirectory() as scratch:
         for outcome in run_case(case, Path(scratch)):
             references = short | long if outcome.stage == "final" else short
@@ -52,15 +48,6 @@ def _measure(case: Case, texts: tuple[str, ...]) -> None:
             stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
     results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
     RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
-
-
-@lru_cache(maxsize=2)
-def _references(name: str, texts: tuple[str, ...], length: int, count: int) -> dict[str, Reference]:
-    model, tokenizer, references = load_float(name), AutoTokenizer.from_pretrained(name), {}
-    for label, _, path in (text.partition("=") for text in texts):
-        files = Measure(tokenizer, [model], length, windows=count).read([path])
-        references[label if length == WINDOW_LENGTH else f"{label} at {length:,}"] = Reference(model, files)
-    return references
 
 
 if __name__ == "__main__":

@@ -51,6 +51,14 @@ class Case:
     def group_size(self) -> int:
         return 128 if self.model == GPT2 else 64
 
+    @property
+    def peer_settings(self) -> dict[str, object]:
+        if self.method == "GPTQ":
+            grid = {"num_bits": self.bits, "type": "int", "symmetric": True, "strategy": "group"}
+            return {**grid, "group_size": self.group_size, "observer": "mse", "actorder": "weight"}
+        tuning = {"sym": True, "iters": 200} if self.method == "AutoRound" else {}
+        return {"bits": self.bits, "group_size": self.group_size, **tuning}
+
 
 CASES = [
     *(Case(method) for method in (ROUND_TO_NEAREST, *PEERS, OURS)),

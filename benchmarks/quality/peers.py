@@ -1,11 +1,13 @@
-"""Runs one peer, in the peers' environment: `python peers.py METHOD MODEL BITS GROUP_SIZE FOLDER`.
+"""Runs one peer, in the peers' environment: `python peers.py METHOD MODEL SETTINGS_AS_JSON`.
 
-It reads FOLDER/rows.pt, and writes the quantized model's values in float, with the time that they took.
+In its working folder it reads rows.pt. It writes its time and versions to peer.json, and the quantized
+model's values, in float, to state.pt. If the settings name a format to `export`, AutoRound writes that.
 """
 
 import json
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +17,30 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 BATCH_ROWS = 2
+_PACKAGES = {"AutoRound": "auto-round", "GPTQ": "llmcompressor", "torchao QAT": "torchao"}
 
 
-def auto_round(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+def auto_round(model: Any, tokenizer: Any, rows: Tensor, export: str | None = None, **settings: Any) -> None:
     from auto_round import AutoRound
 
-    data = [row[None] for row in rows]
-    grid = {"bits": bits, "group_size": group_size, "sym": True}
-    effort = {"iters": 200, "batch_size": BATCH_ROWS, "nsamples": len(rows), "seqlen": rows.shape[1]}
+    data = {"dataset": [row[None] for row in rows], "nsamples": len(rows), "seqlen": rows.shape[1]}
     options = {"device_map": "cpu", "low_cpu_mem_usage": False, "enable_torch_compile": False}
-    AutoRound(model, tokenizer, dataset=data, **grid, **effort, **options).quantize()
+    peer = AutoRound(model, tokenizer, batch_size=BATCH_ROWS, **data, **options, **settings)
+    if export:
+        peer.quantize_and_save("export", format=export)
+    else:
+        peer.quantize()
 
 
-def gptq(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+def gptq(model: Any, tokenizer: Any, rows: Tensor, preset: str | None = None, **weights: Any) -> None:
+    from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
 
-    grid = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": group_size}
-    group = {"targets": ["Linear"], "weights": {**grid, "observer": "mse", "actorder": "weight"}}
+    if preset:
+        weights = preset_name_to_scheme(preset, []).weights.model_dump() | weights
+    group = {"targets": ["Linear"], "weights": weights}
     oneshot(
         model=model,
         processor=tokenizer,
@@ -82,26 +89,25 @@ def as_linears(model: nn.Module) -> set[str]:
     return {f"{name}.weight" for name in converted}
 
 
-def main(method: str, name: str, bits: str, group_size: str, folder: str) -> None:
-    run = {"AutoRound": auto_round, "GPTQ": gptq, "torchao QAT": torchao_qat}[method]
-    start = time.perf_counter()
+def uncast(found: Tensor, original: Tensor) -> Tensor:
+    """AutoRound casts the whole model to bf16. What only the cast changed gets its precision back."""
+    return original if torch.equal(found, original.to(found.dtype)) else found.float()
+
+
+def main(method: str, name: str, settings_json: str) -> None:
+    run: Any = {"AutoRound": auto_round, "GPTQ": gptq, "torchao QAT": torchao_qat}[method]
+    settings, start = json.loads(settings_json), time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    keys, transposed = list(model.state_dict()), as_linears(model)
-    run(
-        model,
-        AutoTokenizer.from_pretrained(name),
-        torch.load(Path(folder, "rows.pt")),
-        int(bits),
-        int(group_size),
-    )
+    transposed = set() if "export" in settings else as_linears(model)
+    run(model, AutoTokenizer.from_pretrained(name), torch.load("rows.pt"), **settings)
     seconds = time.perf_counter() - start
 
-    state = model.state_dict()
-    torch.save(
-        {key: (state[key].T if key in transposed else state[key]).float() for key in keys},
-        Path(folder, "state.pt"),
-    )
-    Path(folder, "seconds.json").write_text(json.dumps(seconds))
+    if "export" not in settings:
+        state = {key: each.T if key in transposed else each for key, each in model.state_dict().items()}
+        original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).state_dict()
+        torch.save({key: uncast(state[key], each) for key, each in original.items()}, "state.pt")
+    versions = {package: version(package) for package in (_PACKAGES[method], "torch", "transformers")}
+    Path("peer.json").write_text(json.dumps({"seconds": seconds, "versions": versions}))
 
 
 if __name__ == "__main__":

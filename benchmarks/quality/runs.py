@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, SIZE_LIMITED, Case
@@ -40,16 +42,16 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         model = load_trainable(case.model, _config(case))
         yield Outcome("final", model, time.perf_counter() - start)
         return
-    flags = _flags(case, scratch)
-    with _job(flags, scratch / "text") as job:
-        training, _ = job.prepare_data()  # cached from here on
     if case.method == OURS:
+        flags = _flags(case, scratch)
+        with _job(flags, scratch / "text") as job:
+            job.prepare_data()  # cached from here on
         with changed(case.variant):
             seconds = _ours(flags, calibration_steps(case.variant), scratch)
         for stage in seconds if case.is_plain else ["final"]:
             yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), seconds[stage])
     else:
-        torch.save(training.tokens.view(-1, training.length).long().clone(), scratch / "rows.pt")
+        torch.save(training_rows(case, scratch), scratch / "rows.pt")
         yield run_peer(case, scratch)
 
 
@@ -90,22 +92,34 @@ def _ours(flags: dict[str, object], steps: list[Step], scratch: Path) -> dict[st
     return {**seconds, "final": time.perf_counter() - start}
 
 
+def training_rows(case: Case, scratch: Path) -> Tensor:
+    """The sequences that the recipe trains on, without those that it holds out."""
+    corpus = _job(_flags(case, scratch), scratch / "text").context.corpus
+    return corpus.sequences.tokens[: corpus.training_tokens].view(-1, corpus.sequences.length).long().clone()
+
+
 def run_peer(case: Case, scratch: Path) -> Outcome:
-    arguments = [case.method, case.model, case.bits, case.group_size, scratch]
-    subprocess.run([_peers_python(), _HERE / "peers.py", *map(str, arguments)], check=True, cwd=scratch)
-    model = load_float(case.model)
-    model.load_state_dict(torch.load(scratch / "state.pt"))
-    _require_on_a_grid(model, case)
-    return Outcome("final", model, json.loads((scratch / "seconds.json").read_text()))
+    seconds = start_peer(case.method, case.model, case.peer_settings, scratch)["seconds"]
+    return Outcome("final", load_peer(case.model, scratch, case.group_size, 2**case.bits), seconds)
 
 
-def _require_on_a_grid(model: PreTrainedModel, case: Case) -> None:
-    """Raises if a peer left a layer in float, which would earn it too good a score."""
-    for name in make_plan(model, _config(case)).schemes:
-        layer = model.get_submodule(name)
-        groups = oriented(layer, layer.weight).reshape(-1, case.group_size).sort().values
-        if (groups.diff() != 0).sum(-1).max() >= 2**case.bits:
-            raise RuntimeError(f"{case.method} left {name} off the {case.bits}-bit grid.")
+def start_peer(method: str, model: str, settings: dict[str, object], folder: Path) -> dict[str, Any]:
+    """Runs `peers.py` in `folder`, and returns its seconds and versions."""
+    command = [_peers_python(), _HERE / "peers.py", method, model, json.dumps(settings)]
+    subprocess.run(list(map(str, command)), check=True, cwd=folder)
+    return json.loads((folder / "peer.json").read_text())
+
+
+def load_peer(name: str, folder: Path, group_size: int, levels: int) -> PreTrainedModel:
+    """Raises if the peer left a layer in float, which would earn it too good a score."""
+    model = load_float(name)
+    model.load_state_dict(torch.load(folder / "state.pt"))
+    for path in make_plan(model, QATConfig()).schemes:
+        layer = model.get_submodule(path)
+        groups = oriented(layer, layer.weight).reshape(-1, group_size).sort().values
+        if (groups.diff() != 0).sum(-1).max() >= levels:
+            raise RuntimeError(f"The peer left more than {levels} values in a group of {path}.")
+    return model
 
 
 def _peers_python() -> Path:

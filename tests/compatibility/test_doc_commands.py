@@ -29,7 +29,7 @@ SHORT_RUN = ["--use_cpu", "--bf16=false", "--train_tokens=512", "--max_steps=3",
 SUBCOMMANDS = ["train", "plan", "data", "inspect", "eval", "export", "compare"]
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--mixed_precision", "--num_cpu_threads_per_process", "--tensor-parallel-size"),
-    *("--again", "--all_tokens", "--cases", "--integer_kernels", "--resume"),
+    *("--again", "--all_tokens", "--cache", "--cases", "--integer_kernels", "--resume", "--speed"),
 }
 """Those of Accelerate, vLLM and the benchmarks."""
 

@@ -1,0 +1,1 @@
+"""Our GGUF and FP4 files against each format's peers. Run `python -m benchmarks.formats --help`."""
