@@ -47,6 +47,8 @@ def _eight_bits(*patterns: str) -> dict[str, Any]:
 
 
 _WIDE = {"hidden_size": 128}
+_UNPADDED = {"hidden_size": 256, "moe_intermediate_size": 128}
+"""vLLM pads narrower MXFP4 experts, which then differ in shape from their float twins."""
 _W8A8 = {"bits": 8, "activations": "int8"}
 _ASYMMETRIC = {"symmetric": False}
 
@@ -84,10 +86,10 @@ APPROVED = {
     "mtp-qwen3.5": Case("qwen3_5_vision", {}, {"mtp_num_hidden_layers": 1}, _qwen_draft),
     "mtp-deepseek": Case("deepseek_v3", {}, {"num_nextn_predict_layers": 1}, _deepseek_draft),
     **{
-        f"{grid}{suffix}{kind}": Case(architecture, {"grid": grid, "activations": activations})
+        f"{grid}{suffix}{kind}": Case(architecture, {"grid": grid, "activations": activations}, changes)
         for grid in ("nvfp4", "mxfp4")
         for suffix, activations in (("", None), ("-w4a4", "fp4"))
-        for kind, architecture in (("", "llama"), ("-experts", "qwen3_moe"))
+        for kind, architecture, changes in (("", "llama", {}), ("-experts", "qwen3_moe", _UNPADDED))
     },
     "nvfp4-w4a4-deepseek": Case("deepseek_v3", {"grid": "nvfp4", "activations": "fp4"}),
     "nvfp4-w4a4-qwen3.5-vision": Case("qwen3_5_vision", {"grid": "nvfp4", "activations": "fp4"}),

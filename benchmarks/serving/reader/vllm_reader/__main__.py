@@ -65,7 +65,7 @@ def _differences(ours: Loaded, twin: Loaded) -> list[str]:
         f"{name} is missing"
         for name, parameter in ours.model.named_parameters()
         if is_unset(parameter)
-        and not _CACHE_SCALES.search(name)
+        and not _is_optional(name, ours.model)
         and not (name in expected and is_unset(expected[name]))
     ]
     for name, values in expected.items():
@@ -74,6 +74,14 @@ def _differences(ours: Loaded, twin: Loaded) -> list[str]:
         elif not torch.equal(found[name].bfloat16(), values.bfloat16()):
             faults.append(f"{name} has other values")
     return faults
+
+
+def _is_optional(name: str, model: torch.nn.Module) -> bool:
+    """NVFP4 experts have parameters for input scales even when they run on weights alone."""
+    method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+    return bool(
+        _CACHE_SCALES.search(name) or (_INPUT_SCALES.search(name) and getattr(method, "use_a16", False))
+    )
 
 
 def _lost_input_scales(folder: Path, model: torch.nn.Module) -> list[str]:
