@@ -196,7 +196,8 @@ class ParallelTrainer:
         self._scheduler = get_scheduler(
             args.lr_scheduler_type, self.optimizer, warmup, self._steps, args.lr_scheduler_kwargs
         )
-        self._checkpoints = ShardedCheckpoints(self.placement, self.optimizer, self._scheduler)
+        version = model.hf_quantizer.manifest.version if hasattr(model, "hf_quantizer") else 1
+        self._checkpoints = ShardedCheckpoints(self.placement, self.optimizer, self._scheduler, version)
         reporters = get_reporting_integration_callbacks(args.report_to)
         progress = PrinterCallback if args.disable_tqdm else ProgressCallback
         all_callbacks = [DefaultFlowCallback, *reporters, *callbacks, progress]

@@ -12,19 +12,21 @@ from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.offloading import offload_to
+from hf_qat.layers.resuming import ID_LEAF
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.checkpoint import LAYOUT_NAME, ShardedCheckpoints
 from hf_qat.training.parallel.sharded import Sharded
 from tests import processes, tiny
 
 
-def checkpoints(**changes):
+def checkpoints(version=1, grid_id=4, **changes):
     model = tiny.build("llama", **changes)
+    model.lm_head.register_buffer(ID_LEAF, torch.tensor(grid_id))
     for block in find_blocks(model).values():
         offload_to(block, deepcopy(block).state_dict)
     placement = Sharded(Objective(model, None))
     optimizer = torch.optim.AdamW(placement.parameters.values())
-    return ShardedCheckpoints(placement, optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer))
+    return ShardedCheckpoints(placement, optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer), version)
 
 
 def load_damaged_copies(folder):
@@ -39,6 +41,12 @@ def load_damaged_copies(folder):
     ranks.wait()
 
     assert ours.load(saved).global_step == 7
+    signed = checkpoints(3, grid_id=-4)
+    signed.save(folder / "signed", signed.load(saved))
+    ranks.wait()
+    for other, cause in (ours, "another model or layout"), (checkpoints(3, grid_id=5), "another grid"):
+        with pytest.raises(QATError, match=cause):
+            other.load(folder / "signed")
     for name in lost:
         with pytest.raises(QATError, match=f"lacks {name}"):
             ours.load(folder / name)

@@ -23,18 +23,18 @@ from hf_qat.serialization.atomic import atomic_file, writing_to
 from hf_qat.training.parallel.placement import Placement, local
 
 LAYOUT_NAME = "layout.json"
-_VERSION = 1
 
 
 class ShardedCheckpoints:
     """Saves and restores a placement's tensors with its optimizer and scheduler. All ranks must take part."""
 
-    def __init__(self, placement: Placement, optimizer: Any, scheduler: Any) -> None:
+    def __init__(self, placement: Placement, optimizer: Any, scheduler: Any, version: int = 1) -> None:
+        """`version` is that of the model's manifest. The first release tells grids apart by nothing else."""
         self._part, self._optimizer, self._scheduler = placement.part, optimizer, scheduler
         self._files = f"part-{placement.part}.safetensors", f"optimizer-{placement.part}.pt"
         self._tensors = {**placement.parameters, **dict(placement.objective.model.named_buffers())}
         sizes = {"processes": ranks.count(), "replicas": placement.replicas}
-        self._layout = {"format_version": _VERSION, "kind": placement.kind, **sizes}
+        self._layout = {"format_version": version, "kind": placement.kind, **sizes}
 
     def save(self, folder: Path, state: TrainerState) -> None:
         """`trainer_state.json` is written last, and marks the checkpoint as complete."""
@@ -58,7 +58,7 @@ class ShardedCheckpoints:
         _require_files(folder, LAYOUT_NAME, TRAINER_STATE_NAME)
         found = json.loads((folder / LAYOUT_NAME).read_text())
         mismatch = f"{folder} is of another model or layout ({found}): resume as its run was launched."
-        if found != self._layout:
+        if found not in (self._layout, self._layout | {"format_version": 1}):
             raise QATError(mismatch)
         _require_files(folder, *self._files)
         stored, shards = load_file(folder / self._files[0]), self._shards()
