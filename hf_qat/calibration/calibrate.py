@@ -18,6 +18,7 @@ from hf_qat.calibration.block import Block, Step
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
+from hf_qat.calibration.head_outliers import silence_head_outliers
 from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
 from hf_qat.calibration.reconstruction import reconstruct
@@ -136,6 +137,8 @@ def _calibrate_model(
             release_freed_memory()
             metrics = block_metrics(model, modules, leading(data, _FISHER_TOKENS))
             release_freed_memory()
+            if model.get_output_embeddings() in outside:
+                silence_head_outliers(model, data)
             quantize_outside_blocks(model, outside, data)
         ranks.copy_from(0, (parameter for layer in outside for parameter in layer.parameters()))
         for stack in stacks:

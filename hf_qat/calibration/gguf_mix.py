@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat.calibration.batches import Batch, leading
+from hf_qat.calibration.head_outliers import silence_head_outliers
 from hf_qat.calibration.mixed_precision import (
     Candidate,
     Overrides,
@@ -26,8 +27,10 @@ from hf_qat.grids.scheme import GGML_GRIDS, Scheme
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.layers.base import oriented
 from hf_qat.layers.plan import Plan, make_plan
+from hf_qat.layers.states import unquantized
 from hf_qat.layers.summary import megabytes
-from hf_qat.log import logger
+from hf_qat.layers.trainable import trainable_layers
+from hf_qat.log import logger, silenced
 from hf_qat.serialization.source import Source
 from hf_qat.targets.gguf.size import file_bytes, tensor_bytes
 from hf_qat.targets.gguf.tensors import layers_by_tensor
@@ -74,15 +77,9 @@ class GGUFMix:
         request: QATConfig,
         mixes_embeddings: bool = True,
     ) -> None:
-        def planned() -> tuple[Plan, int]:
-            plan = make_plan(skeleton, request)
-            return plan, file_bytes(skeleton, plan.schemes, skeleton.dtype, source)
-
-        plan, size = planned()
+        plan = make_plan(skeleton, request)
+        size = file_bytes(skeleton, plan.schemes, skeleton.dtype, source)
         limit = parse_size(max_size) if max_size else size
-        if size > limit and mixes_embeddings:  # also those that are better left in float
-            request = request.replace(embedding_bits=8)
-            plan, size = planned()
         self.start = request
         """The config with which to load the model that `fit` measures."""
         self.tensors = _open_tensors(skeleton, plan, mixes_embeddings)
@@ -95,7 +92,10 @@ class GGUFMix:
 
     def fit(self, model: PreTrainedModel, sequences: Sequences) -> Overrides:
         """The overrides that give each tensor its type."""
-        options = self.candidates(model, measured_batches(model, sequences))
+        batches = measured_batches(model, sequences)
+        with silenced(), unquantized(trainable_layers(model).values()):
+            silence_head_outliers(model, batches)  # as calibration will, which makes the head less sensitive
+        options = self.candidates(model, batches)
         chosen = allocate_in_time(options, self._spare_bytes, _time_limit(self.tensors, self._spare_bytes))
         size = self._least + sum(
             new.size - min(each.sizes.values()) for new, each in zip(chosen, self.tensors, strict=True)

@@ -12,7 +12,15 @@ from hf_qat.errors import QATError
 from hf_qat.grids.activations import DYNAMIC, DYNAMIC_V1, FP4
 from hf_qat.grids.grid import PER_CHANNEL, Grid
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import FP4_GRIDS, MIXED, NAMED_GRIDS, Scheme, require_agreement, require_fp4_weights
+from hf_qat.grids.scheme import (
+    FP4_GRIDS,
+    GGML_GRIDS,
+    MIXED,
+    NAMED_GRIDS,
+    Scheme,
+    require_agreement,
+    require_fp4_weights,
+)
 from hf_qat.layers.base import CONVOLUTIONS, PROJECTIONS, STOCK_TYPES, oriented
 from hf_qat.layers.experts import split_experts
 from hf_qat.layers.roles import NAMED, OTHER_MODALITY, bare_matrices, float_roles, matches
@@ -194,11 +202,9 @@ def _grid(
         return start
     if (named := NAMED_GRIDS.get(options["grid"])) is not None:
         if not named.fits(width):
-            others = [grid.name for grid in NAMED_GRIDS.values() if all(map(grid.fits, {width, *widths}))]
             raise QATError(
                 f"The blocks of {named.block_size} in grid={named.name!r} do not divide the {width} inputs "
-                f"of {name}: use grid={' or '.join(map(repr, [*others, IntegerGrid.name]))}, for the model "
-                "or in overrides."
+                f"of {name}: use {_nearest_fitting(named, {width, *widths})}."
             )
         return named
     group_size = options["group_size"]
@@ -216,3 +222,14 @@ def _grid(
             f"use {', '.join([*dividing, '-1 (per channel)'])} or 'auto'."
         )
     return grid
+
+
+def _nearest_fitting(grid: Grid, widths: set[int]) -> str:
+    """Names the grid for the same runtime that fits all the widths, and is closest in bits."""
+    is_ggml = grid.name in GGML_GRIDS
+    related = (each for each in NAMED_GRIDS.values() if (each.name in GGML_GRIDS) == is_ggml)
+    if not (fitting := [each for each in related if all(map(each.fits, widths))]):
+        return f"grid={IntegerGrid.name!r}, for the model or in overrides"
+    nearest = min(fitting, key=lambda each: abs(each.bits - grid.bits))
+    mix = f", or grid={MIXED!r}, which mixes the types that each width allows" * is_ggml
+    return f"grid={nearest.name!r}, for the model or in overrides{mix}"

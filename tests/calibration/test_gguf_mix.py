@@ -77,16 +77,13 @@ def test_the_recipe_fills_the_limit_and_a_later_run_keeps_the_types(source, tmp_
     assert read_manifest(tmp_path / "second").schemes == read_manifest(tmp_path / "first").schemes
 
 
-def test_a_head_with_outliers_stays_in_float_or_takes_small_blocks(tmp_path):
+def test_a_head_with_outliers_takes_small_blocks(tmp_path):
     original = tiny.build("gpt2", hidden_size=256, num_hidden_layers=1)
     with torch.no_grad():
         original.transformer.ln_f.bias[5], original.lm_head.weight[:, 5] = 200, 0
     original.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    for limit in None, "1GB":
-        assert "transformer.wte" not in [each.pattern for each in mix_for(tmp_path, limit).tensors]
-
-    mix = mix_for(tmp_path, least_size(tmp_path))
+    mix = mix_for(tmp_path)
     model = load_trainable(str(tmp_path), mix.start).eval()
     mix.tensors = [each for each in mix.tensors if each.pattern == "transformer.wte"]
     (head,) = mix.candidates(model, collect(model, tiny.batches(2), 1000))

@@ -207,7 +207,7 @@ def test_a_saved_model_changes_its_grid_only_when_asked(load, tmp_path):
         ({"grid": "iq4_nl", "symmetric": False}, "symmetric=False contradicts"),
         ({"overrides": {"mlp": {"grid": "nvfp4", "bits": 8}}}, r"overrides\['mlp'\].bits=8 contradicts"),
         ({"grid": "nvfp4", "overrides": {"mlp": {"group_size": 32}}}, "group_size=32 contradicts"),
-        ({"grid": "q4_k"}, "256 in grid='q4_k' do not divide the 64 inputs .* use grid='iq4_nl' or"),
+        ({"grid": "q4_k"}, "256 in grid='q4_k' do not divide the 64 inputs .* use grid='iq4_nl', .*'gguf'"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_at_load(settings, message, prepare):

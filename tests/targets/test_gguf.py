@@ -205,8 +205,9 @@ def test_the_log_and_the_card_say_that_the_vision_part_is_left_out(save, tmp_pat
     assert "the vision part is not in the file" in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_gpt2_trains_for_gguf_with_a_float_head(prepare):
-    assert "lm_head" not in prepare("gpt2", target="gguf").hf_quantizer.manifest.schemes
+def test_gpt2_trains_for_gguf_with_a_float_head_on_the_int_grid_alone(prepare):
+    assert "lm_head" not in prepare("gpt2", target="gguf", grid="int").hf_quantizer.manifest.schemes
+    assert prepare("gpt2", target="gguf").lm_head.grid.name == "q8_0"
 
 
 @pytest.mark.parametrize(

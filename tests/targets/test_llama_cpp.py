@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.export import llama_cpp as llama
-from hf_qat import QATConfig
+from hf_qat import QATConfig, calibrate
 from hf_qat.grids.scheme import GGML_GRIDS
 from hf_qat.layers.experts import find_experts
 from hf_qat.targets.table import export
@@ -55,7 +55,7 @@ def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
     assert llama.token_ids(file, text) == AutoTokenizer.from_pretrained(folder).encode(text)
 
 
-@pytest.mark.parametrize("settings", [{}, {"embedding_bits": 8}])
+@pytest.mark.parametrize("settings", [{}, {"grid": "int", "embedding_bits": 8}])
 def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
     original = tiny.build("gpt2")
     with torch.no_grad():  # as in OpenAI's model, where they shift all logits alike
@@ -65,6 +65,7 @@ def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
         part.save_pretrained(tmp_path / "original")
     config = QATConfig(target="gguf", **settings)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "original", quantization_config=config)
+    calibrate(model, tiny.batches(1), steps=[])
     model.save_pretrained(tmp_path / "saved")
     assert kl_from(model, tmp_path / "saved") < 3e-4
 

@@ -157,7 +157,9 @@ class QATConfig(_Config):
         return {key: value for key, value in fields.items() if key in self._given or value != defaults[key]}
 
     def target_defaults(self, model_type: str | None = None) -> TargetDefaults:
-        return defaults_for([*self.target, GGUF.name] if self.grid == MIXED else self.target, model_type)
+        if self.grid == MIXED:  # calibration makes any model's head fit for llama.cpp's own types
+            return defaults_for([*self.target, GGUF.name])
+        return defaults_for(self.target, model_type)
 
     def to_dict(self) -> dict[str, Any]:
         """Fields that readers of format versions 1 and 2 do not know are left out at their defaults."""

@@ -78,9 +78,9 @@ def warn_of_differences(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -
             "run texts of up to %(tokens)d tokens with -c %(tokens)d.",
             {"tokens": rope["original_max_position_embeddings"]},
         )
-    if config.model_type in OUTLIERS_BEFORE_HEAD and (head := schemes.get("lm_head")):
-        cause = "llama.cpp rounds the inputs of a quantized head to 8 bits, and this model's have outliers"
-        if isinstance(head.grid, IntegerGrid):
-            logger.info("%s, so the file holds the head's exact values in fp32.", cause)
-        else:
-            logger.info("%s: it loses more there than in transformers.", cause)
+    head = schemes.get("lm_head")
+    if config.model_type in OUTLIERS_BEFORE_HEAD and head and isinstance(head.grid, IntegerGrid):
+        logger.warning(
+            "llama.cpp would round the outliers before this head, so the file holds it in fp32. For a "
+            "smaller file, train with grid='gguf', or give lm_head grid='q8_0' in overrides."
+        )

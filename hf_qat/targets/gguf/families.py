@@ -20,9 +20,9 @@ _SCALING_MLPS = (MODEL_ARCH.LLAMA, MODEL_ARCH.QWEN3, MODEL_ARCH.QWEN3MOE)
 OUTLIERS_BEFORE_HEAD = ("gpt2",)
 """The model types in which a few inputs of the head are hundreds of times larger than the rest.
 
-llama.cpp rounds the inputs of a quantized tensor to 8 bits, in blocks of 32, or 256 for K-quants and IQ4_XS,
-and the others in an outlier's block lose most of their value. Such a head stays in float by default, and on
-the int grid it is written as exact fp32 values. In one of llama.cpp's own grids it is written as that type.
+llama.cpp rounds the inputs of a quantized tensor to 8 bits, and the others in an outlier's block are lost.
+For a head in one of llama.cpp's own grids, calibration silences the outliers. On the int grid such a head
+stays in float by default, and is otherwise written as exact fp32 values.
 """
 
 
