@@ -8,8 +8,10 @@ import json
 import shutil
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, nullcontext
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import torch
@@ -109,11 +111,13 @@ def train_sharded(cases, fixtures=None):
         ]
         for case in cases
     ]
-    processes.run(2, _run_commands, commands, Path.cwd())
+    processes.run(2, _run_commands, commands, Path.cwd(), bool(fixtures))
 
 
-def _run_commands(commands, folder):
-    with chdir(folder):
+def _run_commands(commands, folder, is_resumed):
+    """The recipe keeps its best model. For that to be the resumed one, calibration skips the blocks."""
+    idle = patch("hf_qat.recipe.job.calibrate", partial(hf_qat.calibrate, steps=[]))
+    with chdir(folder), idle if is_resumed else nullcontext():
         for words in commands:
             hf_qat.cli.main(words)
 

@@ -52,7 +52,7 @@ def load_damaged_copies(folder):
             ours.load(folder / name)
     with pytest.raises(QATError, match="another model or layout"):
         ours.load(folder / "wider")
-    for changes in {"num_hidden_layers": 1}, {"intermediate_size": 96}:
+    for changes in {"num_hidden_layers": 1}, {"intermediate_size": 96}, {"grid_id": 4.0}:
         with pytest.raises(QATError, match="another model or layout"):
             checkpoints(**changes).load(saved)
 

@@ -62,7 +62,7 @@ class ShardedCheckpoints:
             raise QATError(mismatch)
         _require_files(folder, *self._files)
         stored, shards = load_file(folder / self._files[0]), self._shards()
-        if stored.keys() != shards.keys() or any(stored[name].shape != shards[name].shape for name in shards):
+        if _kinds(stored) != _kinds(shards):
             raise QATError(mismatch)
         for name, shard in shards.items():
             if not name.endswith(f".{ID_LEAF}"):
@@ -80,6 +80,11 @@ class ShardedCheckpoints:
 
     def _shards(self) -> dict[str, Tensor]:
         return {name: local(tensor.detach()) for name, tensor in self._tensors.items()}
+
+
+def _kinds(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, bool]]:
+    """A frozen base is in float until it is calibrated, and copying codes into it would go unnoticed."""
+    return {name: (tensor.shape, tensor.is_floating_point()) for name, tensor in tensors.items()}
 
 
 def _require_files(folder: Path, *names: str) -> None:
