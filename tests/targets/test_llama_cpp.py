@@ -70,6 +70,16 @@ def test_outliers_before_the_head_of_gpt2_do_no_harm(tmp_path, settings):
     assert kl_from(model, tmp_path / "saved") < 3e-4
 
 
+def test_a_name_does_not_make_llama_cpp_drop_spaces(tmp_path):
+    for part in (tiny.build("llama"), tokenizer := tiny.tokenizer()):
+        part.save_pretrained(original := tmp_path / "taught-by-Phi-3")
+    model = AutoModelForCausalLM.from_pretrained(original, quantization_config=QATConfig(target="gguf"))
+    model.save_pretrained(tmp_path / "saved")
+    export(tmp_path / "saved", "gguf", file := tmp_path / "model.gguf")
+    assert b"taught-by-Phi 3" in file.read_bytes()
+    assert llama.token_ids(file, "a<end> b") == tokenizer.encode("a<end> b")
+
+
 def test_every_stop_token_ends_a_reply(save, tmp_path):
     stops = [0, 7, 9, 11, 13, 15]
     _, folder = save(changes={"eos_token_id": stops})

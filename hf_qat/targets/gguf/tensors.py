@@ -39,11 +39,11 @@ def tensor_names(model: PreTrainedModel) -> dict[str, str]:
     """
     family = FAMILIES[type(model).__name__]
     theirs = TensorNameMap(family.architecture, model.config.get_text_config().num_hidden_layers)
-    stacked = {}
+    stacked: dict[str, str] = {}
     for block, (parent, module) in enumerate(find_experts(model).items()):
         for layer, stack in zip(chain(*(each.layers for each in module.fused)), _STACKS, strict=True):
-            name = f"{TENSOR_NAMES[stack].format(bid=block)}.weight"
-            stacked |= {f"{parent}.{index}.{layer}.weight": name for index in range(len(module.experts))}
+            whole = f"{TENSOR_NAMES[stack].format(bid=block)}.weight"
+            stacked |= {f"{parent}.{index}.{layer}.weight": whole for index in range(len(module.experts))}
     names, absent = {}, tuple(f"{name}." for name in left_out(model))
     for key, _ in model.named_parameters(remove_duplicate=False):
         if not key.startswith(absent):

@@ -111,7 +111,8 @@ def _name_for_spaces(
 ) -> str:
     """The model's name, changed if need be: by it, llama.cpp decides which tokens swallow spaces."""
     on_right = {each["content"] for each in added if each["rstrip"]}
-    is_like_phi3 = {*_PHI3_PLAIN, "</s>"} <= set(tokens) and on_right == _swallowing_in_phi3(tokens, types)
+    has_markers = "</s>" in on_right and _PHI3_PLAIN.issubset(tokens)  # llama.cpp fails without any of these
+    is_like_phi3 = has_markers and on_right == _swallowing_in_phi3(tokens, types)
     differing = [each["content"] for each in added if each["lstrip"] or (each["rstrip"] and not is_like_phi3)]
     if differing:
         logger.warning(
