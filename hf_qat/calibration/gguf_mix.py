@@ -80,8 +80,7 @@ class GGUFMix:
         plan = make_plan(skeleton, request)
         size = file_bytes(skeleton, plan.schemes, skeleton.dtype, source)
         limit = parse_size(max_size) if max_size else size
-        self.start = request
-        """The config with which to load the model that `fit` measures."""
+        self._overrides = request.overrides
         self.tensors = _open_tensors(skeleton, plan, mixes_embeddings)
         self._least = size - sum(each.sizes[each.start] - min(each.sizes.values()) for each in self.tensors)
         if self._least > limit:
@@ -104,7 +103,7 @@ class GGUFMix:
         counts = Counter(schemes.values())
         listed = ", ".join(f"{counts[each]} in {each}" for each in _TYPES if each in counts)
         logger.info("The GGUF file will take %s, with its tensors mixed: %s.", megabytes(size), listed)
-        return self.start.overrides | {pattern: each.grid.as_override() for pattern, each in schemes.items()}
+        return self._overrides | {pattern: each.grid.as_override() for pattern, each in schemes.items()}
 
     @torch.no_grad()
     def candidates(self, model: PreTrainedModel, batches: Sequence[Batch]) -> list[list[Candidate]]:

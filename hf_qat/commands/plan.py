@@ -18,7 +18,7 @@ from hf_qat.log import say
 from hf_qat.recipe.arguments import process_layout
 from hf_qat.recipe.data import default_tokens, read_corpus
 from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan
-from hf_qat.recipe.preflight import mixed_precision
+from hf_qat.recipe.preflight import make_mixer
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.reporting.table import markdown_table
 from hf_qat.training.arguments import data_seed
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     skeleton = open_skeleton(source := options.source())
     settings = settings.starting_from(source, skeleton)
     if options.max_size:  # for its refusal of a size that is out of reach
-        settings, _ = mixed_precision(settings, source, skeleton)
+        make_mixer(settings, source, skeleton)
     plan = MemoryPlan(settings, skeleton, layout)
     if options.has_data:
         length, tokens = plan.footprint.sequence_length, default_tokens(options, plan.arguments)

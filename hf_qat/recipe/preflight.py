@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -102,7 +102,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     else:
         settings = settings.starting_from(model.source, model.skeleton)
         _check_scheme(settings, model, layout)
-        settings, mixer = mixed_precision(settings, model.source, model.skeleton)
+        mixer = make_mixer(settings, model.source, model.skeleton)
 
     # A job that cannot fit in memory is refused before its data is read.
     given, device = settings.training, device_of(settings)
@@ -171,17 +171,15 @@ def open_models(options: RecipeOptions) -> tuple[LanguageModel, LanguageModel, i
     return model, teacher, sequence_length(teacher.skeleton, length)
 
 
-def mixed_precision(
-    settings: Settings, source: Source, skeleton: PreTrainedModel
-) -> tuple[Settings, Mixer | None]:
-    """What will choose the layers' schemes, if any are left open, and the settings that it starts from."""
+def make_mixer(settings: Settings, source: Source, skeleton: PreTrainedModel) -> Mixer | None:
+    """What will choose the layers' schemes, if any are left open. It refuses a size that is out of reach."""
     config, limit = settings.quantization, settings.options.max_size
     if config.grid != MIXED:
-        return settings, SizeLimit(limit, skeleton, skeleton.dtype, config) if limit else None
+        return SizeLimit(limit, skeleton, skeleton.dtype, config) if limit else None
     if source.manifest is not None and source.manifest.settings.get("grid") == MIXED and not limit:
-        return settings, None  # the trained codes stay
+        return None  # the trained codes stay
     mix = GGUFMix(limit, source, skeleton, config, mixes_embeddings="embedding_bits" not in settings.given)
-    return replace(settings, quantization=mix.start), mix if mix.tensors else None
+    return mix if mix.tensors else None
 
 
 def open_output(context: RunContext) -> dict[str, Any] | None:

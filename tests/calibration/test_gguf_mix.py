@@ -84,7 +84,7 @@ def test_a_head_with_outliers_takes_small_blocks(tmp_path):
     original.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     mix = mix_for(tmp_path)
-    model = load_trainable(str(tmp_path), mix.start).eval()
+    model = load_trainable(str(tmp_path), QATConfig(grid="gguf")).eval()
     mix.tensors = [each for each in mix.tensors if each.pattern == "transformer.wte"]
     (head,) = mix.candidates(model, collect(model, tiny.batches(2), 1000))
     kl = {each.schemes["transformer.wte"].grid.name: each.kl for each in head}
