@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM
 from hf_qat import QATConfig, calibrate, load_packed
 from hf_qat.errors import QATError
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.scheme import GGML_GRIDS, NAMED_GRIDS, Scheme
+from hf_qat.grids.quantize import quantize
+from hf_qat.grids.scheme import GGML_GRIDS, NAMED_GRIDS, QuantizedWeight, Scheme
 from hf_qat.layers.plan import make_plan
 from hf_qat.serialization import reader as saved_reader
 from hf_qat.serialization.classes import saved_skeleton
 from hf_qat.serialization.source import Source
+from hf_qat.serialization.tensors import pack_layer, unpack_layer
 from hf_qat.targets.gguf.blocks import BLOCK_TYPES, encode
 from hf_qat.targets.gguf.size import LATER_METADATA_BYTES, file_bytes, tensor_bytes
 from hf_qat.targets.gguf.tensors import layers_by_tensor
@@ -109,17 +111,42 @@ def test_each_scheme_decodes_to_our_weights(save, settings):
     assert_same_weights(model, read(folder))
 
 
-@pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda each: each.kind.name)
-def test_each_block_type_decodes_to_our_weights(block_type):
-    torch.manual_seed(0)
-    sizes = 30 ** -torch.rand(64, 16, 1)  # so that sub-scales fill their range
-    weight = (torch.randn(64, 16, 32) * sizes).flatten(1)
-    weight[0], weight[1, :32], weight[2], weight[3] = 0, 0, weight[2].abs(), 1e-5 * weight[3]
-    grid = NAMED_GRIDS.get(block_type.grid) or IntegerGrid(block_type.bits, 32)
-    quantized = tiny.round_to_nearest(weight, Scheme(grid))
-    found = gguf.dequantize(encode(quantized, block_type.kind).flatten(1).numpy(), block_type.kind)
-    tensor_scale = quantized.params.scale if block_type.grid == "nvfp4" else 1
-    tiny.assert_same(torch.from_numpy(found) * tensor_scale, quantized.dequantize())
+def hostile_weights(seed):
+    """Rows of any size from 1e-12 to 1e12, with faint groups, outliers, zeros and groups of one sign."""
+    torch.manual_seed(seed)
+    sizes = torch.logspace(-12, 12, 49).view(-1, 1, 1) * 30 ** -torch.rand(49, 16, 1)
+    groups, kind = torch.randn(49, 16, 32) * sizes, torch.randint(12, (49, 16))
+    groups[kind == 0], groups[kind == 1], groups[kind == 2] = 0, groups[kind == 1].abs(), -sizes[kind == 2]
+    weight = groups.flatten(1) * torch.where(torch.rand(49, 512) < 0.002, 1e4, 1)
+    weight[::5, :256] = 0
+    return weight[: (49, 25, 20)[seed]]  # so that a scale for the whole tensor has several sizes too
+
+
+@pytest.mark.parametrize("block_type", BLOCK_TYPES, ids=lambda each: f"{each.kind.name}-{each.grid}")
+@pytest.mark.parametrize("seed", range(3))
+def test_each_block_type_holds_any_weights_exactly(block_type, seed):
+    weight, importance = hostile_weights(seed), torch.rand(512) ** 8 * (torch.arange(512) >= 32)
+    scheme = Scheme(grid := NAMED_GRIDS.get(block_type.grid) or IntegerGrid(block_type.bits, 32))
+    spanning, searched = grid.round_to_nearest(weight), grid.fit(weight, importance)
+    found = [spanning, searched]
+    if grid.nearby_changes:
+        found.append(grid.nearby(searched).map(lambda each: each[-1 - seed] if each.ndim == 3 else each))
+    for params in found:
+        gains = [
+            None
+            if params is spanning or not (spec and spec.is_learned)
+            else 3 * torch.randn_like(params.scale)
+            for spec in map(grid.specs.get, ["scale", "minimum"])
+        ]
+        codes = quantize(weight, grid.rounding_scales(params))
+        quantized = QuantizedWeight(codes, grid.with_gains(params, *gains), scheme)
+        expected = quantized.dequantize()
+        assert expected.isfinite().all() and not expected[::5, :256].any()
+        tiny.assert_same(
+            unpack_layer(pack_layer(quantized, "packed"), scheme, "packed").dequantize(), expected
+        )
+        decoded = gguf.dequantize(encode(quantized, block_type.kind).flatten(1).numpy(), block_type.kind)
+        tiny.assert_same(torch.from_numpy(decoded) * (params.scale if grid.name == "nvfp4" else 1), expected)
 
 
 @pytest.mark.parametrize(("mode", "start"), [("full", 0), ("lora", 8), ("scales", 2)])
