@@ -18,7 +18,7 @@ _RESULTS = Path(__file__).with_name("results.json")
 GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     "step": steps.step_figures,
     "step-memory": steps.step_memory_figures,
-    "grids": grids.grid_figures,
+    **{f"grids-{mode}": partial(grids.grid_figures, mode) for mode in TRAIN_MODES},
     "monitor": monitor.monitor_figures,
     "sampling": steps.sampling_figures,
     "decoding": inference.decoding_figures,

@@ -8,35 +8,38 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.speed.measuring import DEVICE, Figure, seconds_each
-from hf_qat import QATConfig, calibrate
+from hf_qat import QATConfig
 from hf_qat.grids.scheme import NAMED_GRIDS
-from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.integrations.transformers.load import load_trainable
 from hf_qat.kernels.device import computing_in, fastest_dtype
+from hf_qat.layers.trainable import trainable_layers
 
 _SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12, "num_key_value_heads": 4}
 _VOCABULARY, _ROUNDS = 256, 9
 
 
-def grid_figures() -> Iterator[Figure]:
-    # On a CPU, other programs do not count towards the time of this process.
-    clock = time.process_time if DEVICE.type == "cpu" else time.perf_counter
+def grid_figures(mode: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         config = LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=1, **_SHAPE)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        for mode in TRAIN_MODES:
-            steps = {grid: _make_step(folder, grid, mode) for grid in ("int", *NAMED_GRIDS)}
-            seconds = seconds_each(steps, _ROUNDS, warm_up=2, clock=clock)
-            ratios = ", ".join(f"{grid} {seconds[grid] / seconds['int']:.2f}x" for grid in NAMED_GRIDS)
-            yield Figure(f"A `{mode}` step in each grid against one in `int`", ratios)
+        steps = {grid: _make_step(folder, grid, mode) for grid in ("int", *NAMED_GRIDS)}
+    # The CPU time of one thread depends little on what else the machine runs.
+    clock, threads = time.process_time if DEVICE.type == "cpu" else time.perf_counter, torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = seconds_each(steps, _ROUNDS, warm_up=2, clock=clock)
+    torch.set_num_threads(threads)
+    ratios = ", ".join(f"{grid} {seconds[grid] / seconds['int']:.2f}x" for grid in NAMED_GRIDS)
+    yield Figure(f"A `{mode}` step in each grid against one in `int`", ratios)
 
 
 def _make_step(folder: str, grid: str, mode: str) -> Callable[[], None]:
     """Forward, backward and fused AdamW on 2 x 512 tokens."""
     model = load_trainable(folder, QATConfig(grid=grid, train_mode=mode)).to(DEVICE)
     ids = torch.randint(_VOCABULARY, (2, 512), device=DEVICE)
-    if mode != "full":  # only a calibrated base is held in one byte
-        calibrate(model, [ids[:1, :16]], reconstruction_passes=0)
+    for layer in trainable_layers(model).values():
+        if layer.has_frozen_base:  # in one byte a weight, as calibration leaves it
+            layer.calibrated = True
+            layer.narrow_base()
     optimizer = torch.optim.AdamW(
         [p for p in model.train().parameters() if p.requires_grad], 1e-5, fused=True
     )
