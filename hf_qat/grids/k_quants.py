@@ -19,7 +19,7 @@ from hf_qat.grids.quantize import grouped
 from hf_qat.grids.search import multiples, search_affine, search_steps
 
 _FACTOR = Spec(256, torch.float16, 0, 65504, is_learned=True)
-_MARGINS = tuple(product((-0.4, -0.1, 0.2, 0.5, 0.9), repeat=2))
+_MARGINS = (-0.4, -0.1, 0.2, 0.5, 0.9)
 """How many steps beyond the lowest and the highest level the search tries a group's extremes."""
 
 
@@ -57,7 +57,7 @@ class KQuantGrid(Grid):
 
     def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
         """Finds each group's free step and offset, then the factors that suit those, then the multiples."""
-        free = search_affine(weight, importance, self.group_size, self.levels, _MARGINS)
+        free = search_affine(weight, importance, self.group_size, self.levels, product(_MARGINS, _MARGINS))
         scale = self._factor(free.step, free.step_cost)
         found = GridParams(scale, sub_scale=self._sub_scale(free.step, scale))
         offset = (free.offset + free.mean_level * (self.scales(found).step - free.step)).clamp_min_(0)
