@@ -3,4 +3,4 @@
 model_name_or_path: openai-community/gpt2
 output_dir: outputs/gpt2-baseline
 train_tokens: 32768
-max_perplexity: 18.8  # the measured 18.45, and 2% for other machines
+max_perplexity: 18.8  # the measured 18.53, and 1.5% for other machines
