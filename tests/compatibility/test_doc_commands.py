@@ -51,7 +51,8 @@ def named_files(tmp_path_factory):
             for day, reply in enumerate(tiny.sentences(24))
         )
         Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
-        main(["train", "--model_name_or_path=MODEL", "--output_dir=finished", "--target=gguf", *SHORT_RUN])
+        targets = ["--target", "gguf", "gptq"]
+        main(["train", "--model_name_or_path=MODEL", "--output_dir=finished", *targets, *SHORT_RUN])
     return folder
 
 
