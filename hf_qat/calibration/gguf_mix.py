@@ -59,6 +59,10 @@ class _Tensor:
     products: int
     """The weights that each token of a prompt is multiplied by. A head sees only the last token."""
 
+    def extra_bytes(self, scheme: Scheme) -> int:
+        """Beyond those of its smallest type."""
+        return self.sizes[scheme] - min(self.sizes.values())
+
     def time(self, scheme: Scheme) -> float:
         return self.products * _SLOW_TYPES.get(scheme.grid.name, 1)
 
@@ -82,7 +86,7 @@ class GGUFMix:
         limit = parse_size(max_size) if max_size else size
         self._overrides = request.overrides
         self.tensors = _open_tensors(skeleton, plan, mixes_embeddings)
-        self._least = size - sum(each.sizes[each.start] - min(each.sizes.values()) for each in self.tensors)
+        self._least = size - sum(each.extra_bytes(each.start) for each in self.tensors)
         if self._least > limit:
             raise unreachable(
                 str(max_size), self._least, "" if mixes_embeddings else ", or drop --embedding_bits"
@@ -96,10 +100,8 @@ class GGUFMix:
             silence_head_outliers(model, batches)  # as calibration will, which makes the head less sensitive
         options = self.candidates(model, batches)
         chosen = allocate_in_time(options, self._spare_bytes, _time_limit(self.tensors, self._spare_bytes))
-        size = self._least + sum(
-            new.size - min(each.sizes.values()) for new, each in zip(chosen, self.tensors, strict=True)
-        )
         schemes = {pattern: scheme for each in chosen for pattern, scheme in each.schemes.items()}
+        size = self._least + sum(each.extra_bytes(schemes[each.pattern]) for each in self.tensors)
         counts = Counter(schemes.values())
         listed = ", ".join(f"{counts[each]} in {each}" for each in _TYPES if each in counts)
         logger.info("The GGUF file will take %s, with its tensors mixed: %s.", megabytes(size), listed)
@@ -112,8 +114,8 @@ class GGUFMix:
             model.get_submodule(name): list(each.sizes) for each in self.tensors for name in each.measured
         }
         kl = kl_of_schemes(model, types, batches)
+        projections = [layer for layer in types if not isinstance(layer, nn.Embedding)]
         for block_size in sorted({scheme.grid.block_size for scheme in _TYPES}):
-            projections = [layer for layer in types if not isinstance(layer, nn.Embedding)]
             layers = [layer for layer in projections if layer.matrix.shape[1] % block_size == 0]
             added = kl_of_rounded_inputs(
                 model, layers, leading(batches, _TOKENS_OF_ROUNDED_INPUTS), block_size
@@ -132,7 +134,7 @@ def _time_limit(tensors: Sequence[_Tensor], spare_bytes: int) -> float:
     def plain(tensor: _Tensor, wanted: Sequence[Scheme]) -> tuple[int, float]:
         """The extra bytes and the time. As in llama-quantize, a width that rules a type out gets a larger."""
         allowed = tensor.sizes.keys() & wanted if tensor.products else [tensor.start]
-        return min((tensor.sizes[each] - min(tensor.sizes.values()), tensor.time(each)) for each in allowed)
+        return min((tensor.extra_bytes(each), tensor.time(each)) for each in allowed)
 
     files = [np.sum([plain(each, _TYPES[place:]) for each in tensors], 0) for place in range(len(_TYPES))]
     sizes, times = zip(*sorted(map(tuple, files)), strict=True)

@@ -18,7 +18,7 @@ from hf_qat import ranks
 from hf_qat.calibration.batches import Batch, leading
 from hf_qat.calibration.hooks import hooked, watching_inputs
 from hf_qat.calibration.stacks import run_without_head
-from hf_qat.grids.activations import fake_quantize_inputs
+from hf_qat.grids.activations import fake_quantize_blocks
 from hf_qat.grids.scheme import GGML_GRIDS
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.trainable import TrainableLayer
@@ -99,6 +99,5 @@ def _silencing(channels: Tensor, inputs: Tensor, fisher: Tensor) -> tuple[Tensor
 def _kl_after_rounding(head: TrainableLayer, expected: Tensor, inputs: Tensor) -> float:
     """With the widest blocks that the width allows, so that the choice suits every type of the head."""
     block_size = max(grid.block_size for grid in GGML_GRIDS.values() if grid.fits(inputs.shape[1]))
-    rounded = fake_quantize_inputs(inputs.unflatten(-1, (-1, block_size)), None).flatten(-2)
-    found = head(rounded).float().log_softmax(-1)
+    found = head(fake_quantize_blocks(inputs, block_size)).float().log_softmax(-1)
     return float(nn.functional.kl_div(found, expected, reduction="batchmean", log_target=True))

@@ -24,7 +24,7 @@ from hf_qat.calibration.fisher import fisher_gradients, label_noise, output_widt
 from hf_qat.calibration.outside_blocks import input_feedbacks
 from hf_qat.calibration.scale_recovery import recover_factors
 from hf_qat.errors import QATError
-from hf_qat.grids.activations import fake_quantize_inputs
+from hf_qat.grids.activations import fake_quantize_blocks
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.quantize import fake_quantize
 from hf_qat.grids.scheme import Scheme
@@ -110,8 +110,7 @@ def kl_of_rounded_inputs(
     """The KL that each projection would add if a kernel rounded its inputs to 8 bits, in blocks."""
 
     def changed(layer: TrainableLayer, inputs: Tensor) -> Tensor:
-        blocks = inputs.unflatten(-1, (-1, block_size))
-        return layer.forward(fake_quantize_inputs(blocks, None).flatten(-2))
+        return layer.forward(fake_quantize_blocks(inputs, block_size))
 
     with unquantized(trainable_layers(model).values()):
         sums = measure_sensitivity(model, layers, batches, changed) if layers else {}

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hf_qat.grids.fp4 import next_power_of_two
 from hf_qat.grids.grid import PER_TENSOR
 from hf_qat.grids.integer import scale_spec
 from hf_qat.grids.quantize import grouped
@@ -15,7 +16,7 @@ DYNAMIC_V1 = "int8-v1"
 _LARGEST_E2M1, _LARGEST_E4M3 = 6, 448
 _NVFP4_RANGE = _LARGEST_E2M1 * _LARGEST_E4M3 / 2
 """In tensor scales. Inputs twice as large as any that were observed still fit."""
-_EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF
+_EXPONENT_BITS = 0x7F800000
 
 
 def static_scale(input_range: Tensor, activations: str | None) -> Tensor:
@@ -24,7 +25,7 @@ def static_scale(input_range: Tensor, activations: str | None) -> Tensor:
     NVFP4's is a power of two, so that rounded inputs are exact in bf16, and a new range seldom changes them.
     """
     if activations == FP4:
-        return _next_power_of_two(input_range / _NVFP4_RANGE)
+        return next_power_of_two(input_range / _NVFP4_RANGE)
     return scale_spec(PER_TENSOR).round(input_range / HALF_RANGE)
 
 
@@ -63,12 +64,17 @@ def fake_quantize_inputs(inputs: Tensor, scale: Tensor | None, activations: str 
     return rounded + (passed - passed.detach()) if torch.is_grad_enabled() else rounded
 
 
+def fake_quantize_blocks(inputs: Tensor, block_size: int) -> Tensor:
+    """Rounds inputs as llama.cpp's kernels do: to INT8, with a scale for each block."""
+    return fake_quantize_inputs(inputs.unflatten(-1, (-1, block_size)), None).flatten(-2)
+
+
 def _nearest_fp4(values: Tensor, tensor_scale: Tensor | None) -> Tensor:
     """As vLLM's kernels round inputs: each block's scale follows from its largest size alone."""
     blocks = grouped(values, values.shape[-1] // (32 if tensor_scale is None else 16))
     spanning = blocks.abs().amax(-1, keepdim=True) * (1 / _LARGEST_E2M1)
     if tensor_scale is None:
-        step = _next_power_of_two(spanning)
+        step = next_power_of_two(spanning)
     else:
         block_scale = (spanning / tensor_scale).clamp_max_(_LARGEST_E4M3).to(torch.float8_e4m3fn)
         step = block_scale.float() * tensor_scale
@@ -76,8 +82,3 @@ def _nearest_fp4(values: Tensor, tensor_scale: Tensor | None) -> Tensor:
     # E2M1 has two levels to an octave, and goes on evenly below 1. `round_` sends ties to the even code.
     gaps = (levels.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_min_(1).mul_(0.5)
     return levels.div_(gaps).round_().mul_(gaps).mul_(step).flatten(-2)
-
-
-def _next_power_of_two(values: Tensor) -> Tensor:
-    """Rounds positive fp32 values up. A power of two stays."""
-    return ((values.view(torch.int32) + _MANTISSA_BITS) & _EXPONENT_BITS).view(torch.float32)

@@ -40,7 +40,7 @@ class NVFP4Grid(Grid):
         """A power of two, so that every weight is exact in bf16, which stock loaders expand them to."""
         peak = torch.stack([end.abs().float() for weight in weights for end in weight.aminmax()]).max()
         least = _TENSOR_SCALE.round(peak * (_HEADROOM / _SIZES[-1] / _BLOCK_SCALE.highest))
-        return ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        return next_power_of_two(least)
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         shared = self.fit_shared([weight]) if shared is None else shared
@@ -67,6 +67,16 @@ class MXFP4Grid(Grid):
 
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:
         return (GridParams(_POWER_OF_TWO.round(spanning.scale / divisor)) for divisor in (2, 4))
+
+
+def e2m1_bits(codes: Tensor) -> Tensor:
+    """The four bits that every file gives an FP4 code: a sign, and the index of a size."""
+    return (codes.abs() + 8 * (codes < 0)).byte()
+
+
+def next_power_of_two(values: Tensor) -> Tensor:
+    """Rounds positive fp32 values up, by a carry from the mantissa's bits. A power of two stays."""
+    return ((values.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
 
 
 def _peaks(weight: Tensor, grid: Grid) -> Tensor:

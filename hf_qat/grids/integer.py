@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_qat.errors import QATError
 from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams, Spec
-from hf_qat.grids.levels import UniformLevels
+from hf_qat.grids.levels import integers
 from hf_qat.grids.quantize import Scales
 
 BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -63,7 +63,7 @@ class IntegerGrid(Grid):
     def __post_init__(self) -> None:
         check_bits(self.bits)
         check_group_size(self.group_size)
-        levels = UniformLevels(-(1 << (self.bits - 1)), (1 << (self.bits - 1)) - 1)
+        levels = integers(self.bits)
         specs = {"scale": scale_spec(self.group_size)}
         if self.signed_scales:
             specs["scale"] = _SignedScaleSpec(**{**vars(specs["scale"]), "lowest": -MAX_SCALE})

@@ -71,6 +71,11 @@ class UniformLevels:
         return values.round_().eq_(nearest)
 
 
+def integers(bits: int) -> UniformLevels:
+    """The levels of a signed integer."""
+    return UniformLevels(-(1 << (bits - 1)), (1 << (bits - 1)) - 1)
+
+
 @dataclass(frozen=True)
 class TableLevels:
     """Ascending multiples of a half, such as those of a small float. They take no zero point."""

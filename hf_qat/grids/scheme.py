@@ -13,8 +13,9 @@ from hf_qat.grids.fp4 import MXFP4Grid, NVFP4Grid
 from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.k_quants import KQuantGrid
+from hf_qat.grids.levels import integers
 from hf_qat.grids.quantize import dequantize
-from hf_qat.grids.signed import NON_LINEAR, SignedGrid, integers
+from hf_qat.grids.signed import NON_LINEAR, SignedGrid
 from hf_qat.grids.super_blocks import SuperBlockGrid
 
 GGML_GRIDS: dict[str, Grid] = {

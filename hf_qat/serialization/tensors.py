@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_qat.grids.activations import FP4, static_scale
+from hf_qat.grids.fp4 import e2m1_bits
 from hf_qat.grids.grid import PER_TENSOR, GridParams
 from hf_qat.grids.latent import BASES, GAINS, LatentState
 from hf_qat.grids.observers import BINS
@@ -40,7 +41,7 @@ def pack_layer(weight: QuantizedWeight, layout: FileFormat) -> dict[str, Tensor]
 
 def _pack_fp4(weight: QuantizedWeight) -> dict[str, Tensor]:
     specs, (scale, _, sub_scale, *_) = weight.scheme.grid.specs, weight.params
-    signs_and_sizes = (weight.codes.abs() + 8 * (weight.codes < 0)).to(torch.uint8)
+    signs_and_sizes = e2m1_bits(weight.codes)
     codes = {"weight_packed": signs_and_sizes[:, ::2] | signs_and_sizes[:, 1::2] << 4}
     if sub_scale is None:
         return codes | {SCALE_LEAF: specs["scale"].encode(scale)}

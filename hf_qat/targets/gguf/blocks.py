@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
 from torch import Tensor
 
 from hf_qat.errors import QATError
+from hf_qat.grids.fp4 import e2m1_bits
 from hf_qat.grids.grid import Grid, GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.quantize import grouped
@@ -37,11 +38,6 @@ def _unsigned(values: Tensor | None, bits: int) -> Tensor:
     """Signed integers of this many bits, counted from the lowest."""
     assert values is not None
     return (values + (1 << bits - 1)).byte()
-
-
-def _e2m1(codes: Tensor) -> Tensor:
-    """A sign bit and the index of a size."""
-    return (codes.abs() + 8 * (codes < 0)).byte()
 
 
 def _six_bit_pairs(scales: Tensor, minima: Tensor) -> Tensor:
@@ -113,13 +109,13 @@ def _pack_q6_k(codes: Tensor, params: GridParams) -> list[Tensor]:
 
 
 def _pack_mxfp4(codes: Tensor, params: GridParams) -> list[Tensor]:
-    return [params.scale.to(torch.float8_e8m0fnu).view(torch.uint8), _fields(_e2m1(codes), 4, 32)]
+    return [params.scale.to(torch.float8_e8m0fnu).view(torch.uint8), _fields(e2m1_bits(codes), 4, 32)]
 
 
 def _pack_nvfp4(codes: Tensor, params: GridParams) -> list[Tensor]:
     """The blocks lack the scale of the whole tensor, which is a tensor of its own in the file."""
     assert params.sub_scale is not None
-    return [params.sub_scale.to(torch.float8_e4m3fn).view(torch.uint8), _fields(_e2m1(codes), 4, 16)]
+    return [params.sub_scale.to(torch.float8_e4m3fn).view(torch.uint8), _fields(e2m1_bits(codes), 4, 16)]
 
 
 @dataclass(frozen=True)
