@@ -329,6 +329,7 @@ class Supervisor(TrainerCallback):
         self._is_wanted |= args.save_strategy == "epoch"
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **context: Any) -> None:
+        ranks.wait()  # each rank writes its own random state, and Trainer waits for none of them
         self._best = state.best_model_checkpoint
         earlier = [each for each in self._checkpoints if each[0] < state.global_step]
         self._output.note(checkpoints=[*earlier, [state.global_step, self._is_wanted]], orphans=[])

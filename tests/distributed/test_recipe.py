@@ -1,7 +1,9 @@
 """The recipe in each layout, on real processes."""
 
 import json
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -122,6 +124,21 @@ def train(words):
     main(["train", *words])
 
 
+def train_until_killed_in_a_write(words):
+    """The second rank dies with its file of a checkpoint cut short, once the others have got ahead."""
+
+    def save(content, file, whole=torch.save):
+        whole(content, file)
+        if "checkpoint-6" in (path := str(getattr(file, "name", "") if hasattr(file, "write") else file)):
+            os.truncate(path, 10)
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ["RANK"] == "1":
+        torch.save = save
+    train(words)
+
+
 @pytest.mark.parametrize(
     ("layout", "architecture", "settings"),
     [
@@ -147,12 +164,7 @@ def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(layout, architecture,
     if layout == "2x2":
         assert (stock.config.pipeline_stages, stock.config.replicas) == (2, 2)
 
-    ranks = processes.start(world, train, words["broken"], folder=tmp_path)
-    while not (tmp_path / "broken/checkpoint-6").exists():
-        assert all(each.is_alive() for each in ranks)
-        time.sleep(0.005)
-    ranks[-1].kill()
-    for each in ranks:
+    for each in processes.start(world, train_until_killed_in_a_write, words["broken"], folder=tmp_path):
         each.join(60)
         assert each.exitcode
     processes.run(world, train, words["broken"])
