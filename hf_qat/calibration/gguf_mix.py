@@ -1,9 +1,9 @@
 """`grid="gguf"`: chooses one of llama.cpp's types for each tensor, for the least KL in a file of a size."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,20 @@ from hf_qat.targets.gguf.tensors import layers_by_tensor
 
 _TYPES = [Scheme(grid) for name, grid in GGML_GRIDS.items() if name != "q4_0"]
 """IQ4_NL has the size of Q4_0, and less error."""
-_SLOW_TYPES = {"q2_k": 1.4, "q5_0": 2, "q8_0": 2}
-"""How much longer than the other types these take on a prompt, in llama.cpp's kernels for x86-64."""
+_TIMES = {
+    "q2_k": (1.7, 1.0),
+    "q3_k": (1.0, 1.45),
+    "iq4_xs": (0.8, 1.55),
+    "iq4_nl": (1.0, 1.0),
+    "q4_k": (1.25, 0.95),
+    "q5_0": (2.35, 1.7),
+    "q5_k": (0.9, 1.6),
+    "q6_k": (1.05, 1.25),
+    "q8_0": (1.85, 1.5),
+}
+"""What a product takes on a prompt and on a reply, beside IQ4_NL's, in llama.cpp's kernels for x86-64."""
+_QUICK_TYPES = ("q2_k", "q3_k", "iq4_nl", "q6_k", "q8_0")
+"""By size. The files that set the time limits are made of these."""
 _ALLOWED_SLOWDOWN = 1.08
 _MEASURED_EXPERTS = 8
 _TOKENS_OF_ROUNDED_INPUTS = 1024
@@ -56,15 +68,15 @@ class _Tensor:
     sizes: dict[Scheme, int]
     """Its bytes in each type that its width allows."""
     start: Scheme
-    products: int
-    """The weights that each token of a prompt is multiplied by. A head sees only the last token."""
+    products: tuple[int, int]
+    """The weights that a token of a prompt, and one of a reply, is multiplied by. Prompts skip the head."""
 
     def extra_bytes(self, scheme: Scheme) -> int:
         """Beyond those of its smallest type."""
         return self.sizes[scheme] - min(self.sizes.values())
 
-    def time(self, scheme: Scheme) -> float:
-        return self.products * _SLOW_TYPES.get(scheme.grid.name, 1)
+    def times(self, scheme: Scheme) -> tuple[float, ...]:
+        return tuple(map(mul, self.products, _TIMES[scheme.grid.name]))
 
 
 class GGUFMix:
@@ -99,7 +111,7 @@ class GGUFMix:
         with silenced(), unquantized(trainable_layers(model).values()):
             silence_head_outliers(model, batches)  # as calibration will, which makes the head less sensitive
         options = self.candidates(model, batches)
-        chosen = allocate_in_time(options, self._spare_bytes, _time_limit(self.tensors, self._spare_bytes))
+        chosen = allocate_in_time(options, self._spare_bytes, _time_limits(self.tensors, self._spare_bytes))
         schemes = {pattern: scheme for each in chosen for pattern, scheme in each.schemes.items()}
         size = self._least + sum(each.extra_bytes(schemes[each.pattern]) for each in self.tensors)
         counts = Counter(schemes.values())
@@ -128,18 +140,22 @@ class GGUFMix:
         ]
 
 
-def _time_limit(tensors: Sequence[_Tensor], spare_bytes: int) -> float:
-    """The time that a prompt may take: about that of a file of this size with one type for all blocks."""
+def _time_limits(tensors: Sequence[_Tensor], spare_bytes: int) -> list[float]:
+    """For a prompt and a reply, a little over the time of a file of this size that is not mixed by need."""
 
-    def plain(tensor: _Tensor, wanted: Sequence[Scheme]) -> tuple[int, float]:
-        """The extra bytes and the time. As in llama-quantize, a width that rules a type out gets a larger."""
-        allowed = tensor.sizes.keys() & wanted if tensor.products else [tensor.start]
-        return min((tensor.extra_bytes(each), tensor.time(each)) for each in allowed)
+    def plain(tensor: _Tensor, place: int) -> tuple[float, ...]:
+        """Its extra bytes and times. As in llama-quantize, a head, or an odd width, gets a larger type."""
+        is_head = tensor.products[1] > tensor.products[0]
+        wanted = _QUICK_TYPES[max(place, is_head * _QUICK_TYPES.index("q6_k")) :]
+        scheme = min((each for each in tensor.sizes if each.grid.name in wanted), key=tensor.extra_bytes)
+        return tensor.extra_bytes(scheme), *tensor.times(scheme)
 
-    files = [np.sum([plain(each, _TYPES[place:]) for each in tensors], 0) for place in range(len(_TYPES))]
-    sizes, times = zip(*sorted(map(tuple, files)), strict=True)
-    below = times[max(0, bisect_right(sizes, spare_bytes) - 1)]
-    return max(float(np.interp(spare_bytes, sizes, times)), _ALLOWED_SLOWDOWN * below)
+    files = [
+        sum((np.array(plain(each, place)) for each in tensors), np.zeros(3))
+        for place in range(len(_QUICK_TYPES))
+    ]
+    sizes, *times = np.transpose(files)
+    return [_ALLOWED_SLOWDOWN * float(np.interp(spare_bytes, sizes, each)) for each in times]
 
 
 def _candidates(tensor: _Tensor, estimates: Sequence[Mapping[Scheme, float]]) -> list[Candidate]:
@@ -149,7 +165,7 @@ def _candidates(tensor: _Tensor, estimates: Sequence[Mapping[Scheme, float]]) ->
             {tensor.pattern: scheme},
             size,
             sum(each[scheme] for each in estimates) / share,
-            tensor.time(scheme),
+            tensor.times(scheme),
         )
         for scheme, size in tensor.sizes.items()
     ]
@@ -170,7 +186,8 @@ def _open_tensors(model: PreTrainedModel, plan: Plan, mixes_embeddings: bool) ->
             heads = [name for name in names if name in plan.tied_to]
             measured = heads or owners[:: -(-len(owners) // _MEASURED_EXPERTS)]
             called = model.config.num_experts_per_tok if len(owners) > 1 else first not in tables
-            products = called * rows * width
+            is_head = any(model.get_submodule(name) is tables[1] for name in names)
+            products = called * rows * width, (called or is_head) * rows * width
             tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start, products))
     return tensors
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ _TRUSTED_GAIN = 0.95
 """A mixture takes bytes from some layers only if its KL is below this share of the requested schemes'."""
 _HEADER_BYTES_PER_TENSOR = 112
 _PRICE_RANGE = 1e6
+_PRICE_ROUNDS = 4
 Overrides = dict[str, dict[str, Any]]
 
 
@@ -47,8 +49,8 @@ class Candidate(NamedTuple):
     schemes: dict[str, Scheme]
     size: int
     kl: float
-    time: float = 0
-    """What it takes to run, in any unit."""
+    times: Sequence[float] = ()
+    """What it takes to run each kind of work, in any unit."""
 
     @classmethod
     def of(cls, schemes: dict[str, Scheme], shapes: Mapping[str, Sequence[int]], kl: float) -> "Candidate":
@@ -80,29 +82,64 @@ def allocate(
 
 
 def allocate_in_time(
-    options: Sequence[Sequence[Candidate]], spare_bytes: float, time: float
+    options: Sequence[Sequence[Candidate]], spare_bytes: float, limits: Sequence[float]
 ) -> list[Candidate]:
-    """`allocate`, with the least price in KL on running time that keeps the total within `time`."""
+    """`allocate`, keeping the total of each kind of time within its limit, or else as near to it as can be.
 
-    def at(price: float) -> list[Candidate]:
-        priced = [[each._replace(kl=each.kl + price * each.time) for each in group] for group in options]
+    The largest group, such as a head, would tip over at one price and leave much unspent, so each of its
+    candidates is tried in turn.
+    """
+    if not options:
+        return []
+    largest = max(range(len(options)), key=lambda group: (options[group][0].size, options[group][0].times))
+    smallest = min(each.size for each in options[largest])
+    trials = [
+        _allocate_at_prices([*options[:largest], [each], *options[largest + 1 :]], left, limits)
+        for each in options[largest]
+        if (left := spare_bytes + smallest - each.size) >= 0
+    ]
+    return min(
+        trials,
+        key=lambda chosen: (
+            sum(max(0, _time(chosen, kind) - limit) for kind, limit in enumerate(limits)),
+            sum(each.kl for each in chosen),
+        ),
+    )
+
+
+def _allocate_at_prices(
+    options: Sequence[Sequence[Candidate]], spare_bytes: float, limits: Sequence[float]
+) -> list[Candidate]:
+    """`allocate`, with a price in KL on each kind of time. They rise in turn until the limits are met."""
+    prices = [0.0] * len(limits)
+
+    def choose() -> list[Candidate]:
+        priced = [
+            [each._replace(kl=each.kl + sum(map(mul, prices, each.times))) for each in group]
+            for group in options
+        ]
         picks = allocate(priced, spare_bytes)
         return [own[group.index(pick)] for own, group, pick in zip(options, priced, picks, strict=True)]
 
-    def is_quick(chosen: Sequence[Candidate]) -> bool:
-        return sum(each.time for each in chosen) <= time
+    def is_slow(chosen: Sequence[Candidate], kind: int) -> bool:
+        return _time(chosen, kind) > limits[kind]
 
-    if is_quick(chosen := at(0)):
-        return chosen
-    usual = sum(max(each.kl for each in group) for group in options) / time
-    low, high = usual / _PRICE_RANGE, usual * _PRICE_RANGE
-    chosen = at(high)
-    while high > 1.02 * low:
-        if is_quick(trial := at(price := math.sqrt(low * high))):
-            high, chosen = price, trial
-        else:
-            low = price
+    chosen = choose()
+    for kind in _PRICE_ROUNDS * [*range(len(limits))]:
+        if is_slow(chosen, kind):
+            usual = sum(max(each.kl for each in group) for group in options) / limits[kind]
+            low, high = max(prices[kind], usual / _PRICE_RANGE), usual * _PRICE_RANGE
+            while high > 1.02 * low:
+                prices[kind] = math.sqrt(low * high)
+                low, high = (prices[kind], high) if is_slow(choose(), kind) else (low, prices[kind])
+            prices[kind] = high
+            if is_slow(chosen := choose(), kind):
+                break
     return chosen
+
+
+def _time(chosen: Sequence[Candidate], kind: int) -> float:
+    return sum(each.times[kind] for each in chosen)
 
 
 def parse_size(text: str) -> int:

@@ -50,9 +50,24 @@ def test_allocation_stops_once_the_kl_is_low_enough():
 
 
 def test_a_limit_on_time_is_spent_where_it_saves_the_most():
-    options = [[Candidate({}, 1, kl, time=1), Candidate({}, 2, 0, time=2)] for kl in (1, 4, 2)]
+    options = [[Candidate({}, 1, kl, [1]), Candidate({}, 2, 0, [2])] for kl in (1, 4, 2)]
     for time, sizes in (3, [1, 1, 1]), (4, [1, 2, 1]), (5.5, [1, 2, 2]), (6, [2, 2, 2]):
-        assert [each.size for each in allocate_in_time(options, 100, time)] == sizes
+        assert [each.size for each in allocate_in_time(options, 100, [time])] == sizes
+
+
+def test_a_large_group_that_does_not_fit_the_time_at_its_best_takes_its_second_best():
+    head = [Candidate({}, 10, 20, [10]), Candidate({}, 11, 10, [14]), Candidate({}, 12, 0, [16])]
+    options = [head, *([Candidate({}, 1, 1, [1]), Candidate({}, 2, 0, [2])] for _ in range(2))]
+    assert sorted(each.size for each in allocate_in_time(options, 100, [16])) == [1, 1, 11]
+
+
+def test_meeting_one_limit_on_time_does_not_break_the_other():
+    kinds = [(1, 8, [1, 1]), (2, 0, [2, 1]), (2, 1, [1, 2])]
+    options = [
+        [Candidate({}, size, kl * weight, times) for size, kl, times in kinds] for weight in (1, 4, 16)
+    ]
+    chosen = allocate_in_time(options, 100, [4, 4])
+    assert [each.times for each in chosen] == [[1, 1], [1, 2], [2, 1]]
 
 
 @pytest.mark.parametrize("grid", NAMED_GRIDS)
