@@ -133,7 +133,7 @@ class _FromPositions(torch.autograd.Function):
         signs: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.levels, ctx.signs = levels.value(positions.round()).to(dtype), signs
+        ctx.levels, ctx.signs = levels.of_codes(positions.round()).to(dtype), signs
         weight = ctx.levels * step.to(dtype).unsqueeze(-1)
         return (weight if offset is None else weight.sub_(offset.unsqueeze(-1))).flatten(-2)
 

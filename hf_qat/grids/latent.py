@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hf_qat.grids.grid import Grid, GridParams
-from hf_qat.grids.levels import TableLevels, look_up
-from hf_qat.grids.quantize import from_positions, positions, quantize
+from hf_qat.grids.levels import Levels, TableLevels, look_up
+from hf_qat.grids.quantize import Scales, grouped, positions, quantize
 
 LARGEST_RANK = 256
 BASES = {
@@ -61,7 +61,7 @@ class LatentState(NamedTuple):
         """weight + lora_b @ lora_a in fp32: what is rounded."""
         lora_a, lora_b = self.lora_a, self.lora_b
         is_compact = self.weight.dtype == torch.int8
-        weight = _expand(self.weight, grid, self.frozen) if is_compact else self.weight.float()
+        weight = expand(self.weight, grid.rounding_scales(self.frozen)) if is_compact else self.weight.float()
         if lora_a is None or lora_b is None:
             return weight
         # The update takes the weight's order in memory: adding across orders is many times slower.
@@ -71,32 +71,43 @@ class LatentState(NamedTuple):
 
 def compact(weight: Tensor, grid: Grid, params: GridParams) -> Tensor:
     """An int8 base with the same codes as `weight`."""
-    places, scales = _places(grid), grid.rounding_scales(params)
+    places, scales = _places(grid.levels), grid.rounding_scales(params)
     codes = quantize(weight, scales)
     place = positions(weight, scales).sub_(codes).add_(0.5).mul_(places).clamp_(0, places - 1).to(torch.int8)
     return place.add_(codes, alpha=places)
 
 
-def _expand(base: Tensor, grid: Grid, params: GridParams) -> Tensor:
+def expand(base: Tensor, scales: Scales) -> Tensor:
     """The fp32 weights at the places that `compact` kept."""
-    places, scales = _places(grid), grid.rounding_scales(params)
+    return weights_of(
+        grouped(base, scales.step.shape[-1]), scales.map(lambda each: each.unsqueeze(-1))
+    ).flatten(-2)
 
-    def positions_of(values: Tensor) -> Tensor:
-        return values.float().div_(places).sub_(0.5 - 0.5 / places)
 
-    if not isinstance(grid.levels, TableLevels):
-        return from_positions(positions_of(base), scales)
+def weights_of(base: Tensor, scales: Scales) -> Tensor:
+    """`expand`, for `scales` that broadcast against the base."""
+    levels, places = scales.levels, _places(scales.levels)
+
+    def in_steps(values: Tensor) -> Tensor:
+        found = values.float().div_(places).sub_(0.5 - 0.5 / places)
+        return levels.value(found if scales.zero is None else found.sub_(scales.zero))
+
+    if not isinstance(levels, TableLevels) or torch.compiler.is_compiling():
+        return scales.from_steps(in_steps(base))
     # Interpolating between levels is slow, so it is done once for each value of a byte.
     every_byte = torch.arange(256, dtype=torch.uint8, device=base.device).view(torch.int8)
-    weight = look_up(grid.levels.value(positions_of(every_byte)), base.view(torch.uint8).int())
-    steps, scales = scales.by_group(weight)
-    scales.from_steps(steps)
-    return weight
+    return scales.from_steps(look_up(in_steps(every_byte), base.view(torch.uint8).int()))
 
 
-def _places(grid: Grid) -> int:
+def levels_of(base: Tensor, scales: Scales) -> Tensor:
+    """The level of each code in a base from `compact`. `scales` must broadcast against it."""
+    codes = base.float().mul_(1 / _places(scales.levels)).floor_()
+    return scales.levels.of_codes(codes if scales.zero is None else codes.sub_(scales.zero))
+
+
+def _places(levels: Levels) -> int:
     """How many values of a byte fall to each code."""
-    return 1 << (8 - grid.bits)
+    return 128 // max(-levels.min_code, levels.max_code + 1)
 
 
 def _update(lora_a: Tensor, lora_b: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A position maps the levels piecewise-linearly onto consecutive integers, and a c
 Codes are centred on zero, as those of a signed integer are, whatever their levels.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -34,6 +35,9 @@ class Levels(Protocol):
     def value(self, positions: Tensor) -> Tensor:
         """The inverse of `position`. It is exact for codes."""
 
+    def of_codes(self, codes: Tensor) -> Tensor:
+        """`value` for whole positions, in fp32. It may be quicker."""
+
     def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
         """The level nearest to each value. An integer zero point shifts the range of the levels."""
 
@@ -59,6 +63,9 @@ class UniformLevels:
 
     def value(self, positions: Tensor) -> Tensor:
         return positions.add_(self.shift) if self.shift else positions
+
+    def of_codes(self, codes: Tensor) -> Tensor:
+        return self.value(codes)
 
     def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
         lowest, highest = self.min_code + self.shift, self.max_code + self.shift
@@ -104,9 +111,19 @@ class TableLevels:
         return values.sub_(look_up(levels, below)).div_(look_up(gaps, below)).add_(below + self.min_code)
 
     def value(self, positions: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # as in `nearest`, comparisons take the place of the tables
+            below = positions.sub_(self.min_code).floor().clamp_(0, len(self.values) - 2)
+            gap = _select([upper - lower for lower, upper in pairwise(self.values)], below)
+            return positions.sub_(below).mul_(gap).add_(_select(self.values[:-1], below))
         levels, gaps, _ = _tables(self.values, positions.device)
         below = positions.sub_(self.min_code).floor().nan_to_num_().clamp_(0, len(gaps) - 1).int()
         return positions.sub_(below).mul_(look_up(gaps, below)).add_(look_up(levels, below))
+
+    def of_codes(self, codes: Tensor) -> Tensor:
+        places = codes.sub_(self.min_code)
+        if torch.compiler.is_compiling():
+            return _select(self.values, places)
+        return look_up(_tables(self.values, codes.device)[0], places.nan_to_num_().int())
 
     def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -132,6 +149,14 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
     dense = indices.permute(order)
     found = table.index_select(0, dense.flatten()).view(dense.shape)
     return found.permute([order.index(dimension) for dimension in range(indices.ndim)])
+
+
+def _select(table: Sequence[float], indices: Tensor) -> Tensor:
+    """`table[indices]` for whole numbers in fp32, by comparisons that a compiler fuses and vectorises."""
+    found = torch.full_like(indices, table[0])
+    for index, entry in enumerate(table[1:], 1):
+        found = torch.where(indices >= index, entry, found)
+    return found
 
 
 @cache

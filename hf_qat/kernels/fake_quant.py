@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
+from hf_qat.grids.latent import expand, levels_of, weights_of
 from hf_qat.grids.levels import Levels
 from hf_qat.grids.quantize import Scales, fake_quantize
 from hf_qat.kernels import compiling
@@ -20,10 +21,24 @@ _SMALLEST_FUSED = 1 << 16
 def fused_fake_quantize(
     weight: Tensor, learned: Scales, frozen: Scales, dtype: torch.dtype, known: Tensor | None = None
 ) -> Tensor:
-    """`fake_quantize` in `dtype`. If the result is `known` already, only its gradient is set up."""
+    """`fake_quantize` in `dtype`. If the result is `known` already, only its gradient is set up.
+
+    The weight may be a base from `compact`, whose codes then need no rounding.
+    """
     if torch.compiler.is_compiling() or weight.ndim != 2 or not (known is not None or _pays(weight)):
-        return fake_quantize(weight, learned, frozen).to(dtype)
+        latent = expand(weight, frozen) if weight.dtype == torch.int8 else weight
+        return fake_quantize(latent, learned, frozen).to(dtype)
     return _Fused.apply(dtype, known, frozen.levels, weight, learned.step, learned.offset, *frozen[1:])
+
+
+def fused_expand(base: Tensor, frozen: Scales) -> Tensor:
+    """`expand` in one pass."""
+    if torch.compiler.is_compiling() or base.ndim != 2 or not _pays(base):
+        return expand(base, frozen)
+    groups = _Groups(base, frozen.step)
+    return groups.join(
+        compiling.run_fused(_expanded, *map(groups.split, (base, *frozen[1:])), levels=frozen.levels)
+    )
 
 
 def can_project(weight: Tensor) -> bool:
@@ -44,22 +59,31 @@ def _pays(weight: Tensor) -> bool:
     return weight.numel() >= _SMALLEST_FUSED and weight.device.type in compiling.FUSING_DEVICES
 
 
+def _expanded(base: Tensor, *fixed: Any, levels: Levels) -> Tensor:
+    return weights_of(base, Scales(levels, *fixed))
+
+
+def _level(weight: Tensor, frozen: Scales) -> Tensor:
+    return levels_of(weight, frozen) if weight.dtype == torch.int8 else frozen.nearest_level(weight)
+
+
 # The kernels take the weight, its learned step and offset, and the tensors of its frozen `Scales`.
 
 
 def _forward(
     weight: Tensor, step: Tensor, offset: Tensor | None, *fixed: Any, levels: Levels, dtype: torch.dtype
 ) -> Tensor:
-    return Scales(levels, step, offset).from_steps(Scales(levels, *fixed).nearest_level(weight)).to(dtype)
+    return Scales(levels, step, offset).from_steps(_level(weight, Scales(levels, *fixed))).to(dtype)
 
 
 def _backward(
     weight: Tensor, step: Tensor, offset: Tensor | None, *fixed: Any, levels: Levels, grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
     frozen, grad = Scales(levels, *fixed), grad.float()
-    level = frozen.nearest_level(weight)
+    level = _level(weight, frozen)
+    weight_grad = None if weight.dtype == torch.int8 else frozen.weight_gradient(weight, level, step, grad)
     offset_grad = None if offset is None else -grad.sum(1)
-    return frozen.weight_gradient(weight, level, step, grad), (level * grad).sum(1), offset_grad
+    return weight_grad, (level * grad).sum(1), offset_grad
 
 
 def _both_ways(*tensors: Any, levels: Levels, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -15,7 +15,7 @@ from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.grids.quantize import Scales, quantize
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.kernels.device import ambient_dtype
-from hf_qat.kernels.fake_quant import can_project, fused_fake_quantize, quantized_linear
+from hf_qat.kernels.fake_quant import can_project, fused_expand, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, as_stock, become, find_layers, oriented
 from hf_qat.layers.inputs import OBSERVED, QuantizesInputs
@@ -205,7 +205,13 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         state = LatentState(oriented(self, base), *others)
         learned, frozen = self._scales(state)
         known = None if self.held is None else self.held.get(dtype)
-        weight = fused_fake_quantize(state.latent(self.grid), learned, frozen, dtype, known)
+        if base.dtype != torch.int8:
+            latent = state.latent(self.grid)
+        elif state.lora_b is None:
+            latent = state.weight
+        else:
+            latent = state._replace(weight=fused_expand(state.weight, frozen)).latent(self.grid)
+        weight = fused_fake_quantize(latent, learned, frozen, dtype, known)
         if self.held is not None:
             self.held[dtype] = weight.detach()
         return weight

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hf_qat.grids.integer import IntegerGrid
+from hf_qat.grids.latent import compact, expand
 from hf_qat.grids.quantize import fake_quantize, grouped
 from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.kernels import compiling, fake_quant
@@ -82,6 +83,34 @@ def test_the_compiled_layer_matches_the_reference(grid, transposed, device):
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
     assert log_gain is None or not fused[-1][0].any()
     assert device.type in compiling.FUSING_DEVICES
+
+
+def assert_a_compact_base_matches_its_float_weight(grid, transposed, device):
+    weight, params, gains = case(grid, transposed, device)
+    scales = grid.scales(grid.with_gains(params, *gains)), grid.rounding_scales(params)
+    base = compact(weight.detach(), grid, params)
+    assert_same(fake_quant.fused_expand(base, scales[1]), expand(base, scales[1]))
+    results = fake_quant.fused_fake_quantize(base, *scales, torch.float32), fake_quantize(weight, *scales)
+    assert_same(*results)
+    if leaves := [gain for gain in gains if gain is not None]:
+        grad = torch.randn_like(weight)
+        grads = [torch.autograd.grad(result, leaves, grad, retain_graph=True) for result in results]
+        torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-5)
+
+
+@needs_compiler
+def test_the_compiled_kernels_read_a_compact_base(device):
+    assert_a_compact_base_matches_its_float_weight(NAMED_GRIDS["iq4_nl"], False, device)
+    assert device.type in compiling.FUSING_DEVICES
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "grid", [IntegerGrid(8, -1), IntegerGrid(3, 32, False), *NAMED_GRIDS.values()], ids=str
+)
+def test_the_kernels_read_a_compact_base_in_every_grid(grid, transposed, monkeypatch):
+    monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
+    assert_a_compact_base_matches_its_float_weight(grid, transposed, "cpu")
 
 
 def test_a_kernel_may_have_more_variants_than_torch_allows(monkeypatch):
