@@ -97,6 +97,10 @@ def uncast(found: Tensor, original: Tensor) -> Tensor:
 def main(method: str, name: str, settings_json: str) -> None:
     run: Any = {"AutoRound": auto_round, "GPTQ": gptq, "torchao QAT": torchao_qat}[method]
     settings, start = json.loads(settings_json), time.perf_counter()
+    if "export" in settings:  # AutoRound's converter stops at the attention masks in GPT-2's original file
+        for kind in AutoModelForCausalLM, AutoTokenizer:
+            kind.from_pretrained(name).save_pretrained("float")
+        name = str(Path("float").resolve())
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     transposed = set() if "export" in settings else as_linears(model)
     run(model, AutoTokenizer.from_pretrained(name), torch.load("rows.pt"), **settings)
