@@ -43,8 +43,9 @@ class Case:
         """The method's flags or keywords, beside the model and the calibration text."""
         if self.method == OURS:
             grid = {"target": "gguf"} if self.is_gguf else {"grid": self.format.lower()}
+            tokens = TOKENS // 2 if self.is_gguf else TOKENS
             # Training on the calibration's own tokens takes a fifth of the time, and gains nothing.
-            return {**grid, "train_tokens": TOKENS, "max_steps": 1}
+            return {**grid, "train_tokens": tokens, "max_steps": 1}
         if self.method == LLAMA_QUANTIZE:
             return {"token-embedding-type": "f16"} if self.variant == FLOAT_HEAD else {}
         if self.method == GPTQ:

@@ -49,8 +49,16 @@ _TIMES = {
     "q8_0": (1.85, 1.5),
 }
 """What a product takes on a prompt and on a reply, beside IQ4_NL's, in llama.cpp's kernels for x86-64."""
-_QUICK_TYPES = ("q2_k", "q3_k", "iq4_nl", "q6_k", "q8_0")
-"""By size. The files that set the time limits are made of these."""
+_PLAIN_FILES = [
+    ("q2_k", "iq4_nl"),
+    ("q3_k", "iq4_nl"),
+    ("iq4_nl", "iq4_nl"),
+    ("iq4_nl", "q5_0"),
+    ("q6_k", "q8_0"),
+    ("q8_0", "q8_0"),
+]
+"""By size, files like llama-quantize's: the type where K types fit the width, and the type elsewhere."""
+_PLAIN_HEAD = _PLAIN_FILES.index(("q6_k", "q8_0"))
 _ALLOWED_SLOWDOWN = 1.08
 _MEASURED_EXPERTS = 8
 _TOKENS_OF_ROUNDED_INPUTS = 1024
@@ -141,20 +149,16 @@ class GGUFMix:
 
 
 def _time_limits(tensors: Sequence[_Tensor], spare_bytes: int) -> list[float]:
-    """For a prompt and a reply, a little over the time of a file of this size that is not mixed by need."""
-
-    def plain(tensor: _Tensor, place: int) -> tuple[float, ...]:
-        """Its extra bytes and times. As in llama-quantize, a head, or an odd width, gets a larger type."""
+    """For a prompt and for a reply, a little over the time that a plain file of this size takes."""
+    files = np.zeros((len(_PLAIN_FILES), 3))
+    for tensor in tensors:
+        schemes = {each.grid.name: each for each in tensor.sizes}
         is_head = tensor.products[1] > tensor.products[0]
-        wanted = _QUICK_TYPES[max(place, is_head * _QUICK_TYPES.index("q6_k")) :]
-        scheme = min((each for each in tensor.sizes if each.grid.name in wanted), key=tensor.extra_bytes)
-        return tensor.extra_bytes(scheme), *tensor.times(scheme)
-
-    files = [
-        sum((np.array(plain(each, place)) for each in tensors), np.zeros(3))
-        for place in range(len(_QUICK_TYPES))
-    ]
-    sizes, *times = np.transpose(files)
+        for place, totals in enumerate(files):
+            usual, fallback = _PLAIN_FILES[max(place, _PLAIN_HEAD) if is_head else place]
+            scheme = schemes[usual if "q2_k" in schemes else fallback]
+            totals += tensor.extra_bytes(scheme), *tensor.times(scheme)
+    sizes, *times = files.T
     return [_ALLOWED_SLOWDOWN * float(np.interp(spare_bytes, sizes, each)) for each in times]
 
 
