@@ -54,7 +54,8 @@ class Case:
         effort = {"iters": 0} if self.variant == UNTUNED else {"iters": 200, "enable_alg_ext": True}
         if self.is_gguf:
             return {"scheme": f"GGUF:{self.format}", "export": f"gguf:{self.format.lower()}", **effort}
-        return {"scheme": self.format, "act_bits": 16, "act_data_type": "float", **effort}
+        weights_alone = {"act_bits": 16, "act_data_type": "float"}
+        return {"scheme": self.format, **weights_alone, **effort, "enable_torch_compile": True}
 
 
 def _cases(model: str) -> list[Case]:

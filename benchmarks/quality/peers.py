@@ -25,7 +25,7 @@ def auto_round(model: Any, tokenizer: Any, rows: Tensor, export: str | None = No
 
     data = {"dataset": [row[None] for row in rows], "nsamples": len(rows), "seqlen": rows.shape[1]}
     options = {"device_map": "cpu", "low_cpu_mem_usage": False, "enable_torch_compile": False}
-    peer = AutoRound(model, tokenizer, batch_size=BATCH_ROWS, **data, **options, **settings)
+    peer = AutoRound(model, tokenizer, batch_size=BATCH_ROWS, **data, **options | settings)
     if export:
         peer.quantize_and_save("export", format=export)
     else:
