@@ -4,7 +4,6 @@ A position maps the levels piecewise-linearly onto consecutive integers, and a c
 Codes are centred on zero, as those of a signed integer are, whatever their levels.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -111,19 +110,22 @@ class TableLevels:
         return values.sub_(look_up(levels, below)).div_(look_up(gaps, below)).add_(below + self.min_code)
 
     def value(self, positions: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # as in `nearest`, comparisons take the place of the tables
-            below = positions.sub_(self.min_code).floor().clamp_(0, len(self.values) - 2)
-            gap = _select([upper - lower for lower, upper in pairwise(self.values)], below)
-            return positions.sub_(below).mul_(gap).add_(_select(self.values[:-1], below))
+        if torch.compiler.is_compiling():
+            # A ramp for each change of slope, which a compiler vectorises. For a compact base it is exact.
+            slopes = [upper - lower for lower, upper in pairwise(self.values)]
+            found = positions.sub_(self.min_code) * slopes[0] + self.values[0]
+            for place, (before, after) in enumerate(pairwise(slopes), 1):
+                if after != before:
+                    found = found + (after - before) * (positions - place).relu()
+            return positions.copy_(found)
         levels, gaps, _ = _tables(self.values, positions.device)
         below = positions.sub_(self.min_code).floor().nan_to_num_().clamp_(0, len(gaps) - 1).int()
         return positions.sub_(below).mul_(look_up(gaps, below)).add_(look_up(levels, below))
 
     def of_codes(self, codes: Tensor) -> Tensor:
-        places = codes.sub_(self.min_code)
         if torch.compiler.is_compiling():
-            return _select(self.values, places)
-        return look_up(_tables(self.values, codes.device)[0], places.nan_to_num_().int())
+            return self.value(codes)
+        return look_up(_tables(self.values, codes.device)[0], codes.sub_(self.min_code).nan_to_num_().int())
 
     def nearest(self, values: Tensor, zero: Tensor | None) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -149,14 +151,6 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
     dense = indices.permute(order)
     found = table.index_select(0, dense.flatten()).view(dense.shape)
     return found.permute([order.index(dimension) for dimension in range(indices.ndim)])
-
-
-def _select(table: Sequence[float], indices: Tensor) -> Tensor:
-    """`table[indices]` for whole numbers in fp32, by comparisons that a compiler fuses and vectorises."""
-    found = torch.full_like(indices, table[0])
-    for index, entry in enumerate(table[1:], 1):
-        found = torch.where(indices >= index, entry, found)
-    return found
 
 
 @cache
