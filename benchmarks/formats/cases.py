@@ -68,6 +68,8 @@ def _cases(model: str) -> list[Case]:
         # AutoRound writes no IQ types.
         *(Case(model, kind, AUTO_ROUND, effort) for effort in (UNTUNED, "") for kind in GGUF_TYPES[1:]),
         *(Case(model, kind, OURS) for kind in GGUF_TYPES),
+        # Where K types do not fit a width, AutoRound's Q3_K_M is much larger than llama-quantize's.
+        *([Case(model, "Q3_K_M", OURS, AUTO_ROUND)] if model == INSTRUCT else []),
         *(Case(model, kind, method) for kind in FP4_GROUP_SIZES for method in (GPTQ, AUTO_ROUND, OURS)),
     ]
 

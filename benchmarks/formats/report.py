@@ -37,7 +37,8 @@ def _table(cases: list[Case], results: Results) -> str:
 
 def _label(case: Case) -> str:
     if case.method == OURS:
-        return f"**{OURS}, {'in the size of ' * case.is_gguf}{case.format}**"
+        whose = f"{case.variant}'s " * bool(case.variant)
+        return f"**{OURS}, {'in the size of ' * case.is_gguf}{whose}{case.format}**"
     return ", ".join(filter(None, [case.method, case.format, case.variant]))
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.formats.cases import CASES, Case
+from benchmarks.formats.cases import AUTO_ROUND, CASES, LLAMA_QUANTIZE, Case
 from benchmarks.quality.cases import OURS
 from hf_qat.errors import QATError
 from hf_qat.serialization.atomic import atomic_file
@@ -36,11 +36,12 @@ def collect(cache: Path) -> None:
 
 
 def size_limit(case: Case, results: Results) -> int | None:
-    """For our GGUF file, the bytes of the smallest peer's file of the same type."""
+    """For our GGUF file, the bytes of the smallest peer's file of the same type, or of its variant's."""
     if case.method != OURS or not case.is_gguf:
         return None
-    same = (case.model, case.format)
-    sizes = [r["bytes"] for each, r in results.items() if (each.model, each.format) == same and each != case]
+    methods = [case.variant] if case.variant else [LLAMA_QUANTIZE, AUTO_ROUND]
+    peers = [(case.model, case.format, method) for method in methods]
+    sizes = [r["bytes"] for each, r in results.items() if (each.model, each.format, each.method) in peers]
     if not sizes:
         raise QATError(f"{case.name} takes its size from a peer's file: measure a peer of that type first.")
     return min(sizes)
