@@ -18,3 +18,15 @@ LLAMA_8B: dict[str, Any] = {
     "num_key_value_heads": 8,
     "vocab_size": 128_256,
 }
+QWEN3_30B_A3B: dict[str, Any] = {
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+}

@@ -1,6 +1,6 @@
 """Collective operations over the processes (ranks) of a distributed job. In one process they are no-ops."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -75,6 +75,20 @@ def copy_from(rank: int, tensors: Iterable[Tensor]) -> None:
     if count() > 1:
         for tensor in tensors:
             dist.broadcast(tensor.detach(), src=rank)
+
+
+def divided(tasks: Sequence[Callable[[], Sequence[Tensor]]], device: torch.device) -> list[Sequence[Tensor]]:
+    """Deals the tasks to the ranks in turn, and gives every rank all results, on `device`."""
+    own = {at: task() for at, task in enumerate(tasks) if at % count() == index()}
+    if count() == 1:
+        return list(own.values())
+    kinds = gathered({at: [(each.shape, each.dtype) for each in result] for at, result in own.items()})
+    results: list[Sequence[Tensor]] = []
+    for at in range(len(tasks)):
+        blank = (torch.empty(shape, dtype=dtype, device=device) for shape, dtype in kinds[at % count()][at])
+        results.append([each.contiguous() for each in own.pop(at, blank)])
+        copy_from(at % count(), results[-1])
+    return results
 
 
 def buckets(items: Iterable[Value], size_of: Callable[[Value], int], room: int) -> Iterator[list[Value]]:

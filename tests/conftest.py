@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import tempfile
 from functools import cache
 
@@ -8,6 +9,8 @@ _HOME = tempfile.TemporaryDirectory(prefix="hf_qat-tests-")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 for _name in ("HF_QAT_CACHE", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN"):
     os.environ.pop(_name, None)
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import huggingface_hub.hf_api  # noqa: E402
 import pytest  # noqa: E402

@@ -15,7 +15,8 @@ from benchmarks.gpu_check.stages import STAGES
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="the stages to run")
+    usual = [name for name, stage in STAGES.items() if stage.is_default]
+    parser.add_argument("--only", nargs="+", choices=STAGES, default=usual, help="the stages to run")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu takes tiny sizes")
     parser.add_argument("--output", type=Path, default="outputs/gpu-check", help="a folder for the results")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many stages may run at once")

@@ -16,10 +16,15 @@ from transformers import (
 )
 
 from benchmarks.gpu_check.bench import CPU, Bench
-from benchmarks.shapes import CEREBRAS_1_3B, LLAMA_8B
+from benchmarks.shapes import CEREBRAS_1_3B, LLAMA_8B, QWEN3_30B_A3B
 from hf_qat import QATConfig
 
 ROW_LENGTH = 64
+_SHAPES = {
+    "1.3B": ("gpt2", CEREBRAS_1_3B),
+    "8B": ("llama", LLAMA_8B),
+    "30B-A3B": ("qwen3_moe", QWEN3_30B_A3B),
+}
 _TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 
 
@@ -41,18 +46,14 @@ def small_model(bench: Bench, architecture: str = "llama", **changes: Any) -> Pa
     return _saved(bench, CPU, torch.float32, architecture, {**shape, **changes})
 
 
-def model_1_3b(bench: Bench, **changes: Any) -> Path:
+def of_shape(bench: Bench, name: str, blocks: int | None = None, **changes: Any) -> Path:
+    """A model with the shape of a real one, or with its first `blocks`."""
+    architecture, shape = _SHAPES[name]
     if bench.is_tiny:
-        return small_model(bench, "gpt2")
-    return _saved(bench, bench.device, torch.bfloat16, "gpt2", {**CEREBRAS_1_3B, **changes})
-
-
-def block_of_8b(bench: Bench) -> Path:
-    """Its vocabulary is small, so that the time is the block's."""
-    one_block = {"num_hidden_layers": 1, "vocab_size": _vocabulary(bench)}
-    if bench.is_tiny:
-        return small_model(bench, "llama", **one_block)
-    return _saved(bench, bench.device, torch.bfloat16, "llama", {**LLAMA_8B, **one_block})
+        return small_model(bench, architecture.replace("qwen3_moe", "mixtral"))
+    if blocks is not None:
+        changes["n_layer" if architecture == "gpt2" else "num_hidden_layers"] = blocks
+    return _saved(bench, bench.device, torch.bfloat16, architecture, {**shape, **changes})
 
 
 def load_float(

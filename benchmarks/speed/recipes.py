@@ -57,7 +57,7 @@ def _run(flags: list[str]) -> _Run:
         flags = [*flags, f"--output_dir={output}"]
         settings = parse_settings(flags)
         plan = MemoryPlan(settings, open_skeleton(settings.options.model_name_or_path))
-        planned, start = plan.footprint.peak(plan.choose()), time.perf_counter()
+        planned, start = plan.peak(plan.choose()), time.perf_counter()
         main(["train", *flags])
         run = _Run(time.perf_counter() - start, peak_bytes(), planned, weight_bytes(output))
         if not load_packed(output)(torch.tensor([[1, 2]])).logits.isfinite().all():

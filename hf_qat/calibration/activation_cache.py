@@ -3,31 +3,51 @@
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import IO
+from functools import cached_property, partial
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_qat.kernels.device import working_memory
+from hf_qat.kernels.device import free_memory, processes_on_host
 from hf_qat.serialization.cache import cache_root
 
-_CACHES_AT_ONCE = 6
+_CACHES_AT_ONCE = 3
 _ROOM_ON_A_CPU = 64 << 20
 """The system keeps a file in memory while it has room, so little is gained by holding more."""
+HOST_SHARE = 0.5
+
+
+class Room(NamedTuple):
+    """The bytes that one cache may take on the device, and in the host's pinned memory."""
+
+    device: int = 0
+    pinned: int = 0
+
+    @classmethod
+    def beside(cls, work: int, device: torch.device, stacks: int = 1) -> "Room":
+        """What is left when the device also needs `work` bytes. Each stack has a cache that waits."""
+        if device.type != "cuda":
+            return cls(_ROOM_ON_A_CPU)
+        caches, host = _CACHES_AT_ONCE + stacks - 1, free_memory(torch.device("cpu")) // processes_on_host()
+        return cls(int(0.85 * free_memory(device) - 1.25 * work) // caches, int(HOST_SHARE * host) // caches)
 
 
 class ActivationCache:
-    """A list of tensors, which go to a temporary file once they have used up their share of memory."""
+    """A list of tensors, which fill their room on the device, then that on the host, then a file."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], room: Room) -> None:
         self._entries: list[Tensor | Callable[[], Tensor]] = []
-        room = None
+        self.room, (on_device, pinned) = room, room
         for tensor in tensors:
-            if room is None:
-                room = _ROOM_ON_A_CPU if tensor.is_cpu else working_memory(tensor.device) // _CACHES_AT_ONCE
-            room -= tensor.nbytes
-            self._entries.append(tensor if room >= 0 else self._write(tensor))
+            if (on_device := on_device - tensor.nbytes) >= 0:
+                self._entries.append(tensor)
+            elif (pinned := pinned - tensor.nbytes) >= 0:
+                # Both copies queue behind the device's work, so neither waits for it.
+                copy = tensor.to("cpu", non_blocking=True)
+                self._entries.append(partial(copy.to, tensor.device, non_blocking=True))
+            else:
+                self._entries.append(self._write(tensor))
 
     def __getitem__(self, index: int) -> Tensor:
         entry = self._entries[index]

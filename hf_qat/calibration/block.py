@@ -106,5 +106,10 @@ Step = Callable[[Block], None]
 """A method that changes a block's weights in place. Calibration runs a list of them on each block."""
 
 
+def working_bytes(weights: float, widest: int) -> int:
+    """What GPTQ or reconstruction holds for a block of so many weights, whose longest side is `widest`."""
+    return int(max(12 * weights + 16 * widest**2, 28 * weights))
+
+
 def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:
     return {layer: each.matrix() for layer, each in sums.items()}

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.calibration.activation_cache import Room
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.attention_sinks import with_short_sequences
 from hf_qat.calibration.batches import Batch, collect, leading
-from hf_qat.calibration.block import Block, Step
+from hf_qat.calibration.block import Block, Step, working_bytes
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
@@ -23,6 +24,7 @@ from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
 from hf_qat.calibration.reconstruction import reconstruct
 from hf_qat.calibration.stacks import Replay, find_stacks
+from hf_qat.calibration.streaming import streaming
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import evaluating
 from hf_qat.integrations.fsdp import GatheredModel
@@ -36,6 +38,7 @@ from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import editable, forget_grid, standing_in, unquantized
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger, progress
+from hf_qat.serialization.offloading import HostBlocks
 
 DEFAULT_TOKENS = 32_768
 DEFAULT_PASSES = 1
@@ -64,6 +67,7 @@ def calibrate(
     steps: Sequence[Step] | None = None,
     checkpoints: BlockCheckpoints | None = None,
     any_first_token: bool = False,
+    device: torch.device | str | None = None,
 ) -> None:
     """Chooses the scales and codes that best reproduce the model's float outputs on `batches`.
 
@@ -80,6 +84,7 @@ def calibrate(
         steps: What to run on each block instead of `default_steps(reconstruction_passes)`.
         checkpoints: Keeps each finished block, so that an interrupted call can be resumed. Not under FSDP.
         any_first_token: Whether inputs may open with any token, even if all of `batches` open with the same.
+        device: Where to calibrate a model that lies on the CPU. It gets one block at a time.
     """
     trainable_layers(model)
     if max_tokens < 1 or reconstruction_passes < 0:
@@ -92,8 +97,14 @@ def calibrate(
         raise QATError("The blocks of a sharded model cannot be checkpointed: leave out checkpoints.")
     twin = GatheredModel(model) if is_sharded(model) else None
     model, checkpoints = (twin.model, twin) if twin else (model, checkpoints)
-    with undisturbing(model), torch.no_grad(), float_inputs(trainable_layers(model).values()):
-        _calibrate_model(model, collect(model, batches, max_tokens), steps, checkpoints, any_first_token)
+    with (
+        streaming(model, device) as host,
+        undisturbing(model),
+        torch.no_grad(),
+        float_inputs(trainable_layers(model).values()),
+    ):
+        data = collect(model, batches, max_tokens)
+        _calibrate_model(model, data, steps, checkpoints, host, any_first_token)
     if twin:
         twin.keep_outside_blocks()
 
@@ -110,6 +121,7 @@ def _calibrate_model(
     data: Sequence[Batch],
     steps: Sequence[Step],
     checkpoints: BlockCheckpoints | None,
+    host: HostBlocks | None,
     any_first_token: bool,
 ) -> None:
     stacks = find_stacks(model, data[0])
@@ -125,6 +137,8 @@ def _calibrate_model(
             _calibrate_block(block, steps)
             if checkpoints is not None:
                 checkpoints.keep(block.name, block.module)
+        if host is not None:
+            host.set_aside(block.name, block.module)
 
     with adapters_in_weights(model, pending):
         for layer in pending:
@@ -133,20 +147,28 @@ def _calibrate_model(
             forget_grid(layer)
         widened = with_short_sequences(model, data, any_first_token)
         with unquantized(pending):
-            float_traces = [stack.trace(model, widened) for stack in stacks]
-            release_freed_memory()
             metrics = block_metrics(model, modules, leading(data, _FISHER_TOKENS))
+            release_freed_memory()
+            room = Room.beside(max(map(_working_bytes, modules), default=0), model.device, len(stacks))
+            float_traces = [stack.trace(model, widened, room) for stack in stacks]
             release_freed_memory()
             if model.get_output_embeddings() in outside:
                 silence_head_outliers(model, data)
             quantize_outside_blocks(model, outside, data)
         ranks.copy_from(0, (parameter for layer in outside for parameter in layer.parameters()))
         for stack in stacks:
-            _walk_stack(model, float_traces.pop(0), stack.trace(model, widened), widened, metrics, finish)
+            _walk_stack(
+                model, float_traces.pop(0), stack.trace(model, widened, room), widened, metrics, finish
+            )
         for layer in pending:
             layer.calibrated = True
         report_starved(model)
         observe_ranges(model, data)
+
+
+def _working_bytes(block: nn.Module) -> int:
+    shapes = [layer.matrix.shape for layer in find_layers(block, TrainableLayer).values()]
+    return working_bytes(sum(shape.numel() for shape in shapes), max(map(max, shapes), default=0))
 
 
 def _uncalibrated(
@@ -158,8 +180,8 @@ def _uncalibrated(
     outside = [each for each in trainable_layers(model).values() if not (each in inside or each.calibrated)]
     if any(is_placeholder(layer.latent) for layer in outside):
         raise QATError(
-            f"The blocks of a {type(model).__name__} do not run one by one, so it cannot be sharded: "
-            "use plain data parallelism."
+            f"The blocks of a {type(model).__name__} do not run one by one, so it cannot be sharded "
+            "or streamed: use plain data parallelism, on devices that hold it."
         )
     unfinished = [layers for layers in by_block if not all(layer.calibrated for layer in layers)]
     return outside, outside + [layer for layers in unfinished for layer in layers]

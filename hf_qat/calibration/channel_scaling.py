@@ -22,7 +22,7 @@ from hf_qat.calibration.block import Block, BlockStatistics
 from hf_qat.calibration.hessian import cholesky
 from hf_qat.grids.quantize import grouped
 from hf_qat.integrations.peft.lora import QuantizedLoraMixin, peft_wrappers
-from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.kernels.device import ambient_dtype, computing_in, in_full_precision
 from hf_qat.layers.channel_scales import note_scaling
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
@@ -115,7 +115,7 @@ def scale_channels(block: Block) -> None:
 def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
     """Larger for an input that the others cannot predict, and smaller for one whose weights are large."""
     hessian = statistics.hessians.pop(group[0])
-    with computing_in(torch.float32, hessian.device):
+    with in_full_precision(hessian.device):
         diagonal = hessian.diagonal()
         diagonal.add_(0.01 * (diagonal + diagonal.median()))
         # The inverse's diagonal, from the inverse of the factor, which takes the place of the Hessian.

@@ -4,7 +4,11 @@ Each expert is calibrated on its own tokens, weighted as the router weights them
 tokens. That sample is all that an unused expert has, and it hardly matters to a busy one.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,9 +17,9 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.channel_scaling import against_shared_errors
-from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_alike, quantize_layer, weights_at_once
 from hf_qat.calibration.hessian import Hessian
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.base import StopForward, find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
 from hf_qat.layers.trainable import TrainableLayer
@@ -23,7 +27,8 @@ from hf_qat.log import logger
 
 _SHARED_TOKENS_PER_INPUT = 2
 _SHARED_TOKEN_WEIGHT = 0.25
-_TOKENS_AT_ONCE = 4096
+_EXPERT_BATCH = 2
+"""In `weights_at_once`."""
 _NAMES_SHOWN = 3
 
 
@@ -40,10 +45,26 @@ def quantize_experts(block: Block, experts: SplitExperts) -> None:
     wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
     shared = hidden[:: max(1, len(hidden) // wanted)]
     shared_weights = (_mean(weights.abs().flatten()) * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
-    for index in range(len(experts.experts)):
-        tokens, places = torch.where(chosen == index)
-        root_weights = torch.cat([weights[tokens, places].abs(), shared_weights])
-        _quantize_expert(experts, index, torch.cat([hidden[tokens], shared]), root_weights)
+    order = chosen.flatten().argsort(stable=True)
+    own = chosen.flatten().bincount(minlength=len(experts.experts)).tolist()
+    tokens_of, weights_of = (order // chosen.shape[1]).split(own), weights.flatten()[order].abs().split(own)
+
+    def hessian_of(index: int, stage: int, width: int) -> Hessian:
+        inputs = torch.cat([hidden[tokens_of[index]], shared])
+        root_weights = torch.cat([weights_of[index], shared_weights])
+        # The damping assumes weights near 1.
+        root_weights /= _mean(root_weights.square()).sqrt().clamp_min(1e-12)
+        hessian, size = Hessian(width, hidden.device), weights_at_once(hidden.device) // hidden.shape[1]
+        for part, roots in zip(inputs.split(size), root_weights.split(size), strict=True):
+            hessian.add(experts.activations(index, part) if stage else part, roots)
+        hessian.add_other_ranks()
+        return hessian
+
+    for stage in (1, 0):  # the last projection first, while the others are still float
+        for batch in _batches(experts, stage):
+            hessians = [hessian_of(at, stage, layers[0].matrix.shape[1]) for at, layers in batch.items()]
+            with in_full_precision(hidden.device):
+                _quantize_batch(list(batch.values()), hessians)
 
 
 def report_starved(model: nn.Module) -> None:
@@ -63,29 +84,35 @@ def report_starved(model: nn.Module) -> None:
         )
 
 
-def _quantize_expert(experts: SplitExperts, index: int, hidden: Tensor, root_weights: Tensor) -> None:
-    # The damping assumes weights near 1.
-    root_weights = root_weights / _mean(root_weights.square()).sqrt().clamp_min(1e-12)
-    for position in (1, 0):  # the last projection first, while the others are still float
-        layers = [
-            layer
-            for module in experts.layers(index, position)
-            for layer in find_layers(module, TrainableLayer).values()
-        ]
-        if not layers:
-            continue
-        hessian = Hessian(layers[0].matrix.shape[1], hidden.device)
-        for part, weights in zip(
-            hidden.split(_TOKENS_AT_ONCE), root_weights.split(_TOKENS_AT_ONCE), strict=True
-        ):
-            hessian.add(experts.activations(index, part) if position else part, weights)
-        hessian.add_other_ranks()
-        with computing_in(torch.float32, hidden.device):
-            inputs = None
-            if hessian.is_usable:
-                inputs = ErrorFeedback.of_inputs(against_shared_errors(hessian.damped(), layers), layers)
+def _batches(experts: SplitExperts, stage: int) -> Iterator[dict[int, list[TrainableLayer]]]:
+    """The quantized layers of a stage, for a few experts at a time that have the same grids."""
+    alike: dict[object, dict[int, list[TrainableLayer]]] = defaultdict(dict)
+    for index in range(len(experts.experts)):
+        found = (find_layers(module, TrainableLayer).values() for module in experts.layers(index, stage))
+        if layers := list(chain.from_iterable(found)):
+            alike[tuple((layer.grid, layer.matrix.shape) for layer in layers)][index] = layers
+    for by_expert in alike.values():
+        matrices = [layer.matrix for layer in next(iter(by_expert.values()))]
+        size = max(sum(map(torch.numel, matrices)), matrices[0].shape[1] ** 2)  # the weights or the Hessian
+        room = _EXPERT_BATCH * weights_at_once(matrices[0].device)
+        yield from map(dict, ranks.buckets(by_expert.items(), lambda _: size, room))  # noqa: B023
+
+
+def _quantize_batch(groups: list[list[TrainableLayer]], hessians: list[Hessian]) -> None:
+    def feedback(layers: list[TrainableLayer], hessian: Hessian) -> ErrorFeedback:
+        return ErrorFeedback.of_inputs(against_shared_errors(hessian.damped(), layers), layers)
+
+    usable, tasks = [], []
+    for layers, hessian in zip(groups, hessians, strict=True):
+        if hessian.is_usable:
+            usable.append(layers)
+            tasks.append(partial(feedback, layers, hessian))
+        else:
             for layer in layers:
-                quantize_layer(layer, layer.matrix.clone(), inputs)
+                quantize_layer(layer, layer.matrix)
+    if usable:
+        found = ranks.divided(tasks, usable[0][0].matrix.device)
+        quantize_alike(usable, [ErrorFeedback(*each) for each in found])
 
 
 def _mean(values: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.activation_cache import ActivationCache
+from hf_qat.calibration.activation_cache import ActivationCache, Room
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.hessian import Gram, add_to, capping, cholesky
 from hf_qat.calibration.hooks import Watcher, backpropagate
 from hf_qat.calibration.stacks import recomputing, wrapped
 from hf_qat.data.sampler import draw
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.offloading import is_offloaded
 from hf_qat.layers.trainable import TrainableLayer
@@ -94,9 +94,10 @@ def block_metrics(
         fisher_gradients(model, blocks, blocks, batches, summing_into(fishers))
     ranks.add_up(each.upper for each in fishers.values())
     measured = list(fishers)
-    with computing_in(torch.float32, model.device):
+    with in_full_precision(model.device):
         metrics = ActivationCache(
-            cholesky(damped_fisher(fishers.pop(block).matrix(), _METRIC_DAMPING)) for block in measured
+            (cholesky(damped_fisher(fishers.pop(block).matrix(), _METRIC_DAMPING)) for block in measured),
+            Room.beside(0, model.device)._replace(device=0),  # each is read once
         )
     return {block: partial(metrics.__getitem__, index) for index, block in enumerate(measured)}
 

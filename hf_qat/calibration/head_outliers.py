@@ -20,7 +20,7 @@ from hf_qat.calibration.hooks import hooked, watching_inputs
 from hf_qat.calibration.stacks import run_without_head
 from hf_qat.grids.activations import fake_quantize_blocks
 from hf_qat.grids.scheme import GGML_GRIDS
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.log import logger
 
@@ -48,7 +48,7 @@ def silence_head_outliers(model: PreTrainedModel, batches: Sequence[Batch]) -> N
     sizes = inputs.abs().mean(0)
     largest = sizes.topk(_MOST_CHANNELS)
     if len(outliers := largest.indices[largest.values > _OUTLIER * sizes.median()]):
-        with computing_in(torch.float32, inputs.device):
+        with in_full_precision(inputs.device):
             sample = inputs[:: math.ceil(len(inputs) / _SCORED_TOKENS)]
             expected = head(sample).float().log_softmax(-1)
             fisher = _fisher(head.float_weight(), expected.exp().mean(0))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_qat import ranks
-from hf_qat.kernels.device import ambient_dtype, computing_in, fastest_dtype
+from hf_qat.kernels.device import ambient_dtype, fastest_dtype, in_full_precision
 
 _BAND = 256
 _HEAVIEST_TOKEN = 32
@@ -26,18 +26,15 @@ class Gram:
     def __init__(self, width: int, device: torch.device, rough: bool = False) -> None:
         self.upper = torch.zeros(width, width, device=device)
         self._rough = rough
-        size = _BAND if self.upper.is_cpu else 16 * _BAND
+        size = _BAND if self.upper.is_cpu else 8 * _BAND
         self._bands = [slice(start, start + size) for start in range(0, width, size)]
 
     def add(self, vectors: Tensor) -> None:
-        columns = vectors.to(product_dtype(vectors.device)).T.contiguous()
-        with computing_in(torch.float32, vectors.device):
+        columns = transposed(vectors)
+        with in_full_precision(vectors.device):
             for band in self._bands:
-                left, right, total = columns[band], columns[band.start :].T, self.upper[band, band.start :]
-                total += (rounded := left @ right)
-                # A bf16 product is summed in fp32 and then rounded. A second one recovers what that lost.
-                if columns.dtype == torch.bfloat16 and not self._rough:
-                    total += torch.addmm(rounded, left, right, beta=-1)
+                total, later = self.upper[band, band.start :], columns[band.start :]
+                add_product(total, columns[band], later.T, self._rough)
 
     def matrix(self) -> Tensor:
         """The whole sum, with the lower triangle filled in."""
@@ -50,6 +47,24 @@ def add_to(sums: dict[Any, Gram], key: object, vectors: Tensor, rough: bool = Fa
     if key not in sums:
         sums[key] = Gram(vectors.shape[-1], vectors.device, rough)
     sums[key].add(vectors)
+
+
+def transposed(vectors: Tensor) -> Tensor:
+    """`[width, tokens]` in the dtype of the products. A CPU multiplies faster once they lie that way."""
+    columns = vectors.to(product_dtype(vectors.device)).T
+    return columns.contiguous() if columns.is_cpu else columns
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, rough: bool = False) -> None:
+    """Adds `left @ right` to an fp32 sum. Unless it is `rough`, a bf16 product is not rounded first."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif left.is_cuda:
+        total += torch.mm(left, right, out_dtype=torch.float32)
+    else:
+        total += (rounded := left @ right)
+        if not rough:  # the product was summed in fp32, so a second one recovers what rounding it lost
+            total += torch.addmm(rounded, left, right, beta=-1)
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
@@ -68,7 +83,7 @@ class Hessian:
 
     def add(self, inputs: Tensor, root_weights: Tensor) -> Tensor:
         """Takes `[tokens, width]` inputs and `[tokens]` weights. Returns the weights that it applied."""
-        with computing_in(torch.float32, inputs.device):
+        with in_full_precision(inputs.device):
             squares = inputs.to(torch.float32, copy=True).square_().mul_((root_weights > 0).unsqueeze(-1))
             norms = squares.sum(-1)
             median = _median(norms, root_weights)

@@ -14,9 +14,16 @@ from torch.nn.functional import linear
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
-from hf_qat.calibration.hessian import Hessian, cholesky, product_dtype, residual_weights
+from hf_qat.calibration.hessian import (
+    Hessian,
+    add_product,
+    cholesky,
+    product_dtype,
+    residual_weights,
+    transposed,
+)
 from hf_qat.calibration.hooks import input_of
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -56,18 +63,18 @@ def gather_input_errors(
     ranks.add_up([halves])
     if is_last:
         return hessian, halves
-    with computing_in(torch.float32, halves.device):  # from the inputs' errors to the outputs'
+    with in_full_precision(halves.device):  # from the inputs' errors to the outputs'
         return hessian, torch.cat([linear(halves, originals[layer].float()) for layer in group], -1)
 
 
 def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> None:
     """Adds `inputs.T @ errors` to `[2, in, out]`. Taking turns evens out the padding at a batch's end."""
-    dtype = product_dtype(inputs.device)
-    with computing_in(torch.float32, inputs.device):
+    columns, errors = transposed(inputs), errors.to(product_dtype(inputs.device))
+    with in_full_precision(inputs.device):
         for half, (left, right) in enumerate(
-            zip(inputs.tensor_split(2), errors.tensor_split(2), strict=True)
+            zip(columns.tensor_split(2, 1), errors.tensor_split(2), strict=True)
         ):
-            halves[(half + turn) % 2] += left.to(dtype).T.contiguous() @ right.to(dtype)
+            add_product(halves[(half + turn) % 2], left, right, rough=True)
 
 
 def correction(hessian: Hessian, halves: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
-from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_group, quantize_layer
 from hf_qat.calibration.hooks import call_order
 from hf_qat.calibration.input_error_correction import correction, gather_input_errors
-from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.kernels.device import ambient_dtype, in_full_precision
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
 from hf_qat.layers.states import share_tensor_scales, standing_in
@@ -35,20 +35,21 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
     dtype = ambient_dtype(block.layers[0].latent.device)
     originals = {layer: layer.matrix.to(dtype, copy=True) for layer in block.layers}
 
-    def quantize_group(group: list[TrainableLayer]) -> None:
+    def correct_and_quantize(group: list[TrainableLayer]) -> None:
         hessian, errors = gather_input_errors(block, group, originals)
         if not hessian.is_usable:
             return
-        with computing_in(torch.float32, errors.device):
+        with in_full_precision(errors.device):
             change = correction(hessian, errors) if input_error_correction else torch.zeros_like(errors[0].T)
             inputs = ErrorFeedback.of_inputs(
                 against_shared_errors(hessian.damped(), set(group) - statistics.negated), group
             )
             del hessian, errors
-            fishers = statistics.fishers if output_feedback else {}
-            for layer, own in zip(group, change.split([len(each.matrix) for each in group]), strict=True):
-                quantize_layer(layer, layer.matrix + own, inputs, fishers.pop(layer, None))
-                layer.stand_in = layer.quantized_matrix().to(dtype)
+            changes = zip(group, change.split([len(each.matrix) for each in group]), strict=True)
+            weights = {layer: layer.matrix + own for layer, own in changes}
+            quantize_group(weights, inputs, statistics.fishers if output_feedback else {})
+        for layer in group:
+            layer.stand_in = layer.quantized_matrix().to(dtype)
 
     groups = {group[0]: group for group in statistics.groups}
     experts = list(find_experts(block.module).values())
@@ -60,7 +61,7 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
                 for layer in find_layers(module, TrainableLayer).values():
                     layer.stand_in = layer.quantized_matrix().to(dtype)
             else:
-                quantize_group(groups[module])
+                correct_and_quantize(groups[module])
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
             quantize_layer(layer, layer.matrix)

@@ -142,10 +142,10 @@ def _time(chosen: Sequence[Candidate], kind: int) -> float:
     return sum(each.times[kind] for each in chosen)
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str = "--max_size") -> int:
     match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([kmg]i?b|b)?\s*", text.lower())
     if not match:
-        raise QATError(f"--max_size {text} is not a size: write 650MB, 650MiB, 1.5GB or a number of bytes.")
+        raise QATError(f"{flag} {text} is not a size: write 650MB, 650MiB, 1.5GB or a number of bytes.")
     return int(Decimal(match[1]) * _UNITS[match[2] or "b"])
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -14,7 +13,7 @@ from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
 from hf_qat.calibration.hessian import Hessian
 from hf_qat.calibration.hooks import watching_inputs
 from hf_qat.calibration.stacks import run_without_head
-from hf_qat.kernels.device import computing_in, release_freed_memory, working_memory
+from hf_qat.kernels.device import in_full_precision, release_freed_memory, working_memory
 from hf_qat.layers.base import PROJECTIONS
 from hf_qat.layers.states import editable, share_tensor_scales
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
@@ -36,7 +35,7 @@ def quantize_outside_blocks(
     projections = [layer for layer in by_weight.values() if isinstance(layer, PROJECTIONS)]
     others = [(layer, None) for layer in by_weight.values() if not isinstance(layer, PROJECTIONS)]
     for layer, inputs in chain(input_feedbacks(model, projections, batches), others):
-        with computing_in(torch.float32, model.device), editable([layer]):
+        with in_full_precision(model.device), editable([layer]):
             quantize_layer(layer, layer.matrix, inputs)
 
 

@@ -4,6 +4,9 @@ Gradient descent on a block's codes, scales, norms and biases brings its output 
 Unlike GPTQ, which takes one layer at a time, it sees through attention and gating.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
+from hf_qat.calibration.gptq import weights_at_once
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.levels import Levels
 from hf_qat.kernels.device import ambient_dtype
@@ -27,13 +31,13 @@ _LARGEST_OFFSET = 0.48
 
 def reconstruct(block: Block, passes: int) -> None:
     """Runs Adam over the batches `passes` times, and leaves the block as it was unless its error falls."""
-    weights = {layer: _LearnedWeight(layer) for layer in block.layers}
+    weights = [_LearnedWeights(layers) for layers in _joinable(block.layers)]
     vectors = [p for p in block.module.parameters() if p.ndim == 1 and p.requires_grad]
     originals = [vector.detach().clone() for vector in vectors]
     checked = range(min(_CHECKED_BATCHES, len(block.batches)))
 
     def error(index: int) -> Tensor:
-        with standing_in({layer: each.weight() for layer, each in weights.items()}):
+        with standing_in({layer: weight for each in weights for layer, weight in each.by_layer()}):
             outputs = block.quantized.run(index).flatten(0, -2)
         targets = block.targets[index].flatten(0, -2).float()
         # Norms follow, so errors count relative to their token's size. Unsquared, no token can take over.
@@ -47,10 +51,10 @@ def reconstruct(block: Block, passes: int) -> None:
     before = checked_error()
     if not 0 < before < torch.inf:
         return
-    gain_rates = {each: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach for layer, each in weights.items()}
+    gain_rates = {each: _OUTERMOST_LEVEL_RATE / each.grid.levels.reach for each in weights}
     optimizer = torch.optim.Adam(
         [
-            {"params": [each.positions for each in weights.values()], "lr": _CODE_RATE},
+            {"params": [each.positions for each in weights], "lr": _CODE_RATE},
             *({"params": [gain], "lr": rate} for each, rate in gain_rates.items() for gain in each.gains),
             *({"params": [v], "lr": max(gain_rates.values()) * float(v.abs().median())} for v in vectors),
         ],
@@ -74,50 +78,68 @@ def reconstruct(block: Block, passes: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        for each in weights.values():
+        for each in weights:
             each.positions.clamp_(*each.limits)
 
     if checked_error() < before:
-        for each in weights.values():
+        for each in weights:
             each.store()
     else:
         for vector, original in zip(vectors, originals, strict=True):
             vector.copy_(original)
 
 
-class _LearnedWeight:
-    """A layer's weight as positions on its grid, less any zero point, so that one rate suits every group."""
+def _joinable(layers: Sequence[TrainableLayer]) -> Iterator[list[TrainableLayer]]:
+    """Runs of small layers that have one width and grid. Experts would otherwise take thousands of calls."""
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[layer.grid, layer.matrix.shape[1]].append(layer)
+    device = layers[0].latent.device
+    room = 0 if device.type == "cpu" else weights_at_once(device)
+    for found in alike.values():
+        yield from ranks.buckets(found, lambda layer: layer.latent.numel(), room)
 
-    def __init__(self, layer: TrainableLayer) -> None:
-        self._layer, levels, state = layer, layer.grid.levels, layer.state()
-        weight, scales = layer.grid.rounding_scales(layer.params).by_group(layer.matrix.contiguous())
+
+class _LearnedWeights:
+    """Layers' rows as positions on their grid, less any zero point, so that one rate suits every group."""
+
+    def __init__(self, layers: Sequence[TrainableLayer]) -> None:
+        self._layers, self._rows, self.grid = layers, [len(each.matrix) for each in layers], layers[0].grid
+        by_field = zip(*(layer.params for layer in layers), strict=True)
+        self._frozen = GridParams._make(None if parts[0] is None else torch.cat(parts) for parts in by_field)
+        matrix, levels = torch.cat([layer.matrix for layer in layers]), self.grid.levels
+        weight, scales = self.grid.rounding_scales(self._frozen).by_group(matrix.contiguous())
         shift: Any = 0 if scales.zero is None else scales.zero
         self.limits = levels.min_code - 0.49 - shift, levels.max_code + 0.49 - shift
         self.positions = levels.position(scales.in_steps(weight)).clamp_(*self.limits).requires_grad_()
         self._signs = scales.step.sign() if (scales.step < 0).any() else None
-        self._gains = [
-            None if gain is None else torch.zeros_like(gain.detach(), requires_grad=True)
-            for gain in (state.scale_log_gain, state.minimum_log_gain)
-        ]
-        self.gains = [gain for gain in self._gains if gain is not None]
+        learned = [name for name, spec in self.grid.specs.items() if spec.is_learned]
+        self._gains = {
+            name: torch.zeros_like(getattr(self._frozen, name), requires_grad=True) for name in learned
+        }
+        self.gains = list(self._gains.values())
 
-    def weight(self) -> Tensor:
-        levels, step, offset, _ = self._layer.grid.scales(self._params())
-        return _FromPositions.apply(
+    def by_layer(self) -> Iterator[tuple[TrainableLayer, Tensor]]:
+        levels, step, offset, _ = self.grid.scales(self._params())
+        weight = _FromPositions.apply(
             self.positions, step, offset, levels, self._signs, ambient_dtype(step.device)
         )
+        # The backward pass of a split copies the gradient.
+        return zip(self._layers, weight.split(self._rows) if len(self._rows) > 1 else [weight], strict=True)
 
     def store(self) -> None:
-        layer, params = self._layer, self._params()
+        params, start = self._params(), 0
         # Descent leaves many weights on the edge between two codes, where any later update would flip them.
         codes = self.positions.round()
         positions = codes + (self.positions - codes).clamp_(-_LARGEST_OFFSET, _LARGEST_OFFSET)
-        scales = layer.grid.rounding_scales(params).map(lambda each: each.unsqueeze(-1))
-        layer.matrix.copy_(scales.from_steps(scales.levels.value(positions)).flatten(-2))
-        layer.set_grid(params)
+        scales = self.grid.rounding_scales(params).map(lambda each: each.unsqueeze(-1))
+        matrices = scales.from_steps(scales.levels.value(positions)).flatten(-2).split(self._rows)
+        for layer, matrix in zip(self._layers, matrices, strict=True):
+            layer.matrix.copy_(matrix)
+            layer.set_grid(params.map(itemgetter(slice(start, start := start + len(matrix)))))
 
     def _params(self) -> GridParams:
-        return self._layer.grid.with_gains(self._layer.params, *self._gains)
+        return self.grid.with_gains(self._frozen, self._gains.get("scale"), self._gains.get("minimum"))
 
 
 class _FromPositions(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.activation_cache import ActivationCache
+from hf_qat.calibration.activation_cache import ActivationCache, Room
 from hf_qat.calibration.batches import Batch
 from hf_qat.calibration.hooks import hidden_states, hooked
 from hf_qat.layers.base import StopForward, block_lists, find_layers
@@ -47,7 +47,8 @@ class Replay:
 
     def advanced(self) -> "Replay":
         """The replay of the next block, whose inputs are this one's outputs with the weights now in force."""
-        return Replay(self.calls[1:], ActivationCache(map(self.run, range(len(self.calls[0])))))
+        outputs = map(self.run, range(len(self.calls[0])))
+        return Replay(self.calls[1:], ActivationCache(outputs, self.inputs.room))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Stack:
     blocks: list[nn.Module]
     passes_only_hidden: bool
 
-    def trace(self, model: PreTrainedModel, batches: Sequence[Batch]) -> Replay:
+    def trace(self, model: PreTrainedModel, batches: Sequence[Batch], room: Room) -> Replay:
         """Records what the blocks receive while the model runs on each batch."""
         calls: list[list[Call]] = [[] for _ in self.blocks]
 
@@ -69,7 +70,7 @@ class Stack:
                     of_block.append(call)
                 yield seen[0][1]
 
-        return Replay(calls, ActivationCache(first_inputs()))
+        return Replay(calls, ActivationCache(first_inputs(), room))
 
 
 def find_stacks(model: PreTrainedModel, batch: Batch) -> list[Stack]:

@@ -1,10 +1,12 @@
 """`hf-qat plan`: the memory and disk that a run would need. It reads the config and the data, and no weights.
 
-It takes the recipe's flags, and the launcher's --num_processes.
+It takes the recipe's flags, and the launcher's --num_processes. With --device_memory it plans for a machine
+with such a GPU.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from hf_qat.calibration.mixed_precision import parse_size
@@ -34,17 +36,20 @@ def main(argv: Sequence[str]) -> None:
     settings = settings.starting_from(source, skeleton)
     if options.max_size:  # for its refusal of a size that is out of reach
         make_mixer(settings, source, skeleton)
-    plan = MemoryPlan(settings, skeleton, layout)
+    make_plan = partial(
+        MemoryPlan, settings, skeleton, layout, is_elsewhere=options.device_memory is not None
+    )
+    plan = make_plan()
     if options.has_data:
-        length, tokens = plan.footprint.sequence_length, default_tokens(options, plan.arguments)
+        length, tokens = plan.footprint.sequence_length, default_tokens(options, plan.device)
         seed, context = data_seed(plan.arguments), shared_context(skeleton)
         data = read_corpus(options, source.tokenizer(), length, tokens, seed, context).prepared
-        plan = MemoryPlan(settings, skeleton, layout, data=data.training if data else None)
+        plan = make_plan(data=data.training if data else None)
 
-    footprint, asked, peak, limit = plan.footprint, plan.asked, plan.footprint.peak, options.max_size
+    footprint, asked, peak, limit = plan.footprint, plan.asked, plan.peak, options.max_size
     size = f"at most {megabytes(parse_size(limit))}" if limit else megabytes(footprint.weight_bytes)
     limited = "GGUF file" if limit and settings.quantization.grid == MIXED else "Saved weights"
-    say(f"{limited}: {size}", f"Layout: {layout}, on {plan.arguments.device.type}")
+    say(f"{limited}: {size}", f"Layout: {layout}, on {plan.device.type}")
     batch = f"{asked.batch_rows} x {footprint.sequence_length} tokens"
     if footprint.longest > asked.batch_rows * footprint.sequence_length:
         batch += f", or one example of up to {footprint.longest:,}"
@@ -53,11 +58,17 @@ def main(argv: Sequence[str]) -> None:
     rows = [["--train_mode", "--optim", "Without checkpointing", "With --gradient_checkpointing"]]
     optimizers = [asked.optim, *([] if layout.is_sharded else [EIGHT_BIT_ADAM, "adafactor"])]
     for mode, optim in product(TRAIN_MODES, dict.fromkeys(optimizers)):
-        setups = (replace(asked, train_mode=mode, optim=optim, checkpointing=on) for on in (False, True))
+        setups = (
+            replace(asked, train_mode=mode, optim=optim, checkpointing=on, trains=True)
+            for on in (False, True)
+        )
         rows.append([mode, optim, *(gibibytes(peak(setup)) for setup in setups)])
     say(markdown_table(rows) + "\n")
 
     chosen = plan.choose()  # the recipe's own refusal, if nothing fits
     output, cache = plan.disk_bytes(chosen)
     say(f"The recipe would use {chosen.flags()}, and about {gibibytes(peak(chosen))}.")
+    say(*plan.notes(chosen))
+    if plan.device.type != "cpu":
+        say(f"Host memory: {gibibytes(plan.host_bytes(chosen))} for each process.")
     say(f"Disk: {megabytes(output)} for the output and {megabytes(cache)} for the cache.")

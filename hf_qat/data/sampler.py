@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 from hf_qat.data.decoding import decoding_attention, decoding_bytes, preallocated_cache
 from hf_qat.data.openings import FREE
 from hf_qat.errors import QATError
-from hf_qat.kernels.device import ambient_dtype, working_memory
+from hf_qat.kernels.device import ambient_dtype, free_memory, working_memory
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
 
 _CHECKED_POSITION = 7
+_SHARE_OF_A_GPU = 0.6
 _PROBABILITIES_AT_ONCE = 400_000
 
 
@@ -27,7 +28,9 @@ class Sampler:
 
     def sequences_at_once(self) -> int:
         device, length = self._model.device, self._prompts.shape[1]
-        return max(1, working_memory(device) // decoding_bytes(self._model, length, ambient_dtype(device)))
+        # A GPU takes as long for a position of few sequences as of many, and so does an offloaded model.
+        room = int(_SHARE_OF_A_GPU * free_memory(device)) if device.type == "cuda" else working_memory(device)
+        return max(1, room // decoding_bytes(self._model, length, ambient_dtype(device)))
 
     @torch.no_grad()
     def __call__(self, indices: Tensor, label: str) -> tuple[Tensor, Sequence[Tensor]]:

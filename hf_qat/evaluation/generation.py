@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_qat.data.batching import group_by_length
 from hf_qat.evaluation.findings import Answer
 from hf_qat.evaluation.scoring import evaluating, shared_context
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.log import progress
 
 _OPENINGS = ("The capital of France is", "Once upon a time,", "Water boils when", "def mean(values):")
@@ -83,7 +83,7 @@ def _generate(
     mask = torch.tensor([[0] * (length - len(ids)) + [1] * len(ids) for ids in prompts])
     # The load-balancing loss would be worked out from one token's routing and the whole sequence's mask.
     routing = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
-    with evaluating(model), computing_in(torch.float32, model.device):
+    with evaluating(model), in_full_precision(model.device):
         outputs = model.generate(
             input_ids=padded.to(model.device),
             attention_mask=mask.to(model.device),

@@ -17,7 +17,7 @@ from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scored import Scored, counted_positions
 from hf_qat.evaluation.scores import Scores
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.log import progress
 
@@ -92,7 +92,7 @@ class Reference:
             for start in range(0, len(ours), size):
                 part = slice(start, start + size)
                 targets = batch.targets[part].to(self._device)
-                with computing_in(torch.float32, self._device):
+                with in_full_precision(self._device):
                     expected = self.head.logits(theirs[part])
                     counts = [targets != IGNORED_LABEL, torch.ones_like(targets)]
                     figures = [*counts, token_loss(expected, targets)]
@@ -127,7 +127,7 @@ def _runner(model: PreTrainedModel) -> _Run:
         split = HeadSplit(model)
 
     def run(input_ids: Tensor, counted: Tensor) -> tuple[Tensor, Head]:
-        with torch.no_grad(), evaluating(model), computing_in(torch.float32, model.device):
+        with torch.no_grad(), evaluating(model), in_full_precision(model.device):
             inputs = {"input_ids": input_ids.to(model.device), "use_cache": False}
             hidden_states, head = split.run(model, inputs)
         return hidden_states[counted.to(hidden_states.device)], head.detached()

@@ -18,13 +18,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 import yaml
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.evaluation.findings import TaskScore
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.log import logger, silenced
 
 _SEED = 1234
@@ -73,7 +72,7 @@ class Tasks:
         with (
             redirect_stdout(sys.stderr),
             silenced(HFLM.__module__),
-            computing_in(torch.float32, model.device),
+            in_full_precision(model.device),
         ):
             wrapped = HFLM(
                 model,

@@ -44,7 +44,7 @@ class NVFP4Grid(Grid):
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         shared = self.fit_shared([weight]) if shared is None else shared
-        scale = shared.to(weight.device).repeat(*weight.shape[:-1], 1)
+        scale = shared.to(weight.device).expand(*weight.shape[:-1], 1).clone()
         return GridParams(scale, sub_scale=_BLOCK_SCALE.round(_peaks(weight, self) / scale / _SIZES[-1]))
 
     def candidates(self, weight: Tensor, spanning: GridParams) -> Iterator[GridParams]:

@@ -113,7 +113,10 @@ class Grid(ABC):
         return None
 
     def fit(self, weight: Tensor, importance: Tensor, shared: Tensor | None = None) -> GridParams:
-        """The scale search, for the least squared error weighted by `importance` (`[in]`)."""
+        """The scale search, for the least squared error weighted by `importance`.
+
+        That is `[in]` or has the weight's shape, and `shared` is one number or `[out, 1]`.
+        """
         spanning = self.round_to_nearest(weight, shared)
         return self.best_of(weight, importance, spanning, self.candidates(weight, spanning))
 

@@ -4,7 +4,7 @@ A frozen weight is held in one byte (LR-QAT, Bondarenko et al. 2024). The byte's
 Its low bits say where between two codes the weight lay, so that a small update moves those near an edge.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +41,18 @@ class LatentState(NamedTuple):
     sub_minimum: Tensor | None
     lora_b: Tensor | None
     lora_a: Tensor | None
+    """`[rank, in]`, or `[layers, rank, in]` in a `joined` state."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Any]) -> "LatentState":
         return cls._make(map(tensors.get, cls._fields))
+
+    @classmethod
+    def joined(cls, states: Sequence["LatentState"]) -> "LatentState":
+        """The rows of layers that have one shape and grid, as those of a single layer."""
+        *by_rows, lora_a = zip(*states, strict=True)
+        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in by_rows]
+        return cls._make([*joined, None if lora_a[0] is None else torch.stack(lora_a)])
 
     @property
     def frozen(self) -> GridParams:
@@ -64,6 +72,8 @@ class LatentState(NamedTuple):
         weight = expand(self.weight, grid.rounding_scales(self.frozen)) if is_compact else self.weight.float()
         if lora_a is None or lora_b is None:
             return weight
+        if lora_a.ndim == 3:
+            return _update(lora_a, lora_b.unflatten(0, (len(lora_a), -1))).flatten(0, 1).add(weight)
         # The update takes the weight's order in memory: adding across orders is many times slower.
         is_transposed = weight.ndim == 2 and not weight.is_contiguous()
         return (_update(lora_b.T, lora_a.T).T if is_transposed else _update(lora_a, lora_b)).add_(weight)
@@ -117,7 +127,7 @@ def _update(lora_a: Tensor, lora_b: Tensor) -> Tensor:
     """
     with torch.autocast(lora_a.device.type, enabled=False):
         return _coarse(lora_b, lora_b.detach().abs().amax(-1, keepdim=True)) @ _coarse(
-            lora_a, lora_a.detach().abs().amax(0, keepdim=True)
+            lora_a, lora_a.detach().abs().amax(-2, keepdim=True)
         )
 
 

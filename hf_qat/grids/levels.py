@@ -145,6 +145,13 @@ class TableLevels:
         return values.clamp(lowest, highest).eq_(values)
 
 
+@cache
+def ends(levels: Levels) -> tuple[float, ...]:
+    """The lowest and the highest level."""
+    codes = torch.tensor([levels.min_code, levels.max_code], dtype=torch.float32, device="cpu")
+    return tuple(levels.value(codes).tolist())
+
+
 def look_up(table: Tensor, indices: Tensor) -> Tensor:
     """`table[indices]`, several times quicker on a CPU. The result keeps the indices' order in memory."""
     order = sorted(range(indices.ndim), key=indices.stride, reverse=True)

@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from hf_qat.grids.grid import Grid, GridParams, Spec
-from hf_qat.grids.levels import Levels, TableLevels
+from hf_qat.grids.levels import Levels, TableLevels, ends
 from hf_qat.grids.search import search_steps, signed_peaks
 
 NON_LINEAR = TableLevels((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 """The levels of IQ4_NL and IQ4_XS. They lie closer together near zero, where most weights are."""
 _SCALE = Spec(32, torch.float16, -65504, 65504, is_learned=True)
-
-
-def ends(levels: Levels) -> list[float]:
-    """The lowest and the highest level."""
-    return levels.value(torch.tensor([levels.min_code, levels.max_code], device="cpu").float()).tolist()
 
 
 def peak_levels(levels: Levels) -> list[float]:

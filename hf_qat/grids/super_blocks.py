@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from hf_qat.grids.grid import Grid, GridParams, Spec
-from hf_qat.grids.levels import Levels, integers
+from hf_qat.grids.levels import Levels, ends, integers
 from hf_qat.grids.search import multiples, search_steps, signed_peaks
-from hf_qat.grids.signed import ends, nearby_factors, peak_levels
+from hf_qat.grids.signed import nearby_factors, peak_levels
 
 _SCALE = Spec(256, torch.float16, -65504, 65504, is_learned=True)
 

@@ -63,6 +63,11 @@ def train_batch_size(trainer: Any) -> int:
     return trainer._train_batch_size
 
 
+def use_one_gpu(arguments: Any) -> None:
+    """Keeps `Trainer` from wrapping the model in `DataParallel`, as it does on a host with several GPUs."""
+    arguments._n_gpu = 1
+
+
 def dataset_fingerprint(dataset: Any) -> str:
     """The hash by which `datasets` identifies a `Dataset` and the transforms applied to it."""
     return dataset._fingerprint
@@ -71,6 +76,11 @@ def dataset_fingerprint(dataset: Any) -> str:
 def version_counter(tensor: Tensor) -> int:
     """A number that grows whenever the tensor is changed in place."""
     return tensor._version
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything watches this module's own calls."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:

@@ -1,7 +1,12 @@
-"""Runs a plain function as one fused kernel, or as it is where there is no compiler."""
+"""Builds kernels when they are first run. Where one cannot be built, its plain reference runs instead."""
 
-from collections.abc import Callable
+import ctypes
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,21 +21,54 @@ FUSING_DEVICES = {"cpu", "cuda"}
 """The device types to compile for. One is removed when compiling for it has failed."""
 _MOST_VARIANTS = 64
 """A kernel is compiled anew for each grid, dtype and memory order, and torch would stop at eight."""
+_CPP_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=off", "-fno-trapping-math", "-fPIC")
 
 
 def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any, **named: Any) -> Any:
+    """Runs a plain function as the one kernel that `torch.compile` makes of it."""
     with computing_in(torch.float32, first.device):
         if first.device.type in FUSING_DEVICES:
             try:
                 with specializing(_MOST_VARIANTS):  # a grid's levels must be constants in the kernel
                     return _compiled(kernel)(first, *others, **named)
             except compile_error() as error:
-                FUSING_DEVICES.discard(first.device.type)
-                logger.warning(
-                    "The fused kernels cannot be compiled, so steps are slower, with the same codes. %s",
-                    first_line(error),
-                )
+                _give_up(first.device, error)
         return kernel(first, *others, **named)
+
+
+def run_kernel(
+    device: torch.device, kernels: Mapping[str, Callable[..., Any]], plain: Callable[..., Any], *args: Any
+) -> Any:
+    """Runs the one of `kernels` that was written for this type of device, or else `plain`."""
+    if device.type in kernels and device.type in FUSING_DEVICES:
+        try:
+            with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton takes the current one
+                return kernels[device.type](*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton raises every kind for a missing compiler, header or driver
+            _give_up(device, error)
+    return plain(*args)
+
+
+def cpp_library(source: Path) -> ctypes.CDLL:
+    """Compiles a file for this very processor. That takes about a second, so nothing is cached."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        compiler, library = os.environ.get("CXX", "c++"), str(Path(folder, "kernel.so"))
+        try:
+            words = [compiler, *_CPP_FLAGS, "-shared", str(source), "-o", library]
+            subprocess.run(words, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise RuntimeError(f"The C++ compiler {compiler} is missing or fails: set CXX to one.") from error
+        return ctypes.CDLL(library)
+
+
+def _give_up(device: torch.device, error: Exception) -> None:
+    FUSING_DEVICES.discard(device.type)
+    logger.warning(
+        "The fused kernels cannot be compiled, so the work is slower, with the same codes. %s",
+        first_line(error),
+    )
 
 
 @cache

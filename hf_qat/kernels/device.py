@@ -1,13 +1,21 @@
 """What each device is fast at, and how much it holds."""
 
 import ctypes
+import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+RUNTIME_BYTES = 750_000_000
+"""Python, torch and transformers, or a GPU's context and kernels."""
+_CACHE_ON_A_CPU = 2 << 30
+_limits: dict[str, int] = {}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -36,16 +44,57 @@ def computing_in(
     return torch.autocast(device.type, dtype=dtype, cache_enabled=cache)
 
 
+@contextmanager
+def in_full_precision(device: torch.device) -> Iterator[None]:
+    """A context without autocast or TF32, for statistics and scores, whatever the user trains with."""
+    products: Any = torch.backends.mkldnn.matmul if device.type == "cpu" else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "ieee"
+    try:
+        with computing_in(torch.float32, device):
+            yield
+    finally:
+        products.fp32_precision = "none"  # so that it follows the global setting again, if it did
+        if products.fp32_precision != before:
+            products.fp32_precision = before
+
+
 def ambient_dtype(device: torch.device, otherwise: torch.dtype = torch.float32) -> torch.dtype:
     """The dtype of the enclosing autocast, if there is one."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
 
 
-def working_memory(device: torch.device) -> int:
-    """The bytes that a cache may take where a larger one only buys speed."""
+def working_memory(device: torch.device, limit: int | None = None) -> int:
+    """The bytes that a cache may take where a larger one only buys speed. `limit` is the process's."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 3
-    return 2 << 30
+        return free_memory(device) // 3
+    limit = limit or _limits.get(device.type)
+    return min(_CACHE_ON_A_CPU, limit // 4) if limit else _CACHE_ON_A_CPU
+
+
+def free_memory(device: torch.device) -> int:
+    """What more this process could hold. What torch's allocator keeps for reuse counts as free."""
+    held = (
+        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    )
+    return max(0, available_memory(device) - held)
+
+
+@contextmanager
+def limiting_memory(device: torch.device, limit: int | None) -> Iterator[None]:
+    """Inside, caches are sized for a device of `limit` bytes, and CUDA's allocator stays within them."""
+    with ExitStack() as undo:
+        if limit is not None and device.type == "cuda":
+            set_share = partial(torch.cuda.set_per_process_memory_fraction, device=device.index)
+            undo.callback(set_share, torch.cuda.get_per_process_memory_fraction(device.index))
+            set_share(min(1.0, (limit - RUNTIME_BYTES) / torch.cuda.mem_get_info(device)[1]))
+        elif limit is not None:
+            _limits[device.type] = limit
+            undo.callback(_limits.clear)
+        yield
+
+
+def processes_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def release_freed_memory() -> None:
@@ -57,7 +106,9 @@ def release_freed_memory() -> None:
 def available_memory(device: torch.device) -> int:
     """The most that this process could hold, counting what it holds already."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return min(free + torch.cuda.memory_reserved(device), allowed)
     texts = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.is_file()]
-    limits = [int(text) for text in texts if text.isdecimal()]
+    limits = [int(text) for text in texts if text.isdecimal()] + list(_limits.values())
     return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *limits])

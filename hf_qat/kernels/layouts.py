@@ -1,6 +1,6 @@
 """How packed codes lie in memory. Each of torch's INT4 kernels wants an order of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import torch
@@ -11,10 +11,13 @@ from hf_qat.grids.grid import Grid
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.packing import pack, unpack
 from hf_qat.kernels.device import fastest_dtype
+from hf_qat.log import logger
 
 _KERNEL_GROUP_SIZES = (256, 128, 64, 32)
 # Layouts pad a weight to a multiple of this many rows, and slices of rows start at one.
 ROW_TILE = 64
+_MOST_CUDA_TOKENS = 32
+"""For more, expanding the weight is quicker than the kernel for decoding."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Int8Layout(PlainLayout):
         return data[rows]
 
     def kernel_suits(self, inputs: Tensor) -> bool:
-        return _cpu_kernel_suits(inputs) if inputs.is_cpu else inputs.is_cuda and len(inputs) <= 4
+        return inputs.is_cpu and _cpu_kernel_suits(inputs)
 
     def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
         return torch._weight_int8pack_mm(inputs, data, scales_and_offsets[0, :, 0].contiguous())
@@ -130,48 +133,69 @@ class CpuInt4Layout(_Int4Layout):
 
 
 @dataclass(frozen=True)
+class PortableInt4Layout(CpuInt4Layout):
+    """Where torch has no AVX code, as on ARM and Windows, a byte holds two neighbouring rows."""
+
+    def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
+        blocks = data[start:stop].view(torch.int8).view(-1, self.width, self.block_rows // 2).mT.contiguous()
+        return torch.stack([blocks, blocks >> 4], 2).bitwise_and_(15).sub_(8).flatten(0, 2)
+
+    def gather(self, data: Tensor, rows: Tensor) -> Tensor:
+        blocks = data.view(torch.int8).view(-1, self.width, self.block_rows // 2)
+        pairs = blocks[rows // self.block_rows, :, rows % self.block_rows // 2]
+        return (pairs >> (rows % 2 * 4).to(torch.int8).unsqueeze(-1)).bitwise_and_(15).sub_(8)
+
+    def floats(self, data: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return self.rows(data, start, stop).to(dtype)
+
+
+@dataclass(frozen=True)
 class CudaInt4Layout(_Int4Layout):
-    """The tensor-core tiles of torch's CUDA kernel, eight rows to each. Only that kernel reads them."""
+    """The tensor-core tiles of torch's CUDA kernel: `[out / 8, tiles along a row, 32 threads, words]`.
+
+    Four threads hold a row. Of each run of 32 inputs, a thread's word has every fourth pair.
+    """
+
+    @property
+    def inner_tiles(self) -> int:
+        return next(tiles for tiles in (8, 4, 2) if self.width % (16 * tiles) == 0)
 
     def pack(self, codes: Tensor) -> Tensor:
         unsigned = _padded_unsigned(codes)
-        inner_tiles = next(tiles for tiles in (8, 4, 2) if self.width % (16 * tiles) == 0)
-        return torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], inner_tiles)
+        return torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], self.inner_tiles)
 
     def rows(self, data: Tensor, start: int, stop: int) -> Tensor:
-        tiles = data[start // 8 : stop // 8]
-        identity = torch.eye(self.width, dtype=torch.bfloat16, device=data.device)
-        unit_scales = identity.new_tensor([1, 0]).repeat(self.width // 32, len(tiles) * 8, 1)
-        return torch._weight_int4pack_mm(identity, tiles, 32, unit_scales).T.to(torch.int8).contiguous()
+        return self.gather(data, torch.arange(start, min(stop, 8 * len(data)), device=data.device))
 
     def gather(self, data: Tensor, rows: Tensor) -> Tensor:
-        return self.rows(data, 0, len(data) * 8)[rows]
+        words = data.unflatten(2, (8, 4))[rows // 8, :, rows % 8].mT.contiguous()
+        # [row, tile, word, thread, first or second of a pair, byte]
+        halves = words.view(torch.int8).unflatten(-1, (4, 2, 2))
+        codes = (
+            torch.stack([halves, halves >> 4], -1).flatten(-2).movedim(-1, -3).reshape(len(rows), self.width)
+        )
+        return codes.bitwise_and_(15).sub_(8)
 
     def kernel_suits(self, inputs: Tensor) -> bool:
-        return inputs.dtype == torch.bfloat16
+        return inputs.dtype == torch.bfloat16 and len(inputs) <= _MOST_CUDA_TOKENS
 
     def matmul(self, inputs: Tensor, data: Tensor, scales_and_offsets: Tensor) -> Tensor:
-        return torch.ops.aten._weight_int4pack_mm(inputs, data, self.kernel_group_size, scales_and_offsets)
+        return torch._weight_int4pack_mm(inputs, data, self.kernel_group_size, scales_and_offsets)
 
 
 def choose_layout(
-    grid: Grid, width: int, device: torch.device, dtype: torch.dtype, looked_up: bool, may_widen: bool
+    grid: Grid, width: int, device: torch.device, dtype: torch.dtype, may_widen: bool
 ) -> PlainLayout:
-    """The layout with a kernel for this case, if any.
-
-    `looked_up` says that an embedding reads rows, and `may_widen` that narrower codes may take four bits.
-    """
+    """The layout with one of torch's kernels, if any. `may_widen` lets narrower codes take four bits."""
     plain = PlainLayout(grid, width)
     if Int8Layout.takes(grid, width):
         return Int8Layout(grid, width)
     if not _Int4Layout.takes(grid, width) or (grid.bits < 4 and not may_widen):
         return plain
-    if device.type == "cpu" and (block_rows := _cpu_block_rows()):
-        return CpuInt4Layout(grid, width, block_rows)
-    has_cuda_kernel = device.type == "cuda" and torch.version.hip is None
-    if has_cuda_kernel and dtype == fastest_dtype(device) == torch.bfloat16 and not looked_up:
-        return CudaInt4Layout(grid, width)
-    return plain
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    has_kernel = device.type == "cpu" or (is_nvidia and dtype == fastest_dtype(device) == torch.bfloat16)
+    found = _int4_layout(device) if has_kernel else None
+    return plain if found is None else replace(found, grid=grid, width=width)
 
 
 def _cpu_kernel_suits(inputs: Tensor) -> bool:
@@ -182,14 +206,17 @@ def _cpu_kernel_suits(inputs: Tensor) -> bool:
 
 
 @cache
-def _cpu_block_rows() -> int | None:
-    """The block depends on the instruction set and is undocumented, so a round trip finds it."""
-    generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(-8, 8, (2 * ROW_TILE, 32), dtype=torch.int8, generator=generator, device="cpu")
-    for block_rows in (32, 64):
-        layout = CpuInt4Layout(IntegerGrid(4, 32), 32, block_rows)
+def _int4_layout(device: torch.device) -> PlainLayout | None:
+    """torch's order is undocumented and depends on the instruction set, so a round trip finds it."""
+    grid, width, generator = IntegerGrid(4, 32), 256, torch.Generator().manual_seed(0)
+    codes = torch.randint(
+        -8, 8, (2 * ROW_TILE, width), dtype=torch.int8, generator=generator, device="cpu"
+    ).to(device)
+    on_cpus = (kind(grid, width, rows) for kind in (CpuInt4Layout, PortableInt4Layout) for rows in (32, 64))
+    for layout in on_cpus if device.type == "cpu" else [CudaInt4Layout(grid, width)]:
         if torch.equal(layout.rows(layout.pack(codes), 0, len(codes)), codes):
-            return block_rows
+            return layout
+    logger.warning("This torch orders INT4 codes in an unknown way, so its kernel is not used.")
     return None
 
 

@@ -11,12 +11,15 @@ from hf_qat.grids.activations import fake_quantize_inputs, round_inputs
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.quantize import dequantize, from_positions
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
+from hf_qat.kernels.compiling import run_kernel
+from hf_qat.kernels.dequantize import FEW_TOKENS, TritonWeights
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.integer import integer_product
 from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_layout
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
 _EXACT_LOGITS = 128
+_MORE_ON_ACCELERATORS = 16
 
 
 class Stored(Protocol):
@@ -40,11 +43,12 @@ class PackedWeight(nn.Module):
     scales_and_offsets: Tensor
     """The table that a layout's kernel reads, in the dtype of the outputs. It is empty without a kernel."""
     input_scale: Tensor | None
+    _triton: TritonWeights | None
 
-    def __init__(self, weight: Stored, dtype: torch.dtype, looked_up: bool, may_widen: bool = False) -> None:
+    def __init__(self, weight: Stored, dtype: torch.dtype, may_widen: bool = False) -> None:
         super().__init__()
         self.scheme, self.rows, self.width = weight.scheme, len(weight.params.scale), weight.width
-        self.looked_up, self.may_widen = looked_up, may_widen
+        self.may_widen = may_widen
         self.decodes_in_bf16 = self.is_head = False
         self._store(weight, dtype)
 
@@ -62,9 +66,16 @@ class PackedWeight(nn.Module):
         codes = self.layout.rows(self.codes, 0, self.rows + -self.rows % ROW_TILE)[: self.rows]
         return QuantizedWeight(codes, self._params(slice(0, self.rows)), self.scheme, self.input_scale)
 
+    def stored(self) -> tuple[Tensor, GridParams]:
+        """The codes in their layout, and the parameters in their own dtypes."""
+        stored = {name: getattr(self, name) for name in self.scheme.grid.specs}
+        if self._has_kernel:
+            stored["scale"] = self.scales_and_offsets[:: self._scale_repeats, :, 0].T
+        return self.codes, GridParams(**stored)
+
     def expanded(self) -> Tensor:
         weight = self.scales_and_offsets.new_empty(self.rows, self.width)
-        for rows in self._slices():
+        for rows in self._slices(weight.device):
             weight[rows] = self._expanded(rows, self.dtype)
         return weight
 
@@ -95,8 +106,14 @@ class PackedWeight(nn.Module):
                 outputs = outputs[:, : self.rows].contiguous()
             if self.is_head and operand is not tokens:
                 self._redo_largest(outputs, tokens)
-        else:
+        elif (
+            tokens.is_cpu
+            or torch.compiler.is_compiling()
+            or not TritonWeights.takes(self.scheme.grid, self.width)
+        ):
             outputs = self._expand_and_multiply(tokens)
+        else:
+            outputs = run_kernel(tokens.device, {"cuda": self._in_triton}, self._expand_and_multiply, tokens)
         return outputs.view(*inputs.shape[:-1], self.rows)
 
     def extra_repr(self) -> str:
@@ -118,15 +135,27 @@ class PackedWeight(nn.Module):
         sums = integer_product(codes, self.codes)[:, : self.rows]
         return (sums * scale).mul_(self.scales_and_offsets[0, : self.rows, 0]).to(tokens.dtype)
 
+    def _in_triton(self, tokens: Tensor) -> Tensor:
+        if self._triton is None or self._triton.codes is not self.codes:  # Accelerate moves buffers by itself
+            self._triton = TritonWeights(self.layout, self.rows, [self.stored()])
+        if len(tokens) <= FEW_TOKENS and not (tokens.requires_grad and torch.is_grad_enabled()):
+            return self._triton.multiply(tokens)
+        may_narrow = self.decodes_in_bf16 and tokens.dtype == torch.float32 and not self.is_head
+        operand = (
+            tokens.bfloat16() if may_narrow and fastest_dtype(tokens.device) == torch.bfloat16 else tokens
+        )
+        return linear(operand, self._triton.expanded(operand.dtype)[0]).to(tokens.dtype)
+
     def _expand_and_multiply(self, tokens: Tensor) -> Tensor:
         dtype = tokens.dtype
         if tokens.device.type == "cpu" and dtype != fastest_dtype(tokens.device):
             tokens = tokens.float()
-        slices = self._slices(WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
+        slices = self._slices(tokens.device, WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
         parts = [linear(tokens, self._expanded(rows, tokens.dtype)).to(dtype) for rows in slices]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def _slices(self, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:
+    def _slices(self, device: torch.device, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:
+        weights *= 1 if device.type == "cpu" else _MORE_ON_ACCELERATORS
         stride = max(1, weights // (self.width * ROW_TILE)) * ROW_TILE
         return (slice(start, start + stride) for start in range(0, self.rows, stride))
 
@@ -142,23 +171,21 @@ class PackedWeight(nn.Module):
         return type(self.layout) is not PlainLayout
 
     def _params(self, rows: slice | Tensor) -> GridParams:
-        stored = {name: getattr(self, name) for name in self.scheme.grid.specs}
-        if self._has_kernel:
-            stored["scale"] = self.scales_and_offsets[:: self._scale_repeats, :, 0].T
-        return GridParams(**stored).map(lambda each: each[rows].float())
+        return self.stored()[1].map(lambda each: each[rows].float())
 
     def _layout_for(self, device: torch.device, dtype: torch.dtype) -> PlainLayout:
         operand = torch.bfloat16 if self.decodes_in_bf16 else dtype
-        is_looked_up = self.looked_up or (self.is_head and operand != dtype)
-        return choose_layout(self.scheme.grid, self.width, device, operand, is_looked_up, self.may_widen)
+        return choose_layout(self.scheme.grid, self.width, device, operand, self.may_widen)
 
     def _store(self, weight: Stored, dtype: torch.dtype) -> None:
         """The parameters keep their stored dtypes: 16 bits would not hold the products of some grids'."""
         params, specs = weight.params, self.scheme.grid.specs
-        self.layout = self._layout_for(params.scale.device, dtype)
-        codes = torch.cat([self.layout.pack(weight.code_rows(rows)) for rows in self._slices()])
+        self.layout, self._triton = self._layout_for(params.scale.device, dtype), None
+        codes = torch.cat(
+            [self.layout.pack(weight.code_rows(rows)) for rows in self._slices(params.scale.device)]
+        )
         buffers: dict[str, Tensor | None] = {"codes": codes, "input_scale": weight.input_scale}
-        buffers |= {name: each.to(specs[name].dtype) for name, each in params.by_name().items()}
+        buffers |= {name: each.to(specs[name].dtype).contiguous() for name, each in params.by_name().items()}
         if self._has_kernel:
             buffers |= {"scale": None, "scales_and_offsets": self._kernel_table(params).to(dtype)}
         else:

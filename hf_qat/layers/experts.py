@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter
 
 from hf_qat.integrations.private_names import apply_post_expert_norm, expert_gate
 from hf_qat.layers.base import combined
+from hf_qat.layers.grouped import can_group, grouped_product
 from hf_qat.layers.offloading import is_placeholder, placeholder
 
 _PER_EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight\$?$")
@@ -46,8 +47,10 @@ class SplitExperts(nn.Module):
 
     def activations(self, index: int, hidden_states: Tensor) -> Tensor:
         """The input of an expert's down projection, for these hidden states."""
+        return self._gated([layer(hidden_states) for layer in self.layers(index, 0)])
+
+    def _gated(self, parts: list[Tensor]) -> Tensor:
         own: Any = self
-        parts = [layer(hidden_states) for layer in self.layers(index, 0)]
         if own.has_gate and (gate := expert_gate(own)) is not None:
             return gate(_join(self, parts, -1))
         return own.act_fn(parts[0]) * parts[1] if own.has_gate else own.act_fn(parts[0])
@@ -66,24 +69,47 @@ class SplitExperts(nn.Module):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         hidden_states, top_k_index, top_k_weights = self.routing(*args, **kwargs)
         chosen, order = top_k_index.flatten().clamp_max(len(self.experts)).sort(stable=True)
+        names, tokens = (
+            [name for fused in self.fused for name in fused.layers],
+            order // top_k_index.shape[-1],
+        )
+        projections = [[getattr(expert, name) for expert in self.experts] for name in names]
+        # Most of Llama 4's tokens are unrouted, and only the loop leaves those out.
+        if len(args) + len(kwargs) > 1 and can_group(projections, hidden_states):
+            outputs = self._all_at_once(projections, hidden_states[tokens], chosen)
+        else:
+            outputs = self._one_by_one(hidden_states, tokens, chosen)
+        outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
+        return outputs.sum(1).to(hidden_states.dtype)
+
+    def _all_at_once(self, projections: list[list[Any]], inputs: Tensor, chosen: Tensor) -> Tensor:
+        """The last expert takes the unrouted tokens too, since counting them would wait for the device."""
+        *gate_and_up, down = projections
+        experts = chosen.clamp_max(len(self.experts) - 1)
+        activations = self._gated([grouped_product(layers, inputs, experts) for layers in gate_and_up])
+        outputs = self._normed(grouped_product(down, activations, experts), experts)
+        return outputs.where((chosen == experts).unsqueeze(-1), 0)
+
+    def _one_by_one(self, hidden_states: Tensor, tokens: Tensor, chosen: Tensor) -> Tensor:
         *counts, unrouted = chosen.bincount(minlength=len(self.experts) + 1).tolist()
-        routed = hidden_states[order[: len(order) - unrouted] // top_k_index.shape[-1]].split(counts)
+        routed = hidden_states[tokens[: len(tokens) - unrouted]].split(counts)
         parts = [
             self.layers(index, 1)[0](self.activations(index, part))
             for index, part in enumerate(routed)
             if len(part)
         ]
         outputs = torch.cat(parts) if parts else hidden_states[:0]
-        if getattr(self, "has_post_expert_norm", False):
-            outputs = apply_post_expert_norm(self, outputs, chosen[: len(outputs)])
+        outputs = self._normed(outputs, chosen[: len(outputs)])
         outputs = nn.functional.pad(outputs, (0, 0, 0, unrouted)) if unrouted else outputs
-        outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
-        outputs = outputs.sum(1).to(hidden_states.dtype)
         if torch.is_grad_enabled():  # DDP and FSDP wait for a gradient of every parameter, if only of zeros
             idle = [expert for expert, count in zip(self.experts, counts, strict=True) if not count]
             empty = [p[:0].flatten() for expert in idle for p in expert.parameters() if p.requires_grad]
             outputs = outputs + torch.cat(empty).sum().to(outputs.dtype) if empty else outputs
         return outputs
+
+    def _normed(self, outputs: Tensor, experts: Tensor) -> Tensor:
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        return apply_post_expert_norm(self, outputs, experts) if has_norm else outputs
 
 
 def find_experts(model: nn.Module) -> dict[str, SplitExperts]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from hf_qat.kernels.device import ambient_dtype, computing_in
+from hf_qat.kernels.device import ambient_dtype, in_full_precision
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 from hf_qat.layers.base import StopForward
 from hf_qat.layers.inputs import QuantizesInputs, float_inputs
@@ -123,7 +123,7 @@ class HeadSplit:
         devices = [model.device] if model.device.type == "cuda" else []
         with (
             torch.random.fork_rng(devices),  # dropout must not shift a resumed run's random numbers
-            computing_in(torch.float32, model.device),
+            in_full_precision(model.device),
             float_inputs(module for module in model.modules() if isinstance(module, QuantizesInputs)),
             self._watching(Head(), then="run") as seen,
         ):

@@ -24,6 +24,16 @@ def make_placeholder(parameter: nn.Parameter) -> None:
     parameter.data = placeholder(parameter.shape, parameter.dtype, parameter.device)
 
 
+def move(model: nn.Module, device: torch.device) -> None:
+    """`to` alone would give the placeholders of offloaded parameters real memory."""
+    shapes = {each: each.shape for each in model.parameters() if is_placeholder(each)}
+    for parameter in shapes:
+        parameter.data = parameter.new_zeros(())
+    model.to(device)
+    for parameter, shape in shapes.items():
+        parameter.data = parameter.data.expand(shape)
+
+
 class _Offload:
     """Wraps a block's `forward`, so that its parameters are read before it and dropped after it."""
 
@@ -34,7 +44,7 @@ class _Offload:
     def fill(self) -> None:
         tensors = self.read()
         for name, parameter in self._block.named_parameters():
-            parameter.data = tensors[name].to(parameter.device)
+            parameter.data = tensors[name].to(parameter.device, non_blocking=parameter.is_cuda)
 
     def empty(self) -> None:
         # A block's own parameters are used by its hooks, which run before its forward pass does.
@@ -81,5 +91,5 @@ def stop_offloading(block: nn.Module) -> None:
     """Reads an offloaded block's parameters once more, and keeps them in memory from now on."""
     vars(block).pop("offload").fill()
     del block.forward
-    for parameter in block.parameters():
+    for parameter in (each for each in block.parameters() if each.is_cpu):
         parameter.data = parameter.data.clone()  # no longer a view of a file

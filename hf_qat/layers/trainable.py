@@ -1,6 +1,6 @@
 """Trainable layers: they keep a latent float weight, and fake-quantize it in each forward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final, Literal
@@ -14,7 +14,7 @@ from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams
 from hf_qat.grids.latent import BASES, GAINS, LatentState, compact
 from hf_qat.grids.quantize import Scales, quantize
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
-from hf_qat.kernels.device import ambient_dtype
+from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.kernels.fake_quant import can_project, fused_expand, fused_fake_quantize, quantized_linear
 from hf_qat.kernels.projection import project, project_widening
 from hf_qat.layers.base import CONVOLUTIONS, QuantizedLayer, as_stock, become, find_layers, oriented
@@ -202,19 +202,21 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
 
     def _weight_from(self, dtype: torch.dtype, base: Tensor, *others: Any) -> Tensor:
         """The `[..., out, in]` quantized weight, from the tensors of STATE or from some of their rows."""
-        state = LatentState(oriented(self, base), *others)
-        learned, frozen = self._scales(state)
         known = None if self.held is None else self.held.get(dtype)
-        if base.dtype != torch.int8:
-            latent = state.latent(self.grid)
-        elif state.lora_b is None:
-            latent = state.weight
-        else:
-            latent = state._replace(weight=fused_expand(state.weight, frozen)).latent(self.grid)
-        weight = fused_fake_quantize(latent, learned, frozen, dtype, known)
+        weight = self._fake_quantized(LatentState(oriented(self, base), *others), dtype, known)
         if self.held is not None:
             self.held[dtype] = weight.detach()
         return weight
+
+    def _fake_quantized(self, state: LatentState, dtype: torch.dtype, known: Tensor | None = None) -> Tensor:
+        learned, frozen = self._scales(state)
+        if state.weight.dtype != torch.int8:
+            latent = state.latent(self.grid)
+        elif state.lora_b is None or (known is not None and not torch.is_grad_enabled()):
+            latent = state.weight
+        else:
+            latent = state._replace(weight=fused_expand(state.weight, frozen)).latent(self.grid)
+        return fused_fake_quantize(latent, learned, frozen, dtype, known)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TrainableLayer":
         """`.to(dtype)` changes the dtype of the output only: rounding our state would change the codes."""
@@ -302,6 +304,19 @@ class _TrainableEmbedding(TrainableLayer):
             base, *tables, lora_a = self._tensors()
             weight = self._weight_from(self.output_like.dtype, rows(base), *map(rows, tables), lora_a)
         return weight.view(*input.shape, weight.shape[-1])
+
+
+def joined_weight(layers: Sequence[TrainableLayer], dtype: torch.dtype) -> Tensor:
+    """The rows that linear layers of one shape and grid multiply by. All or none must have a `stand_in`."""
+    first = layers[0]
+    with computing_in(torch.float32, first.latent.device):  # autocast's `cat` refuses a frozen base
+        if first.stand_in is not None:
+            substitutes: list[Any] = [layer._substitute for layer in layers]
+            return torch.cat(substitutes).to(dtype)
+        state = LatentState.joined([layer._tensors() for layer in layers])
+    if state.scale_log_gain is None and torch.is_grad_enabled():
+        first._has_made_a_graph = True
+    return first._fake_quantized(state, dtype)
 
 
 def make_trainable(

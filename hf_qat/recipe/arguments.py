@@ -19,6 +19,7 @@ from transformers.utils import is_liger_kernel_available
 
 from hf_qat.errors import QATError, first_line
 from hf_qat.integrations.launcher import processes_asked_for
+from hf_qat.integrations.private_names import use_one_gpu
 from hf_qat.kernels.device import default_device, fastest_dtype
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import CHECKPOINTING, check_arguments, refuse_deepspeed
@@ -82,9 +83,13 @@ def device_of(settings: Settings) -> torch.device:
 
 
 def training_arguments(
-    settings: Settings, sequence_length: int, layout: ProcessLayout = ONE_PROCESS, tokens: int | None = None
+    settings: Settings,
+    sequence_length: int,
+    layout: ProcessLayout = ONE_PROCESS,
+    tokens: int | None = None,
+    planned_for: torch.device | None = None,
 ) -> TrainingArguments:
-    """`tokens` is the size of the training data, once the user's data has been read."""
+    """`tokens` is the size of the user's data, once it has been read. `planned_for` is another machine's."""
     given = {
         name.replace("gradient_checkpointing", CHECKPOINTING): value
         for name, value in settings.training.items()
@@ -105,8 +110,10 @@ def training_arguments(
     ours = {"push_to_hub": False, "hub_token": None, "save_total_limit": None}
     with _blaming(given, ""):
         arguments = TrainingArguments(
-            **{**_defaults(settings, sequence_length, layout, tokens), **given, **ours}
+            **{**_defaults(settings, sequence_length, layout, tokens, planned_for), **given, **ours}
         )
+    if arguments.n_gpu > 1:  # `open_output` says so
+        use_one_gpu(arguments)
     _dry_run(arguments, settings.training)
     check_arguments(arguments)
     if layout.is_split:
@@ -145,11 +152,15 @@ def _check_what_trainer_checks_late(arguments: TrainingArguments, objective: str
 
 
 def _defaults(
-    settings: Settings, sequence_length: int, layout: ProcessLayout, tokens: int | None
+    settings: Settings,
+    sequence_length: int,
+    layout: ProcessLayout,
+    tokens: int | None,
+    planned_for: torch.device | None,
 ) -> dict[str, Any]:
     given = settings.training.keys()
     device = device_of(settings)
-    batch_size = max(1, (1024 if device.type == "cpu" else 4096) // sequence_length)
+    batch_size = max(1, (1024 if (planned_for or device).type == "cpu" else 4096) // sequence_length)
     if tokens is not None and settings.options.objective == "finetune":
         batch_size = min(batch_size, max(1, tokens // (_FEWEST_UPDATES * sequence_length * layout.replicas)))
     saves = given & {"save_steps", "save_total_limit", "load_best_model_at_end"}

@@ -51,22 +51,24 @@ def sequence_length(model: PreTrainedModel, wanted: int | None) -> int:
     return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
 
 
-def default_tokens(options: RecipeOptions, arguments: TrainingArguments) -> int | None:
+def default_tokens(options: RecipeOptions, device: torch.device) -> int | None:
     """The budget of training tokens, `--max_minutes` aside. None stands for all of the user's data."""
     if options.train_tokens is not None or options.objective == "finetune":
         return options.train_tokens
-    return _CPU_TOKENS if arguments.device.type == "cpu" else _ACCELERATOR_TOKENS
+    return _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
 
 
 def token_budget(
-    settings: Settings, arguments: TrainingArguments, teacher: LanguageModel, length: int
+    settings: Settings, arguments: TrainingArguments, teacher: LanguageModel, length: int, is_streamed: bool
 ) -> int | None:
     """The budget of training tokens. For `--max_minutes`, it loads the teacher and times a forward pass."""
     options = settings.options
     if (minutes := options.max_minutes) is None:
-        return default_tokens(options, arguments)
+        return default_tokens(options, arguments.device)
     if ranks.count() > 1:
         raise QATError("--max_minutes can time only one process: use --train_tokens.")
+    if is_streamed:
+        raise QATError("--max_minutes cannot time a model that does not fit the device: use --train_tokens.")
     model = load_teacher(teacher.source, settings.quantization.train_mode, arguments.device)
     seconds = _seconds_per_token(model, arguments, length)
     runs_teacher = 0 < options.distill_weight < 1  # once over a fine-tune's data

@@ -18,7 +18,6 @@ from hf_qat.evaluation.findings import Findings
 from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.prompts import worst_chats
 from hf_qat.grids.scheme import MIXED
-from hf_qat.integrations.transformers.language_model import load_for_scoring
 from hf_qat.log import logger, say
 from hf_qat.recipe.preflight import RunContext
 from hf_qat.recipe.selection import Selection
@@ -74,7 +73,8 @@ def deliver(context: RunContext, run: Run, record: dict[str, Any] | None) -> Non
     """
     examiner, output, reference = context.examiner, context.output, None
     # A teacher that no process can hold is offloaded to files, which all ranks must help to write.
-    if context.layout.is_split and ranks.first_does(lambda: examiner and examiner.lacking(run.findings)):
+    is_shared = context.layout.is_split and context.streaming.teacher
+    if is_shared and ranks.first_does(lambda: examiner and examiner.lacking(run.findings)):
         reference = context.load_teacher(output.path / _REFERENCE_BLOCKS)
     ranks.wait()
     if examiner is None:  # the other ranks leave now: an export or an upload may outlast their timeout
@@ -116,8 +116,8 @@ def _examine(
     """Adds the answers and tasks that `findings` lack. What fails is tried again by the next run."""
     folder, failure = context.output.path, None
     models = (
-        lambda: load_for_scoring(context.model.source.beside(folder), context.arguments.device),
-        lambda: context.load_teacher() if teacher is None else teacher,
+        lambda: context.load_for_scoring(context.model.source.beside(folder), folder / _REFERENCE_BLOCKS),
+        lambda: context.load_teacher(folder / _REFERENCE_BLOCKS) if teacher is None else teacher,
     )
     try:
         for part in examiner.lacking(findings):
@@ -206,6 +206,7 @@ def repeatable_settings(context: RunContext) -> dict[str, Any]:
         "objective": options.objective,
         "train_tokens": context.output.progress["tokens"],  # None for all of the data
         "train_mode": None if context.is_float else setup.train_mode,
+        "num_train_epochs": None if setup.trains else 0,
         "optim": setup.optim,
         "per_device_train_batch_size": setup.batch_rows,
         "gradient_accumulation_steps": setup.accumulation,

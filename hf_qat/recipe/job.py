@@ -15,6 +15,7 @@ from hf_qat.data.batching import Batch
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import GateMissed, QATError
 from hf_qat.integrations.signals import Signals, Stopped
+from hf_qat.kernels.device import limiting_memory
 from hf_qat.layers.head import Head
 from hf_qat.recipe import delivery, training
 from hf_qat.recipe.preflight import open_output, preflight
@@ -50,6 +51,7 @@ class Job:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             cleanup.enter_context(self._signals.handled())
+            cleanup.enter_context(limiting_memory(self.arguments.device, self.settings.options.memory_limit))
             cleanup.callback(self.context.output.close)
             self._record = open_output(self.context)
             self._cleanup = cleanup.pop_all()

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -26,7 +26,7 @@ from hf_qat.grids.scheme import MIXED
 from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_limit
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
-from hf_qat.integrations.transformers.offloaded import load_teacher
+from hf_qat.integrations.transformers.offloaded import Offloading, load_saved, load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.resuming import with_positive_scales
@@ -34,7 +34,8 @@ from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
 from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
-from hf_qat.recipe.memory import MemoryPlan, Setup
+from hf_qat.recipe.footprint import Setup, Streaming
+from hf_qat.recipe.memory import MemoryPlan
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import RecipeOptions, Settings
 from hf_qat.serialization.hub import HubRepository
@@ -58,6 +59,7 @@ class RunContext:
     arguments: TrainingArguments
     layout: ProcessLayout
     setup: Setup
+    streaming: Streaming
     is_float: bool
     """Whether the run is the float baseline, which quantizes nothing."""
     model: LanguageModel
@@ -74,18 +76,33 @@ class RunContext:
     def autocast(self) -> AbstractContextManager[object]:
         return computing_in(compute_dtype(self.arguments), self.arguments.device)
 
-    def load_teacher(self, offload_folder: Path | None = None) -> PreTrainedModel:
-        return load_teacher(self.teacher.source, self.setup.train_mode, self.arguments.device, offload_folder)
+    def load_teacher(self, scratch: Path) -> PreTrainedModel:
+        """`scratch` is a folder for offloaded blocks. With a split layout, all ranks must call."""
+        offloading = self.offloading(scratch) if self.streaming.teacher else None
+        if offloading and self.corpus.prepared is None:  # sampling reads each block for every position
+            offloading = replace(offloading, is_pinned=self.arguments.device.type == "cuda")
+        return load_teacher(self.teacher.source, self.setup.train_mode, self.arguments.device, offloading)
 
-    def offload_folder(self, name: str) -> Path | None:
-        """Where a model's blocks are offloaded to, if no process can hold them all."""
-        return self.output.work / name if self.layout.is_split else None
+    def load_for_scoring(self, source: Source, scratch: Path | None = None) -> PreTrainedModel:
+        """A saved model, computing in fp32. Any one rank may call."""
+        if not self.streaming.scored:
+            return load_for_scoring(source, self.arguments.device)
+        offloading = self.offloading((scratch or self.output.work) / "scored", may_share=False)
+        return load_saved(source, self.arguments.device, offloading)
+
+    def offloading(self, folder: Path, may_share: bool = True) -> Offloading:
+        """How a model is offloaded, with `folder` for its blocks if they go to disk."""
+        is_shared, rounds = may_share and self.layout.is_split, self.streaming.rounds
+        if self.layout.is_split and not is_shared:
+            rounds *= self.layout.processes
+        own = folder if is_shared else folder / str(ranks.index())
+        return Offloading(own if self.streaming.on_disk else None, rounds, is_shared)
 
     def candidate_folder(self, name: str) -> Path:
         return self.output.work / "stages" / name
 
     def load_candidate(self, name: str) -> PreTrainedModel:
-        return load_for_scoring(self.model.source.beside(self.candidate_folder(name)), self.arguments.device)
+        return self.load_for_scoring(self.model.source.beside(self.candidate_folder(name)))
 
 
 def preflight(settings: Settings, is_float: bool = False) -> RunContext:
@@ -118,7 +135,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
 
     # The data is read, and memory is planned again for its amount and its longest example.
     arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
-    budget = partial(token_budget, fitted, arguments, teacher, length)
+    budget = partial(token_budget, fitted, arguments, teacher, length, memory.streaming(setup).teacher)
     tokens = output.earlier("tokens", machine) or ranks.first_does(budget)
     skeletons = model.skeleton, teacher.skeleton
     seed, longest = data_seed(arguments), shared_context(*skeletons)
@@ -129,6 +146,8 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
     if setup != memory.asked:
         logger.info("To fit in %s, using %s.", gibibytes(memory.available), setup.flags())
+    for note in memory.notes(setup):
+        logger.info("%s", note)
     if corpus.training_count < layout.processes:
         raise QATError(
             f"{corpus.training_count} sequences cannot be shared among {layout.processes} processes: "
@@ -144,6 +163,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         arguments=arguments,
         layout=layout,
         setup=setup,
+        streaming=ranks.gathered(memory.streaming(setup))[0],
         is_float=is_float,
         model=model,
         teacher=teacher,
@@ -193,6 +213,8 @@ def open_output(context: RunContext) -> dict[str, Any] | None:
     announce_corpus(context.corpus)
     place = arguments.device.type, dtype, context.layout, torch.get_num_threads()
     logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
+    if arguments.device.type == "cuda" and context.layout.processes == 1 and torch.cuda.device_count() > 1:
+        logger.info("Using only %s. `accelerate launch --multi_gpu` would use every GPU.", arguments.device)
     return None
 
 

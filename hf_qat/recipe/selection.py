@@ -22,7 +22,7 @@ from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import Scores
 from hf_qat.evaluation.scoring import Reference
-from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
+from hf_qat.integrations.transformers.language_model import LanguageModel
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.head import Head
@@ -48,7 +48,7 @@ class Selection:
     def __init__(self, context: RunContext) -> None:
         """Runs the teacher on the user's data, or lets it write its own. Its weights are not kept."""
         self._context, self._output = context, context.output
-        source, corpus, folder = context.teacher.source, context.corpus, context.offload_folder("teacher")
+        source, corpus, folder = context.teacher.source, context.corpus, context.output.work / "teacher"
         teacher, tokenizer = context.load_teacher(folder), context.model.tokenizer
         if context.layout.stages > 1:
             Outline(teacher)  # refuses an architecture that cannot run as a pipeline
@@ -62,7 +62,8 @@ class Selection:
         self._teacher_label = FLOAT if source.manifest is None else SHIPPED if is_shipped else TEACHER
         self.reported_files: Sequence[Scored] = _reported(self._reference.files)
         self._output.once("samples", lambda: ranks.first_does(lambda: generate_samples(teacher, tokenizer)))
-        if ranks.is_first() and folder:
+        ranks.wait()
+        if ranks.is_first():
             shutil.rmtree(folder, ignore_errors=True)
 
     def start(self) -> None:
@@ -79,9 +80,11 @@ class Selection:
             if (best := self.best) is not None:
                 entries[best] = self._score_candidate(best, entries[best]["layer_errors"])
         self._output.note(stages=entries, shown=shown, scored=digests)
-        source, device = self._context.model.source, self._context.arguments.device
+        source = self._context.model.source
         if source.manifest is not None:
-            self.add_comparison(SHIPPED, lambda: load_for_scoring(source, device), source.weight_bytes())
+            self.add_comparison(
+                SHIPPED, lambda: self._context.load_for_scoring(source), source.weight_bytes()
+            )
 
     def teacher_head(self) -> Head | None:
         """What turns the cached hidden states into the teacher's logits. None if the loss has no KL in it."""

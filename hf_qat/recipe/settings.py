@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn
 from transformers import HfArgumentParser, PreTrainedModel, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
+from hf_qat.calibration.mixed_precision import parse_size
 from hf_qat.data.config_file import read_config, read_value
 from hf_qat.data.readers.reading import Reading
 from hf_qat.data.templating import Templating
@@ -25,6 +26,7 @@ from hf_qat.flags import flag, list_flag
 from hf_qat.grids.scheme import MIXED, NAMED_GRIDS
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.continuing import continuing
+from hf_qat.kernels.device import RUNTIME_BYTES
 from hf_qat.serialization.redaction import Redactor
 from hf_qat.serialization.source import Source
 from hf_qat.targets.gguf.target import GGUF
@@ -33,7 +35,7 @@ from hf_qat.targets.table import TRAINING_TARGETS
 _NOT_DECIDING = (
     *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_"),
     *("eval_file", "max_eval_samples", "prompts", "max_new_tokens", "task", "max_perplexity", "max_kl"),
-    *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout"),
+    *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout", "device_memory"),
     *("dataloader_num", "dataloader_p", "dataloader_m"),
 )
 """The starts of the flags that do not change the weights, and so may change when a run is resumed."""
@@ -95,6 +97,9 @@ class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
     max_perplexity: float | None = flag("A gate: the run fails if its perplexity is higher.")
     max_kl: float | None = flag("A gate: the run fails if its KL is higher.")
     pipeline_stages: int = flag("Splits the blocks over this many processes.", 1)
+    device_memory: str | None = flag(
+        "What the run may use of a device, such as 24GiB. By default, all that is free."
+    )
     overwrite_output_dir: bool = flag("Replace the result of a run with other settings or inputs.", False)
 
     def __post_init__(self) -> None:
@@ -118,12 +123,18 @@ class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
         if self.objective == "finetune" and not self.has_data:
             raise QATError("--objective finetune needs data: add --train_file or --dataset_name.")
         self._settle_distill_weight()
+        if self.memory_limit is not None and self.memory_limit < RUNTIME_BYTES:
+            raise QATError(f"--device_memory {self.device_memory} is too little: give a size such as 24GiB.")
         if self.compare_float and self.objective != "finetune":
             raise QATError(
                 "--compare_float has no fine-tune to repeat: add --objective finetune, or drop it."
             )
         if self.max_minutes is not None and self.train_tokens is not None:
             raise QATError("--max_minutes and --train_tokens both set the budget: keep one.")
+
+    @property
+    def memory_limit(self) -> int | None:
+        return None if self.device_memory is None else parse_size(self.device_memory, "--device_memory")
 
     def _settle_distill_weight(self) -> None:
         distils = self.objective == "distill"
@@ -202,6 +213,12 @@ def parse_settings(
     scheme = among(inspect.signature(QATConfig).parameters)
     scheme |= {name: None for name in _OPTIONAL if scheme.get(name) in ("none", ["none"])}
     quantization = QATConfig(**scheme)
+    if given.get("num_train_epochs") == 0 and (
+        options.objective == "finetune" or given.get("max_steps", 0) > 0
+    ):
+        raise QATError(
+            "--num_train_epochs 0 only calibrates, so it takes no fine-tune or --max_steps: drop one."
+        )
     if not given.get("output_dir"):
         raise QATError("No output folder is named: pass --output_dir.")
     training = among(field.name for field in fields(TrainingArguments))
@@ -350,7 +367,8 @@ _BOUNDS: dict[tuple[str, ...], _Bounds] = {
     ("distill_weight", "label_smoothing_factor"): _between(0, 1),
     ("max_eval_samples", "max_new_tokens", "task_limit", "pipeline_stages"): _positive(_COUNT),
     ("max_steps", "eval_accumulation_steps", "ddp_timeout"): _positive(_COUNT),
-    ("num_train_epochs", "gradient_accumulation_steps", "ddp_bucket_cap_mb"): _positive(10**6),
+    ("num_train_epochs",): _between(0, 10**6),
+    ("gradient_accumulation_steps", "ddp_bucket_cap_mb"): _positive(10**6),
     ("per_device_train_batch_size", "per_device_eval_batch_size"): _positive(10**6),
     ("learning_rate",): (math.ulp(0), _RATE, f"a positive number up to {_RATE:g}"),
     ("scale_learning_rate",): (0, _RATE, f"zero or a positive number up to {_RATE:g}"),

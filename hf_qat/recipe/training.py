@@ -32,9 +32,9 @@ from hf_qat.errors import QATError
 from hf_qat.integrations.signals import Signals, Stopped
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.load import load_float
-from hf_qat.integrations.transformers.offloaded import load_student
+from hf_qat.integrations.transformers.offloaded import load_student, offload_blocks
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
-from hf_qat.layers.offloading import holding
+from hf_qat.layers.offloading import holding, stop_offloading
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import logger
@@ -62,7 +62,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Loads the model that is to be trained, which is the first candidate."""
     if context.is_float:
-        model = load_float(context.model.source).to(context.arguments.device)
+        model = load_float(context.model.source, device=context.arguments.device)
         selection.add(INPUT, model)
         return model
     config, output = context.settings.quantization, context.output
@@ -87,8 +87,9 @@ def load_model(
 def _load_quantized(
     context: RunContext, data: Sequences, config: QATConfig, from_pretrained: Callable[..., Any] | None
 ) -> PreTrainedModel:
-    layout, folder = context.layout, context.offload_folder("rounded")
-    model = load_student(context.model.source, config, context.arguments.device, folder, from_pretrained)
+    layout, folder = context.layout, context.output.work / "rounded"
+    offloading = context.offloading(folder) if context.streaming.student else None
+    model = load_student(context.model.source, config, context.arguments.device, offloading, from_pretrained)
     quantizer = model.hf_quantizer
     recorded = {**quantizer.manifest.settings, "recipe": repeatable_settings(context)}
     quantizer.manifest = replace(quantizer.manifest, settings=recorded)
@@ -156,9 +157,14 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
             context.model.name,
         )
         selection.add(TRAINED, None)
+    if not context.setup.trains:
+        selection.add(TRAINED, None)
     if TRAINED in selection.candidates:
         Supervisor(context.output, given).remove_checkpoints()
         return False
+    if context.streaming.student and not context.layout.is_split:
+        for block in find_blocks(model).values():
+            stop_offloading(block)
     if not context.is_float:
         note_training(model, learns_data=not distils, has_other_teacher=options.teacher is not None)
     if distils:
@@ -205,6 +211,8 @@ def supervising(
     output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
     model = trainer.release(OffloadFolder(output.work / TRAINED))
     gc.collect()  # the optimizer's state makes room for the saved model
+    if context.streaming.student and not context.layout.is_split:
+        offload_blocks(model, context.offloading(output.work / TRAINED))
     selection.add(TRAINED, model if is_sound else None)
     supervisor.remove_checkpoints()
 
@@ -217,7 +225,7 @@ def compare_with_float(context: RunContext, selection: Selection, signals: Signa
         run, arguments, settings = context.output, copy.copy(context.arguments), context.settings
         output = OutputFolder(str(run.work / "float-twin"), run.progress["command"], [], overwrite=True)
         arguments.output_dir, arguments.report_to = str(output.path), []
-        model = load_float(context.model.source).to(arguments.device)
+        model = load_float(context.model.source, device=arguments.device)
         loss = selection.teacher_head(), settings.options.distill_weight
         with closing(output):
             output.open(Identity(**run.progress["identity"]))

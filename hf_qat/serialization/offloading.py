@@ -1,4 +1,4 @@
-"""One scratch file for each transformer block, from which a run offloads the block or resumes its work."""
+"""Where offloaded blocks lie: in the host's memory, or in scratch files, from which a run also resumes."""
 
 import json
 from collections.abc import Mapping
@@ -18,19 +18,43 @@ from hf_qat.serialization.atomic import atomic_file
 _REST = "rest"
 
 
+class HostBlocks:
+    """Blocks in the host's memory. Pinning it is slow, and pays only for blocks that are read often."""
+
+    def __init__(self, is_pinned: bool = False) -> None:
+        self._is_pinned = is_pinned
+        self._blocks: dict[str, tuple[dict[str, Tensor], list[str]]] = {}
+
+    def write(self, name: str, block: nn.Module) -> None:
+        tensors = {key: tensor.detach().cpu() for key, tensor in _state(block).items()}
+        pinned = {key: tensor.pin_memory() for key, tensor in tensors.items() if self._is_pinned}
+        self._blocks[name] = pinned or tensors, _calibrated(block)
+
+    def offload(self, name: str, block: nn.Module) -> None:
+        """Hands what was written under `name` to a block, which from now on reads it whenever it runs."""
+        tensors, calibrated = self._blocks.pop(name)
+        for key, buffer in block.named_buffers():
+            buffer.data = tensors[key].to(buffer.device)
+        _mark(block, calibrated)
+        offload_to(block, tensors.copy)
+
+    def set_aside(self, name: str, block: nn.Module) -> None:
+        self.write(name, block)
+        self.offload(name, block)
+
+
 class OffloadFolder:
-    """A folder of such files, which all ranks must see. It holds latent weights, and is no saved model."""
+    """A file for each block, which all ranks must see. It holds latent weights, and is no saved model."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def write(self, name: str, module: nn.Module, only: Mapping[str, Tensor] | None = None) -> None:
         """Saves a module, or `only` these of its tensors, from this rank alone."""
-        calibrated = [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
         live = _state(module) if only is None else only
         contiguous = {key: tensor.detach().contiguous() for key, tensor in live.items()}
         with atomic_file(self._file(name)) as draft:
-            save_file(contiguous, draft, {"calibrated": json.dumps(calibrated)})
+            save_file(contiguous, draft, {"calibrated": json.dumps(_calibrated(module))})
 
     def offload(self, name: str, block: nn.Module) -> None:
         """Offloads a block: from now on it reads its parameters from its file whenever it runs."""
@@ -86,9 +110,17 @@ class OffloadFolder:
         with safe_open(self._file(name), framework="pt") as file:
             for key in live.keys() & file.keys():
                 live[key].data = file.get_tensor(key).to(live[key].device, copy=True)
-            calibrated = set(json.loads(file.metadata()["calibrated"]))
-        for key, layer in find_layers(module, TrainableLayer).items():
-            layer.calibrated = key in calibrated
+            _mark(module, json.loads(file.metadata()["calibrated"]))
+
+
+def _calibrated(module: nn.Module) -> list[str]:
+    return [key for key, layer in find_layers(module, TrainableLayer).items() if layer.calibrated]
+
+
+def _mark(module: nn.Module, calibrated: list[str]) -> None:
+    names = set(calibrated)
+    for key, layer in find_layers(module, TrainableLayer).items():
+        layer.calibrated = key in names
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:

@@ -42,5 +42,6 @@ def test_without_a_gpu_it_says_so_in_one_line(tmp_path, monkeypatch):
 
 
 def test_the_time_limits_add_up_to_under_eight_minutes():
-    assert all(stage.seconds <= SIDE_BY_SIDE_SECONDS for stage in STAGES.values())
-    assert SIDE_BY_SIDE_SECONDS + sum(stage.seconds for stage in STAGES.values() if stage.is_timed) < 465
+    stages = [stage for stage in STAGES.values() if stage.is_default]
+    assert all(stage.seconds <= SIDE_BY_SIDE_SECONDS for stage in stages)
+    assert SIDE_BY_SIDE_SECONDS + sum(stage.seconds for stage in stages if stage.is_timed) < 465

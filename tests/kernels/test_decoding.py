@@ -36,7 +36,7 @@ def test_logits_with_a_large_offset_keep_their_order(device):
     scheme, weight, features = Scheme(IntegerGrid(8, -1)), torch.randn(2000, 64) / 2, torch.randn(3, 64)
     weight[:, 0], features[:, 0] = -2, 50
     head = tiny.round_to_nearest(weight, scheme)
-    packed = PackedWeight(head.to(device), torch.float32, looked_up=False)
+    packed = PackedWeight(head.to(device), torch.float32)
     packed.decode_in_bf16(is_head=True)
     actual, expected = packed.matmul(features.to(device)).cpu(), features @ head.dequantize().T
     torch.testing.assert_close(actual.topk(50), expected.topk(50), atol=1e-4, rtol=0)

@@ -24,7 +24,7 @@ def quantized(scheme, device, rows=100):
 def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, device):
     weight = quantized(scheme, device)
     inputs = torch.randn(1, tokens, weight.width, device=device).to(dtype)
-    outputs = PackedWeight(weight, dtype, looked_up=False, may_widen=tokens != 3).matmul(inputs)
+    outputs = PackedWeight(weight, dtype, may_widen=tokens != 3).matmul(inputs)
     assert outputs.dtype == dtype
     torch.testing.assert_close(
         outputs.float(), inputs.float() @ weight.dequantize().T, atol=tolerance, rtol=0
@@ -35,13 +35,13 @@ def test_product_matches_the_expanded_weight(scheme, dtype, tolerance, tokens, d
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_expanded_weight_is_rounded_only_once(scheme, dtype, device):
     weight = quantized(scheme, device)
-    assert_same(PackedWeight(weight, dtype, looked_up=False).expanded(), weight.dequantize().to(dtype))
+    assert_same(PackedWeight(weight, dtype).expanded(), weight.dequantize().to(dtype))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_codes_survive_lookup_and_moves(scheme, device):
     weight = quantized(scheme, torch.device("cpu"))
-    packed = PackedWeight(weight, torch.bfloat16, looked_up=True).to(device).to(torch.float32)
+    packed = PackedWeight(weight, torch.bfloat16).to(device).to(torch.float32)
     rows = torch.tensor([[0, 99, 31], [32, 64, 0]])
     assert_same(packed.lookup(rows.to(device)).cpu(), weight.dequantize()[rows])
     assert_same(packed.quantized().codes.cpu(), weight.codes)
@@ -52,7 +52,7 @@ def test_codes_survive_lookup_and_moves(scheme, device):
     [(Scheme(IntegerGrid(4, 64)), 4), (Scheme(IntegerGrid(3, 64)), 4), (Scheme(IntegerGrid(8, -1)), 8)],
 )
 def test_decoding_runs_on_an_integer_kernel(scheme, kernel, device):
-    packed = PackedWeight(quantized(scheme, device), torch.bfloat16, looked_up=False, may_widen=True)
+    packed = PackedWeight(quantized(scheme, device), torch.bfloat16, may_widen=True)
     with torch.profiler.profile() as profile:
         packed.matmul(torch.ones(1, 192, dtype=torch.bfloat16, device=device))
     assert any(f"_weight_int{kernel}pack_mm" in event.name for event in profile.events())
@@ -60,8 +60,6 @@ def test_decoding_runs_on_an_integer_kernel(scheme, kernel, device):
 
 @pytest.mark.parametrize("row", [100, -1])
 def test_a_row_outside_the_table_cannot_be_looked_up(row):
-    packed = PackedWeight(
-        quantized(Scheme(IntegerGrid(4, 64)), torch.device("cpu")), torch.float32, looked_up=True
-    )
+    packed = PackedWeight(quantized(Scheme(IntegerGrid(4, 64)), torch.device("cpu")), torch.float32)
     with pytest.raises((IndexError, RuntimeError)):
         packed.lookup(torch.tensor([row]))

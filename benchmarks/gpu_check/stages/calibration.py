@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from benchmarks.gpu_check.bench import CPU, DTYPES, Bench, Checks, Figure, as_reference
-from benchmarks.gpu_check.comparing import differing, gain_missed, kl, logits_of, relative_error
+from benchmarks.gpu_check.comparing import differing, gain_missed, kl, logits_of, relative_error, require_on
 from benchmarks.gpu_check.models import load_float, load_for_qat, random_tokens, small_model
 from hf_qat import calibrate
-from hf_qat.calibration import activation_cache
+from hf_qat.calibration.activation_cache import ActivationCache, Room
 from hf_qat.calibration.hessian import Gram
 
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -27,17 +26,21 @@ def checks(bench: Bench) -> Checks:
     return {
         **{", ".join(case): partial(_gain, bench, *case) for case in cases},
         "Hessian, bf16": partial(_hessian, bench),
-        "hidden states on disk": partial(_spilling, bench),
+        "streamed from the host": partial(_gain, bench, "gpt2", "bf16", is_streamed=True),
+        "Hessian, TF32": partial(_under_tf32, bench),
+        "hidden states off the device": partial(_spilling, bench),
     }
 
 
-def _gain(bench: Bench, architecture: str, precision: str) -> Iterator[Figure]:
+def _gain(bench: Bench, architecture: str, precision: str, is_streamed: bool = False) -> Iterator[Figure]:
     expected, start, reference = _reference(bench, architecture)
-    model = load_for_qat(small_model(bench, architecture), bench.device, **_SETTINGS[architecture])
+    home = CPU if is_streamed else bench.device
+    model = load_for_qat(small_model(bench, architecture), home, **_SETTINGS[architecture])
     random_state = torch.cuda.get_rng_state if bench.device.type == "cuda" else torch.get_rng_state
     before = random_state()
     with bench.autocast(precision):
-        calibrate(model, _rows(bench).split(8))
+        calibrate(model, _rows(bench).split(8), device=bench.device)
+    require_on(model, home)
     yield Figure("Bytes of the random state that change", differing(random_state(), before), 0)
     model.save_pretrained(folder := bench.new_folder())
     yield gain_missed(start, reference, kl(expected, logits_of(folder, _rows(bench))), 0.25)
@@ -69,11 +72,19 @@ def _hessian(bench: Bench) -> Iterator[Figure]:
 
 
 def _spilling(bench: Bench) -> Iterator[Figure]:
-    states = torch.randn(3, 4, 64, device=bench.device).bfloat16()
-    with (
-        patch.object(activation_cache, "working_memory", return_value=0),
-        patch.object(activation_cache, "_ROOM_ON_A_CPU", 0),
-    ):
-        kept = activation_cache.ActivationCache(states)
+    """Two stay on the device, two go to the host and two to disk."""
+    states = torch.randn(6, 4, 64, device=bench.device).bfloat16()
+    kept = ActivationCache(states, Room(2 * states[0].nbytes, 2 * states[0].nbytes))
     read = torch.stack([kept[index] for index in range(len(states))])
     yield Figure("Values that differ", int((read != states).sum()), 0)
+
+
+def _under_tf32(bench: Bench) -> Iterator[Figure]:
+    """TF32 would be off by 3e-4."""
+    rows, before = torch.randn(256, 300), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        (gram := Gram(rows.shape[1], bench.device)).add(rows.to(bench.device))
+    finally:
+        torch.set_float32_matmul_precision(before)
+    yield Figure("Error", relative_error(gram.matrix(), rows.double().T @ rows.double()), 1e-5)

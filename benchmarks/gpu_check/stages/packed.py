@@ -28,6 +28,7 @@ _CASES = [
     (Scheme(IntegerGrid(8, 64, symmetric=False)), 192, None),
     (Scheme(IntegerGrid(3, 16)), 192, None),
     (Scheme(IntegerGrid(2, 16)), 192, None),
+    (Scheme(IntegerGrid(5, 12)), 192, None),
     *((Scheme(grid), 256, None) for grid in NAMED_GRIDS.values()),
 ]
 
@@ -58,7 +59,7 @@ def _scheme(bench: Bench, scheme: Scheme, width: int, kernel: str | None) -> Ite
     weight = QuantizedWeight(quantize(floats, scheme.grid.rounding_scales(params)), params, scheme)
     exact, shares, wrong = weight.dequantize(), [], 0
     for precision, dtype in DTYPES.items():
-        packed = PackedWeight(weight.to(bench.device), dtype, looked_up=False, may_widen=True)
+        packed = PackedWeight(weight.to(bench.device), dtype, may_widen=True)
         for tokens in 1, 3, 17, 200:
             inputs = torch.randn(tokens, width).to(dtype)
             actual = packed.matmul(inputs.to(bench.device))
@@ -67,18 +68,20 @@ def _scheme(bench: Bench, scheme: Scheme, width: int, kernel: str | None) -> Ite
             rounded = fake_quantize_inputs(inputs.float(), None, DYNAMIC) if scheme.activations else inputs
             shares.append(relative_error(actual, rounded.float() @ exact.T) / (TOLERANCE[precision] / 4))
         wrong += differing(packed.expanded(), exact.to(dtype))
+        if not scheme.activations:
+            wrong += differing(packed.matmul(torch.eye(width).to(bench.device, dtype)).T, exact.to(dtype))
         wrong += differing(packed.to(CPU).quantized().codes, weight.codes)
     yield Figure("Worst error of a product, over its dtype's tolerance", worst(shares), 1)
 
     table, rows = (
-        PackedWeight(weight, torch.float32, looked_up=True),
+        PackedWeight(weight, torch.float32),
         torch.tensor([[0, 99, 31], [32, 64, 0]]),
     )
     wrong += differing(table.to(bench.device).lookup(rows.to(bench.device)), exact[rows])
     yield Figure("Values that differ when expanded, moved or looked up", wrong, 0)
 
-    if kernel is not None:
-        packed = PackedWeight(weight, torch.bfloat16, looked_up=False, may_widen=True).to(bench.device)
+    if kernel is not None and (kernel != "int8pack_mm" or bench.device == CPU):  # Triton's is quicker
+        packed = PackedWeight(weight, torch.bfloat16, may_widen=True).to(bench.device)
         with KernelCalls(kernel) as calls:
             packed.matmul(torch.ones(1, width, dtype=torch.bfloat16, device=bench.device))
         yield Figure(f"Steps of decoding that miss {kernel}", int(not calls.dtypes), 0)

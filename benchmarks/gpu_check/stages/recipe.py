@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.gpu_check.bench import CPU, Bench, Checks, Figure, as_reference
 from benchmarks.gpu_check.commands import hf_qat
@@ -19,6 +20,8 @@ from benchmarks.gpu_check.models import (
     small_model,
     train_file,
 )
+from hf_qat.recipe.footprint import Streaming
+from hf_qat.recipe.memory import MemoryPlan
 
 _TEXT = " ".join(f"{number} squared is {number**2}." for number in range(30))
 
@@ -34,6 +37,10 @@ def distillation(bench: Bench) -> Checks:
 
 def options(bench: Bench) -> Checks:
     return {"--max_size": partial(_sized, bench), "--objective finetune": partial(_fine_tuned, bench)}
+
+
+def streamed(bench: Bench) -> Checks:
+    return {f"blocks on {home}": partial(_streamed, bench, home == "disk") for home in ("the host", "disk")}
 
 
 class _Recipe:
@@ -75,6 +82,14 @@ def _with_reference(bench: Bench) -> tuple[_Recipe, Path]:
 
 def _distilled(bench: Bench, *flags: str, has_data: bool = True) -> Iterator[Figure]:
     yield from _compared(bench, _with_reference(bench)[0].train(*flags, has_data=has_data))
+
+
+def _streamed(bench: Bench, on_disk: bool) -> Iterator[Figure]:
+    """Every model of the run is offloaded, and loaded in two parts."""
+    recipe, streaming = _with_reference(bench)[0], Streaming(True, True, True, on_disk, rounds=2)
+    with patch.object(MemoryPlan, "streaming", return_value=streaming):
+        output = recipe.train("--train_mode=lora", "--device_memory=8GiB", has_data=on_disk)
+    yield from _compared(bench, output)
 
 
 def _resumed(bench: Bench) -> Iterator[Figure]:

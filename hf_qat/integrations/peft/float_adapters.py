@@ -16,7 +16,7 @@ from hf_qat.integrations.peft.lora import (
     peft_wrappers,
     set_latent,
 )
-from hf_qat.kernels.device import computing_in
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.base import find_blocks, oriented, overriding
 from hf_qat.layers.channel_scales import knows_scaling, note_scaling
 from hf_qat.layers.experts import split_experts
@@ -120,6 +120,6 @@ def _has_effect(lora_b: Tensor | None, lora_a: Tensor | None) -> bool:
     """Whether `B A` is more than rounding error. The factors of the "orthogonal" initialization cancel."""
     if lora_b is None or lora_a is None:
         return False
-    with computing_in(torch.float32, lora_b.device):
+    with in_full_precision(lora_b.device):
         left, right = lora_b.float().T @ lora_b.float(), lora_a.float() @ lora_a.float().T
     return bool((left * right).sum() > 1e-5 * left.trace() * right.trace())

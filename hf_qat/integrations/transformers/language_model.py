@@ -89,5 +89,5 @@ def open_skeleton(name: str | Source) -> PreTrainedModel:
 def load_for_scoring(source: Source, device: torch.device) -> PreTrainedModel:
     """A float model or a packed one, computing in fp32."""
     if source.manifest is None:
-        return load_float(source).to(device)
+        return load_float(source, device=device)
     return load_packed(source, dtype=torch.float32, device_map=device)

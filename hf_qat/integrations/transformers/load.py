@@ -40,7 +40,10 @@ def load_packed(name_or_path: str | os.PathLike[str] | Source, **options: Any) -
 
 
 def load_float(
-    name: str | Source, model_class: Any = None, config: PreTrainedConfig | None = None
+    name: str | Source,
+    model_class: Any = None,
+    config: PreTrainedConfig | None = None,
+    device: torch.device | None = None,
 ) -> PreTrainedModel:
     """A float model, or a saved one dequantized, in fp32. The default class is a causal language model."""
     source = Source.open(name)
@@ -48,11 +51,14 @@ def load_float(
     if source.manifest is not None:
         config.quantization_config = PackedConfig()
     model_class = model_class or language_model_class(source, config)
-    return _load_whole(model_class, source, config=config, dtype=torch.float32)
+    return _load_whole(model_class, source, config=config, dtype=torch.float32, **_placed_on(device))
 
 
 def load_trainable(
-    name: str | Source, quantization: QATConfig, from_pretrained: Callable[..., Any] | None = None
+    name: str | Source,
+    quantization: QATConfig,
+    from_pretrained: Callable[..., Any] | None = None,
+    device: torch.device | None = None,
 ) -> PreTrainedModel:
     """A causal language model that is prepared for training, from a float model or one that hf_qat saved.
 
@@ -63,12 +69,18 @@ def load_trainable(
     model_class = language_model_class(source, config)
     if source.manifest is not None:
         config.quantization_config = quantization
-        return _load_whole(model_class, source, from_pretrained, config=config)
+        return _load_whole(model_class, source, from_pretrained, config=config, **_placed_on(device))
     options = {"config": config, "quantization_config": quantization, "from_pretrained": from_pretrained}
+    options |= _placed_on(device)
     files = source.weight_files()
     if quantization.train_mode != "full" and files and files[0].suffix == ".safetensors":
         return _load_unmapped(model_class, replace(source, files=tuple(files)), options)
     return _load_whole(model_class, source, **options)
+
+
+def _placed_on(device: torch.device | None) -> dict[str, Any]:
+    """Each tensor goes straight to an accelerator, so the host never holds the model."""
+    return {} if device is None or device.type == "cpu" else {"device_map": {"": device}}
 
 
 def _load_unmapped(model_class: Any, source: Source, options: dict[str, Any]) -> PreTrainedModel:

@@ -1,9 +1,10 @@
-"""Loads a student or a teacher: whole, or with its blocks offloaded to files when no process can hold it."""
+"""Loads a student or a teacher: whole, or with its blocks offloaded when the device cannot hold it."""
 
 import gc
 import re
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,59 +17,103 @@ from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_blocks
-from hf_qat.layers.offloading import is_placeholder, placeholder
+from hf_qat.layers.offloading import placeholder
 from hf_qat.layers.states import make_float
 from hf_qat.log import silenced
-from hf_qat.serialization.offloading import OffloadFolder
+from hf_qat.serialization.offloading import HostBlocks, OffloadFolder
 from hf_qat.serialization.source import Source
 
-_LOADS_OWN_BLOCKS = ContextVar("loads_own_blocks", default=False)
+_LOADED_BLOCKS = ContextVar("loaded_blocks", default=slice(None))
+
+
+@dataclass(frozen=True)
+class Offloading:
+    """Where a model's blocks lie while they do not run."""
+
+    folder: Path | None = None
+    """None stands for the host's memory."""
+    rounds: int = 1
+    """A process loads its blocks in so many parts, since the device may not hold them all."""
+    is_shared: bool = False
+    """Whether each rank loads only some blocks into the folder. All ranks must then load the model."""
+    is_pinned: bool = False
+
+    def store(self) -> OffloadFolder | HostBlocks:
+        return OffloadFolder(self.folder) if self.folder else HostBlocks(self.is_pinned)
 
 
 def load_student(
     source: Source,
     config: QATConfig,
     device: torch.device,
-    offload_folder: Path | None = None,
+    offloading: Offloading | None = None,
     from_pretrained: Callable[..., Any] | None = None,
 ) -> PreTrainedModel:
-    """A trainable model. With an `offload_folder`, each process loads only some blocks and writes them
-    there, and all then read a block from its file while they use it.
-    """
-    gc.collect()  # an earlier model refers to itself
-    release_freed_memory()
-    if offload_folder is None:
-        return load_trainable(source, config, from_pretrained).to(device)
-    context = copy_context()
-    context.run(_LOADS_OWN_BLOCKS.set, True)
-    model = context.run(load_trainable, source, config, from_pretrained)
-    files = OffloadFolder(offload_folder)
-    for name, block in _own_blocks(model).items():
-        files.write(name, block)
-    ranks.wait()
+    """A trainable model. With `offloading`, a block is on the device only while it runs."""
+
+    def load(blocks: slice) -> PreTrainedModel:
+        gc.collect()  # an earlier model refers to itself
+        release_freed_memory()
+        context = copy_context()
+        context.run(_LOADED_BLOCKS.set, blocks)
+        return context.run(load_trainable, source, config, from_pretrained, device)
+
+    if offloading is None:
+        return load(slice(None))
+    rank, world = (ranks.index(), ranks.count()) if offloading.is_shared else (0, 1)
+    store = offloading.store()
+
+    def load_and_write(number: int) -> PreTrainedModel:
+        own = slice(rank + number * world, None, world * offloading.rounds)
+        model = load(own)
+        for name, block in list(find_blocks(model).items())[own]:
+            store.write(name, block)
+        return model
+
+    for number in range(1, offloading.rounds):
+        with silenced():
+            load_and_write(number)
+    model = load_and_write(0)
+    if offloading.is_shared:
+        ranks.wait()
     for name, block in find_blocks(model).items():
-        files.offload(name, block)
-    return _moved(model, device)
+        store.offload(name, block)
+    release_freed_memory()
+    return model
+
+
+def offload_blocks(model: PreTrainedModel, offloading: Offloading) -> None:
+    """Offloads a model that this rank holds whole."""
+    store = offloading.store()
+    for name, block in find_blocks(model).items():
+        store.write(name, block)
+        store.offload(name, block)
 
 
 def load_teacher(
-    source: Source, train_mode: str, device: torch.device, offload_folder: Path | None = None
+    source: Source, train_mode: str, device: torch.device, offloading: Offloading | None = None
 ) -> PreTrainedModel:
     """A float model that computes in fp32. Beside a student with frozen weights, its blocks are in fp16."""
-    if source.manifest is not None or (train_mode == "full" and offload_folder is None):
-        return load_float(source).to(device)
+    if source.manifest is not None or (train_mode == "full" and offloading is None):
+        return load_float(source, device=device)
     with silenced():
         config = QATConfig(bits=8, train_mode="full" if train_mode == "full" else "scales")
-        model = load_student(source, config, device, offload_folder)
+        model = load_student(source, config, device, offloading)
     make_float(model)
     return model
 
 
-class BlocksOfOtherRanks:
-    """The blocks of other processes. They are out of the model while it loads, and so are never read."""
+def load_saved(source: Source, device: torch.device, offloading: Offloading) -> PreTrainedModel:
+    """A saved model with offloaded blocks. It gives the logits of `load_packed` in fp32."""
+    with silenced():
+        return load_student(source, QATConfig(train_mode="scales"), device, offloading).requires_grad_(False)
+
+
+class SkippedBlocks:
+    """The blocks of other ranks or rounds. They are out of the model while it loads, so they are not read."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        own = _own_blocks(model) if _LOADS_OWN_BLOCKS.get() else find_blocks(model)
+        own = list(find_blocks(model))[_LOADED_BLOCKS.get()]
         self._model = model
         self._blocks = {name: block for name, block in find_blocks(model).items() if name not in own}
 
@@ -93,19 +138,3 @@ class BlocksOfOtherRanks:
                 for leaf, buffer in list(module.named_buffers(recurse=False)):
                     setattr(module, leaf, torch.zeros_like(buffer, device=device))
             self._model.set_submodule(name, block.eval())
-
-
-def _own_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The blocks that this process loads. They are dealt to the processes in turn."""
-    return dict(list(find_blocks(model).items())[ranks.index() :: ranks.count()])
-
-
-def _moved(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """`to` alone would give the placeholders of offloaded parameters real memory."""
-    shapes = {each: each.shape for each in model.parameters() if is_placeholder(each)}
-    for parameter in shapes:
-        parameter.data = parameter.new_zeros(())
-    model.to(device)
-    for parameter, shape in shapes.items():
-        parameter.data = parameter.data.expand(shape)
-    return model

@@ -18,7 +18,7 @@ from hf_qat.integrations.private_names import strict_fp32_modules
 from hf_qat.integrations.transformers.adding_grids import add_grids, add_meta_grids
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.continuing import continuing
-from hf_qat.integrations.transformers.offloaded import BlocksOfOtherRanks
+from hf_qat.integrations.transformers.offloaded import SkippedBlocks
 from hf_qat.integrations.transformers.saving import take_over_saving
 from hf_qat.integrations.transformers.source import (
     holds_experts_apart,
@@ -171,7 +171,7 @@ class TrainableQuantizer(_Quantizer):
         sizes = (megabytes(expected_bytes(planned, plan, self.saved_dtype)) for plan in (self.plan, None))
         logger.info("Saved weights will take %s, against %s in float.", *sizes)
 
-        self._others = BlocksOfOtherRanks(model)
+        self._others = SkippedBlocks(model)
         self.stored = None
         if saved is not None:
             self.stored = StoredLayers(model, self.source, self._others.hold)
@@ -286,13 +286,13 @@ class PackedQuantizer(_Quantizer):
         may_widen = _widening_is_cheap(stored)
         for name in stored.owners():
             module = model.get_submodule(name)
-            tensors, looked_up = stored.take(name), isinstance(module, torch.nn.Embedding)
+            tensors = stored.take(name)
             weight: Stored = (
                 stored.unpack(name, tensors)
                 if stored.layout == "checkpoint"
                 else PackedRows(tensors, stored.schemes[name], stored.layout)
             )
-            make_packed(module, PackedWeight(weight, dtype, looked_up, may_widen))
+            make_packed(module, PackedWeight(weight, dtype, may_widen))
             release_freed_memory()
         for user, owner in stored.tied_to.items():
             stored.take(user)
