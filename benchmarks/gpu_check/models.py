@@ -109,11 +109,11 @@ def _saved(
             parameter.detach().add_(0.1 * torch.randn_like(parameter))
         parameter.detach().copy_(parameter.half())  # the frozen modes load it so, and must get the same model
     model.save_pretrained(folder)
-    _byte_tokenizer(_vocabulary(bench)).save_pretrained(folder)
+    byte_tokenizer(_vocabulary(bench)).save_pretrained(folder)
     return folder
 
 
-def _byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
+def byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     symbols += [f"unused{index}" for index in range(len(symbols), size)]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.machine import describe_cpu
 from benchmarks.pages import DOCS, write_tables
-from benchmarks.speed import grids, inference, monitor, parallel, recipes, steps
+from benchmarks.speed import calibration, grids, inference, monitor, parallel, recipes, steps
 from benchmarks.speed.measuring import DEVICE, Figure
 from hf_qat.integrations.transformers.config import TRAIN_MODES
 
@@ -20,6 +20,8 @@ GROUPS: dict[str, Callable[[], Iterator[Figure]]] = {
     "step-memory": steps.step_memory_figures,
     **{f"grids-{mode}": partial(grids.grid_figures, mode) for mode in TRAIN_MODES},
     "monitor": monitor.monitor_figures,
+    "launches": calibration.launch_figures,
+    "streaming": calibration.streaming_figures,
     "sampling": steps.sampling_figures,
     "decoding": inference.decoding_figures,
     "prompt": inference.prompt_figures,

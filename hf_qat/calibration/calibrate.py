@@ -124,7 +124,8 @@ def _calibrate_model(
     host: HostBlocks | None,
     any_first_token: bool,
 ) -> None:
-    stacks = find_stacks(model, data[0])
+    with unquantized(trainable_layers(model).values()):  # which spares compiling the kernels of training
+        stacks = find_stacks(model, data[0])
     modules = [module for stack in stacks for module in stack.blocks]
     outside, pending = _uncalibrated(model, modules)
     if not pending:
@@ -149,7 +150,11 @@ def _calibrate_model(
         with unquantized(pending):
             metrics = block_metrics(model, modules, leading(data, _FISHER_TOKENS))
             release_freed_memory()
-            room = Room.beside(max(map(_working_bytes, modules), default=0), model.device, len(stacks))
+            work, devices = (
+                max(map(_working_bytes, modules), default=0),
+                {each.latent.device for each in pending},
+            )
+            room = min(Room.beside(work, device, len(stacks)) for device in devices)
             float_traces = [stack.trace(model, widened, room) for stack in stacks]
             release_freed_memory()
             if model.get_output_embeddings() in outside:

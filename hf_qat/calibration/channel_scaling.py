@@ -13,6 +13,7 @@ that direction. Negating those whose large weights are positive also clips fewer
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.block import Block, BlockStatistics
 from hf_qat.calibration.hessian import cholesky
+from hf_qat.calibration.hooks import call_order
 from hf_qat.grids.quantize import grouped
 from hf_qat.integrations.peft.lora import QuantizedLoraMixin, peft_wrappers
 from hf_qat.kernels.device import ambient_dtype, computing_in, in_full_precision
@@ -93,14 +95,19 @@ def scale_channels(block: Block) -> None:
     # In fp16, even a power of two changes how small weights are rounded.
     dtype = torch.bfloat16 if ambient_dtype(device) == torch.bfloat16 else torch.float32
     with unquantized(block.layers), computing_in(dtype, device):
-        expected = block.original.run(0)
+        expected, called = (
+            block.original.run(0),
+            call_order(partial(block.original.run, 0), block.dense_modules),
+        )
         for group in statistics.groups:
             smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as scaling gains.
             is_fine = all(layer.grid.bits == 8 for layer in group)
             if (is_fine and not smooths) or not statistics.fishers.keys() >= set(group):
                 continue
-            pair = next((each for each in _pairs(block, group) if _is_exact(block, each, expected)), None)
+            pair = next(
+                (each for each in _pairs(block, group, called) if _is_exact(block, each, expected)), None
+            )
             if pair is None:
                 continue
             may_negate = any(map(_is_lopsided, group)) and _is_exact(block, pair, expected, negating=True)
@@ -182,8 +189,8 @@ def head_widths(modules: Iterable[nn.Module]) -> set[int]:
     return {vars(module).get("head_dim") or 0 for module in modules} - {0}
 
 
-def _pairs(block: Block, group: list[TrainableLayer]) -> Iterator[_Pair]:
-    """The group with each of the block's layers and norms whose shape lets it be the source."""
+def _pairs(block: Block, group: list[TrainableLayer], called: list[nn.Module]) -> Iterator[_Pair]:
+    """The group with each layer and norm whose shape lets it be the source. The last to run comes first."""
     inputs, device = group[0].matrix.shape[1], group[0].matrix.device
     widths = head_widths(block.dense_modules)
     # PEFT keeps a copy of such a module for each adapter, and only the one in use would be scaled.
@@ -191,7 +198,8 @@ def _pairs(block: Block, group: list[TrainableLayer]) -> Iterator[_Pair]:
         each for each in peft_wrappers(block.module).values() if not isinstance(each, QuantizedLoraMixin)
     ]
     copied = {part for wrapper in wrappers for part in wrapper.modules()}
-    for module in (module for module in block.dense_modules if module not in copied):
+    place = called.index(group[0])
+    for module in (each for each in [*called[:place][::-1], *called[place:]] if each not in copied):
         if isinstance(module, TrainableLayer) and module not in group:
             for channels in channel_maps(len(module.matrix), inputs, widths):
                 yield _Pair(module, group, channels.to(device))
@@ -213,7 +221,7 @@ def _is_exact(block: Block, pair: _Pair, expected: Tensor, negating: bool = Fals
     finally:
         for tensor, value in zip(tensors, saved, strict=True):
             tensor.copy_(value)
-    change = (expected.float() - block.original.inputs[0]).norm(dim=-1)
+    change = (expected.float() - block.original.inputs[0].to(expected.device)).norm(dim=-1)
     error = (actual.float() - expected).norm(dim=-1)
     is_same = error <= (0.03 if pair.offset else 1e-5) * change
     return all(ranks.gathered(bool(is_same.float().mean() > 0.99)))

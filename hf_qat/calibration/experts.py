@@ -117,7 +117,7 @@ def _quantize_batch(groups: list[list[TrainableLayer]], hessians: list[Hessian])
 
 def _mean(values: Tensor) -> Tensor:
     """The mean over the values of all ranks."""
-    totals = torch.stack([values.float().sum(), values.new_tensor(len(values), dtype=torch.float32)])
+    totals = torch.stack([values.float().sum(), values.new_full((), len(values), dtype=torch.float32)])
     ranks.add_up([totals])
     return totals[0] / totals[1]
 

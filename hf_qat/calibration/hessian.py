@@ -120,7 +120,8 @@ def residual_weights(root_weights: Tensor, before: Tensor, after: Tensor) -> Ten
     with massive activations would be all that least squares sees. The blocks that build or cancel such a
     state must get it right, so the smaller of the two states counts.
     """
-    norms = torch.minimum(*(each.flatten(0, -2).float().square().sum(-1) for each in (before, after)))
+    first, last = (each.flatten(0, -2).float().square().sum(-1) for each in (before, after))
+    norms = torch.minimum(first.to(last.device), last)
     return root_weights * capping(norms, _HEAVIEST_ORDINARY_TOKEN * _median(norms, root_weights)).sqrt()
 
 

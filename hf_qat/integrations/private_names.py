@@ -1,10 +1,11 @@
-"""Accessors for the private names of transformers, datasets and torch that have no public equivalent.
+"""Accessors for the private names of the libraries that have no public equivalent.
 
 This module imports nothing from hf_qat, so every layer of the package may import it.
 """
 
 import copy
 from collections.abc import Collection
+from types import MethodType
 from typing import Any
 
 import torch
@@ -81,6 +82,13 @@ def version_counter(tensor: Tensor) -> int:
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Whether anything watches this module's own calls."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def change_class(module: torch.nn.Module, kind: type) -> None:
+    """Gives a module another class. A `device_map`'s hook would go on calling the old one's `forward`."""
+    module.__class__ = kind
+    if "_old_forward" in vars(module):
+        module._old_forward = MethodType(kind.forward, module)  # type: ignore[assignment, attr-defined]
 
 
 def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:

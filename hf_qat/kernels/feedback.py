@@ -69,7 +69,7 @@ def round_columns(
         if start == span:
             pass_on(slice(0, span), slice(span, span + _SPAN))
         pass_on(slice(span, start), slice(start, stop))
-        run_kernel(weight.device, _KERNELS, _plain, sweep, scales.levels, start, stop)
+        run_kernel(weight.device, KERNELS, _plain, sweep, scales.levels, start, stop)
     return sweep.latent, sweep.errors, chosen
 
 
@@ -123,4 +123,4 @@ def _in_triton(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
     )
 
 
-_KERNELS = {"cpu": _in_cpp, "cuda": _in_triton}
+KERNELS = {"cpu": _in_cpp, "cuda": _in_triton}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
+from hf_qat.integrations.private_names import change_class
 
 PROJECTIONS = (nn.Linear, Conv1D)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
@@ -87,7 +88,7 @@ def become(module: nn.Module, kind: type[Layer], prefix: str) -> Layer:
     own, stock = type(module), next(each for each in STOCK_TYPES if isinstance(module, each))
     # Gemma's and OPT's embeddings wrap `super().forward`. They keep their code and get ours below it.
     bases = (kind, stock) if own is stock else (own, kind, stock)
-    module.__class__ = combined(prefix + own.__name__, *bases)
+    change_class(module, combined(prefix + own.__name__, *bases))
     return module  # type: ignore[return-value]
 
 

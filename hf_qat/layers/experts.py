@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from hf_qat.integrations.private_names import apply_post_expert_norm, expert_gate
+from hf_qat.integrations.private_names import apply_post_expert_norm, change_class, expert_gate
 from hf_qat.layers.base import combined
 from hf_qat.layers.grouped import can_group, grouped_product
 from hf_qat.layers.offloading import is_placeholder, placeholder
@@ -170,7 +170,7 @@ def split_experts(model: nn.Module) -> None:
             _split(module, fused)
         for index, expert in enumerate(module.experts):
             module.add_module(str(index), expert.train(module.training))
-        module.__class__ = combined(f"Split{module.__class__.__name__}", SplitExperts, module.__class__)
+        change_class(module, combined(f"Split{type(module).__name__}", SplitExperts, type(module)))
 
 
 def fuse_experts(model: nn.Module) -> None:
@@ -182,7 +182,7 @@ def fuse_experts(model: nn.Module) -> None:
         for index in range(len(module.experts)):
             delattr(module, str(index))
         del module.fused, module.experts
-        module.__class__ = type(module).__bases__[-1]
+        change_class(module, type(module).__bases__[-1])
 
 
 def fused_tensor(model: nn.Module, key: str, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -75,9 +75,11 @@ def _are_alike(layers: Sequence[Any], kind: type[nn.Module]) -> bool:
 
 def _multiply(inputs: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     indices = torch.arange(len(weights), device=experts.device)
-    return grouped_mm(
-        inputs, weights.mT, offs=torch.searchsorted(experts, indices, right=True, out_int32=True)
-    )
+    ends = torch.searchsorted(experts, indices, right=True, out_int32=True)
+    outputs = grouped_mm(inputs, weights.mT, offs=ends)
+    if outputs.requires_grad:  # the backward product takes no strided gradient
+        outputs.register_hook(Tensor.contiguous)
+    return outputs
 
 
 def _expanding(weights: Sequence[PackedWeight], inputs: Tensor, experts: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class Objective(nn.Module):
                 student, head = outputs["logits"], Head()
             else:
                 student, head, outputs = self._split.run_whole(run, inputs)
+        student = student if head.weight is None else student.to(head.weight.device)
         counted = counted.to(student.device)
         is_multi_label = not self._is_causal and _is_multi_label(self.model.config, labels, student)
         student = _counted_outputs(student, counted, is_multi_label)
@@ -87,7 +88,7 @@ class Objective(nn.Module):
             teacher = _counted_outputs(teacher.to(student.device), counted, is_multi_label)
             terms.append((1 if self._uses_model_loss else weight, kl_term(teacher, teacher_head)))
         if weight < 1 and not self._uses_model_loss:
-            targets = batch["labels"].roll(-1, -1)[counted]
+            targets = batch["labels"].to(student.device).roll(-1, -1)[counted]
             terms.append((1 - weight, cross_entropy_term(targets, self._smoothing)))
         loss = summed_loss(student, head, terms) + self._balancing_loss(outputs) * len(student)
         if self._uses_model_loss:

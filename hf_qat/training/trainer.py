@@ -51,7 +51,7 @@ class ObjectiveTrainer(Trainer):
         loss, outputs = self.summed_loss(model, inputs, return_outputs)
         if num_items_in_batch is None or not model.training:
             num_items_in_batch = int(self.objective.counted(inputs).sum())
-        loss = loss / (num_items_in_batch or 1)
+        loss = loss.to(self.args.device) / (num_items_in_batch or 1)  # the head may be on another device
         return (loss, outputs) if return_outputs else loss
 
     def summed_loss(self, model: nn.Module, inputs: dict[str, Any], needs_logits: bool = False) -> Any:
