@@ -78,6 +78,7 @@ class _Tensor:
     start: Scheme
     products: tuple[int, int]
     """The weights that a token of a prompt, and one of a reply, is multiplied by. Prompts skip the head."""
+    is_head: bool
 
     def extra_bytes(self, scheme: Scheme) -> int:
         """Beyond those of its smallest type."""
@@ -153,9 +154,8 @@ def _time_limits(tensors: Sequence[_Tensor], spare_bytes: int) -> list[float]:
     files = np.zeros((len(_PLAIN_FILES), 3))
     for tensor in tensors:
         schemes = {each.grid.name: each for each in tensor.sizes}
-        is_head = tensor.products[1] > tensor.products[0]
         for place, totals in enumerate(files):
-            usual, fallback = _PLAIN_FILES[max(place, _PLAIN_HEAD) if is_head else place]
+            usual, fallback = _PLAIN_FILES[max(place, _PLAIN_HEAD) if tensor.is_head else place]
             scheme = schemes[usual if "q2_k" in schemes else fallback]
             totals += tensor.extra_bytes(scheme), *tensor.times(scheme)
     sizes, *times = files.T
@@ -192,7 +192,7 @@ def _open_tensors(model: PreTrainedModel, plan: Plan, mixes_embeddings: bool) ->
             called = model.config.num_experts_per_tok if len(owners) > 1 else first not in tables
             is_head = any(model.get_submodule(name) is tables[1] for name in names)
             products = called * rows * width, (called or is_head) * rows * width
-            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start, products))
+            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start, products, is_head))
     return tensors
 
 

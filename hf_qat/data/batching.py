@@ -20,11 +20,13 @@ from hf_qat.data.sequences import TEACHER_HIDDEN_STATES, Sequences
 LONG_EXAMPLE = 2048
 """Calibration cuts a longer example, and training recomputes its activations, so that one example does not
 set the memory of a whole run. Neither happens if the run's batches are as large."""
-TOKENS_IN_A_PASS = 1024
-"""The size of a forward pass without gradients. Short sequences share one, since each pass of a packed model
-expands its weights."""
 _FILLER_TOKENS = 8
 Batch = dict[str, Tensor]
+
+
+def tokens_in_a_pass(device: torch.device) -> int:
+    """Without gradients. Short sequences share a pass, since each one expands or reads all the weights."""
+    return 1024 if device.type == "cpu" else 4096
 
 
 def group_by_length(lengths: ArrayLike, capacity: Callable[[int], int]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_qat.data.batching import TOKENS_IN_A_PASS, collated, group_by_length
+from hf_qat.data.batching import collated, group_by_length, tokens_in_a_pass
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.data.sampler import Sampler
 from hf_qat.data.sequences import Sequences
@@ -40,7 +40,7 @@ class HiddenStateReader:
         model, given = self._model, [self._sequences[index] for index in indices.tolist()]
         found: dict[int, Tensor] = {}
         sizes = [len(each["input_ids"]) for each in given]
-        for group in group_by_length(sizes, lambda size: TOKENS_IN_A_PASS // size):
+        for group in group_by_length(sizes, lambda size: tokens_in_a_pass(model.device) // size):
             batch = collated([given[index] for index in group])
             inputs = {"input_ids": batch["input_ids"].to(model.device), "use_cache": False}
             hidden_states = self._split.read(model, inputs)[0].cpu()

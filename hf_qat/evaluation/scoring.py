@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.data.batching import TOKENS_IN_A_PASS, group_by_length
+from hf_qat.data.batching import group_by_length, tokens_in_a_pass
 from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scored import Scored, counted_positions
@@ -110,7 +110,9 @@ class Reference:
         rank, world = (ranks.index(), ranks.count()) if self._shared else (0, 1)
         units = range(rank, len(file.units), world)
         listed = [(unit, at, len(each.ids)) for unit in units for at, each in enumerate(file.sequences(unit))]
-        groups = group_by_length([size for *_, size in listed], lambda size: TOKENS_IN_A_PASS // size)
+        groups = group_by_length(
+            [size for *_, size in listed], lambda size: tokens_in_a_pass(self._device) // size
+        )
         for group in progress(groups, label, "batch"):
             owners, places, sizes = zip(*(listed[index] for index in group), strict=True)
             sequences = [file.sequences(unit)[at] for unit, at in zip(owners, places, strict=True)]

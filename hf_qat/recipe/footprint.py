@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_qat.calibration.activation_cache import HOST_SHARE
 from hf_qat.calibration.block import working_bytes
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
-from hf_qat.data.batching import LONG_EXAMPLE, TOKENS_IN_A_PASS
+from hf_qat.data.batching import LONG_EXAMPLE, tokens_in_a_pass
 from hf_qat.data.decoding import decoding_bytes
 from hf_qat.data.pool import HELD_OUT_TOKENS
 from hf_qat.data.prepared import Amount
@@ -222,7 +222,7 @@ class Footprint:
         else:
             sampling = min(wanted, 2 * _FEWEST_SAMPLED * self._kv_cache_per_sequence) + 2 * self._head
         # The head is copied for scoring while the teacher is still there.
-        reading = 4 * self._head + self._activations(TOKENS_IN_A_PASS, False) / self.blocks
+        reading = 4 * self._head + self._activations(tokens_in_a_pass(self._device), False) / self.blocks
         return teacher + max(sampling * self._writes_text, reading)
 
     def _calibrating(self, setup: Setup, streaming: Streaming) -> float:
@@ -261,7 +261,12 @@ class Footprint:
         packed = self._packed_bytes + self._grid_bytes / 4 + 4 * self._floats
         scored = self._model(1, self._resident_share(True)) if streaming.scored else packed
         student = self._model(_float_bytes(setup), self._resident_share(streaming.student))
-        return student + 4 * self._head + scored + self._activations(TOKENS_IN_A_PASS, False) / self.blocks
+        return (
+            student
+            + 4 * self._head
+            + scored
+            + self._activations(tokens_in_a_pass(self._device), False) / self.blocks
+        )
 
     def _usual_tokens(self, setup: Setup) -> int:
         """The tokens of the largest batch, long examples aside."""

@@ -27,6 +27,7 @@ from hf_qat.integrations.launcher import connect_cpus, undo_launchers_thread_lim
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.language_model import LanguageModel, load_for_scoring
 from hf_qat.integrations.transformers.offloaded import Offloading, load_saved, load_teacher
+from hf_qat.integrations.transformers.trainer import ONE_GPU
 from hf_qat.kernels.device import computing_in
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.resuming import with_positive_scales
@@ -214,7 +215,7 @@ def open_output(context: RunContext) -> dict[str, Any] | None:
     place = arguments.device.type, dtype, context.layout, torch.get_num_threads()
     logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
     if arguments.device.type == "cuda" and context.layout.processes == 1 and torch.cuda.device_count() > 1:
-        logger.info("Using only %s. `accelerate launch --multi_gpu` would use every GPU.", arguments.device)
+        logger.warning("%s", ONE_GPU)
     return None
 
 

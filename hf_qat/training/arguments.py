@@ -31,8 +31,6 @@ def skip_warmup_of_single_step(args: TrainingArguments, steps: int) -> None:
 
 
 def check_arguments(args: TrainingArguments) -> None:
-    if args.n_gpu > 1:
-        raise QATError("QAT cannot run under DataParallel: choose one GPU with CUDA_VISIBLE_DEVICES=0.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and ranks.count() == 1:
         raise QATError(
             "The processes are not connected, so each would train its own copy: on CPUs, set use_cpu=True."

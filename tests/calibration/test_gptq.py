@@ -3,11 +3,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.gpu_check.stages.rounding import example
 from hf_qat.calibration.gptq import ErrorFeedback, fit_and_round, quantize_group
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.quantize import fake_quantize
 from hf_qat.grids.scheme import NAMED_GRIDS
+from hf_qat.kernels import compiling, feedback
+from tests.kernels.compiler import needs_compiler
+from tests.tiny import assert_same
 
 
 def rounded(grid, inputs, weight):
@@ -50,11 +54,35 @@ def test_choosing_scales_group_by_group_lowers_the_cost(grid, monkeypatch):
     torch.manual_seed(0)
     weight, inputs = torch.randn(48, 256), torch.randn(600, 64) @ torch.randn(64, 256)
     hessian = inputs.T @ inputs + 4000 * torch.eye(256)
-    feedback = ErrorFeedback.of_inputs(hessian, [SimpleNamespace(grid=grid)])
-    assert feedback.keeps_together(grid.group_size) and not ErrorFeedback.of(hessian).keeps_together(16)
+    inputs = ErrorFeedback.of_inputs(hessian, [SimpleNamespace(grid=grid)])
+    assert inputs.keeps_together(grid.group_size) and not ErrorFeedback.of(hessian).keeps_together(16)
 
-    latent, errors, scales = rounded(grid, feedback, weight)
+    latent, errors, scales = rounded(grid, inputs, weight)
     torch.testing.assert_close(weight - errors, fake_quantize(latent, scales, scales), atol=1e-5, rtol=0)
     monkeypatch.setattr(ErrorFeedback, "keeps_together", lambda *_: False)
-    _, plain, _ = rounded(grid, feedback, weight)
+    _, plain, _ = rounded(grid, inputs, weight)
     assert (errors @ hessian * errors).sum() < 0.98 * (plain @ hessian * plain).sum()
+
+
+@pytest.mark.parametrize(
+    "grid", [IntegerGrid(3, 32, False), NAMED_GRIDS["nvfp4"], NAMED_GRIDS["q2_k"]], ids=str
+)
+def test_a_batch_is_rounded_as_each_of_its_weights_alone(grid):
+    inputs, weight = example(grid, 2, 9, 256, "cpu")
+    shared = torch.tensor([2.0**-6, 2.0**-4]).view(2, 1, 1).expand(2, 9, 1)
+    together = fit_and_round(grid, inputs, weight, shared)
+    for own in slice(0, 1), slice(1, 2):
+        alone = fit_and_round(grid, ErrorFeedback(*(each[own] for each in inputs)), weight[own], shared[own])
+        torch.testing.assert_close([each[own] for each in together], alone, atol=1e-4, rtol=0)
+
+
+@needs_compiler
+def test_without_a_compiler_it_says_so_once_and_gives_the_same_codes(monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "FUSING_DEVICES", {"cpu"})
+    given = IntegerGrid(4, 64), *example(IntegerGrid(4, 64), 1, 9, 256, "cpu")
+    compiled = fit_and_round(*given)
+    assert not caplog.text
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(feedback, "_library", feedback._library.__wrapped__)
+    assert_same(fit_and_round(*given), compiled)
+    assert caplog.text.count("cannot be compiled") == 1 and "set CXX" in caplog.text

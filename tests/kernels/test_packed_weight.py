@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -63,3 +68,17 @@ def test_a_row_outside_the_table_cannot_be_looked_up(row):
     packed = PackedWeight(quantized(Scheme(IntegerGrid(4, 64)), torch.device("cpu")), torch.float32)
     with pytest.raises((IndexError, RuntimeError)):
         packed.lookup(torch.tensor([row]))
+
+
+def test_the_int4_kernel_is_used_where_torch_has_no_avx_code():
+    """As on ARM and Windows. torch reads the setting once, so it takes a new process."""
+    script = (
+        "import torch, tests.kernels.test_packed_weight as t\n"
+        "scheme, cpu = t.SCHEMES[1], torch.device('cpu')\n"
+        "t.test_decoding_runs_on_an_integer_kernel(scheme, 4, cpu)\n"
+        "t.test_codes_survive_lookup_and_moves(scheme, cpu)\n"
+        "for tokens in 1, 200:\n"
+        "    t.test_product_matches_the_expanded_weight(scheme, torch.float32, 1e-5, tokens, cpu)"
+    )
+    environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)

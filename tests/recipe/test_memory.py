@@ -6,11 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GPT2Config
+from transformers import AutoConfig, GPT2Config, LlamaConfig
 
+from benchmarks.shapes import LLAMA_8B, QWEN3_30B_A3B
 from hf_qat.cli import main
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.recipe import Job, memory, parse_settings
+from hf_qat.recipe.footprint import Streaming
 from hf_qat.serialization.folder import read_manifest
 from hf_qat.training import sequence_trainer
 
@@ -98,3 +101,73 @@ def test_an_option_that_the_device_lacks_is_refused(source, tmp_path, capsys):
     with pytest.raises(SystemExit):
         train(source, tmp_path, "--use_cpu", "--tf32", "true")
     assert "tf32" in capsys.readouterr().err
+
+
+@pytest.fixture
+def plan_elsewhere(tmp_path, monkeypatch, capsys):
+    """On a machine that has next to no memory or disk itself."""
+    monkeypatch.setattr(memory, "available_memory", lambda device: 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+
+    def run(architecture, shape, size, *flags):
+        AutoConfig.for_model(architecture, **shape).save_pretrained(tmp_path)
+        main(["plan", "--model_name_or_path", str(tmp_path), "--device_memory", size, *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_real_sizes_are_planned_for_another_machine(plan_elsewhere):
+    for case in ("llama", LLAMA_8B, "24GiB"), ("qwen3_moe", QWEN3_30B_A3B, "79GiB"):
+        said = plan_elsewhere(*case)
+        assert "would use --train_mode lora" in said and "Host memory" in said and "Disk" in said
+        assert float(re.search(r"about ([\d.]+) GiB", said)[1]) < 0.93 * int(case[2][:2])
+
+
+def test_where_no_training_fits_it_only_calibrates_unless_training_was_asked_for(plan_elsewhere, capsys):
+    deep = "llama", {**LLAMA_8B, "num_hidden_layers": 96}, "24GiB"
+    said = plan_elsewhere(*deep)
+    assert "--num_train_epochs 0" in said and "only calibrated" in said and "streamed" in said
+    with pytest.raises(SystemExit):
+        plan_elsewhere(*deep, "--learning_rate=1e-5")
+    assert "use --train_mode scales --num_train_epochs 0" in capsys.readouterr().err
+
+
+def test_a_host_that_is_short_sends_the_blocks_to_disk_or_is_refused(tmp_path):
+    LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    flags = [f"--model_name_or_path={tmp_path}", f"--output_dir={tmp_path}", "--device_memory=24GiB"]
+    plan = memory.MemoryPlan(parse_settings(flags), open_skeleton(str(tmp_path)), is_elsewhere=True)
+    setup = plan.choose()
+    assert plan.streaming(setup).student and not plan.streaming(setup).on_disk
+    plan.host = 16 * 2**30
+    assert plan.streaming(setup).on_disk
+    plan.host = 4 * 2**30
+    with pytest.raises(QATError, match=r"on the host, which has 4\.0 GiB"):
+        plan.setup_for_run(None)
+
+
+def test_a_streamed_run_that_only_calibrates_saves_what_a_whole_one_does(
+    source, tmp_path, monkeypatch, caplog
+):
+    train(source, tmp_path / "whole", "--num_train_epochs=0")
+    monkeypatch.setattr(memory.MemoryPlan, "fits", lambda _, setup: not setup.trains)
+    monkeypatch.setattr(
+        memory.MemoryPlan, "streaming", lambda *_: Streaming(True, True, True, True, rounds=2)
+    )
+    train(source, tmp_path / "streamed", "--device_memory=2GiB")
+    assert "only calibrated" in caplog.text and "wait on disk" in caplog.text
+    whole, streamed = (
+        json.loads((tmp_path / each / "run.json").read_text()) for each in ("whole", "streamed")
+    )
+    assert (streamed["kept"], streamed["settings"]["num_train_epochs"]) == ("calibrated", 0)
+    assert streamed["weights"] == whole["weights"]
+    assert streamed["results"][-1]["scores"]["kl"] == pytest.approx(
+        whole["results"][-1]["scores"]["kl"], 1e-3
+    )
+
+
+@pytest.mark.parametrize("flag", ["--device_memory=24", "--device_memory=lots"])
+def test_a_device_memory_that_is_no_size_is_refused(flag, source, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        train(source, tmp_path, flag)
+    assert "--device_memory" in capsys.readouterr().err

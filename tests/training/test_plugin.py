@@ -157,3 +157,16 @@ def test_settings_that_would_bypass_the_grid_are_refused(name, value, prepare, t
     setattr(arguments, name, value)
     with pytest.raises(QATError, match=name):
         Trainer(prepare(), arguments, callbacks=[QuantizerPlugin()])
+
+
+@pytest.mark.parametrize("kind", ["plugin", "bare", "distilling"])
+def test_a_host_with_several_gpus_trains_on_one_and_says_so(kind, prepare, tmp_path, monkeypatch, caplog):
+    arguments = tiny.arguments(tmp_path, max_steps=1)
+    arguments._n_gpu = 4
+    monkeypatch.setattr(tiny, "arguments", lambda _: arguments)
+    trainer = trainer_for(prepare(), tmp_path, kind)
+    trainer.train()
+    assert caplog.text.count("first GPU alone") == 1 and trainer.model_wrapped is trainer.model
+    assert (
+        len(next(iter(trainer.get_train_dataloader()))["input_ids"]) == arguments.per_device_train_batch_size
+    )

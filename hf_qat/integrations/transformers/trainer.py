@@ -13,12 +13,15 @@ from transformers import Trainer, TrainerCallback
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
+from hf_qat.integrations.private_names import use_one_gpu
 from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.integrations.transformers.trainer_hub import ModelCardMixin, PushMixin
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.trainable import TrainableLayer, move_hooks
+from hf_qat.log import logger
 from hf_qat.serialization.redaction import unsaved
 
+ONE_GPU = "Using the first GPU alone. To use them all, start with `accelerate launch --multi_gpu`."
 _END = object()
 
 
@@ -53,6 +56,9 @@ def notice_trainer() -> None:
     if trainer.model is None or find_layers(trainer.model, TrainableLayer):  # None while `model_init` runs
         trainer.__class__ = _extended(trainer.__class__)
         trainer.args.hub_token = unsaved(trainer.args.hub_token)
+        if trainer.args.n_gpu > 1 and not hasattr(trainer.model, "hf_device_map"):
+            use_one_gpu(trainer.args)  # `DataParallel` cannot copy quantized layers
+            logger.warning("%s", ONE_GPU)
         if trainer.args.push_to_hub:
             ranks.first_does(trainer.check_push)
 
