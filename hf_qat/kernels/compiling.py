@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import platform
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -19,9 +21,21 @@ from hf_qat.log import logger
 
 FUSING_DEVICES = {"cpu", "cuda"}
 """The device types to compile for. One is removed when compiling for it has failed."""
+SMALLEST_FUSED = 1 << 16
+"""A weight below this size stays in the cache between passes, and is not worth a compilation."""
 _MOST_VARIANTS = 64
 """A kernel is compiled anew for each grid, dtype and memory order, and torch would stop at eight."""
-_CPP_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=off", "-fno-trapping-math", "-fPIC")
+_CPP_FLAGS: tuple[str, ...] = (
+    "-std=c++17",
+    "-O3",
+    "-march=native",
+    "-ffp-contract=off",
+    "-fno-trapping-math",
+    "-fPIC",
+)
+_CPP_FLAGS += ("-mprefer-vector-width=512",) * (platform.machine() == "x86_64")
+_THREADS = "-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"
+"""Apple's compiler comes without OpenMP's library."""
 
 
 def run_fused(kernel: Callable[..., Any], first: Tensor, *others: Any, **named: Any) -> Any:
@@ -51,12 +65,22 @@ def run_kernel(
     return plain(*args)
 
 
-def cpp_library(source: Path) -> ctypes.CDLL:
-    """Compiles a file for this very processor. That takes about a second, so nothing is cached."""
+@cache
+def cpp_library(source: Path, macros: tuple[str, ...] = ()) -> ctypes.CDLL:
+    """Compiles a file for this very processor. That takes under a second, so nothing is kept on disk."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         compiler, library = os.environ.get("CXX", "c++"), str(Path(folder, "kernel.so"))
         try:
-            words = [compiler, *_CPP_FLAGS, "-shared", str(source), "-o", library]
+            words = [
+                compiler,
+                *_CPP_FLAGS,
+                *(f"-D{each}" for each in macros),
+                _THREADS,
+                "-shared",
+                str(source),
+                "-o",
+                library,
+            ]
             subprocess.run(words, check=True, capture_output=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(f"The C++ compiler {compiler} is missing or fails: set CXX to one.") from error

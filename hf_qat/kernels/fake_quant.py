@@ -14,9 +14,6 @@ from hf_qat.grids.quantize import Scales, fake_quantize
 from hf_qat.kernels import compiling
 from hf_qat.kernels.device import computing_in
 
-_SMALLEST_FUSED = 1 << 16
-"""A weight below this size stays in the cache between passes, and is not worth a compilation."""
-
 
 def fused_fake_quantize(
     weight: Tensor, learned: Scales, frozen: Scales, dtype: torch.dtype, known: Tensor | None = None
@@ -56,7 +53,7 @@ def quantized_linear(
 
 
 def _pays(weight: Tensor) -> bool:
-    return weight.numel() >= _SMALLEST_FUSED and weight.device.type in compiling.FUSING_DEVICES
+    return weight.numel() >= compiling.SMALLEST_FUSED and weight.device.type in compiling.FUSING_DEVICES
 
 
 def _expanded(base: Tensor, *fixed: Any, levels: Levels) -> Tensor:

@@ -6,7 +6,6 @@ its results bit for bit.
 """
 
 import ctypes
-from functools import cache
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from hf_qat.grids.quantize import Scales
 from hf_qat.kernels.compiling import cpp_library, run_kernel
 
 TILE = 128
+_SOURCE = Path(__file__).with_suffix(".cpp")
 _SPAN = 512
 """The columns to which all earlier errors pass in one product. A tile alone would make that too thin."""
 
@@ -95,17 +95,12 @@ def _plain(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
 
 def _in_cpp(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
     values = levels.values if isinstance(levels, TableLevels) else ends(levels)
-    _library().round_tile(
+    cpp_library(_SOURCE).round_tile(
         *(ctypes.c_void_p(None if each is None else each.data_ptr()) for each in sweep),
         *map(ctypes.c_int64, (*sweep.step.shape, sweep.weight.shape[1], start, stop)),
         (ctypes.c_float * len(values))(*values),
         ctypes.c_int64(len(values)),
     )
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    return cpp_library(Path(__file__).with_suffix(".cpp"))
 
 
 def _in_triton(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:

@@ -1,7 +1,7 @@
 """A weight that stays packed in memory."""
 
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from hf_qat.grids.activations import fake_quantize_inputs, round_inputs
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.quantize import dequantize, from_positions
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
-from hf_qat.kernels.compiling import run_kernel
-from hf_qat.kernels.dequantize import FEW_TOKENS, TritonWeights
+from hf_qat.kernels.compiling import SMALLEST_FUSED, run_kernel
+from hf_qat.kernels.dequantize import FEW_TOKENS, CppWeight, TritonWeights, is_readable
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.integer import integer_product
 from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_layout
@@ -43,7 +43,8 @@ class PackedWeight(nn.Module):
     scales_and_offsets: Tensor
     """The table that a layout's kernel reads, in the dtype of the outputs. It is empty without a kernel."""
     input_scale: Tensor | None
-    _triton: TritonWeights | None
+    _reader: Any
+    """The `CppWeight` or `TritonWeights` of these buffers, once one has been needed."""
 
     def __init__(self, weight: Stored, dtype: torch.dtype, may_widen: bool = False) -> None:
         super().__init__()
@@ -106,14 +107,9 @@ class PackedWeight(nn.Module):
                 outputs = outputs[:, : self.rows].contiguous()
             if self.is_head and operand is not tokens:
                 self._redo_largest(outputs, tokens)
-        elif (
-            tokens.is_cpu
-            or torch.compiler.is_compiling()
-            or not TritonWeights.takes(self.scheme.grid, self.width)
-        ):
-            outputs = self._expand_and_multiply(tokens)
         else:
-            outputs = run_kernel(tokens.device, {"cuda": self._in_triton}, self._expand_and_multiply, tokens)
+            kernels = {"cpu": self._in_cpp, "cuda": self._in_triton} if self._suits_own_kernels else {}
+            outputs = run_kernel(tokens.device, kernels, self._expand_and_multiply, tokens)
         return outputs.view(*inputs.shape[:-1], self.rows)
 
     def extra_repr(self) -> str:
@@ -135,23 +131,39 @@ class PackedWeight(nn.Module):
         sums = integer_product(codes, self.codes)[:, : self.rows]
         return (sums * scale).mul_(self.scales_and_offsets[0, : self.rows, 0]).to(tokens.dtype)
 
+    @property
+    def _suits_own_kernels(self) -> bool:
+        """On a CPU, a small weight is not worth a compilation, and torch's layouts are torch's to read."""
+        is_small = self.rows * self.width < SMALLEST_FUSED or self.width < 32
+        if self.codes.is_cpu and (self._has_kernel or is_small):
+            return False
+        return is_readable(self.scheme.grid, self.width) and not torch.compiler.is_compiling()
+
+    def _in_cpp(self, tokens: Tensor) -> Tensor:
+        if self._reader is None or self._reader.codes is not self.codes:
+            self._reader = CppWeight(self.layout, *self.stored())
+        if _are_few(tokens):
+            return self._reader.multiply(tokens)
+        return self._expand_and_multiply(tokens, self._reader.expanded)
+
     def _in_triton(self, tokens: Tensor) -> Tensor:
-        if self._triton is None or self._triton.codes is not self.codes:  # Accelerate moves buffers by itself
-            self._triton = TritonWeights(self.layout, self.rows, [self.stored()])
-        if len(tokens) <= FEW_TOKENS and not (tokens.requires_grad and torch.is_grad_enabled()):
-            return self._triton.multiply(tokens)
+        if self._reader is None or self._reader.codes is not self.codes:  # Accelerate moves buffers by itself
+            self._reader = TritonWeights(self.layout, self.rows, [self.stored()])
+        if _are_few(tokens):
+            return self._reader.multiply(tokens)
         may_narrow = self.decodes_in_bf16 and tokens.dtype == torch.float32 and not self.is_head
         operand = (
             tokens.bfloat16() if may_narrow and fastest_dtype(tokens.device) == torch.bfloat16 else tokens
         )
-        return linear(operand, self._triton.expanded(operand.dtype)[0]).to(tokens.dtype)
+        return linear(operand, self._reader.expanded(operand.dtype)[0]).to(tokens.dtype)
 
-    def _expand_and_multiply(self, tokens: Tensor) -> Tensor:
+    def _expand_and_multiply(self, tokens: Tensor, expand: Callable[[slice], Tensor] | None = None) -> Tensor:
         dtype = tokens.dtype
         if tokens.device.type == "cpu" and dtype != fastest_dtype(tokens.device):
             tokens = tokens.float()
         slices = self._slices(tokens.device, WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
-        parts = [linear(tokens, self._expanded(rows, tokens.dtype)).to(dtype) for rows in slices]
+        weights = (expand(rows) if expand else self._expanded(rows, tokens.dtype) for rows in slices)
+        parts = [linear(tokens, weight.to(tokens.dtype)).to(dtype) for weight in weights]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _slices(self, device: torch.device, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:
@@ -180,7 +192,7 @@ class PackedWeight(nn.Module):
     def _store(self, weight: Stored, dtype: torch.dtype) -> None:
         """The parameters keep their stored dtypes: 16 bits would not hold the products of some grids'."""
         params, specs = weight.params, self.scheme.grid.specs
-        self.layout, self._triton = self._layout_for(params.scale.device, dtype), None
+        self.layout, self._reader = self._layout_for(params.scale.device, dtype), None
         codes = torch.cat(
             [self.layout.pack(weight.code_rows(rows)) for rows in self._slices(params.scale.device)]
         )
@@ -207,3 +219,8 @@ class PackedWeight(nn.Module):
         if (target.device, target.dtype) != (self.codes.device, self.dtype):
             self._store(self.quantized().to(target.device), target.dtype)
         return self
+
+
+def _are_few(tokens: Tensor) -> bool:
+    """Whether to multiply without expanding the weight, which gives no gradient."""
+    return len(tokens) <= FEW_TOKENS and not (tokens.requires_grad and torch.is_grad_enabled())

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_qat.integrations.private_names import has_forward_hooks
 from hf_qat.kernels.compiling import run_kernel
-from hf_qat.kernels.dequantize import TritonWeights
+from hf_qat.kernels.dequantize import TritonWeights, is_readable
 from hf_qat.kernels.device import ambient_dtype, fastest_dtype
 from hf_qat.kernels.packed_weight import PackedWeight
 from hf_qat.layers.packed import PackedLayer
@@ -67,10 +67,11 @@ def _are_alike(layers: Sequence[Any], kind: type[nn.Module]) -> bool:
     if not all(type(layer) is kind and layer.scheme == first.scheme for layer in layers):
         return False
     is_aligned = first.in_features % _ALIGNMENT == first.out_features % _ALIGNMENT == 0
-    is_readable = TritonWeights.takes(first.scheme.grid, first.in_features)
     stand_ins = {vars(layer).get("stand_in") is None for layer in layers}
     is_plain = not (first.scheme.activations or any(map(has_forward_hooks, layers)))
-    return is_aligned and is_readable and is_plain and len(stand_ins) == 1
+    return (
+        is_aligned and is_plain and len(stand_ins) == 1 and is_readable(first.scheme.grid, first.in_features)
+    )
 
 
 def _multiply(inputs: Tensor, weights: Tensor, experts: Tensor) -> Tensor:

@@ -83,6 +83,6 @@ def test_without_a_compiler_it_says_so_once_and_gives_the_same_codes(monkeypatch
     compiled = fit_and_round(*given)
     assert not caplog.text
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(feedback, "_library", feedback._library.__wrapped__)
+    monkeypatch.setattr(feedback, "cpp_library", compiling.cpp_library.__wrapped__)
     assert_same(fit_and_round(*given), compiled)
     assert caplog.text.count("cannot be compiled") == 1 and "set CXX" in caplog.text

@@ -143,7 +143,7 @@ def test_large_layers_get_the_gradients_of_small_ones(architecture, autocast, pr
         return loss, *torch.autograd.grad(loss, learned)
 
     expected = gradients()
-    monkeypatch.setattr(fake_quant, "_SMALLEST_FUSED", 0)
+    monkeypatch.setattr(compiling, "SMALLEST_FUSED", 0)
     monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
     monkeypatch.setattr(trainable, "project", None)
     torch.testing.assert_close(gradients(), expected)

@@ -9,6 +9,7 @@ import torch
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.kernels.packed_weight import PackedWeight
+from tests.kernels.compiler import needs_compiler
 from tests.tiny import assert_same, round_to_nearest
 
 _INTEGERS = [(4, 32), (4, 64, False), (4, -1), (4, 16), (3, 32), (8, -1)]
@@ -82,3 +83,24 @@ def test_the_int4_kernel_is_used_where_torch_has_no_avx_code():
     )
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default"}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "grid",
+    [
+        IntegerGrid(3, 8, False),
+        *map(NAMED_GRIDS.get, ["q2_k", "q5_k", "q6_k", "q8_0", "iq4_xs", "nvfp4", "mxfp4"]),
+    ],
+    ids=str,
+)
+def test_the_cpus_own_kernels_read_every_kind_of_grid(grid, monkeypatch):
+    torch.manual_seed(0)
+    width = 264 if grid.fits(264) else 512
+    floats = torch.randn(250, width) * torch.logspace(-6, 0, 250).unsqueeze(-1)  # some scales are subnormal
+    packed = PackedWeight(weight := round_to_nearest(floats, Scheme(grid)), torch.float32)
+    monkeypatch.delattr(packed.layout.__class__, "floats")  # which the plain reference needs
+    exact, tokens = weight.dequantize(), torch.randn(3, width)
+    assert_same(packed.matmul(torch.eye(width)).T, exact)
+    sizes = exact.norm(dim=-1).clamp_min(1e-20)
+    torch.testing.assert_close(packed.matmul(tokens) / sizes, tokens @ exact.T / sizes, atol=1e-4, rtol=0)

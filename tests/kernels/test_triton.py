@@ -10,8 +10,7 @@ from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.kernels import compiling, feedback
 from hf_qat.kernels.dequantize import TritonWeights
 from hf_qat.kernels.device import default_device
-from hf_qat.kernels.layouts import CudaInt4Layout
-from hf_qat.kernels.packed_weight import PackedWeight
+from hf_qat.kernels.layouts import CudaInt4Layout, Int8Layout, PlainLayout
 from tests.tiny import assert_same, round_to_nearest
 
 pytest.importorskip("triton", reason="Triton is built for Linux alone")
@@ -36,16 +35,9 @@ def test_rounding_gives_the_codes_of_the_reference(grid, batch, width, monkeypat
 def test_experts_are_read_exactly(grid):
     torch.manual_seed(0)
     weights = [round_to_nearest(each, Scheme(grid)).to(DEVICE) for each in torch.randn(2, 5, 1280)]
-    packed = [PackedWeight(each, torch.float32) for each in weights]
-    if DEVICE.type == "cpu" and grid.bits == 4:  # the CPU's own layout is not Triton's to read
-        packed = [PackedWeight(each.to("meta"), torch.float32) for each in weights]
-        stored = [(packed[0].layout.pack(each.codes), encoded(each)) for each in weights]
-    else:
-        stored = [each.stored() for each in packed]
-    stack, exact = (
-        TritonWeights(packed[0].layout, 5, stored),
-        torch.stack([each.dequantize() for each in weights]),
-    )
+    layout = (Int8Layout if Int8Layout.takes(grid, 1280) else PlainLayout)(grid, 1280)
+    stack = TritonWeights(layout, 5, [(layout.pack(each.codes), encoded(each)) for each in weights])
+    exact = torch.stack([each.dequantize() for each in weights])
     assert_same(stack.expanded(torch.float32), exact)
     tokens, experts = torch.randn(2, 1280, device=DEVICE), torch.tensor([1, 0], device=DEVICE)
     expected = (exact[experts] @ tokens.unsqueeze(-1))[..., 0]

@@ -48,7 +48,7 @@ def test_each_option_trains_and_saves_exactly(options, prepare, tmp_path, device
 
 def test_micro_batches_share_one_quantization(prepare, tmp_path, monkeypatch):
     calls, run = [], fake_quant._run
-    monkeypatch.setattr(fake_quant, "_SMALLEST_FUSED", 0)
+    monkeypatch.setattr(compiling, "SMALLEST_FUSED", 0)
     monkeypatch.setattr(compiling, "_compiled", lambda kernel: kernel)
     monkeypatch.setattr(
         fake_quant,
