@@ -54,7 +54,7 @@ def _launches(folder: str) -> int:
 
     def one_launch(*arguments: object) -> None:
         pretend.launches["round_tile"] += 1
-        feedback.KERNELS["cpu"](*arguments)  # type: ignore[arg-type]
+        feedback.KERNELS["cpu"](*arguments)
 
     pretend.install()
     feedback.KERNELS[pretend.NAME] = one_launch

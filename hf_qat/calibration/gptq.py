@@ -79,7 +79,7 @@ class ErrorFeedback(NamedTuple):
 
 class _Rows(NamedTuple):
     layer: TrainableLayer
-    index: Tensor | slice
+    rows: Tensor | slice
     weight: Tensor
 
 
@@ -158,7 +158,7 @@ def _quantize_rows(parts: Sequence[_Rows], inputs: ErrorFeedback) -> Sequence[Te
     grid, batch, sizes = parts[0].layer.grid, len(inputs.order), [len(part.weight) for part in parts]
     given = [[part.weight for part in parts]]
     if grid.specs["scale"].block == PER_TENSOR:
-        given.append([part.layer.params.scale[part.index] for part in parts])
+        given.append([part.layer.params.scale[part.rows] for part in parts])
     # Rows are independent, so each rank takes some.
     shares = zip(
         *(torch.cat(each).unflatten(0, (batch, -1)).chunk(ranks.count(), 1) for each in given), strict=True

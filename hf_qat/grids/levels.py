@@ -4,6 +4,7 @@ A position maps the levels piecewise-linearly onto consecutive integers, and a c
 Codes are centred on zero, as those of a signed integer are, whatever their levels.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 
-class Levels(Protocol):
+class Levels(Hashable, Protocol):
     """Each method may overwrite its first argument."""
 
     @property

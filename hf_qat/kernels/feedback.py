@@ -6,6 +6,7 @@ its results bit for bit.
 """
 
 import ctypes
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -118,4 +119,4 @@ def _in_triton(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
     )
 
 
-KERNELS = {"cpu": _in_cpp, "cuda": _in_triton}
+KERNELS: dict[str, Callable[..., None]] = {"cpu": _in_cpp, "cuda": _in_triton}

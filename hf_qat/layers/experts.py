@@ -170,7 +170,7 @@ def split_experts(model: nn.Module) -> None:
             _split(module, fused)
         for index, expert in enumerate(module.experts):
             module.add_module(str(index), expert.train(module.training))
-        change_class(module, combined(f"Split{type(module).__name__}", SplitExperts, type(module)))
+        change_class(module, combined(f"Split{module.__class__.__name__}", SplitExperts, module.__class__))
 
 
 def fuse_experts(model: nn.Module) -> None:

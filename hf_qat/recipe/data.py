@@ -59,7 +59,11 @@ def default_tokens(options: RecipeOptions, device: torch.device) -> int | None:
 
 
 def token_budget(
-    settings: Settings, arguments: TrainingArguments, teacher: LanguageModel, length: int, is_streamed: bool
+    settings: Settings,
+    arguments: TrainingArguments,
+    teacher: LanguageModel,
+    length: int,
+    is_streamed: bool = False,
 ) -> int | None:
     """The budget of training tokens. For `--max_minutes`, it loads the teacher and times a forward pass."""
     options = settings.options

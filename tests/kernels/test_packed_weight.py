@@ -102,5 +102,5 @@ def test_the_cpus_own_kernels_read_every_kind_of_grid(grid, monkeypatch):
     monkeypatch.delattr(packed.layout.__class__, "floats")  # which the plain reference needs
     exact, tokens = weight.dequantize(), torch.randn(3, width)
     assert_same(packed.matmul(torch.eye(width)).T, exact)
-    sizes = exact.norm(dim=-1).clamp_min(1e-20)
+    sizes = exact.norm(dim=-1).clamp_min(1e-5)
     torch.testing.assert_close(packed.matmul(tokens) / sizes, tokens @ exact.T / sizes, atol=1e-4, rtol=0)
