@@ -12,7 +12,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_qat import QATConfig, calibrate, ranks
-from hf_qat.calibration import channel_scaling, input_error_correction
+from hf_qat.calibration import channel_scaling, gptq, input_error_correction
 from hf_qat.calibration.hessian import Hessian
 from tests import processes, tiny
 
@@ -94,3 +94,31 @@ def test_mps_has_every_other_kernel_that_calibration_uses(prepare):
         calibrate(model, tiny.batches(1))
     lacking = {name for name in used if "CUDA" in backends[name] and "MPS" not in backends[name]}
     assert "linalg_cholesky_ex" in used and lacking <= {"_linalg_eigh"}
+
+
+def round_a_group(folder):
+    """The weights, and how many rows this rank has rounded."""
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    model = tiny.auto_class("llama").from_pretrained(folder, quantization_config=QATConfig(grid="nvfp4"))
+    attention, rows, whole = model.model.layers[0].self_attn, [], gptq.fit_and_round
+    layers = attention.q_proj, attention.k_proj
+    torch.manual_seed(0)
+    inputs, *outputs = (torch.cov(torch.randn(size, 200)) for size in (64, 64, 32))
+
+    def counting(grid, inputs, weight, shared):
+        rows.append(weight.shape[1])
+        return whole(grid, inputs, weight, shared)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gptq, "fit_and_round", counting)
+        weights, fishers = {layer: layer.matrix for layer in layers}, dict(zip(layers, outputs, strict=True))
+        gptq.quantize_group(weights, gptq.ErrorFeedback.of_inputs(inputs, layers), fishers)
+    return [layer.quantized_matrix() for layer in layers], sum(rows)
+
+
+def test_ranks_divide_the_rounding_and_get_the_codes_of_one(source):
+    expected, rows = round_a_group(source())
+    for actual, own_rows in processes.run(2, round_a_group, source()):
+        tiny.assert_same(actual, expected)
+        assert own_rows == rows / 2
