@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_qat.kernels.device import release_freed_memory
+
 Read = Callable[[], Mapping[str, Tensor]]
 """Gives a block's parameters, by their names within it."""
 
@@ -65,6 +67,8 @@ class _Offload:
                 self.empty()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():  # what each block keeps for the backward pass would pin its freed pages
+            release_freed_memory()
         with self.holding():
             return self._forward(*args, **kwargs)
 
