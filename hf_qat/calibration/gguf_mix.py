@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -49,6 +48,9 @@ _TIMES = {
     "q8_0": (1.85, 1.5),
 }
 """What a product takes on a prompt and on a reply, beside IQ4_NL's, in llama.cpp's kernels for x86-64."""
+_INTERLEAVED_ROWS = 8
+_REPLIES_ROW_BY_ROW = {"q2_k": 1.2, "iq4_nl": 1.65, "q4_k": 1.35}
+"""These types are quick only where llama.cpp can interleave the rows, which GPT-2's 50,257 rule out."""
 _PLAIN_FILES = [
     ("q2_k", "iq4_nl"),
     ("q3_k", "iq4_nl"),
@@ -79,13 +81,17 @@ class _Tensor:
     products: tuple[int, int]
     """The weights that a token of a prompt, and one of a reply, is multiplied by. Prompts skip the head."""
     is_head: bool
+    rows: int
 
     def extra_bytes(self, scheme: Scheme) -> int:
         """Beyond those of its smallest type."""
         return self.sizes[scheme] - min(self.sizes.values())
 
     def times(self, scheme: Scheme) -> tuple[float, ...]:
-        return tuple(map(mul, self.products, _TIMES[scheme.grid.name]))
+        prompt, reply = _TIMES[scheme.grid.name]
+        if self.rows % _INTERLEAVED_ROWS:
+            reply = _REPLIES_ROW_BY_ROW.get(scheme.grid.name, reply)
+        return self.products[0] * prompt, self.products[1] * reply
 
 
 class GGUFMix:
@@ -192,7 +198,9 @@ def _open_tensors(model: PreTrainedModel, plan: Plan, mixes_embeddings: bool) ->
             called = model.config.num_experts_per_tok if len(owners) > 1 else first not in tables
             is_head = any(model.get_submodule(name) is tables[1] for name in names)
             products = called * rows * width, (called or is_head) * rows * width
-            tensors.append(_Tensor(_glob(owners), measured, len(owners), sizes, start, products, is_head))
+            tensors.append(
+                _Tensor(_glob(owners), measured, len(owners), sizes, start, products, is_head, rows)
+            )
     return tensors
 
 
