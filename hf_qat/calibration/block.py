@@ -14,7 +14,7 @@ from hf_qat.calibration.fisher import summing_into
 from hf_qat.calibration.hessian import Gram, add_to
 from hf_qat.calibration.hooks import backpropagate, input_groups, watching_inputs
 from hf_qat.calibration.stacks import Replay
-from hf_qat.kernels.device import release_freed_memory
+from hf_qat.kernels.device import generator_for, release_freed_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.states import unquantized
@@ -84,7 +84,8 @@ class Block:
 
         def run(index: int) -> tuple[Tensor, Tensor]:
             outputs = self.original.run(index).flatten(0, -2)
-            noise = torch.randn(outputs.shape, generator=self.generator).to(outputs.device)
+            source = generator_for(outputs.device, self.generator)
+            noise = torch.randn(outputs.shape, generator=source, device=source.device).to(outputs.device)
             sizes = outputs.detach().float().square().mean(-1).sqrt()
             counts = self.batches[index].root_weights(outputs).gt(0) & (sizes > 0)
             return outputs, (noise @ self.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)

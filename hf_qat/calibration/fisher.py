@@ -18,7 +18,7 @@ from hf_qat.calibration.hessian import Gram, add_to, capping, cholesky
 from hf_qat.calibration.hooks import Watcher, backpropagate
 from hf_qat.calibration.stacks import recomputing, wrapped
 from hf_qat.data.sampler import draw
-from hf_qat.kernels.device import in_full_precision
+from hf_qat.kernels.device import generator_for, in_full_precision
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.offloading import is_offloaded
 from hf_qat.layers.trainable import TrainableLayer
@@ -36,7 +36,10 @@ def label_noise(probabilities: Tensor, generator: torch.Generator) -> Tensor:
 
 def sign_noise(probabilities: Tensor, generator: torch.Generator) -> Tensor:
     """Noise of the same covariance from a random sign for each logit. No rare label can dominate it."""
-    signs = torch.empty(probabilities.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+    source = generator_for(probabilities.device, generator)
+    signs = (
+        torch.empty(probabilities.shape, device=source.device).bernoulli_(generator=source).mul_(2).sub_(1)
+    )
     noise = signs.to(probabilities).mul_(probabilities.sqrt())
     return noise.sub_(probabilities.mul_(noise.sum(-1, keepdim=True)))
 

@@ -93,6 +93,13 @@ def limiting_memory(device: torch.device, limit: int | None) -> Iterator[None]:
         yield
 
 
+def generator_for(device: torch.device, generator: torch.Generator) -> torch.Generator:
+    """A generator that follows from this one. A GPU gets its own: it would wait for a CPU's numbers."""
+    if device.type != "cuda":
+        return generator
+    return torch.Generator(device).manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+
+
 def processes_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
