@@ -53,6 +53,7 @@ class _Process:
             **os.environ,
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
             "HF_HUB_OFFLINE": "1",
+            "USE_HUB_KERNELS": "0",  # transformers would fetch some for a GPU, and fail offline
             "HF_HOME": str(folder / "home"),
             "HF_QAT_CACHE": str(folder / "cache"),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool takes longer to start than our kernels to compile

@@ -42,7 +42,9 @@ class ActivationCache:
         for tensor in tensors:
             if (on_device := on_device - tensor.nbytes) >= 0:
                 self._entries.append(tensor)
-            elif (pinned := pinned - tensor.nbytes) >= 0:
+            elif (
+                pinned := pinned - (1 << (tensor.nbytes - 1).bit_length())
+            ) >= 0:  # torch pins powers of two
                 # Both copies queue behind the device's work, so neither waits for it.
                 copy = tensor.to("cpu", non_blocking=True)
                 self._entries.append(partial(copy.to, tensor.device, non_blocking=True))

@@ -30,6 +30,7 @@ from hf_qat.evaluation.scoring import evaluating
 from hf_qat.integrations.fsdp import GatheredModel
 from hf_qat.integrations.peft.float_adapters import adapters_in_weights
 from hf_qat.integrations.peft.lora import inner_model
+from hf_qat.integrations.private_names import release_pinned_memory
 from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.inputs import float_inputs
@@ -252,9 +253,24 @@ def undisturbing(model: PreTrainedModel) -> Iterator[None]:
         torch.random.fork_rng([model.device] if model.device.type == "cuda" else []),
         # Autocast's cache would keep the old values of the biases that calibration changes.
         computing_in(ambient_dtype(model.device), model.device, cache=False),
+        _without_hub_kernels(model),
         evaluating(model),
     ):
         try:
             yield
         finally:
             torch.clear_autocast_cache()
+            release_pinned_memory()
+
+
+@contextmanager
+def _without_hub_kernels(model: PreTrainedModel) -> Iterator[None]:
+    """Those that transformers chooses in evaluation mode need have no backward pass, and calibration does."""
+    has_some = model.use_kernels and model.device.type != "cpu"
+    if has_some:
+        model.use_kernels = False
+    try:
+        yield
+    finally:
+        if has_some:
+            model.use_kernels = True

@@ -1,11 +1,12 @@
 """A key-value cache and an attention function that speed up decoding of many sequences at once."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
@@ -69,7 +70,10 @@ def decoding_attention(model: PreTrainedModel) -> Iterator[None]:
     key_heads = getattr(config, "num_key_value_heads", None)
     shares_keys = key_heads is not None and key_heads < config.num_attention_heads
     if not shares_keys or attention_implementation(config) != "sdpa" or model.device.type != "cpu":
-        yield
+        # On a GPU, cuDNN's attention would be planned anew for every length.
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(backends) if model.device.type == "cuda" else nullcontext():
+            yield
         return
     model.set_attn_implementation(_ATTENTION)
     try:

@@ -101,6 +101,12 @@ def specializing(variants: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=variants, specialize_float=True)
 
 
+def release_pinned_memory() -> None:
+    """Gives the system the pinned memory that torch keeps for reuse."""
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
+
+
 def compile_error() -> type[Exception]:
     """The base class of the errors that `torch.compile` raises when it cannot compile."""
     return torch._dynamo.exc.TorchDynamoException

@@ -59,14 +59,13 @@ class CppWeight:
             quads = struct.unpack("<4I", struct.pack("16b", *(int(level / unit) for level in table)))
             self._macros += f"TABLE={','.join(map(hex, quads))}", f"UNIT={unit}"
 
-    def expanded(self, rows: slice) -> Tensor:
-        """These rows in fp32."""
+    def rows(self, rows: slice, dtype: torch.dtype) -> Tensor:
         start, stop, _ = rows.indices(len(self.codes))
         outputs = self.codes.new_empty(stop - start, self._width, dtype=torch.float32)
         self._call(
             "expand", ctypes.c_int64(start), ctypes.c_int64(stop), torch.get_num_threads(), _address(outputs)
         )
-        return outputs
+        return outputs.to(dtype)
 
     def multiply(self, tokens: Tensor) -> Tensor:
         inputs = tokens.float().contiguous()
@@ -97,7 +96,7 @@ class TritonWeights:
             torch.tensor(addresses, device=device) if len(weights) > 1 else None,
             None if table is None else torch.tensor(table, dtype=torch.float32, device=device),
             *self._tensors[0],
-            *(rows, width, 4 if isinstance(layout, CudaInt4Layout) else grid.bits),
+            *(width, 4 if isinstance(layout, CudaInt4Layout) else grid.bits),
             layout.inner_tiles if isinstance(layout, CudaInt4Layout) else 0,
             128 if isinstance(layout, Int8Layout) else 0,
             -8 if isinstance(layout, CudaInt4Layout) else int(ends(grid.levels)[0]),
@@ -109,16 +108,23 @@ class TritonWeights:
         """`[experts, out, in]`, rounded to `dtype` once."""
         return self._run(None, self.codes.new_empty(self._shape, dtype=dtype), None)
 
+    def rows(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        """Some rows of the first weight."""
+        start, stop, _ = rows.indices(self._shape[1])
+        return self._run(
+            None, self.codes.new_empty(1, stop - start, self._shape[2], dtype=dtype), None, start
+        )[0]
+
     def multiply(self, tokens: Tensor, experts: Tensor | None = None) -> Tensor:
         """The product of each of the `[tokens, in]` with the weight, or with that of its one of `experts`."""
         return self._run(tokens.contiguous(), tokens.new_empty(len(tokens), self._shape[1]), experts)
 
-    def _run(self, inputs: Tensor | None, outputs: Tensor, experts: Tensor | None) -> Tensor:
+    def _run(self, inputs: Tensor | None, outputs: Tensor, experts: Tensor | None, first: int = 0) -> Tensor:
         from hf_qat.kernels.dequantize_triton import read_weights
 
-        rows, runs = 4, 128
-        read_weights[-(-self._shape[1] // rows), len(outputs)](
-            inputs, outputs, experts, *self._arguments, rows, runs, enable_fp_fusion=False
+        height, rows, runs = outputs.shape[1], 4, 128
+        read_weights[-(-height // rows), len(outputs)](
+            inputs, outputs, experts, first, height, *self._arguments, rows, runs, enable_fp_fusion=False
         )
         return outputs
 

@@ -47,11 +47,13 @@ def _unsigned_codes(
     return found
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "height"])
 def read_weights(
     inputs: tl.tensor,
     outputs: tl.tensor,
     experts: tl.tensor,
+    first: int,
+    height: int,
     addresses: tl.tensor,
     table: tl.tensor,
     codes: tl.tensor,
@@ -60,7 +62,6 @@ def read_weights(
     sub_scale: tl.tensor,
     minimum: tl.tensor,
     sub_minimum: tl.tensor,
-    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     TILES: tl.constexpr,
@@ -77,12 +78,13 @@ def read_weights(
 ) -> None:
     """Multiplies `ROWS` rows by one token of `inputs` or, without any, writes those rows of one expert.
 
+    The outputs have `height` rows of the weight, from the `first`.
     Tensors are `[run, row, place]`, where a run is eight codes of one group. Threads lie along the first.
     """
     entry = tl.program_id(1).to(tl.int64)
     expert = entry if experts is None else tl.load(experts + entry)
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows = tl.minimum(wanted, HEIGHT - 1)[None, :, None]
+    rows = first + tl.minimum(wanted, height - 1)[None, :, None]
     sums = tl.zeros((RUNS, ROWS, 8), tl.float32)
     for start in range(0, WIDTH // 8, RUNS):
         runs = start + tl.arange(0, RUNS)[:, None, None]
@@ -104,11 +106,11 @@ def read_weights(
             weight -= offset * _factors(_of_expert(sub_minimum, addresses, expert, 5), groups, 0)
 
         if inputs is None:
-            is_real = is_inside & (wanted < HEIGHT)[None, :, None]
-            tl.store(outputs + (entry * HEIGHT + rows) * WIDTH + columns, weight, is_real)
+            is_real = is_inside & (wanted < height)[None, :, None]
+            tl.store(outputs + (entry * height + rows - first) * WIDTH + columns, weight, is_real)
         else:
             sums = tl.fma(
                 weight, tl.load(inputs + entry * WIDTH + columns, is_inside, 0.0).to(tl.float32), sums
             )
     if inputs is not None:
-        tl.store(outputs + entry * HEIGHT + wanted, tl.sum(tl.sum(sums, 2), 0), wanted < HEIGHT)
+        tl.store(outputs + entry * height + wanted, tl.sum(tl.sum(sums, 2), 0), wanted < height)

@@ -1,6 +1,7 @@
 """A weight that stays packed in memory."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -19,7 +20,7 @@ from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_lay
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
 _EXACT_LOGITS = 128
-_MORE_ON_ACCELERATORS = 16
+_MORE_ON_ACCELERATORS = 32
 
 
 class Stored(Protocol):
@@ -107,9 +108,12 @@ class PackedWeight(nn.Module):
                 outputs = outputs[:, : self.rows].contiguous()
             if self.is_head and operand is not tokens:
                 self._redo_largest(outputs, tokens)
+        elif has_no_backward and len(tokens) <= FEW_TOKENS and tokens.device == self.codes.device:
+            outputs = self._by_own_kernel(
+                lambda reader: reader.multiply(tokens), partial(self._expand_and_multiply, tokens)
+            )
         else:
-            kernels = {"cpu": self._in_cpp, "cuda": self._in_triton} if self._suits_own_kernels else {}
-            outputs = run_kernel(tokens.device, kernels, self._expand_and_multiply, tokens)
+            outputs = self._expand_and_multiply(tokens)
         return outputs.view(*inputs.shape[:-1], self.rows)
 
     def extra_repr(self) -> str:
@@ -131,39 +135,36 @@ class PackedWeight(nn.Module):
         sums = integer_product(codes, self.codes)[:, : self.rows]
         return (sums * scale).mul_(self.scales_and_offsets[0, : self.rows, 0]).to(tokens.dtype)
 
-    @property
-    def _suits_own_kernels(self) -> bool:
-        """On a CPU, a small weight is not worth a compilation, and torch's layouts are torch's to read."""
-        is_small = self.rows * self.width < SMALLEST_FUSED or self.width < 32
-        if self.codes.is_cpu and (self._has_kernel or is_small):
-            return False
-        return is_readable(self.scheme.grid, self.width) and not torch.compiler.is_compiling()
+    def _by_own_kernel(self, use: Callable[[Any], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+        """Hands a `CppWeight` or `TritonWeights` to `use`, or runs `plain` where neither suits."""
 
-    def _in_cpp(self, tokens: Tensor) -> Tensor:
-        if self._reader is None or self._reader.codes is not self.codes:
-            self._reader = CppWeight(self.layout, *self.stored())
-        if _are_few(tokens):
-            return self._reader.multiply(tokens)
-        return self._expand_and_multiply(tokens, self._reader.expanded)
+        def run() -> Tensor:
+            if self._reader is None or self._reader.codes is not codes:  # Accelerate moves buffers by itself
+                on_cpu = partial(CppWeight, self.layout, *self.stored())
+                self._reader = (
+                    on_cpu() if codes.is_cpu else TritonWeights(self.layout, self.rows, [self.stored()])
+                )
+            return use(self._reader)
 
-    def _in_triton(self, tokens: Tensor) -> Tensor:
-        if self._reader is None or self._reader.codes is not self.codes:  # Accelerate moves buffers by itself
-            self._reader = TritonWeights(self.layout, self.rows, [self.stored()])
-        if _are_few(tokens):
-            return self._reader.multiply(tokens)
-        may_narrow = self.decodes_in_bf16 and tokens.dtype == torch.float32 and not self.is_head
-        operand = (
-            tokens.bfloat16() if may_narrow and fastest_dtype(tokens.device) == torch.bfloat16 else tokens
+        # On a CPU, a small weight is not worth a compilation, and torch's layouts are torch's to read.
+        codes, is_small = self.codes, self.rows * self.width < SMALLEST_FUSED or self.width < 32
+        suits = is_readable(self.scheme.grid, self.width) and not (
+            codes.is_cpu and (self._has_kernel or is_small)
         )
-        return linear(operand, self._reader.expanded(operand.dtype)[0]).to(tokens.dtype)
+        if not suits or torch.compiler.is_compiling():
+            return plain()
+        return run_kernel(codes.device, {"cpu": run, "cuda": run}, plain)
 
-    def _expand_and_multiply(self, tokens: Tensor, expand: Callable[[slice], Tensor] | None = None) -> Tensor:
-        dtype = tokens.dtype
-        if tokens.device.type == "cpu" and dtype != fastest_dtype(tokens.device):
-            tokens = tokens.float()
+    def _expand_and_multiply(self, tokens: Tensor) -> Tensor:
+        dtype, fastest = tokens.dtype, fastest_dtype(tokens.device)
+        if tokens.is_cpu:
+            tokens = tokens if dtype == fastest else tokens.float()
+        elif (
+            self.decodes_in_bf16 and not self.is_head and (dtype, fastest) == (torch.float32, torch.bfloat16)
+        ):
+            tokens = tokens.bfloat16()
         slices = self._slices(tokens.device, WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
-        weights = (expand(rows) if expand else self._expanded(rows, tokens.dtype) for rows in slices)
-        parts = [linear(tokens, weight.to(tokens.dtype)).to(dtype) for weight in weights]
+        parts = [linear(tokens, self._expanded(rows, tokens.dtype)).to(dtype) for rows in slices]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _slices(self, device: torch.device, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:
@@ -172,6 +173,11 @@ class PackedWeight(nn.Module):
         return (slice(start, start + stride) for start in range(0, self.rows, stride))
 
     def _expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self._by_own_kernel(
+            lambda reader: reader.rows(rows, dtype), partial(self._plainly_expanded, rows, dtype)
+        )
+
+    def _plainly_expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
         """The weight is rounded to `dtype` once. Only a kernel's levels and steps are exact in 16 bits."""
         exact = dtype if self._has_kernel else torch.float32
         codes = self.layout.floats(self.codes, rows.start, rows.stop, exact)[: self.rows - rows.start]
@@ -219,8 +225,3 @@ class PackedWeight(nn.Module):
         if (target.device, target.dtype) != (self.codes.device, self.dtype):
             self._store(self.quantized().to(target.device), target.dtype)
         return self
-
-
-def _are_few(tokens: Tensor) -> bool:
-    """Whether to multiply without expanding the weight, which gives no gradient."""
-    return len(tokens) <= FEW_TOKENS and not (tokens.requires_grad and torch.is_grad_enabled())

@@ -40,8 +40,7 @@ def can_group(projections: Sequence[Sequence[Any]], inputs: Tensor) -> bool:
 def grouped_product(layers: Sequence[Any], inputs: Tensor, experts: Tensor) -> Tensor:
     """Each of the `[tokens, in]` through its own layer. `experts` are the layers' indices, ascending."""
     if isinstance(layers[0], PackedLayer):
-        weights = [layer.packed for layer in layers]
-        outputs = run_kernel(inputs.device, {"cuda": _in_triton}, _expanding, weights, inputs, experts)
+        outputs = run_kernel(inputs.device, {"cuda": _in_triton}, _one_by_one, layers, inputs, experts)
     else:
         inputs = inputs.to(ambient_dtype(inputs.device, inputs.dtype))
 
@@ -64,7 +63,10 @@ def grouped_product(layers: Sequence[Any], inputs: Tensor, experts: Tensor) -> T
 
 def _are_alike(layers: Sequence[Any], kind: type[nn.Module]) -> bool:
     first = layers[0]
-    if not all(type(layer) is kind and layer.scheme == first.scheme for layer in layers):
+    if not all(
+        type(layer) is kind and (layer.scheme is first.scheme or layer.scheme == first.scheme)
+        for layer in layers
+    ):
         return False
     is_aligned = first.in_features % _ALIGNMENT == first.out_features % _ALIGNMENT == 0
     stand_ins = {vars(layer).get("stand_in") is None for layer in layers}
@@ -77,21 +79,24 @@ def _are_alike(layers: Sequence[Any], kind: type[nn.Module]) -> bool:
 def _multiply(inputs: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     indices = torch.arange(len(weights), device=experts.device)
     ends = torch.searchsorted(experts, indices, right=True, out_int32=True)
+    if weights.requires_grad:  # on some GPUs, the gradient of an expert without tokens is left unwritten
+        is_used = ends.diff(prepend=ends.new_zeros(1)).gt(0).view(-1, 1, 1)
+        weights.register_hook(lambda grad: grad.where(is_used, 0))
     outputs = grouped_mm(inputs, weights.mT, offs=ends)
     if outputs.requires_grad:  # the backward product takes no strided gradient
         outputs.register_hook(Tensor.contiguous)
     return outputs
 
 
-def _expanding(weights: Sequence[PackedWeight], inputs: Tensor, experts: Tensor) -> Tensor:
-    parts = inputs.split(experts.bincount(minlength=len(weights)).tolist())
-    return torch.cat([weight.matmul(part) for weight, part in zip(weights, parts, strict=True)])
+def _one_by_one(layers: Sequence[PackedLayer], inputs: Tensor, experts: Tensor) -> Tensor:
+    parts = inputs.split(experts.bincount(minlength=len(layers)).tolist())
+    return torch.cat([layer.packed.matmul(part) for layer, part in zip(layers, parts, strict=True)])
 
 
-def _in_triton(weights: Sequence[PackedWeight], inputs: Tensor, experts: Tensor) -> Tensor:
-    first = weights[0]
+def _in_triton(layers: Sequence[PackedLayer], inputs: Tensor, experts: Tensor) -> Tensor:
+    first = layers[0].packed
     if first not in _PACKED or _PACKED[first].codes is not first.codes:  # they have been moved
-        _PACKED[first] = TritonWeights(first.layout, first.rows, [each.stored() for each in weights])
-    if len(inputs) <= 2 * len(weights):
+        _PACKED[first] = TritonWeights(first.layout, first.rows, [each.packed.stored() for each in layers])
+    if len(inputs) <= 2 * len(layers):
         return _PACKED[first].multiply(inputs, experts)
     return _multiply(inputs, _PACKED[first].expanded(inputs.dtype), experts)

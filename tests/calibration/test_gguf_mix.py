@@ -94,7 +94,9 @@ def test_a_head_with_outliers_takes_small_blocks(tmp_path):
 @pytest.mark.parametrize(("vocabulary", "is_slower"), [(264, False), (257, True)])
 def test_a_head_that_cannot_be_interleaved_is_priced_by_its_slower_kernel(vocabulary, is_slower, source):
     [head] = [
-        each for each in mix_for(source("gpt2", n_embd=256, vocab_size=vocabulary)).tensors if each.is_head
+        each
+        for each in mix_for(source("gpt2", hidden_size=256, vocab_size=vocabulary)).tensors
+        if each.is_head
     ]
     replies = {scheme.grid.name: head.times(scheme)[1] for scheme in head.sizes}
     assert (replies["iq4_nl"] > replies["q6_k"]) == is_slower

@@ -39,6 +39,7 @@ def test_experts_are_read_exactly(grid):
     stack = TritonWeights(layout, 5, [(layout.pack(each.codes), encoded(each)) for each in weights])
     exact = torch.stack([each.dequantize() for each in weights])
     assert_same(stack.expanded(torch.float32), exact)
+    assert_same(stack.rows(slice(2, 64), torch.float32), exact[0, 2:])
     tokens, experts = torch.randn(2, 1280, device=DEVICE), torch.tensor([1, 0], device=DEVICE)
     expected = (exact[experts] @ tokens.unsqueeze(-1))[..., 0]
     torch.testing.assert_close(stack.multiply(tokens, experts), expected, atol=1e-4, rtol=1e-5)

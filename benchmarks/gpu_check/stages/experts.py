@@ -11,7 +11,6 @@ from torch import Tensor
 from benchmarks.gpu_check.bench import DTYPES, Bench, Checks, Figure
 from benchmarks.gpu_check.comparing import TOLERANCE, relative_error, worst
 from benchmarks.gpu_check.models import load_for_qat, small_model
-from benchmarks.gpu_check.stages.packed import KernelCalls
 from hf_qat import load_packed
 from hf_qat.kernels.device import computing_in, fastest_dtype
 from hf_qat.layers import grouped
@@ -51,10 +50,10 @@ def _training(bench: Bench, settings: dict[str, Any]) -> Iterator[Figure]:
         own, *others = torch.autograd.grad(outputs.square().sum(), [hidden, *learned])
         return [outputs, own, torch.cat([each.flatten() for each in others])]
 
-    with KernelCalls("grouped_mm") as calls:
+    with patch.object(grouped, "grouped_mm", wraps=grouped.grouped_mm) as product:
         figure = _compared("Worst error of the outputs and gradients", bench, run, TOLERANCE["bf16"] / 2)
     yield figure
-    yield Figure("Runs that miss the grouped product", int(not calls.dtypes), 0)
+    yield Figure("Runs that miss the grouped product", int(not product.called), 0)
 
 
 def _packed(bench: Bench, settings: dict[str, Any]) -> Iterator[Figure]:

@@ -48,8 +48,9 @@ class KernelCalls(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def checks(bench: Bench) -> Checks:
-    return {str(case[0]): partial(_scheme, bench, *case) for case in _CASES}
+def checks(bench: Bench, grids: str) -> Checks:
+    cases = [case for case in _CASES if (case[0].grid.name == "int") == (grids == "int")]
+    return {str(case[0]): partial(_scheme, bench, *case) for case in cases}
 
 
 def _scheme(bench: Bench, scheme: Scheme, width: int, kernel: str | None) -> Iterator[Figure]:

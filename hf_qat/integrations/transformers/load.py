@@ -107,6 +107,8 @@ def _load_whole(
     """Refuses a source that lacks tensors, which transformers would fill with random numbers."""
     load = partial(from_pretrained, model_class) if from_pretrained else model_class.from_pretrained
     wants_report = options.pop("output_loading_info", False)
+    # For a GPU, transformers would download kernels, which fails offline. Some have no backward pass.
+    options.setdefault("use_kernels", False)
     if source.attn_implementation:
         options["attn_implementation"] = source.attn_implementation
     place = {} if "state_dict" in options else {**source.options(), "variant": source.variant}

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.integrations.private_names import release_pinned_memory
 from hf_qat.integrations.transformers.config import QATConfig
 from hf_qat.integrations.transformers.load import load_float, load_trainable
 from hf_qat.kernels.device import release_freed_memory
@@ -54,6 +55,7 @@ def load_student(
     def load(blocks: slice) -> PreTrainedModel:
         gc.collect()  # an earlier model refers to itself
         release_freed_memory()
+        release_pinned_memory()
         context = copy_context()
         context.run(_LOADED_BLOCKS.set, blocks)
         return context.run(load_trainable, source, config, from_pretrained, device)

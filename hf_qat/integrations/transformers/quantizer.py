@@ -59,7 +59,7 @@ class _Quantizer(HfQuantizer):
     manifest: Manifest
     source: Source
     source_uses_cache = source_ties_embeddings = False
-    _are_split = False
+    _are_split = _is_placed = False
     training_is_noted = False
     """Whether the manifest's lineage accounts for the training so far."""
     has_learned_data = False
@@ -69,8 +69,13 @@ class _Quantizer(HfQuantizer):
     """The tensors and the metadata for the files, while the writer is at work."""
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        if isinstance(device_map, dict):
+        self._is_placed = isinstance(device_map, dict)
+        if self._is_placed:
             _refuse_offloading(device_map)
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        """Once the devices are chosen, this only sizes one large allocation that would ignore our limits."""
+        return 0 if self._is_placed else super().param_element_size(model, param_name, param)
 
     def is_serializable(self) -> bool:
         return True
