@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedModel
 
-from hf_qat.errors import QATError
+from hf_qat.errors import QATError, first_line
 from hf_qat.integrations.peft.lora import peft_wrappers
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.offloading import is_offloaded, move, stop_offloading
@@ -16,7 +16,12 @@ from hf_qat.serialization.offloading import HostBlocks
 @contextmanager
 def streaming(model: PreTrainedModel, device: torch.device | str | None) -> Iterator[HostBlocks | None]:
     """Inside, the model runs on `device`. A change to a block lasts only if the block is `set_aside`."""
-    target = model.device if device is None else torch.empty(0, device=device).device
+    try:
+        target = model.device if device is None else torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError) as error:  # the first, where torch was built without that device
+        raise QATError(
+            f"device={device!r} cannot be used ({first_line(error)}): name one that is there."
+        ) from error
     if target == model.device:
         yield None
         return

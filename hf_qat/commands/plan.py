@@ -36,8 +36,10 @@ def main(argv: Sequence[str]) -> None:
     settings = settings.starting_from(source, skeleton)
     if options.max_size:  # for its refusal of a size that is out of reach
         make_mixer(settings, source, skeleton)
+    is_elsewhere = options.device_memory is not None
+    is_saved = source.manifest is not None and options.objective == "finetune" and not options.teacher
     make_plan = partial(
-        MemoryPlan, settings, skeleton, layout, is_elsewhere=options.device_memory is not None
+        MemoryPlan, settings, skeleton, layout, is_elsewhere=is_elsewhere, has_saved_teacher=is_saved
     )
     plan = make_plan()
     if options.has_data:
@@ -72,3 +74,5 @@ def main(argv: Sequence[str]) -> None:
     if plan.device.type != "cpu":
         say(f"Host memory: {gibibytes(plan.host_bytes(chosen))} for each process.")
     say(f"Disk: {megabytes(output)} for the output and {megabytes(cache)} for the cache.")
+    if not is_elsewhere:
+        plan.setup_for_run(None)  # for its refusal, if this host or its disks are too small

@@ -80,6 +80,10 @@ def offload_to(block: nn.Module, read: Read) -> None:
     else:
         vars(block)["offload"] = offload = _Offload(block, read)
         offload.empty()
+    if own := dict(block.named_parameters(recurse=False)):  # they stay, so they must be right from the start
+        tensors = read()
+        for name, parameter in own.items():
+            parameter.data = tensors[name].to(parameter.device, copy=True)
 
 
 def is_offloaded(block: nn.Module) -> bool:

@@ -30,6 +30,8 @@ from hf_qat.training.sequence_trainer import beyond_text
 
 _HOST_RUNTIME = 3_000_000_000
 """Python, torch and CUDA's libraries, on the host of a GPU."""
+_PINNING = 1.5
+"""torch rounds the size of each pinned tensor up to a power of two."""
 _FEWEST_SAMPLED = 16
 """The sequences that a GPU must be able to write at once. It takes more where they fit."""
 _SLACK = 1.05
@@ -99,12 +101,13 @@ class Footprint:
         dtype: torch.dtype,
         layout: ProcessLayout,
         data: Amount | None,
+        has_saved_teacher: bool = False,
     ) -> None:
         options, config = settings.options, skeleton.config.get_text_config()
         self.layout, self._device, self._dtype = layout, device, dtype
         self._share = layout.share(skeleton)  # of the blocks, on the process that trains the most
         self._distils, self._writes_text = options.objective == "distill", not options.has_data
-        self._limit = options.memory_limit
+        self._limit, self._has_saved_teacher = options.memory_limit, has_saved_teacher
         self._hidden, self.blocks = config.hidden_size, config.num_hidden_layers
         self._vocabulary, self._lora_rank = config.vocab_size, settings.quantization.lora_rank
 
@@ -175,7 +178,8 @@ class Footprint:
 
     def host_bytes(self, setup: Setup, streaming: Streaming) -> int:
         """What one process holds on the host of an accelerator. A file is put together there."""
-        held = max(streaming.teacher, streaming.student) * self._block_bytes(_float_bytes(setup))
+        teacher = streaming.teacher * (_PINNING if self._writes_text else 1)
+        held = max(teacher, streaming.student) * self._block_bytes(_float_bytes(setup))
         held += streaming.scored * self._block_bytes(1)
         training = setup.trains * self.checkpoint_bytes(setup) * self._share
         return int(_HOST_RUNTIME + max((0 if streaming.on_disk else held) + self.weight_bytes, training))
@@ -215,7 +219,8 @@ class Footprint:
 
     def _preparing(self, setup: Setup, streaming: Streaming) -> float:
         teacher: float = 4 * (self._quantized + self._floats - self._in_blocks)
-        teacher += _float_bytes(setup) * self._in_blocks * self._resident_share(streaming.teacher)
+        size = 4 if self._has_saved_teacher else _float_bytes(setup)  # a saved model is expanded to fp32
+        teacher += size * self._in_blocks * self._resident_share(streaming.teacher)
         tokens = self._tokens + min(HELD_OUT_TOKENS, self._tokens // 4)
         wanted = tokens // self.sequence_length * self._kv_cache_per_sequence
         if self._device.type == "cpu":

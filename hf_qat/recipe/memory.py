@@ -20,7 +20,7 @@ from hf_qat.layers.summary import gibibytes
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import sequence_length
 from hf_qat.recipe.footprint import Footprint, Setup, Streaming
-from hf_qat.recipe.settings import Settings
+from hf_qat.recipe.settings import NEEDING_TRAINING, Settings
 from hf_qat.serialization.atomic import nearest_existing
 from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import CHECKPOINTING, compute_dtype
@@ -29,7 +29,7 @@ from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
 EIGHT_BIT_ADAM = "adamw_torch_8bit"
 MARGIN = 0.08
 """The share of the device that is left for the errors of the estimates."""
-_TRAINING_FLAGS = {"train_mode", "num_train_epochs", "max_steps", "learning_rate", "resume_from_checkpoint"}
+_TRAINING_FLAGS = {"train_mode", "num_train_epochs", *NEEDING_TRAINING}
 """Whoever gives one of these wants training, so the recipe never just calibrates in its place."""
 _ANY_HOST = 1 << 60
 
@@ -45,6 +45,7 @@ class MemoryPlan:
         is_float: bool = False,
         data: Amount | None = None,
         is_elsewhere: bool = False,
+        has_saved_teacher: bool = False,
     ) -> None:
         """`data` is the amount of training data, once the user's files have been read.
 
@@ -56,10 +57,11 @@ class MemoryPlan:
         arguments = training_arguments(settings, length, layout, data.tokens if data else None, other)
         self.settings, self.arguments, self.device = settings, arguments, other or arguments.device
         dtype = torch.bfloat16 if other and not given.keys() & {"bf16", "fp16"} else compute_dtype(arguments)
-        self.footprint = Footprint(skeleton, settings, self.device, dtype, layout, data)
+        self.footprint = Footprint(skeleton, settings, self.device, dtype, layout, data, has_saved_teacher)
         # The user's flags, over the defaults for a device with room to spare.
+        keeps_mode = arguments.num_train_epochs > 0 or "train_mode" in settings.given
         self.asked = Setup(
-            settings.quantization.train_mode,
+            settings.quantization.train_mode if keeps_mode else TRAIN_MODES[-1],
             arguments.optim.value,
             bool(getattr(arguments, CHECKPOINTING)),
             arguments.per_device_train_batch_size,
@@ -109,7 +111,7 @@ class MemoryPlan:
         cut = f"cut the longest example, of {longest:,} tokens, with" if is_long else "lower"
         fix = f"{cut} --max_length, or use more devices under FSDP, or more memory"
         if other := next(filter(self.fits, self._setups(set())), None):
-            fix = f"use {other.flags()}"
+            fix = self._advice(other)
         raise QATError(
             f"The job needs about {needed}, and {self.device} has {gibibytes(self.available)}: {fix}."
         )
@@ -122,7 +124,7 @@ class MemoryPlan:
         if problem := self._shortage(setup):
             others = filter(self.fits, self._setups(set()))
             other = next((each for each in others if not self._shortage(each)), None)
-            raise QATError(f"{problem}{f', or use {other.flags()}' if other else ''}.")
+            raise QATError(f"{problem}{f', or {self._advice(other)}' if other else ''}.")
         return setup
 
     def notes(self, setup: Setup) -> list[str]:
@@ -130,7 +132,8 @@ class MemoryPlan:
         streaming, notes = self.streaming(setup), []
         if (streaming.teacher or streaming.student) and not self.footprint.layout.is_split:
             home = "on disk" if streaming.on_disk else "on the host"
-            notes.append(f"The model is streamed: its blocks wait {home}, and are calibrated one at a time.")
+            which = "model" if streaming.student else "teacher"
+            notes.append(f"The {which} is streamed: its blocks wait {home}, and run one at a time.")
         if self.asked.trains and not setup.trains:
             notes.append("No training mode fits, so the model is only calibrated.")
         return notes
@@ -148,6 +151,12 @@ class MemoryPlan:
     @property
     def _room(self) -> int:
         return int((1 - MARGIN) * self.available)
+
+    def _advice(self, setup: Setup) -> str:
+        needless = [
+            f"--{name}" for name in NEEDING_TRAINING if self.settings.given.get(name) and not setup.trains
+        ]
+        return f"drop {', '.join(needless)} and " * bool(needless) + f"use {setup.flags()}"
 
     def _shortage(self, setup: Setup) -> str | None:
         """What the host or a disk lacks, and the fix."""

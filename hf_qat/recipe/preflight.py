@@ -126,10 +126,13 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
-    memory = MemoryPlan(settings, model.skeleton, layout, is_float)
+    is_saved = teacher.source.manifest is not None
+    plan_memory = partial(MemoryPlan, settings, model.skeleton, layout, is_float, has_saved_teacher=is_saved)
+    memory = plan_memory()
     inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments)
     output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
-    earlier = output.earlier("setup", machine)
+    has_same_limit = output.earlier("device_memory", machine) == options.memory_limit
+    earlier = output.earlier("setup", machine) if has_same_limit else None
     setup = ranks.first_does(partial(memory.setup_for_run, earlier))
     if device.type == "cpu":
         undo_launchers_thread_limit()
@@ -142,9 +145,11 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     seed, longest = data_seed(arguments), shared_context(*skeletons)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, longest)
     if corpus.prepared is not None:
-        memory = MemoryPlan(settings, model.skeleton, layout, is_float, corpus.prepared.training)
+        memory = plan_memory(corpus.prepared.training)
         setup = ranks.first_does(partial(memory.setup_for_run, earlier))
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
+    if memory.asked.trains and not setup.trains and mixer is None:
+        _require_work_for_calibration(settings, model)
     if setup != memory.asked:
         logger.info("To fit in %s, using %s.", gibibytes(memory.available), setup.flags())
     for note in memory.notes(setup):
@@ -208,6 +213,7 @@ def open_output(context: RunContext) -> dict[str, Any] | None:
     output, arguments = context.output, context.arguments
     machine, dtype = _machine(context.layout, arguments), compute_dtype(arguments)
     chosen = {"setup": asdict(context.setup), "tokens": context.corpus.budget, "machine": machine}
+    chosen["device_memory"] = context.settings.options.memory_limit
     if (record := output.open(_identity(context), **chosen)) is not None:
         logger.info("%s holds the result of this run already.", output.path)
         return record
@@ -278,6 +284,12 @@ def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayou
     )
     if not is_mixed and manifest.schemes not in resumable:
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
+
+
+def _require_work_for_calibration(settings: Settings, model: LanguageModel) -> None:
+    saved = model.source.manifest
+    if saved and make_plan(model.skeleton, settings.quantization, saved.schemes).schemes == saved.schemes:
+        raise QATError(f"{model.name} is calibrated already, and no training mode fits: use a larger device.")
 
 
 def _named_checkpoint(settings: Settings) -> str | None:

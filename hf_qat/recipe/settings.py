@@ -38,7 +38,18 @@ _NOT_DECIDING = (
     *("report_to", "logging_", "run_name", "disable_tqdm", "ddp_timeout", "device_memory"),
     *("dataloader_num", "dataloader_p", "dataloader_m"),
 )
-"""The starts of the flags that do not change the weights, and so may change when a run is resumed."""
+"""The starts of the flags that may change when a run is resumed. What memory decides is kept in `Setup`."""
+NEEDING_TRAINING = (
+    *(
+        "max_steps",
+        "learning_rate",
+        "scale_learning_rate",
+        "lr_scheduler_type",
+        "warmup_steps",
+        "weight_decay",
+    ),
+    *("save_steps", "eval_steps", "load_best_model_at_end", "resume_from_checkpoint"),
+)
 # A flag on one side displaces the other side, where that comes from a config or a script's defaults.
 _ALTERNATIVES = [
     ({"train_file"}, {"dataset_name", "dataset_config_name", "dataset_split", "streaming"}),
@@ -214,11 +225,13 @@ def parse_settings(
     scheme |= {name: None for name in _OPTIONAL if scheme.get(name) in ("none", ["none"])}
     quantization = QATConfig(**scheme)
     if given.get("num_train_epochs") == 0 and (
-        options.objective == "finetune" or given.get("max_steps", 0) > 0
+        unused := [name for name in NEEDING_TRAINING if given.get(name)]
     ):
         raise QATError(
-            "--num_train_epochs 0 only calibrates, so it takes no fine-tune or --max_steps: drop one."
+            f"--{unused[0]} has no effect with --num_train_epochs 0, which only calibrates: drop one."
         )
+    if given.get("num_train_epochs") == 0 and options.objective == "finetune":
+        raise QATError("With --num_train_epochs 0 a fine-tune would learn nothing: use 1 or more.")
     if not given.get("output_dir"):
         raise QATError("No output folder is named: pass --output_dir.")
     training = among(field.name for field in fields(TrainingArguments))

@@ -142,6 +142,10 @@ def _own_batches(context: RunContext, data: Sequences, tokens: int) -> list[Batc
     return calibration_batches(data, context.arguments.per_device_train_batch_size, tokens, share)
 
 
+def _is_whole_only_in_training(context: RunContext) -> bool:
+    return context.streaming.student and not context.layout.is_split
+
+
 def _is_calibrated(model: nn.Module) -> bool:
     return all(layer.calibrated for layer in trainable_layers(model).values())
 
@@ -162,7 +166,7 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
     if TRAINED in selection.candidates:
         Supervisor(context.output, given).remove_checkpoints()
         return False
-    if context.streaming.student and not context.layout.is_split:
+    if _is_whole_only_in_training(context):
         for block in find_blocks(model).values():
             stop_offloading(block)
     if not context.is_float:
@@ -211,7 +215,7 @@ def supervising(
     output.note(log_history=ranks.gathered(trainer.state.log_history)[0])
     model = trainer.release(OffloadFolder(output.work / TRAINED))
     gc.collect()  # the optimizer's state makes room for the saved model
-    if context.streaming.student and not context.layout.is_split:
+    if _is_whole_only_in_training(context):
         offload_blocks(model, context.offloading(output.work / TRAINED))
     selection.add(TRAINED, model if is_sound else None)
     supervisor.remove_checkpoints()

@@ -12,16 +12,22 @@ from benchmarks.shapes import LLAMA_8B, QWEN3_30B_A3B
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from hf_qat.integrations.transformers.language_model import open_skeleton
+from hf_qat.integrations.transformers.offloaded import Offloading, load_teacher
+from hf_qat.layers.base import find_blocks
+from hf_qat.layers.offloading import is_offloaded
 from hf_qat.recipe import Job, memory, parse_settings
 from hf_qat.recipe.footprint import Streaming
 from hf_qat.serialization.folder import read_manifest
+from hf_qat.serialization.source import Source
 from hf_qat.training import sequence_trainer
+from tests import tiny
 
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):
     """For a folder with nothing but the config of a 1.3B model."""
     GPT2Config(n_layer=24, n_embd=2048, n_head=16, n_positions=2048).save_pretrained(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=2**50))
 
     def run(gibibytes, *flags):
         monkeypatch.setattr(memory, "available_memory", lambda device: gibibytes * 2**30)
@@ -130,7 +136,7 @@ def test_where_no_training_fits_it_only_calibrates_unless_training_was_asked_for
     assert "--num_train_epochs 0" in said and "only calibrated" in said and "streamed" in said
     with pytest.raises(SystemExit):
         plan_elsewhere(*deep, "--learning_rate=1e-5")
-    assert "use --train_mode scales --num_train_epochs 0" in capsys.readouterr().err
+    assert "drop --learning_rate and use --train_mode scales --num_train_epochs 0" in capsys.readouterr().err
 
 
 def test_a_host_that_is_short_sends_the_blocks_to_disk_or_is_refused(tmp_path):
@@ -171,3 +177,34 @@ def test_a_device_memory_that_is_no_size_is_refused(flag, source, tmp_path, caps
     with pytest.raises(SystemExit):
         train(source, tmp_path, flag)
     assert "--device_memory" in capsys.readouterr().err
+
+
+def test_calibrating_alone_refuses_the_flags_of_training(source, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        train(source, tmp_path, "--num_train_epochs=0", "--learning_rate=1e-3")
+    assert "--learning_rate has no effect" in capsys.readouterr().err
+
+
+def test_the_plan_refuses_a_full_disk_of_this_machine(plan, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with pytest.raises(SystemExit):
+        plan(80)
+    assert "HF_QAT_CACHE" in capsys.readouterr().err
+
+
+def test_a_resumed_run_chooses_again_for_another_device_memory(source, tmp_path, monkeypatch):
+    def batch_rows(size):
+        flags = [f"--model_name_or_path={source()}", f"--output_dir={tmp_path}", f"--device_memory={size}"]
+        with Job(parse_settings([*flags, "--max_length=64"])) as job:
+            return job.context.setup.batch_rows
+
+    assert batch_rows("4GiB") > 1
+    monkeypatch.setattr(memory.MemoryPlan, "fits", lambda _, setup: setup.batch_rows == 1)
+    assert batch_rows("4GiB") > 1 and batch_rows("2GiB") == 1
+
+
+def test_a_saved_teacher_is_streamed_too(prepare, tmp_path):
+    (model := prepare()).save_pretrained(tmp_path)
+    teacher = load_teacher(Source.open(tmp_path), "lora", torch.device("cpu"), Offloading(rounds=2))
+    assert all(map(is_offloaded, find_blocks(teacher).values()))
+    torch.testing.assert_close(tiny.logits(teacher), tiny.logits(model))

@@ -96,8 +96,10 @@ def load_teacher(
     source: Source, train_mode: str, device: torch.device, offloading: Offloading | None = None
 ) -> PreTrainedModel:
     """A float model that computes in fp32. Beside a student with frozen weights, its blocks are in fp16."""
-    if source.manifest is not None or (train_mode == "full" and offloading is None):
+    if offloading is None and (source.manifest is not None or train_mode == "full"):
         return load_float(source, device=device)
+    if offloading is not None and source.manifest is not None:
+        return load_saved(source, device, offloading)
     with silenced():
         config = QATConfig(bits=8, train_mode="full" if train_mode == "full" else "scales")
         model = load_student(source, config, device, offloading)
