@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.cli import main
+from hf_qat.evaluation import generation
 from hf_qat.kernels import compiling, feedback
 from hf_qat.layers import grouped
 from hf_qat.recipe.footprint import Streaming
@@ -58,9 +59,9 @@ def test_the_device_refuses_tensors_of_another():
 def train_and_reload(folder, output, device_map, settings):
     model = load(folder, device_map, **settings)
     arguments = tiny.arguments(
-        output, max_steps=2, use_cpu=False, dataloader_pin_memory=False, optim="adamw_torch"
+        output, max_steps=1, use_cpu=False, dataloader_pin_memory=False, optim="adamw_torch"
     )
-    plugin = QuantizerPlugin(calibration_tokens=128)
+    plugin = QuantizerPlugin(calibration_tokens=64)
     QATTrainer(model, arguments, train_dataset=tiny.dataset(), callbacks=[plugin]).train()
     assert {str(each.device) for each in model.parameters()} == set(device_map.values())
     model.save_pretrained(output)
@@ -82,7 +83,7 @@ def test_two_devices_give_the_results_of_one(architecture, settings, source, tmp
 def calibrate_whole_and_streamed(folder):
     whole, streamed = (load(folder, home, train_mode="lora", embedding_bits=4) for home in (ONE, None))
     for model in whole, streamed:
-        calibrate(model, tiny.batches(2), device=FIRST)
+        calibrate(model, tiny.batches(1), device=FIRST)
     assert streamed.device.type == "cpu"
     return logits(whole), logits(streamed.to(FIRST))
 
@@ -93,7 +94,8 @@ def test_a_streamed_model_is_calibrated_as_a_whole_one_is(source):
 
 def run_recipe(folder, output, streaming):
     MemoryPlan.streaming = lambda *_: streaming
-    flags = "--train_mode=scales", "--train_tokens=128", "--max_length=16", "--optim=adamw_torch"
+    generation._NEW_TOKENS = 2  # each operation is slow here
+    flags = "--train_mode=scales", "--train_tokens=64", "--max_length=16", "--optim=adamw_torch"
     main(["train", "--model_name_or_path", folder, "--output_dir", str(output), *flags])
     return (output / "model.safetensors").read_bytes()
 

@@ -11,8 +11,9 @@ from benchmarks.gpu_check.report import FAILED, MEASURED, PASSED
 from benchmarks.gpu_check.stages import STAGES, calibration
 from benchmarks.gpu_check.worker import run_check
 from hf_qat.grids.quantize import Scales
-from hf_qat.kernels import compiling, fake_quant
+from hf_qat.kernels import compiling, fake_quant, feedback
 from hf_qat.kernels.packed_weight import PackedWeight
+from hf_qat.layers import grouped
 from tests.kernels.compiler import needs_compiler
 
 
@@ -30,6 +31,20 @@ def multiply_wrongly(patch, factor=1.001):
     patch.setattr(PackedWeight, "matmul", lambda self, inputs: right(self, inputs) * factor)
 
 
+def round_without_feedback(patch):
+    right = feedback.KERNELS["cpu"]
+    patch.setitem(
+        feedback.KERNELS,
+        "cpu",
+        lambda sweep, *rest: right(sweep._replace(feedback=0 * sweep.feedback), *rest),
+    )
+
+
+def swap_experts(patch):
+    right = grouped.joined_weight
+    patch.setattr(grouped, "joined_weight", lambda layers, dtype: right(layers[::-1], dtype))
+
+
 def skip(owner, name):
     return lambda patch: patch.setattr(owner, name, lambda *args, **kwargs: None)
 
@@ -37,6 +52,8 @@ def skip(owner, name):
 # References are cached by then, so a fault reaches only the run under test.
 FAULTS = {
     "fused-kernels": ("weight: INT4, groups of 64, symmetric, fp32", divide_approximately),
+    "rounding-kernel": ("INT4, groups of 64, symmetric", round_without_feedback),
+    "experts": ("training, full", swap_experts),
     "packed-kernels": ("INT4, groups of 32, symmetric", multiply_wrongly),
     "calibration": ("llama, fp32", skip(calibration, "calibrate")),
     "train-scales": ("QATTrainer, fp32", skip(torch.optim.AdamW, "step")),
@@ -46,8 +63,18 @@ FAULTS = {
 }
 
 
+ALIKE_WHEN_TINY = {"memory-1.3b", "memory-8b"}
+"""They differ from "memory-experts" in little but their sizes."""
+COMPILING = {"fused-kernels", "rounding-kernel"}
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_compiler] * (name == "fused-kernels")) for name in STAGES]
+    "name",
+    [
+        pytest.param(name, marks=[needs_compiler] * (name in COMPILING))
+        for name in STAGES
+        if name not in ALIKE_WHEN_TINY
+    ],
 )
 def test_a_stage_passes_until_it_meets_a_fault(name, tmp_path, monkeypatch):
     stage = STAGES[name]

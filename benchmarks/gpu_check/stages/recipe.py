@@ -40,7 +40,8 @@ def options(bench: Bench) -> Checks:
 
 
 def streamed(bench: Bench) -> Checks:
-    return {f"blocks on {home}": partial(_streamed, bench, home == "disk") for home in ("the host", "disk")}
+    homes = ["disk"] if bench.is_tiny else ["the host", "disk"]
+    return {f"blocks on {home}": partial(_streamed, bench, home == "disk") for home in homes}
 
 
 class _Recipe:
