@@ -36,10 +36,11 @@ def _table(cases: list[Case], results: Results) -> str:
 
 
 def _label(case: Case) -> str:
-    if case.method == OURS:
+    label = ", ".join(filter(None, [case.method, case.format, case.variant]))
+    if case.method == OURS and case.is_gguf:
         whose = f"{case.variant}'s " * bool(case.variant)
-        return f"**{OURS}, {'in the size of ' * case.is_gguf}{whose}{case.format}**"
-    return ", ".join(filter(None, [case.method, case.format, case.variant]))
+        label = f"{OURS}, in the size of {whose}{case.format}"
+    return f"**{label}**" if case.method == OURS else label
 
 
 def _ratios(peer: Case, results: Results) -> tuple[str, str]:

@@ -140,10 +140,10 @@ class PackedWeight(nn.Module):
 
         def run() -> Tensor:
             if self._reader is None or self._reader.codes is not codes:  # Accelerate moves buffers by itself
-                on_cpu = partial(CppWeight, self.layout, *self.stored())
-                self._reader = (
-                    on_cpu() if codes.is_cpu else TritonWeights(self.layout, self.rows, [self.stored()])
-                )
+                if codes.is_cpu:
+                    self._reader = CppWeight(self.layout, *self.stored())
+                else:
+                    self._reader = TritonWeights(self.layout, self.rows, [self.stored()])
             return use(self._reader)
 
         # On a CPU, a small weight is not worth a compilation, and torch's layouts are torch's to read.
