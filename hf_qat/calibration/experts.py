@@ -39,14 +39,14 @@ def quantize_experts(block: Block, experts: SplitExperts) -> None:
         experts.calibration_tokens = [0] * len(experts.experts)
         return
     hidden, chosen, weights = routed
-    counts = chosen.flatten().bincount(minlength=len(experts.experts))[: len(experts.experts)]
+    counts = chosen.flatten().bincount(minlength=len(experts.experts))
+    own, counts = counts.tolist(), counts[: len(experts.experts)]  # the last may be of unrouted choices
     ranks.add_up([counts])
     experts.calibration_tokens = counts.tolist()
     wanted = max(1, _SHARED_TOKENS_PER_INPUT * hidden.shape[1] // ranks.count())
     shared = hidden[:: max(1, len(hidden) // wanted)]
     shared_weights = (_mean(weights.abs().flatten()) * _SHARED_TOKEN_WEIGHT**0.5).expand(len(shared))
     order = chosen.flatten().argsort(stable=True)
-    own = chosen.flatten().bincount(minlength=len(experts.experts)).tolist()
     tokens_of, weights_of = (order // chosen.shape[1]).split(own), weights.flatten()[order].abs().split(own)
 
     def hessian_of(index: int, stage: int, width: int) -> Hessian:

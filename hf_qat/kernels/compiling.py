@@ -87,6 +87,11 @@ def cpp_library(source: Path, macros: tuple[str, ...] = ()) -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
+def address(tensor: Tensor | None) -> ctypes.c_void_p:
+    """A tensor as an argument of a `cpp_library`'s function."""
+    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+
+
 def _give_up(device: torch.device, error: Exception) -> None:
     FUSING_DEVICES.discard(device.type)
     logger.warning(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_qat.grids.grid import Grid, GridParams
 from hf_qat.grids.levels import TableLevels, ends
-from hf_qat.kernels.compiling import cpp_library
+from hf_qat.kernels.compiling import address, cpp_library
 from hf_qat.kernels.layouts import CudaInt4Layout, Int8Layout, PlainLayout
 
 FEW_TOKENS = 4
@@ -63,19 +63,19 @@ class CppWeight:
         start, stop, _ = rows.indices(len(self.codes))
         outputs = self.codes.new_empty(stop - start, self._width, dtype=torch.float32)
         self._call(
-            "expand", ctypes.c_int64(start), ctypes.c_int64(stop), torch.get_num_threads(), _address(outputs)
+            "expand", ctypes.c_int64(start), ctypes.c_int64(stop), torch.get_num_threads(), address(outputs)
         )
         return outputs.to(dtype)
 
     def multiply(self, tokens: Tensor) -> Tensor:
         inputs = tokens.float().contiguous()
         outputs = inputs.new_empty(len(tokens), len(self.codes))
-        given = _address(inputs), ctypes.c_int64(len(tokens)), _address(outputs)
+        given = address(inputs), ctypes.c_int64(len(tokens)), address(outputs)
         self._call("multiply", ctypes.c_int64(len(self.codes)), torch.get_num_threads(), *given)
         return outputs.to(tokens.dtype)
 
     def _call(self, name: str, *arguments: object) -> None:
-        weight = (ctypes.c_void_p * len(self._tensors))(*map(_address, self._tensors))
+        weight = (ctypes.c_void_p * len(self._tensors))(*map(address, self._tensors))
         getattr(cpp_library(_SOURCE, self._macros), name)(weight, *arguments)
 
 
@@ -134,10 +134,6 @@ def _table(grid: Grid) -> tuple[float, ...] | None:
     if not isinstance(grid.levels, TableLevels):
         return None
     return (0,) * (len(grid.levels.values) % 2) + grid.levels.values
-
-
-def _address(tensor: Tensor | None) -> ctypes.c_void_p:
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hf_qat.grids.levels import Levels, TableLevels, ends
 from hf_qat.grids.quantize import Scales
-from hf_qat.kernels.compiling import cpp_library, run_kernel
+from hf_qat.kernels.compiling import address, cpp_library, run_kernel
 
 TILE = 128
 _SOURCE = Path(__file__).with_suffix(".cpp")
@@ -97,7 +97,7 @@ def _plain(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
 def _in_cpp(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:
     values = levels.values if isinstance(levels, TableLevels) else ends(levels)
     cpp_library(_SOURCE).round_tile(
-        *(ctypes.c_void_p(None if each is None else each.data_ptr()) for each in sweep),
+        *map(address, sweep),
         *map(ctypes.c_int64, (*sweep.step.shape, sweep.weight.shape[1], start, stop)),
         (ctypes.c_float * len(values))(*values),
         ctypes.c_int64(len(values)),

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter
 
 from hf_qat.integrations.private_names import apply_post_expert_norm, change_class, expert_gate
 from hf_qat.layers.base import combined
-from hf_qat.layers.grouped import can_group, grouped_product
+from hf_qat.layers.grouped import can_group, grouped_product, grouping_pays
 from hf_qat.layers.offloading import is_placeholder, placeholder
 
 _PER_EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight\$?$")
@@ -69,18 +69,19 @@ class SplitExperts(nn.Module):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         hidden_states, top_k_index, top_k_weights = self.routing(*args, **kwargs)
         chosen, order = top_k_index.flatten().clamp_max(len(self.experts)).sort(stable=True)
-        names, tokens = (
-            [name for fused in self.fused for name in fused.layers],
-            order // top_k_index.shape[-1],
-        )
-        projections = [[getattr(expert, name) for expert in self.experts] for name in names]
+        tokens = order // top_k_index.shape[-1]
         # Most of Llama 4's tokens are unrouted, and only the loop leaves those out.
-        if len(args) + len(kwargs) > 1 and can_group(projections, hidden_states):
+        pays = len(args) + len(kwargs) > 1 and grouping_pays(hidden_states)
+        if pays and can_group(projections := self._projections(), hidden_states):
             outputs = self._all_at_once(projections, hidden_states[tokens], chosen)
         else:
             outputs = self._one_by_one(hidden_states, tokens, chosen)
         outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
         return outputs.sum(1).to(hidden_states.dtype)
+
+    def _projections(self) -> list[list[Any]]:
+        names = [name for fused in self.fused for name in fused.layers]
+        return [[getattr(expert, name) for expert in self.experts] for name in names]
 
     def _all_at_once(self, projections: list[list[Any]], inputs: Tensor, chosen: Tensor) -> Tensor:
         """The last expert takes the unrouted tokens too, since counting them would wait for the device."""

@@ -24,10 +24,12 @@ _PACKED: WeakKeyDictionary[PackedWeight, TritonWeights] = WeakKeyDictionary()
 """By the first expert's weight. A copy of a model must not take its original's addresses along."""
 
 
+def grouping_pays(inputs: Tensor) -> bool:
+    return inputs.device.type in GROUPING_DEVICES and len(inputs) > 0
+
+
 def can_group(projections: Sequence[Sequence[Any]], inputs: Tensor) -> bool:
     """Whether `grouped_product` can stand in for calling these layers, each list of which is a projection."""
-    if inputs.device.type not in GROUPING_DEVICES or not len(inputs):
-        return False
     first = projections[0][0]
     if isinstance(first, PackedLayer):
         suits = not (inputs.requires_grad and torch.is_grad_enabled())

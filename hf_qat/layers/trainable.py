@@ -212,7 +212,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         learned, frozen = self._scales(state)
         if state.weight.dtype != torch.int8:
             latent = state.latent(self.grid)
-        elif state.lora_b is None or (known is not None and not torch.is_grad_enabled()):
+        elif state.lora_b is None:
             latent = state.weight
         else:
             latent = state._replace(weight=fused_expand(state.weight, frozen)).latent(self.grid)
