@@ -1,5 +1,6 @@
 """The activation cache: the hidden states between two blocks, for every batch."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
@@ -38,18 +39,25 @@ class ActivationCache:
 
     def __init__(self, tensors: Iterable[Tensor], room: Room) -> None:
         self._entries: list[Tensor | Callable[[], Tensor]] = []
-        self.room, (on_device, pinned) = room, room
+        self.room, (self._on_device, self._pinned) = room, room
         for tensor in tensors:
-            if (on_device := on_device - tensor.nbytes) >= 0:
-                self._entries.append(tensor)
-            elif (
-                pinned := pinned - (1 << (tensor.nbytes - 1).bit_length())
-            ) >= 0:  # torch pins powers of two
-                # Both copies queue behind the device's work, so neither waits for it.
-                copy = tensor.to("cpu", non_blocking=True)
-                self._entries.append(partial(copy.to, tensor.device, non_blocking=True))
-            else:
-                self._entries.append(self._write(tensor))
+            self.append(tensor)
+
+    def append(self, tensor: Tensor) -> None:
+        self._on_device -= tensor.nbytes
+        if self._on_device >= 0:
+            self._entries.append(tensor)
+            return
+        self._pinned -= 1 << (tensor.nbytes - 1).bit_length()  # torch pins powers of two
+        if self._pinned >= 0:
+            # Both copies queue behind the device's work, so neither waits for it.
+            copy = tensor.to("cpu", non_blocking=True)
+            self._entries.append(partial(copy.to, tensor.device, non_blocking=True))
+        else:
+            self._entries.append(self._write(tensor))
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def __getitem__(self, index: int) -> Tensor:
         entry = self._entries[index]
@@ -66,7 +74,7 @@ class ActivationCache:
     def _write(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Appends the tensor to the file, and returns the function that reads it back."""
         file, shape, dtype, device = self._file, tensor.shape, tensor.dtype, tensor.device
-        offset = file.tell()
+        offset = file.seek(0, os.SEEK_END)
         file.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
 
         def read() -> Tensor:

@@ -12,23 +12,23 @@ from hf_qat.calibration.activation_cache import ActivationCache
 from hf_qat.calibration.batches import Batch, leading
 from hf_qat.calibration.fisher import summing_into
 from hf_qat.calibration.hessian import Gram, add_to
-from hf_qat.calibration.hooks import backpropagate, input_groups, watching_inputs
+from hf_qat.calibration.hooks import backpropagate, watching_inputs
+from hf_qat.calibration.reuse import RecordedInputs
 from hf_qat.calibration.stacks import Replay
 from hf_qat.kernels.device import generator_for, release_freed_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import expert_parts
-from hf_qat.layers.states import unquantized
+from hf_qat.layers.states import float_weights, standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
-_STATISTICS_TOKENS = 12_288
+_STATISTICS_SHARE = 1 / 5
+_FEWEST_STATISTICS_TOKENS, _MOST_STATISTICS_TOKENS = 6144, 12_288
 
 
 @dataclass(frozen=True)
 class BlockStatistics:
     """The statistics of a float block's dense layers. The last step to need a matrix takes it out."""
 
-    groups: list[list[TrainableLayer]]
-    """The layers in the order of their calls. Those that read one tensor form a group."""
     hessians: dict[TrainableLayer, Tensor]
     """The Hessian of each group's inputs, under its first layer."""
     peaks: dict[TrainableLayer, Tensor]
@@ -43,6 +43,8 @@ class BlockStatistics:
 class Block:
     name: str
     module: nn.Module
+    groups: list[list[TrainableLayer]]
+    """Its dense layers in the order of their calls. Those that read one tensor form a group."""
     batches: Sequence[Batch]
     original: Replay
     """Runs the block on the inputs that it gets in the float model."""
@@ -50,6 +52,8 @@ class Block:
     """Runs it on those that it gets in the model quantized so far."""
     targets: ActivationCache
     """The float block's outputs in the float model."""
+    float_inputs: RecordedInputs
+    """What some of the groups read there."""
     metric: Tensor
     """The root of the Fisher matrix: an error e in the block's output costs about |e @ metric|^2."""
     generator: torch.Generator
@@ -59,12 +63,6 @@ class Block:
     @cached_property
     def layers(self) -> list[TrainableLayer]:
         return list(find_layers(self.module, TrainableLayer).values())
-
-    @cached_property
-    def dense_modules(self) -> list[nn.Module]:
-        """All modules but the routed experts, which are too many to run the block for each."""
-        routed = expert_parts(self.module)
-        return [module for module in self.module.modules() if module not in routed]
 
     @cached_property
     def statistics(self) -> BlockStatistics:
@@ -90,26 +88,32 @@ class Block:
             counts = self.batches[index].root_weights(outputs).gt(0) & (sizes > 0)
             return outputs, (noise @ self.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)
 
-        with unquantized(self.layers):
-            dense = [module for module in self.dense_modules if isinstance(module, TrainableLayer)]
-            groups = input_groups(partial(self.original.run, 0), dense)
-            called = [layer for group in groups for layer in group]
-            for index in range(len(leading(self.batches, _STATISTICS_TOKENS))):
-                with watching_inputs([group[0] for group in groups], partial(take_inputs, index)):
+        share = int(_STATISTICS_SHARE * sum(ranks.gathered(sum(batch.tokens for batch in self.batches))))
+        tokens = min(max(share, _FEWEST_STATISTICS_TOKENS), _MOST_STATISTICS_TOKENS)
+        called = [layer for group in self.groups for layer in group]
+        with standing_in(float_weights(self.layers)):
+            for index in range(len(leading(self.batches, tokens))):
+                with watching_inputs([group[0] for group in self.groups], partial(take_inputs, index)):
                     backpropagate(called, partial(run, index), summing_into(fishers))
         ranks.add_up(each.upper for each in (*hessians.values(), *fishers.values()))
         ranks.take_largest(peaks.values())
         release_freed_memory()
-        return BlockStatistics(groups, _matrices(hessians), peaks, _matrices(fishers))
+        return BlockStatistics(_matrices(hessians), peaks, _matrices(fishers))
 
 
 Step = Callable[[Block], None]
 """A method that changes a block's weights in place. Calibration runs a list of them on each block."""
 
 
+def dense_modules(block: nn.Module) -> list[nn.Module]:
+    """All modules but the routed experts, which are too many to run the block for each."""
+    routed = expert_parts(block)
+    return [module for module in block.modules() if module not in routed]
+
+
 def working_bytes(weights: float, widest: int) -> int:
     """What GPTQ or reconstruction holds for a block of so many weights, whose longest side is `widest`."""
-    return int(max(12 * weights + 16 * widest**2, 28 * weights))
+    return int(max(12 * weights + 20 * widest**2, 28 * weights))
 
 
 def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:

@@ -15,14 +15,16 @@ from hf_qat.calibration.activation_cache import Room
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.attention_sinks import with_short_sequences
 from hf_qat.calibration.batches import Batch, collect, leading
-from hf_qat.calibration.block import Block, Step, working_bytes
+from hf_qat.calibration.block import Block, Step, dense_modules, working_bytes
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.head_outliers import silence_head_outliers
+from hf_qat.calibration.hooks import input_groups
 from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
 from hf_qat.calibration.reconstruction import reconstruct
+from hf_qat.calibration.reuse import RecordedInputs, pays_to_reuse
 from hf_qat.calibration.stacks import Replay, find_stacks
 from hf_qat.calibration.streaming import streaming
 from hf_qat.errors import QATError
@@ -31,18 +33,25 @@ from hf_qat.integrations.fsdp import GatheredModel
 from hf_qat.integrations.peft.float_adapters import adapters_in_weights
 from hf_qat.integrations.peft.lora import inner_model
 from hf_qat.integrations.private_names import release_pinned_memory
-from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory
+from hf_qat.kernels.device import ambient_dtype, computing_in, release_freed_memory, reuse_freed_memory
 from hf_qat.layers.base import find_blocks, find_layers
 from hf_qat.layers.inputs import float_inputs
 from hf_qat.layers.offloading import holding, is_placeholder
 from hf_qat.layers.shards import is_sharded
-from hf_qat.layers.states import editable, forget_grid, standing_in, unquantized
+from hf_qat.layers.states import (
+    editable,
+    float_weights,
+    forget_grid,
+    quantized_weights,
+    standing_in,
+    unquantized,
+)
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger, progress
 from hf_qat.serialization.offloading import HostBlocks
 
 DEFAULT_TOKENS = 32_768
-DEFAULT_PASSES = 1
+DEFAULT_PASSES = 0
 _FISHER_TOKENS = 6144
 
 
@@ -133,6 +142,7 @@ def _calibrate_model(
         logger.info("The model is calibrated already, and is left as it is.")
         return
     _warn_if_scarce(pending, data)
+    reuse_freed_memory()
 
     def finish(block: Block) -> None:
         if checkpoints is None or not checkpoints.restore(block.name, block.module):
@@ -209,8 +219,14 @@ def _walk_stack(
         with holding(module):
             for layer in pending:
                 forget_grid(layer)
-            with unquantized(pending):
-                following = original.advanced()
+            with standing_in(float_weights(pending)):
+                dense = [each for each in dense_modules(module) if isinstance(each, TrainableLayer)]
+                groups = input_groups(partial(original.run, 0), dense)
+                # The first group's inputs are quick to find again, and the last one's are seldom needed.
+                middle = [group[0] for group in groups[1:-1]] if pays_to_reuse(original) else []
+                recorded = RecordedInputs(middle, original)
+                with recorded.recording():
+                    following = original.advanced()
             if pending:
                 targets = following.inputs
                 metric = metrics[module]() if module in metrics else torch.eye(targets[0].shape[-1])
@@ -219,10 +235,12 @@ def _walk_stack(
                 # A tensor that is carried over as it is may depend on the scale of its block's channels.
                 may_scale = not model.hf_quantizer.inventory.carries_inside(name)
                 metric = metric.to(targets[0].device)
-                finish(Block(name, module, data, original, quantized, targets, metric, generator, may_scale))
+                replays = original, quantized, targets, recorded
+                finish(Block(name, module, groups, data, *replays, metric, generator, may_scale))
             original = following
+            del recorded
             if original.calls:
-                with standing_in({layer: layer.quantized_matrix() for layer in layers}):
+                with standing_in(quantized_weights(layers)):
                     quantized = quantized.advanced()
 
 
@@ -230,6 +248,7 @@ def _calibrate_block(block: Block, steps: Sequence[Step]) -> None:
     with editable(block.layers):
         for step in steps:
             release_freed_memory()
+            block.quantized.shortcuts.clear()  # any step may change any weight
             step(block)
         for layer in block.layers:
             layer.calibrated = True

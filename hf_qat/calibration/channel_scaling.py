@@ -13,15 +13,14 @@ that direction. Negating those whose large weights are positive also clips fewer
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.calibration.block import Block, BlockStatistics
+from hf_qat.calibration.block import Block, BlockStatistics, dense_modules
 from hf_qat.calibration.hessian import cholesky
-from hf_qat.calibration.hooks import call_order
+from hf_qat.calibration.hooks import noting_calls
 from hf_qat.grids.quantize import grouped
 from hf_qat.integrations.peft.lora import QuantizedLoraMixin, peft_wrappers
 from hf_qat.kernels.device import ambient_dtype, computing_in, in_full_precision
@@ -77,7 +76,7 @@ def scale_channels(block: Block) -> None:
         return
     statistics, device = block.statistics, block.metric.device
     input_costs: dict[TrainableLayer, Tensor] = {}  # the inputs' squares, with the few huge ones capped
-    for group in (group for group in statistics.groups if group[0] in statistics.hessians):
+    for group in (group for group in block.groups if group[0] in statistics.hessians):
         squares = statistics.hessians[group[0]].diagonal()
         input_costs |= dict.fromkeys(group, squares.clamp_max(squares.quantile(0.98)))
 
@@ -95,11 +94,9 @@ def scale_channels(block: Block) -> None:
     # In fp16, even a power of two changes how small weights are rounded.
     dtype = torch.bfloat16 if ambient_dtype(device) == torch.bfloat16 else torch.float32
     with unquantized(block.layers), computing_in(dtype, device):
-        expected, called = (
-            block.original.run(0),
-            call_order(partial(block.original.run, 0), block.dense_modules),
-        )
-        for group in statistics.groups:
+        with noting_calls(dense_modules(block.module)) as called:
+            expected = block.original.run(0)
+        for group in block.groups:
             smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as scaling gains.
             is_fine = all(layer.grid.bits == 8 for layer in group)
@@ -125,14 +122,20 @@ def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Te
     with in_full_precision(hessian.device):
         diagonal = hessian.diagonal()
         diagonal.add_(0.01 * (diagonal + diagonal.median()))
-        # The inverse's diagonal, from the inverse of the factor, which takes the place of the Hessian.
-        factor = cholesky(hessian)
-        identity = nn.init.eye_(hessian).T
-        torch.linalg.solve_triangular(factor, identity, upper=False, out=identity)
-        unpredictable = 1 / identity.square_().sum(0)
+        unpredictable = 1 / _inverse_diagonal(cholesky(hessian))
         column_sizes = sum(statistics.fishers[layer].diagonal() @ layer.matrix.square() for layer in group)
         factors = (unpredictable / column_sizes) ** _STRENGTH
         return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+
+
+def _inverse_diagonal(factor: Tensor) -> Tensor:
+    """From a Cholesky factor. Its inverse is a triangle too, so each band of columns needs fewer rows."""
+    size, parts = max(256, -(-len(factor) // 4)), []
+    for start in range(0, len(factor), size):
+        rest = factor[start:, start:]
+        identity = torch.eye(min(size, len(rest)), len(rest), device=rest.device).T
+        parts.append(torch.linalg.solve_triangular(rest, identity, upper=False).square_().sum(0))
+    return torch.cat(parts)
 
 
 def _smoothquant_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
@@ -192,7 +195,7 @@ def head_widths(modules: Iterable[nn.Module]) -> set[int]:
 def _pairs(block: Block, group: list[TrainableLayer], called: list[nn.Module]) -> Iterator[_Pair]:
     """The group with each layer and norm whose shape lets it be the source. The last to run comes first."""
     inputs, device = group[0].matrix.shape[1], group[0].matrix.device
-    widths = head_widths(block.dense_modules)
+    widths = head_widths(dense_modules(block.module))
     # PEFT keeps a copy of such a module for each adapter, and only the one in use would be scaled.
     wrappers = [
         each for each in peft_wrappers(block.module).values() if not isinstance(each, QuantizedLoraMixin)

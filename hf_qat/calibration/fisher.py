@@ -74,9 +74,9 @@ def trimmed(module: nn.Module, gradient: Tensor) -> Tensor:
     """An output's gradient as `[tokens, width]`, with the largest 1% of tokens shrunk to the next's size."""
     if isinstance(module, TrainableLayer):  # a grouped layer hands its outputs on in groups
         gradient = gradient.reshape(-1, output_width(module))
-    vectors = gradient.flatten(0, -2).float().nan_to_num(0, 0, 0)
+    vectors = gradient.flatten(0, -2).to(torch.float32, copy=True).nan_to_num_(0, 0, 0)
     norms = vectors.norm(dim=-1)
-    return vectors * capping(norms, norms.quantile(0.99)).unsqueeze(-1)
+    return vectors.mul_(capping(norms, norms.quantile(0.99)).unsqueeze(-1))
 
 
 def output_width(layer: TrainableLayer) -> int:

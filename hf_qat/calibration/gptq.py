@@ -5,11 +5,14 @@ the Fisher matrix, as in YAQA (Tseng et al. 2025).
 
 Feedback moves the weights away from those that their scales were searched for. So where a grid offers nearby
 scales, the inputs are taken group by group, and each group is rounded under all of those and keeps the best.
+
+GPTQ never goes back to a code. Sweeps of coordinate descent then do (QuantEase, Behdin et al. 2023).
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -19,17 +22,19 @@ from hf_qat import ranks
 from hf_qat.calibration.fisher import damped_fisher
 from hf_qat.calibration.hessian import cholesky
 from hf_qat.grids.grid import PER_TENSOR, Grid, GridParams
-from hf_qat.kernels.feedback import round_columns
+from hf_qat.grids.quantize import Scales
+from hf_qat.kernels.feedback import descend, round_columns
 from hf_qat.layers.trainable import TrainableLayer
 
-_BANDS = 8
+_BAND_ENDS = [(number / 12) ** 1.5 for number in range(13)]
+"""In shares of the outputs. No error passes within a band, so those of the costliest outputs are narrow."""
 _FISHER_DAMPING = 0.5
 _GROUP_SIZES = (16, 32)
 """Those of the grids that offer nearby scales."""
 
 
 class ErrorFeedback(NamedTuple):
-    """How rounding errors pass along one axis of a weight. A batch of them has a first dimension more."""
+    """How rounding errors pass between a weight's inputs. A batch of them has a first dimension more."""
 
     order: Tensor
     """The most costly entries first (activation order)."""
@@ -37,21 +42,18 @@ class ErrorFeedback(NamedTuple):
     """At `[i, j]`, the share of the i-th's error that the j-th takes on."""
     uncompensated: Tensor
     """What each entry's error costs once the others have."""
+    descent: Tensor
+    """As `feedback`, for the j-th alone making up for all others' errors."""
+    costs: Tensor
+    """What the j-th's error costs by itself."""
 
     @classmethod
     def of(cls, costs: Tensor, priority: Tensor | None = None) -> "ErrorFeedback":
-        """From the axis's Hessian or Fisher matrix."""
+        """From the Hessian of the inputs."""
         order = (costs.diagonal() if priority is None else priority).argsort(descending=True, stable=True)
-        backwards = order.flip(0)
-        costs = costs[backwards]
-        costs = costs.gather(1, backwards.expand_as(costs))
-        factor = cholesky(costs)
-        del costs
-        # costs = U D U^T with U a unit upper triangle. Unlike the usual form, this needs no inverse.
-        diagonal = factor.diagonal().flip(0)
-        feedback = factor.flip(0, 1).div_(diagonal)
-        del factor
-        return cls(order, feedback.contiguous(), diagonal.square()[order.argsort()])
+        feedback, uncompensated = _factorized(costs, order)
+        own = costs.diagonal()[order]
+        return cls(order, feedback, uncompensated[order.argsort()], _reordered(costs, order).div_(own), own)
 
     @classmethod
     def of_inputs(cls, hessian: Tensor, layers: Iterable[TrainableLayer]) -> "ErrorFeedback":
@@ -90,13 +92,14 @@ def weights_at_once(device: torch.device) -> int:
 
 def quantize_layer(layer: TrainableLayer, weight: Tensor, inputs: ErrorFeedback | None = None) -> None:
     """Gives the layer scales and codes for `weight`. Without `inputs`, it only searches for the scales."""
-    stride = max(1, weights_at_once(weight.device) // weight.shape[1])
-    for part in (slice(start, start + stride) for start in range(0, len(weight), stride)):
-        if inputs is None:
+    batch = None if inputs is None else ErrorFeedback.stacked([inputs])
+    for part in _in_parts(layer, weight):
+        if batch is None:
             importance = weight.new_ones(weight.shape[1])
-            layer.set_grid(layer.grid.fit(weight[part], importance, layer.shared_scale), part)
+            layer.set_grid(layer.grid.fit(part.weight, importance, layer.shared_scale), part.rows)
         else:
-            _quantize_rows([_Rows(layer, part, weight[part])], ErrorFeedback.stacked([inputs]))
+            _search_rows([part], batch)
+            _round_rows([part], batch)
     layer.calibrated = True
 
 
@@ -104,7 +107,9 @@ def quantize_alike(groups: Sequence[Sequence[TrainableLayer]], inputs: Sequence[
     """Quantizes, in one batch, groups of layers that have the same shapes and grids, as experts do."""
     batch = ErrorFeedback.stacked(inputs)
     for layers in _by_grid(layer for group in groups for layer in group):
-        _quantize_rows([_Rows(layer, slice(None), layer.matrix) for layer in layers], batch)
+        parts = [_Rows(layer, slice(None), layer.matrix) for layer in layers]
+        _search_rows(parts, batch)
+        _round_rows(parts, batch)
 
 
 def quantize_group(
@@ -112,37 +117,93 @@ def quantize_group(
 ) -> None:
     """Quantizes layers that share their inputs, together. It takes their matrices out of `fishers`."""
 
-    def of_outputs(layer: TrainableLayer) -> ErrorFeedback:
+    def of_outputs(layer: TrainableLayer) -> tuple[Tensor, Tensor]:
         fisher = damped_fisher(fishers.pop(layer), _FISHER_DAMPING)
-        return ErrorFeedback.of(fisher, fisher.diagonal() * weights[layer].square().mean(-1))
+        order = (fisher.diagonal() * weights[layer].square().mean(-1)).argsort(descending=True, stable=True)
+        return order, _factorized(fisher, order)[0]
 
+    batch, device = ErrorFeedback.stacked([inputs]), inputs.order.device
     for layer in [layer for layer in weights if layer not in fishers]:
         quantize_layer(layer, weights[layer], inputs)
     for layers in _by_grid(layer for layer in weights if layer in fishers):
-        found = ranks.divided([partial(of_outputs, layer) for layer in layers], inputs.order.device)
-        outputs = {layer: ErrorFeedback(*each) for layer, each in zip(layers, found, strict=True)}
-        _quantize_in_bands(weights, ErrorFeedback.stacked([inputs]), outputs)
+        for layer in layers:
+            for part in _in_parts(layer, weights[layer]):
+                _search_rows([part], batch)
+        outputs = ranks.divided([partial(of_outputs, layer) for layer in layers], device)
+        _round_in_bands(weights, batch, dict(zip(layers, outputs, strict=True)))
     for layer in weights:
         fishers.pop(layer, None)
 
 
-def _quantize_in_bands(
+def search_scales(
+    grid: Grid, inputs: ErrorFeedback, weight: Tensor, shared: Tensor | None = None
+) -> list[Tensor]:
+    """For `[batch, out, in]` weights, a tensor for each of `grid.specs`."""
+    batch, rows, _ = weight.shape
+    importance = inputs.uncompensated.repeat_interleave(rows, 0) if batch > 1 else inputs.uncompensated[0]
+    params = grid.fit(weight.flatten(0, 1), importance, None if shared is None else shared.flatten(0, 1))
+    return [getattr(params, name).unflatten(0, (batch, rows)) for name in grid.specs]
+
+
+def round_weights(grid: Grid, inputs: ErrorFeedback, weight: Tensor, *searched: Tensor) -> list[Tensor]:
+    """GPTQ and coordinate descent on `[batch, out, in]` weights, from the results of `search_scales`.
+
+    Returns latent weights that round to its codes, the codes' errors, and a tensor for each of `grid.specs`.
+    """
+    (batch, rows, width), order = weight.shape, inputs.order
+    groups, entries = grid.groups(width), torch.arange(batch, device=weight.device).unsqueeze(-1)
+
+    def by_column(params: GridParams) -> Scales:
+        scales = grid.rounding_scales(params)
+        return scales.map(lambda each: each.reshape(-1, batch, rows, groups).permute(1, 3, 0, 2))
+
+    params = _params(grid, (each.flatten(0, 1) for each in searched))
+    if grid.nearby_changes and inputs.keeps_together(grid.group_size):
+        params = grid.nearby(params)
+    costs, group_of = inputs.uncompensated.gather(1, order), order // (width // groups)
+    columns = weight.mT[entries, order].contiguous()
+    _, errors, chosen = round_columns(columns, inputs.feedback, costs, group_of, by_column(params))
+    params = params.map(
+        lambda each: each.gather(0, chosen.mT.reshape(1, -1, groups))[0] if each.ndim == 3 else each
+    )
+    latent, errors = descend(columns, errors, inputs.descent, inputs.costs, group_of, by_column(params))
+    restored = order.argsort()
+    return [
+        *(each[entries, restored].mT for each in (latent, errors)),
+        *(getattr(params, name).reshape(batch, rows, -1) for name in grid.specs),
+    ]
+
+
+def _reordered(costs: Tensor, order: Tensor) -> Tensor:
+    return costs[order].gather(1, order.expand_as(costs))
+
+
+def _factorized(costs: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """U and D, where `costs` in this order is U D U^T with U a unit upper triangle. It needs no inverse."""
+    factor = cholesky(_reordered(costs, order.flip(0)))
+    diagonal = factor.diagonal().flip(0)
+    factor = factor.flip(0, 1).div_(diagonal)
+    return factor.contiguous(), diagonal.square()
+
+
+def _round_in_bands(
     weights: Mapping[TrainableLayer, Tensor],
     inputs: ErrorFeedback,
-    outputs: Mapping[TrainableLayer, ErrorFeedback],
+    outputs: Mapping[TrainableLayer, Sequence[Tensor]],
 ) -> None:
+    """`outputs` are each layer's `order` and `feedback`."""
     errors = {layer: weights[layer].new_empty(weights[layer].shape) for layer in outputs}
-    for number in range(_BANDS):
+    for ends in pairwise(_BAND_ENDS):
         parts, pending = [], []
-        for layer, (order, feedback, _) in outputs.items():
-            size = -(-len(order) // _BANDS)
-            earlier, band = slice(number * size), slice(number * size, (number + 1) * size)
+        for layer, (order, feedback) in outputs.items():
+            start, stop = (round(end * len(order)) for end in ends)
+            earlier, band = slice(start), slice(start, stop)
             if len(rows := order[band]):
                 passed_on = feedback[earlier, band].T @ errors[layer][earlier]
                 shift = torch.linalg.solve_triangular(feedback[band, band].T, passed_on, upper=False)
                 parts.append(_Rows(layer, rows, weights[layer][rows].add_(shift)))
                 pending.append((errors[layer][band], shift))
-        for (kept, shift), own in zip(pending, _quantize_rows(parts, inputs) if parts else (), strict=True):
+        for (kept, shift), own in zip(pending, _round_rows(parts, inputs) if parts else (), strict=True):
             torch.sub(own, shift, out=kept)
 
 
@@ -153,51 +214,50 @@ def _by_grid(layers: Iterable[TrainableLayer]) -> Iterable[list[TrainableLayer]]
     return found.values()
 
 
-def _quantize_rows(parts: Sequence[_Rows], inputs: ErrorFeedback) -> Sequence[Tensor]:
-    """Searches for scales and rounds. Each of `inputs` has an equal run of `parts`. Returns their errors."""
-    grid, batch, sizes = parts[0].layer.grid, len(inputs.order), [len(part.weight) for part in parts]
-    given = [[part.weight for part in parts]]
-    if grid.specs["scale"].block == PER_TENSOR:
-        given.append([part.layer.params.scale[part.rows] for part in parts])
-    # Rows are independent, so each rank takes some.
-    shares = zip(
-        *(torch.cat(each).unflatten(0, (batch, -1)).chunk(ranks.count(), 1) for each in given), strict=True
-    )
-    found = ranks.divided([partial(fit_and_round, grid, inputs, *own) for own in shares], inputs.order.device)
-    latents, errors, *params = (
-        (each[0] if len(each) == 1 else torch.cat(each, 1)).flatten(0, 1).split(sizes)
-        for each in zip(*found, strict=True)
-    )
-    for (layer, index, _), latent, *own in zip(parts, latents, *params, strict=True):
-        layer.set_grid(GridParams(**dict(zip(grid.specs, own, strict=True))), index)
-        layer.matrix[index] = latent
+def _in_parts(layer: TrainableLayer, weight: Tensor) -> list[_Rows]:
+    stride = max(1, weights_at_once(weight.device) // weight.shape[1])
+    return [
+        _Rows(layer, rows, weight[rows])
+        for rows in (slice(at, at + stride) for at in range(0, len(weight), stride))
+    ]
+
+
+def _search_rows(parts: Sequence[_Rows], inputs: ErrorFeedback) -> None:
+    has_shared = parts[0].layer.grid.specs["scale"].block == PER_TENSOR
+    found = _divided(search_scales, parts, inputs, ["scale"] if has_shared else [])
+    for (layer, rows, _), *params in zip(parts, *found, strict=True):
+        layer.set_grid(_params(layer.grid, params), rows)
+
+
+def _round_rows(parts: Sequence[_Rows], inputs: ErrorFeedback) -> Sequence[Tensor]:
+    """Returns the errors of each part."""
+    latents, errors, *found = _divided(round_weights, parts, inputs, parts[0].layer.grid.specs)
+    for (layer, rows, _), latent, *params in zip(parts, latents, *found, strict=True):
+        layer.set_grid(_params(layer.grid, params), rows)
+        layer.matrix[rows] = latent
         layer.calibrated = True
     return errors
 
 
-def fit_and_round(
-    grid: Grid, inputs: ErrorFeedback, weight: Tensor, shared: Tensor | None = None
-) -> list[Tensor]:
-    """GPTQ on `[batch, out, in]` weights.
+def _divided(
+    work: Callable[..., list[Tensor]], parts: Sequence[_Rows], inputs: ErrorFeedback, names: Iterable[str]
+) -> list[Sequence[Tensor]]:
+    """Runs `work` on the parts' weights and named parameters, and returns each of its results by part.
 
-    Returns latent weights that round to its codes, the codes' errors, and a tensor for each of `grid.specs`.
+    Each of `inputs` has an equal run of `parts`. Rows are independent, so each rank takes some.
     """
-    (batch, rows, width), order = weight.shape, inputs.order
-    importance = inputs.uncompensated.repeat_interleave(rows, 0) if batch > 1 else inputs.uncompensated[0]
-    params = grid.fit(weight.flatten(0, 1), importance, None if shared is None else shared.flatten(0, 1))
-    if grid.nearby_changes and inputs.keeps_together(grid.group_size):
-        params = grid.nearby(params)
-    groups, entries = grid.groups(width), torch.arange(batch, device=weight.device).unsqueeze(-1)
-    scales = grid.rounding_scales(params).map(
-        lambda each: each.reshape(-1, batch, rows, groups).permute(1, 3, 0, 2)
+    grid, batch, sizes = parts[0].layer.grid, len(inputs.order), [len(part.weight) for part in parts]
+    given = [[part.weight for part in parts]]
+    given += [[getattr(part.layer.params, name)[part.rows] for part in parts] for name in names]
+    shares = zip(
+        *(torch.cat(each).unflatten(0, (batch, -1)).chunk(ranks.count(), 1) for each in given), strict=True
     )
-    costs, group_of = inputs.uncompensated.gather(1, order), order // (width // groups)
-    *columns, chosen = round_columns(weight.mT[entries, order], inputs.feedback, costs, group_of, scales)
-    chosen, restored = chosen.mT.reshape(1, -1, groups), order.argsort()
-    params = params.map(
-        lambda each: (each.gather(0, chosen) if each.ndim == 3 else each).reshape(batch, rows, -1)
-    )
+    found = ranks.divided([partial(work, grid, inputs, *own) for own in shares], inputs.order.device)
     return [
-        *(each[entries, restored].mT for each in columns),
-        *(getattr(params, name) for name in grid.specs),
+        (each[0] if len(each) == 1 else torch.cat(each, 1)).flatten(0, 1).split(sizes)
+        for each in zip(*found, strict=True)
     ]
+
+
+def _params(grid: Grid, tensors: Iterable[Tensor]) -> GridParams:
+    return GridParams(**dict(zip(grid.specs, tensors, strict=True)))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_qat import ranks
 from hf_qat.kernels.device import ambient_dtype, fastest_dtype, in_full_precision
+from hf_qat.kernels.products import matmul
 
 _BAND = 256
 _HEAVIEST_TOKEN = 32
@@ -58,7 +59,7 @@ def transposed(vectors: Tensor) -> Tensor:
 def add_product(total: Tensor, left: Tensor, right: Tensor, rough: bool = False) -> None:
     """Adds `left @ right` to an fp32 sum. Unless it is `rough`, a bf16 product is not rounded first."""
     if left.dtype == torch.float32:
-        total.addmm_(left, right)
+        total += matmul(left, right)
     elif left.is_cuda:
         total += torch.mm(left, right, out_dtype=torch.float32)
     else:

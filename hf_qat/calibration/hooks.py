@@ -1,7 +1,7 @@
 """Forward hooks that show what flows into modules, and the gradients that flow back to them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -43,12 +43,14 @@ def input_groups(run: Callable[[], Any], layers: Iterable[TrainableLayer]) -> li
     return [group for _, group in groups.values()]
 
 
-def call_order(run: Callable[[], Any], modules: Sequence[nn.Module]) -> list[Any]:
-    """The modules by their first call, the same on every rank. Those that are not called come last."""
+@contextmanager
+def noting_calls(modules: Sequence[nn.Module]) -> Iterator[list[Any]]:
+    """Afterwards the list has the modules by their first call, the same on every rank, then the others."""
     called: list[int] = []
+    ordered: list[Any] = []
     with hooked(modules, lambda module, *_: called.append(modules.index(module))):
-        run()
-    return [modules[index] for index in dict.fromkeys([*ranks.gathered(called)[0], *range(len(modules))])]
+        yield ordered
+    ordered += [modules[at] for at in dict.fromkeys([*ranks.gathered(called)[0], *range(len(modules))])]
 
 
 def watching_inputs(layers: Iterable[nn.Module], take: Callable[[Any, Tensor], None]) -> ExitStack:

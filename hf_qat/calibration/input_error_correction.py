@@ -10,11 +10,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.hessian import (
+    Gram,
     Hessian,
     add_product,
     cholesky,
@@ -24,6 +24,7 @@ from hf_qat.calibration.hessian import (
 )
 from hf_qat.calibration.hooks import input_of
 from hf_qat.kernels.device import in_full_precision
+from hf_qat.kernels.products import matmul
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -32,9 +33,10 @@ _RIDGE = 0.015
 
 def gather_input_errors(
     block: Block, group: list[TrainableLayer], originals: dict[TrainableLayer, Tensor]
-) -> tuple[Hessian, Tensor]:
-    """The Hessian of a group's inputs X, and `X.T @ (float outputs - outputs)` for each half of the data.
+) -> tuple[Hessian, Tensor, bool]:
+    """The Hessian of a group's inputs X, `X.T @ errors` for each half of the data, and whose errors they are.
 
+    They are the inputs' (True), or those of the block's outputs if the group adds to the residual stream.
     `originals` are the block's float weights. Those in force must be the ones quantized so far.
     """
     first = group[0]
@@ -53,18 +55,16 @@ def gather_input_errors(
             errors = (target - outputs).flatten(0, -2)
         else:
             weights = hessian.add(inputs, weights)
-            with standing_in(originals):
-                float_inputs, _ = input_of(first, partial(block.original.run, index))
+            if (float_inputs := block.float_inputs.get(first, index)) is None:
+                with standing_in(originals):
+                    float_inputs, _ = input_of(first, partial(block.original.run, index))
             if float_inputs is None or float_inputs.shape != inputs.shape:  # an expert that got other tokens
                 continue
             errors = float_inputs - inputs
         add_in_halves(halves, inputs, errors * weights.square(), index)
     hessian.add_other_ranks()
     ranks.add_up([halves])
-    if is_last:
-        return hessian, halves
-    with in_full_precision(halves.device):  # from the inputs' errors to the outputs'
-        return hessian, torch.cat([linear(halves, originals[layer].float()) for layer in group], -1)
+    return hessian, halves, not is_last
 
 
 def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> None:
@@ -77,29 +77,42 @@ def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> 
             add_product(halves[(half + turn) % 2], left, right, rough=True)
 
 
-def correction(hessian: Hessian, halves: Tensor) -> Tensor:
-    """The `[out, in]` change of the weight, by denoised ridge regression. It overwrites `halves`."""
+def correction(hessian: Hessian, halves: Tensor, weight: Tensor | None = None) -> Tensor:
+    """The `[out, in]` change of the weight, by denoised ridge regression. It overwrites `halves`.
+
+    With the `weight`, the errors in `halves` are those of its inputs.
+    """
     factor = cholesky(hessian.damped(_RIDGE, _RIDGE))
-    total, noise = halves
-    total.add_(noise)
-    noise.mul_(-2).add_(total)
+    halves[0].add_(halves[1])
+    halves[1].mul_(-2).add_(halves[0])
     for each in halves:
         each.copy_(torch.linalg.solve_triangular(factor, each, upper=False))
-    sizes = noise.norm(dim=0).clamp_min(1e-3 * total.norm(dim=0))
+    total, noise = halves = (
+        halves if weight is None else matmul(halves.flatten(0, 1), weight.T).unflatten(0, (2, -1))
+    )
+    sizes = noise.square().sum(0).clamp_min(1e-6 * total.square().sum(0)).sqrt()
     halves.div_(sizes).nan_to_num_(0, 0, 0)
-    change = torch.linalg.solve_triangular(factor.T, _denoised(total, noise).mul_(sizes), upper=True)
-    return change.T.nan_to_num_(0, 0, 0)
+    solve = partial(torch.linalg.solve_triangular, factor.T, upper=True)
+    if len(total) < total.shape[1]:  # the filter is the smaller, so it is the one to solve for
+        change = matmul(solve(_wiener_filter(total.T, noise.T)), total)
+    else:
+        change = solve(matmul(total, _wiener_filter(total, noise)))
+    return change.mul_(sizes).T.nan_to_num_(0, 0, 0)
 
 
-def _denoised(noisy: Tensor, noise: Tensor) -> Tensor:
-    """A Wiener filter on the singular values of `noisy`, given another draw of the noise that is in it."""
-    if len(noisy) < noisy.shape[1]:
-        return _denoised(noisy.T, noise.T).T
+def _wiener_filter(noisy: Tensor, noise: Tensor) -> Tensor:
+    """The matrix that shrinks the singular values of `noisy`, given another draw of the noise in it."""
     home = torch.device("cpu") if noisy.is_mps else noisy.device  # MPS has no kernel for eigenvalues
-    powers, directions = torch.linalg.eigh((noisy.T @ noisy).to(home))
-    kept = (1 - torch.linalg.eigvalsh((noise.T @ noise).to(home)) / powers).where(powers > 0, 0).clamp_(0, 1)
+    powers, directions = torch.linalg.eigh(_gram(noisy).to(home))
+    kept = (1 - torch.linalg.eigvalsh(_gram(noise).to(home)) / powers).where(powers > 0, 0).clamp_(0, 1)
     directions, kept = directions.to(noisy), kept.to(noisy)
-    return (noisy @ directions).mul_(kept) @ directions.T
+    return matmul(directions * kept, directions.T)
+
+
+def _gram(vectors: Tensor) -> Tensor:
+    gram = Gram(vectors.shape[1], vectors.device)
+    gram.add(vectors)
+    return gram.matrix()
 
 
 def _adds_to_residual(block: Block, layer: TrainableLayer) -> bool:

@@ -1,19 +1,23 @@
 """The GPTQ step: quantizes a block's layers in the order of their calls, each on the outputs of the last."""
 
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_group, quantize_layer
-from hf_qat.calibration.hooks import call_order
+from hf_qat.calibration.hooks import noting_calls
 from hf_qat.calibration.input_error_correction import correction, gather_input_errors
-from hf_qat.kernels.device import ambient_dtype, in_full_precision
+from hf_qat.calibration.reuse import keep_outputs, pays_to_reuse
+from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
-from hf_qat.layers.states import share_tensor_scales, standing_in
+from hf_qat.layers.states import float_weights, quantized_weights, share_tensor_scales, standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
 
@@ -32,36 +36,55 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
     """
     statistics = block.statistics
     statistics.hessians.clear()  # they are of the float model's inputs
-    dtype = ambient_dtype(block.layers[0].latent.device)
-    originals = {layer: layer.matrix.to(dtype, copy=True) for layer in block.layers}
+    originals = float_weights(block.layers)
 
     def correct_and_quantize(group: list[TrainableLayer]) -> None:
-        hessian, errors = gather_input_errors(block, group, originals)
+        hessian, halves, is_of_inputs = gather_input_errors(block, group, originals)
         if not hessian.is_usable:
             return
-        with in_full_precision(errors.device):
-            change = correction(hessian, errors) if input_error_correction else torch.zeros_like(errors[0].T)
-            inputs = ErrorFeedback.of_inputs(
-                against_shared_errors(hessian.damped(), set(group) - statistics.negated), group
-            )
-            del hessian, errors
-            changes = zip(group, change.split([len(each.matrix) for each in group]), strict=True)
-            weights = {layer: layer.matrix + own for layer, own in changes}
-            quantize_group(weights, inputs, statistics.fishers if output_feedback else {})
-        for layer in group:
-            layer.stand_in = layer.quantized_matrix().to(dtype)
 
-    groups = {group[0]: group for group in statistics.groups}
+        def feedback() -> ErrorFeedback:
+            damped = against_shared_errors(hessian.damped(), set(group) - statistics.negated)
+            return ErrorFeedback.of_inputs(damped, group)
+
+        def corrected() -> list[Tensor]:
+            weight = torch.cat([layer.matrix for layer in group])
+            if input_error_correction:
+                weight += correction(hessian, halves, weight if is_of_inputs else None)
+            return [weight]
+
+        with in_full_precision(halves.device):
+            (weight,), inputs = ranks.divided([corrected, feedback], halves.device)
+            hessian = halves = None  # type: ignore[assignment]
+            weights = dict(zip(group, weight.split([len(each.matrix) for each in group]), strict=True))
+            quantize_group(weights, ErrorFeedback(*inputs), statistics.fishers if output_feedback else {})
+
+    groups = {group[0]: group for group in block.groups}
     experts = list(find_experts(block.module).values())
+    order: list[Any] = list(groups)
     with standing_in(originals):  # a quantized weight takes the place of each in turn
-        order = call_order(partial(block.quantized.run, 0), [*groups, *experts]) if experts else list(groups)
+        if experts:
+            with noting_calls([*groups, *experts]) as order:
+                block.quantized.run(0)
         for module in order:
             if isinstance(module, SplitExperts):
                 quantize_experts(block, module)
-                for layer in find_layers(module, TrainableLayer).values():
-                    layer.stand_in = layer.quantized_matrix().to(dtype)
             else:
                 correct_and_quantize(groups[module])
+            done = groups.get(module) or list(find_layers(module, TrainableLayer).values())
+            for layer, weight in quantized_weights(layer for layer in done if layer.calibrated).items():
+                layer.stand_in = weight
+            if module is not order[-1] and pays_to_reuse(block.quantized):
+                for part in _finished_parts(block, done[0]):
+                    keep_outputs(block.quantized, part)
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
             quantize_layer(layer, layer.matrix)
+
+
+def _finished_parts(block: Block, layer: TrainableLayer) -> Iterator[nn.Module]:
+    """The part of the block that holds this layer among others, such as attention, if all are quantized."""
+    for part in block.module.children():
+        layers = find_layers(part, TrainableLayer).values()
+        if layer in layers and len(layers) > 1 and all(each.calibrated for each in layers):
+            yield part

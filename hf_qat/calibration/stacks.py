@@ -1,8 +1,8 @@
 """Finds a model's stacks of blocks, and records their arguments so that each block can run on its own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -41,9 +41,14 @@ class Replay:
     calls: Sequence[Sequence[Call]]
     """By block, then by batch."""
     inputs: ActivationCache
+    shortcuts: dict[nn.Module, Callable[..., Any]] = field(default_factory=dict)
+    """For parts of the block, wrappers as for `wrapped`, which take the batch's index first."""
 
     def run(self, index: int) -> Tensor:
-        return self.calls[0][index](self.inputs[index])
+        with ExitStack() as parts:
+            for module, shortcut in self.shortcuts.items():
+                parts.enter_context(wrapped([module], partial(shortcut, index)))
+            return self.calls[0][index](self.inputs[index])
 
     def advanced(self) -> "Replay":
         """The replay of the next block, whose inputs are this one's outputs with the weights now in force."""

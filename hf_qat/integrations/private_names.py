@@ -96,6 +96,11 @@ def mark_as_parameter(tensor: Any, is_parameter: bool) -> None:
     tensor._is_param = is_parameter
 
 
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` by oneDNN, on plain tensors. The public route copies them there and back."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+
+
 def specializing(variants: int) -> Any:
     """A context in which `torch.compile` takes Python floats as constants, and keeps this many variants."""
     return torch._dynamo.config.patch(recompile_limit=variants, specialize_float=True)

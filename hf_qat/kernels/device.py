@@ -110,6 +110,11 @@ def release_freed_memory() -> None:
         trim(0)
 
 
+def reuse_freed_memory() -> None:
+    """glibc gives a pass's pages back after each batch, until it has once freed a tensor of nearly 32 MiB."""
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def available_memory(device: torch.device) -> int:
     """The most that this process could hold, counting what it holds already."""
     if device.type == "cuda":

@@ -1,5 +1,7 @@
 """GPTQ's loop over columns, in which each column's rounding error passes to those after it.
 
+A sweep of coordinate descent is the same loop, with other shares of the errors.
+
 Between tiles of columns the errors pass by matrix products. Within a tile that is one kernel, in C++ on a CPU
 and in Triton on CUDA. Both take the steps of `_plain` in its order, without fused multiply-adds, and so give
 its results bit for bit.
@@ -17,11 +19,14 @@ from torch import Tensor
 from hf_qat.grids.levels import Levels, TableLevels, ends
 from hf_qat.grids.quantize import Scales
 from hf_qat.kernels.compiling import address, cpp_library, run_kernel
+from hf_qat.kernels.products import matmul
 
 TILE = 128
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _SPAN = 512
 """The columns to which all earlier errors pass in one product. A tile alone would make that too thin."""
+_RELAXATIONS = (1.1, 1.05, 1.0)
+"""One for each sweep of descent. Overshooting a little at first gets it out of shallow minima."""
 
 
 class Sweep(NamedTuple):
@@ -72,6 +77,32 @@ def round_columns(
         pass_on(slice(span, start), slice(start, stop))
         run_kernel(weight.device, KERNELS, _plain, sweep, scales.levels, start, stop)
     return sweep.latent, sweep.errors, chosen
+
+
+def descend(
+    weight: Tensor, errors: Tensor, shares: Tensor, costs: Tensor, groups: Tensor, scales: Scales
+) -> tuple[Tensor, Tensor]:
+    """Rounds each column in turn to the level that is best given all others. Returns `latent` and `errors`.
+
+    `costs` is the Hessian's diagonal, `shares` has its columns divided by that, and `scales` has one choice.
+    A latent weight is the best real value, so at an edge its two codes are equally good.
+    """
+    batch, count, _, rows = scales.step.shape
+    rounded, latent, changes = (torch.empty_like(errors) for _ in range(3))
+    given = (each.contiguous() for each in (shares, costs, groups, groups.new_empty(batch, count, rows)))
+    sweep = Sweep(rounded, latent, changes, *given, *scales.map(Tensor.contiguous)[1:])  # type: ignore[call-arg]
+    # With errors in these units, a tile takes rows of `shares`, which lie together in memory.
+    costs = costs.unsqueeze(-1)
+    weighted = errors * costs
+    for relaxation in _RELAXATIONS:
+        latent.copy_(torch.sub(weight, errors, out=rounded))
+        for start in range(0, weight.shape[1], TILE):
+            tile = slice(start, min(start + TILE, weight.shape[1]))
+            latent[:, tile].addcdiv_(matmul(shares[:, tile], weighted), costs[:, tile], value=relaxation)
+            run_kernel(weight.device, KERNELS, _plain, sweep, scales.levels, start, tile.stop)
+            weighted[:, tile].addcmul_(changes[:, tile], costs[:, tile])
+        errors = errors + changes
+    return latent, errors
 
 
 def _plain(sweep: Sweep, levels: Levels, start: int, stop: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_qat.grids.quantize import grouped
+from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.base import overriding
 from hf_qat.layers.roles import fused_sets
 from hf_qat.layers.trainable import LATENT, TrainableLayer, trainable_layers
@@ -20,6 +21,16 @@ def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> AbstractContextMana
 def unquantized(layers: Iterable[TrainableLayer]) -> AbstractContextManager[None]:
     """A context in which the layers use their latent weights, unrounded."""
     return overriding("stand_in", dict.fromkeys(layers, LATENT))
+
+
+def float_weights(layers: Iterable[TrainableLayer]) -> dict[TrainableLayer, Tensor]:
+    """For `standing_in`: copies of the latent weights, cast once for the many passes that follow."""
+    return {layer: layer.float_weight().to(ambient_dtype(layer.latent.device), copy=True) for layer in layers}
+
+
+def quantized_weights(layers: Iterable[TrainableLayer]) -> dict[TrainableLayer, Tensor]:
+    """As `float_weights`, for the values of the codes."""
+    return {layer: layer.quantized_matrix().to(ambient_dtype(layer.latent.device)) for layer in layers}
 
 
 def make_float(model: nn.Module) -> None:

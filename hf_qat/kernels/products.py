@@ -1,0 +1,40 @@
+"""Matrix products. In fp32, torch gives a CPU's to MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from hf_qat.integrations.private_names import onednn_linear
+
+_FEWEST_MULTIPLICATIONS = 1 << 22
+"""oneDNN builds a kernel for each shape, which a smaller product would not repay."""
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for two matrices or two batches of them. It is best if `left` is contiguous."""
+    if not _suits_onednn(left, right):
+        return left @ right
+    if left.ndim == 2:
+        return onednn_linear(left, right.T)
+    return torch.stack([onednn_linear(first, second.T) for first, second in zip(left, right, strict=True)])
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad))
+        and left.ndim == right.ndim
+        and left.shape[-2] * right.shape[-2:].numel() >= _FEWEST_MULTIPLICATIONS
+        and _is_amd_with_avx512()
+    )
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    is_amd = "AMD" in capabilities.get("cpu_name", "")
+    return is_amd and bool(capabilities.get("avx512_f")) and torch.backends.mkldnn.is_available()
