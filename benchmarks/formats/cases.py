@@ -13,8 +13,6 @@ FP4_LEVELS = 15
 FLOAT_HEAD = "F16 head"
 """For GPT-2: llama.cpp rounds a quantized head's inputs to 8 bits, which their outliers do not survive."""
 UNTUNED = "no tuning"
-TRAINED = "trained"
-"""Our case with the recipe's default of one epoch."""
 _HALF_THE_TOKENS = ("IQ4_NL", "Q3_K_M")
 """Our cases that lead by so much that they need not take the time for all of them."""
 
@@ -49,7 +47,7 @@ class Case:
             grid = {"target": "gguf"} if self.is_gguf else {"grid": self.format.lower()}
             tokens = TOKENS // 2 if self.format in _HALF_THE_TOKENS else TOKENS
             # Training on the calibration's own tokens takes a fifth of the time, and gains little.
-            return {**grid, "train_tokens": tokens, **({} if self.variant == TRAINED else {"max_steps": 1})}
+            return {**grid, "train_tokens": tokens, "num_train_epochs": 0}
         if self.method == LLAMA_QUANTIZE:
             return {"token-embedding-type": "f16"} if self.variant == FLOAT_HEAD else {}
         if self.method == GPTQ:
@@ -73,7 +71,6 @@ def _cases(model: str) -> list[Case]:
         # Where K types do not fit a width, AutoRound's Q3_K_M is much larger than llama-quantize's.
         *([Case(model, "Q3_K_M", OURS, AUTO_ROUND)] if model == INSTRUCT else []),
         *(Case(model, kind, method) for kind in FP4_GROUP_SIZES for method in (GPTQ, AUTO_ROUND, OURS)),
-        *([Case(model, "MXFP4", OURS, TRAINED)] if model == INSTRUCT else []),
     ]
 
 

@@ -13,7 +13,7 @@ ABLATIONS = (
     "no channel scaling",
     "no input-error correction",
     "no error feedback between outputs",
-    "no reconstruction",
+    "with reconstruction",
 )
 SIZE_LIMITED = "--max_size of uniform bits"
 RUINOUS_RATE = "100 times the learning rate"

@@ -78,7 +78,7 @@ def _job(flags: dict[str, object], folder: Path) -> Job:
     return Job(parse_settings(["--use_cpu", f"--output_dir={folder}", *words]))
 
 
-def _ours(flags: dict[str, object], steps: list[Step], scratch: Path) -> dict[str, float]:
+def _ours(flags: dict[str, object], steps: list[Step] | None, scratch: Path) -> dict[str, float]:
     """The recipe with its defaults. The time to each stage includes its saving and scoring."""
     start = time.perf_counter()
     with _job(flags, scratch / "final") as job:

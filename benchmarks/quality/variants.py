@@ -11,16 +11,16 @@ from hf_qat.calibration.layerwise import gptq
 from hf_qat.training import rates
 
 
-def calibration_steps(variant: str) -> list[Step]:
-    """The default steps, less the method that an ablation leaves out."""
-    scale_channels, tensor_scales, _, reconstruct = steps = default_steps()
+def calibration_steps(variant: str) -> list[Step] | None:
+    """The steps at 4 bits with one method left out or added. None for a variant that keeps the default."""
+    scale_channels, tensor_scales, _ = default_steps()
     ablations: list[list[Step]] = [
-        [tensor_scales, gptq, reconstruct],
-        [scale_channels, tensor_scales, partial(gptq, input_error_correction=False), reconstruct],
-        [scale_channels, tensor_scales, partial(gptq, output_feedback=False), reconstruct],
-        [scale_channels, tensor_scales, gptq],
+        [tensor_scales, gptq],
+        [scale_channels, tensor_scales, partial(gptq, input_error_correction=False)],
+        [scale_channels, tensor_scales, partial(gptq, output_feedback=False)],
+        default_steps(reconstruction_passes=1),
     ]
-    return dict(zip(ABLATIONS, ablations, strict=True)).get(variant, steps)
+    return dict(zip(ABLATIONS, ablations, strict=True)).get(variant)
 
 
 def changed(variant: str) -> AbstractContextManager[object]:

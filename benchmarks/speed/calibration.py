@@ -1,6 +1,7 @@
 """What calibration asks of a device: its launches, and its memory when the model is streamed."""
 
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ _VOCABULARY = 512
 
 def launch_figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        _save_model(folder, 1024, blocks=1)
+        save_model(folder, 1024, blocks=1)
         count = in_fresh_process(_launches, folder)
     yield Figure(f"Launches to calibrate a block of width 1,024 on {DEFAULT_TOKENS:,} tokens", f"{count:,}")
 
@@ -34,14 +35,17 @@ def streaming_figures() -> Iterator[Figure]:
     peaks = []
     for blocks in 2, 20:
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            _save_model(folder, 768, blocks)
+            save_model(folder, 768, blocks)
             peaks.append(in_fresh_process(_streamed_peak, folder))
     ratio = f"{peaks[1] / peaks[0]:.2f}x ({peaks[1] / 2**20:,.0f} MiB)"
     yield Figure("Peak of a streamed run at 20 blocks of width 768, against 2 blocks", ratio)
 
 
-def _save_model(folder: str, width: int, blocks: int) -> None:
-    heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 256}
+def save_model(folder: str, width: int, blocks: int) -> None:
+    heads = {
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": math.gcd(width // 64, max(3, width // 256)),
+    }
     shape = {"hidden_size": width, "intermediate_size": 7 * width // 2, "num_hidden_layers": blocks}
     config = LlamaConfig(vocab_size=_VOCABULARY, **shape, **heads)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quality.cases import SMOL
+from benchmarks.shapes import LLAMA_8B, QWEN3_30B_A3B
 from benchmarks.speed.large import float_folder, random_rows
 from benchmarks.speed.measuring import Figure, in_fresh_process, peak_bytes
 from hf_qat import load_packed
@@ -21,6 +23,8 @@ from hf_qat.serialization.folder import weight_bytes
 
 # The second step is the first that has the optimizer's state beside its activations.
 _SMALL_JOB = ["--train_tokens=1024", "--max_steps=2", "--gradient_checkpointing", "--embedding_bits=4"]
+SHAPES = {"8B": ("llama", LLAMA_8B), "30B-A3B": ("qwen3_moe", QWEN3_30B_A3B)}
+_FEW_BLOCKS = 2
 _MODE_FLAGS = {"full": ["--optim=adamw_torch_8bit"], "scales": ["--max_size=650MB"]}
 
 
@@ -41,6 +45,23 @@ def large_recipe_figures(mode: str) -> Iterator[Figure]:
         run = in_fresh_process(_run, [*inputs, *_SMALL_JOB, *flags])
     yield Figure(f"Peak of the recipe at 1.3B, `{' '.join(flags).replace('=', ' ')}`", run.describe_peak())
     yield Figure("The weights that it saved", f"{run.weight_bytes:,} bytes")
+
+
+def few_blocks_figures(shape: str) -> Iterator[Figure]:
+    """In the mode that the plan chooses for the whole model on one GPU."""
+    flags = ["--train_mode=lora", "--train_tokens=1024", "--max_steps=2", "--gradient_checkpointing"]
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        in_fresh_process(_write_blocks, shape, f"{scratch}/float")
+        inputs = [f"--model_name_or_path={scratch}/float", f"--train_file={random_rows(scratch)}"]
+        run = in_fresh_process(_run, [*inputs, *flags])
+    yield Figure(f"Peak of the recipe on {_FEW_BLOCKS} blocks of {shape}, in `lora`", run.describe_peak())
+
+
+def _write_blocks(shape: str, folder: str) -> None:
+    kind, fields = SHAPES[shape]
+    config = AutoConfig.for_model(kind, **fields | {"num_hidden_layers": _FEW_BLOCKS})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
 
 
 def scaling_figures() -> Iterator[Figure]:

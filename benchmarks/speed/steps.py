@@ -29,6 +29,11 @@ def step_figures() -> Iterator[Figure]:
         yield Figure(f"{kind} step against a float step", f"{seconds[kind] / seconds['float']:.2f}x")
 
 
+def fp32_step_figures() -> Iterator[Figure]:
+    seconds = seconds_each({kind: _make_step(kind, torch.float32) for kind in ("float", "QAT")}, _ROUNDS)
+    yield Figure("QAT step against a float step, both in fp32", f"{seconds['QAT'] / seconds['float']:.2f}x")
+
+
 def step_memory_figures() -> Iterator[Figure]:
     ours, plain = (in_fresh_process(_peak_of_steps, kind) for kind in ("QAT", "float"))
     yield Figure("Peak memory of the QAT step against the float step's", f"{ours / plain:.2f}x")
@@ -57,7 +62,7 @@ def _peak_of_steps(kind: str) -> int:
     return peak_bytes()
 
 
-def _make_step(kind: str) -> Callable[[], None]:
+def _make_step(kind: str, dtype: torch.dtype | None = None) -> Callable[[], None]:
     """A training step: forward, backward and fused AdamW on 2 x 512 tokens."""
     is_ours = kind in ("QAT", "Distillation")
     model = (load_trainable(SMOL, QATConfig()) if is_ours else load_float(SMOL)).to(DEVICE).train()
@@ -79,7 +84,7 @@ def _make_step(kind: str) -> Callable[[], None]:
         scale_rate.suit_distillation()
 
     def step() -> None:
-        with computing_in(fastest_dtype(DEVICE), DEVICE):
+        with computing_in(dtype or fastest_dtype(DEVICE), DEVICE):
             if kind == "Distillation":
                 hidden_states, head = split.run(model, inputs)
                 loss = summed_loss(hidden_states.flatten(0, 1), head, [(1, kl_term(teacher, teacher_head))])

@@ -111,9 +111,9 @@ def dense_modules(block: nn.Module) -> list[nn.Module]:
     return [module for module in block.modules() if module not in routed]
 
 
-def working_bytes(weights: float, widest: int) -> int:
+def working_bytes(weights: float, widest: int, reconstructs: bool = True) -> int:
     """What GPTQ or reconstruction holds for a block of so many weights, whose longest side is `widest`."""
-    return int(max(12 * weights + 20 * widest**2, 28 * weights))
+    return int(max(12 * weights + 20 * widest**2, 28 * weights * reconstructs))
 
 
 def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:

@@ -23,7 +23,7 @@ from hf_qat.calibration.head_outliers import silence_head_outliers
 from hf_qat.calibration.hooks import input_groups
 from hf_qat.calibration.layerwise import fit_tensor_scales, gptq
 from hf_qat.calibration.outside_blocks import quantize_outside_blocks
-from hf_qat.calibration.reconstruction import reconstruct
+from hf_qat.calibration.reconstruction import default_passes, reconstruct
 from hf_qat.calibration.reuse import RecordedInputs, pays_to_reuse
 from hf_qat.calibration.stacks import Replay, find_stacks
 from hf_qat.calibration.streaming import streaming
@@ -51,11 +51,10 @@ from hf_qat.log import logger, progress
 from hf_qat.serialization.offloading import HostBlocks
 
 DEFAULT_TOKENS = 32_768
-DEFAULT_PASSES = 0
 _FISHER_TOKENS = 6144
 
 
-def default_steps(reconstruction_passes: int = DEFAULT_PASSES) -> list[Step]:
+def default_steps(reconstruction_passes: int = 0) -> list[Step]:
     """The methods that calibration runs on each block, in order."""
     steps: list[Step] = [scale_channels, fit_tensor_scales, gptq]
     return [*steps, partial(reconstruct, passes=reconstruction_passes)] if reconstruction_passes else steps
@@ -72,7 +71,7 @@ def calibrate(
     model: PreTrainedModel,
     batches: Iterable[Mapping[str, Any] | Tensor],
     max_tokens: int = DEFAULT_TOKENS,
-    reconstruction_passes: int = DEFAULT_PASSES,
+    reconstruction_passes: int | None = None,
     *,
     steps: Sequence[Step] | None = None,
     checkpoints: BlockCheckpoints | None = None,
@@ -91,17 +90,19 @@ def calibrate(
         batches: What the model's forward pass takes, or tensors of token ids. They are read once.
         max_tokens: Reading stops at the batch that reaches this many tokens, over all ranks.
         reconstruction_passes: How often block reconstruction goes over the data; 0 stops after GPTQ.
+            By default it does so once if any layer has 2 or 3 bits, and otherwise not at all.
         steps: What to run on each block instead of `default_steps(reconstruction_passes)`.
         checkpoints: Keeps each finished block, so that an interrupted call can be resumed. Not under FSDP.
         any_first_token: Whether inputs may open with any token, even if all of `batches` open with the same.
         device: Where to calibrate a model that lies on the CPU. It gets one block at a time.
     """
-    trainable_layers(model)
-    if max_tokens < 1 or reconstruction_passes < 0:
+    grids = [layer.grid for layer in trainable_layers(model).values()]
+    if max_tokens < 1 or (reconstruction_passes or 0) < 0:
         raise QATError(
             "Calibration cannot work: use max_tokens above 0 and reconstruction_passes of 0 or more."
         )
-    steps = default_steps(reconstruction_passes) if steps is None else steps
+    passes = default_passes(grids) if reconstruction_passes is None else reconstruction_passes
+    steps = default_steps(passes) if steps is None else steps
     model = inner_model(model)
     if is_sharded(model) and checkpoints is not None:
         raise QATError("The blocks of a sharded model cannot be checkpointed: leave out checkpoints.")

@@ -5,7 +5,7 @@ Unlike GPTQ, which takes one layer at a time, it sees through attention and gati
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.gptq import weights_at_once
-from hf_qat.grids.grid import GridParams
+from hf_qat.grids.grid import Grid, GridParams
 from hf_qat.grids.levels import Levels
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.states import standing_in
@@ -27,6 +27,11 @@ _OUTERMOST_LEVEL_RATE = 0.008
 """For the scales, by how many positions they move the outermost level."""
 _CHECKED_BATCHES = 4
 _LARGEST_OFFSET = 0.48
+
+
+def default_passes(grids: Iterable[Grid]) -> int:
+    """From 4 bits up, coordinate descent leaves too little for reconstruction to be worth its time."""
+    return int(any(grid.bits < 4 for grid in grids))
 
 
 def reconstruct(block: Block, passes: int) -> None:

@@ -44,7 +44,7 @@ class RecordedInputs:
 def keep_outputs(replay: Replay, module: nn.Module) -> None:
     """From now on, `replay` runs this part of the block once for each batch, if that gives the same result.
 
-    The weights of the part, and of all that runs before it, must be final.
+    The weights of the part, and of all that runs before it, must stay until `replay.shortcuts` is cleared.
     """
     outputs, places, spares = ActivationCache((), replay.inputs.room), {}, []
 

@@ -17,10 +17,10 @@ from hf_qat.integrations.transformers.config import TRAIN_MODES
 from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes, megabytes
 from hf_qat.log import say
-from hf_qat.recipe.arguments import process_layout
+from hf_qat.recipe.arguments import device_of, process_layout
 from hf_qat.recipe.data import default_tokens, read_corpus
 from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan
-from hf_qat.recipe.preflight import make_mixer
+from hf_qat.recipe.preflight import make_mixer, teacher_source, without_idle_training
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.reporting.table import markdown_table
 from hf_qat.training.arguments import data_seed
@@ -37,7 +37,9 @@ def main(argv: Sequence[str]) -> None:
     if options.max_size:  # for its refusal of a size that is out of reach
         make_mixer(settings, source, skeleton)
     is_elsewhere = options.device_memory is not None
-    is_saved = source.manifest is not None and options.objective == "finetune" and not options.teacher
+    if not is_elsewhere or settings.training.get("use_cpu"):
+        settings = without_idle_training(settings, source, layout, device_of(settings))
+    is_saved = teacher_source(options, source).manifest is not None
     make_plan = partial(
         MemoryPlan, settings, skeleton, layout, is_elsewhere=is_elsewhere, has_saved_teacher=is_saved
     )

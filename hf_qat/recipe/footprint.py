@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from hf_qat.calibration.activation_cache import HOST_SHARE
 from hf_qat.calibration.block import working_bytes
 from hf_qat.calibration.calibrate import DEFAULT_TOKENS
+from hf_qat.calibration.reconstruction import default_passes
 from hf_qat.data.batching import LONG_EXAMPLE, tokens_in_a_pass
 from hf_qat.data.decoding import decoding_bytes
 from hf_qat.data.pool import HELD_OUT_TOKENS
@@ -121,6 +122,8 @@ class Footprint:
         self._checkpoints = timed + (settings.training.get("save_total_limit") or 0)
 
         plan = make_plan(skeleton, settings.quantization)
+        is_mixed = bool(options.max_size)
+        self._reconstructs = is_mixed or default_passes(each.grid for each in plan.schemes.values()) > 0
         self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
         self._kv_cache_per_sequence = decoding_bytes(skeleton, self.sequence_length, self._dtype)
         head = skeleton.get_output_embeddings()
@@ -236,7 +239,7 @@ class Footprint:
         recomputes = setup.train_mode != "full" or streaming.student
         logits = 12 * tokens * self._vocabulary
         fisher = 0.7 * self._activations(tokens, recomputes) + logits + 4 * self.blocks * self._hidden**2
-        block = working_bytes(self._in_blocks / self.blocks, self._widest)
+        block = working_bytes(self._in_blocks / self.blocks, self._widest, self._reconstructs)
         block += int(self._activations(tokens, False) / self.blocks)
         model = self._model(_float_bytes(setup), self._resident_share(streaming.student))
         return model + 4 * self._head + max(fisher, block)

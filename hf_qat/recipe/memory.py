@@ -59,9 +59,8 @@ class MemoryPlan:
         dtype = torch.bfloat16 if other and not given.keys() & {"bf16", "fp16"} else compute_dtype(arguments)
         self.footprint = Footprint(skeleton, settings, self.device, dtype, layout, data, has_saved_teacher)
         # The user's flags, over the defaults for a device with room to spare.
-        keeps_mode = arguments.num_train_epochs > 0 or "train_mode" in settings.given
         self.asked = Setup(
-            settings.quantization.train_mode if keeps_mode else TRAIN_MODES[-1],
+            settings.quantization.train_mode,
             arguments.optim.value,
             bool(getattr(arguments, CHECKPOINTING)),
             arguments.per_device_train_batch_size,
@@ -192,5 +191,8 @@ class MemoryPlan:
                 yield Setup(mode, optim, recomputes, *batch)
         asks_for_training = self.settings.options.objective == "finetune" or keeping & _TRAINING_FLAGS
         if not (asked.trains and asks_for_training):
+            # Weights that are held in fp32 need no widening for each pass, which streaming would outweigh.
+            if not (asked.trains or (streaming := self.streaming(asked)).teacher or streaming.student):
+                yield asked
             for batch in batches:
                 yield Setup(modes[-1], asked.optim, asked.checkpointing, *batch, trains=False)

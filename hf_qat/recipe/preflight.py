@@ -45,10 +45,23 @@ from hf_qat.serialization.source import Source
 from hf_qat.serialization.weight_files import WeightFiles, require_finite
 from hf_qat.targets.table import TARGETS, check_target
 from hf_qat.training.arguments import compute_dtype, data_seed
-from hf_qat.training.parallel.layout import ProcessLayout
+from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
 
 Value = TypeVar("Value")
 Mixer = GGUFMix | SizeLimit
+_OWN_BUDGET = {"train_tokens", "max_minutes", "train_file", "dataset_name", "max_size", "teacher"}
+_OWN_BUDGET |= {"train_mode", "lora_rank", "scale_learning_rate"}
+_NOT_OF_TRAINING = (
+    "output_dir",
+    "seed",
+    "data_seed",
+    "use_cpu",
+    "bf16",
+    "push_to_hub",
+    "hub_",
+    "disable_tqdm",
+)
+"""The starts of the `TrainingArguments` that say nothing of training."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
+    settings = without_idle_training(settings, model.source, layout, device)
     is_saved = teacher.source.manifest is not None
     plan_memory = partial(MemoryPlan, settings, model.skeleton, layout, is_float, has_saved_teacher=is_saved)
     memory = plan_memory()
@@ -184,17 +198,38 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
 
 
 def open_models(options: RecipeOptions) -> tuple[LanguageModel, LanguageModel, int]:
-    """The model, its teacher and the length of a sequence. By default, a fine-tune is its own teacher."""
+    """The model, its teacher and the length of a sequence."""
     model = teacher = LanguageModel.open(options.source())
-    if options.teacher is not None:
-        source = model.source.beside(options.teacher)
-    else:
-        source = model.source if options.objective == "finetune" else default_teacher(model.source)
-    if source is not model.source:
+    if (source := teacher_source(options, model.source)) is not model.source:
         teacher = LanguageModel.open(source)
         require_same_vocabulary(model, teacher)
     length = sequence_length(model.skeleton, options.max_length)
     return model, teacher, sequence_length(teacher.skeleton, length)
+
+
+def teacher_source(options: RecipeOptions, source: Source) -> Source:
+    """By default, a fine-tune is its own teacher."""
+    if options.teacher is not None:
+        return source.beside(options.teacher)
+    return source if options.objective == "finetune" else default_teacher(source)
+
+
+def without_idle_training(
+    settings: Settings, source: Source, layout: ProcessLayout, device: torch.device
+) -> Settings:
+    """A CPU's default budget only calibrates, where training on its few tokens again would gain nothing."""
+    config, given = settings.quantization, settings.given.keys()
+    is_default = not given & _OWN_BUDGET and all(
+        name.startswith(_NOT_OF_TRAINING) for name in settings.training
+    )
+    is_mild = config.grid == "int" and config.bits >= 4 and not (config.overrides or config.activations)
+    is_plain = (
+        settings.options.objective == "distill" and source.manifest is None and not config.embedding_bits
+    )
+    if not (device.type == "cpu" and layout == ONE_PROCESS and is_default and is_mild and is_plain):
+        return settings
+    logger.info("Training gains nothing at this budget, so it is left out. --num_train_epochs 1 keeps it.")
+    return replace(settings, training={**settings.training, "num_train_epochs": 0})
 
 
 def make_mixer(settings: Settings, source: Source, skeleton: PreTrainedModel) -> Mixer | None:

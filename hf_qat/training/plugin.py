@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
-from hf_qat.calibration.calibrate import DEFAULT_PASSES, DEFAULT_TOKENS, calibrate, observe
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS, calibrate, observe
 from hf_qat.errors import QATError
 from hf_qat.integrations.peft.wrapping import check_adapters
 from hf_qat.integrations.transformers.call_stack import running_handler, running_trainer
@@ -38,6 +38,7 @@ class QuantizerPlugin(TrainerCallback):
             Distillation takes 5e-4 at 4 bits, and twice that for each bit less. A fine-tune takes a rate in
             step with its learning rate, so that the model moves about as far as a float one would.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
+            By default that is once at 2 and 3 bits, and otherwise never.
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
         observer_freeze: The same for when the ranges of static activations stop moving.
@@ -45,7 +46,7 @@ class QuantizerPlugin(TrainerCallback):
 
     calibration_tokens: int = DEFAULT_TOKENS
     scale_learning_rate: float | None = None
-    reconstruction_passes: int = DEFAULT_PASSES
+    reconstruction_passes: int | None = None
     fake_quant_start: float = 0
     observer_freeze: float = 0.5
 

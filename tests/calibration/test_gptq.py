@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.gpu_check.stages.rounding import example
-from hf_qat.calibration.gptq import ErrorFeedback, fit_and_round, quantize_group
+from benchmarks.gpu_check.stages.rounding import example, fit_and_round
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_group
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.quantize import fake_quantize

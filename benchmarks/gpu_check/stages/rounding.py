@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.gpu_check.bench import Bench, Checks, Figure
 from benchmarks.gpu_check.comparing import differing
-from hf_qat.calibration.gptq import ErrorFeedback, fit_and_round
+from hf_qat.calibration.gptq import ErrorFeedback, round_weights, search_scales
 from hf_qat.grids.grid import Grid
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS
@@ -35,6 +35,12 @@ def example(
     priorities = [places, -places] if grid.nearby_changes else [None, None]
     feedback = [ErrorFeedback.of(each, priorities[at % 2]) for at, each in enumerate(hessians)]
     return ErrorFeedback.stacked(feedback), weight.to(device)
+
+
+def fit_and_round(
+    grid: Grid, inputs: ErrorFeedback, weight: Tensor, shared: Tensor | None = None
+) -> list[Tensor]:
+    return round_weights(grid, inputs, weight, *search_scales(grid, inputs, weight, shared))
 
 
 def _rounded(bench: Bench, grid: Grid) -> Iterator[Figure]:
