@@ -47,7 +47,7 @@ class Case:
             grid = {"target": "gguf"} if self.is_gguf else {"grid": self.format.lower()}
             tokens = TOKENS // 2 if self.format in _HALF_THE_TOKENS else TOKENS
             # Training on the calibration's own tokens takes a fifth of the time, and gains little.
-            return {**grid, "train_tokens": tokens, "num_train_epochs": 0}
+            return {**grid, "train_tokens": tokens, "num_train_epochs": 0, "train_mode": "full"}
         if self.method == LLAMA_QUANTIZE:
             return {"token-embedding-type": "f16"} if self.variant == FLOAT_HEAD else {}
         if self.method == GPTQ:

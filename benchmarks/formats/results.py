@@ -51,7 +51,7 @@ def rival(peer: Case, results: Results) -> Case | None:
     """Our case to set against a peer's: the same FP4 format, or our largest GGUF file that is no larger."""
     ours = [case for case in results if (case.model, case.method) == (peer.model, OURS)]
     if not peer.is_gguf:
-        return next((case for case in ours[::-1] if case.format == peer.format), None)  # trained, if it was
+        return next((case for case in ours if case.format == peer.format), None)
     fitting = [case for case in ours if case.is_gguf and results[case]["bytes"] <= results[peer]["bytes"]]
     return max(fitting, key=lambda case: results[case]["bytes"], default=None)
 

@@ -1,16 +1,19 @@
 """`hf-qat data` takes the recipe's flags, and prepares and shows the sequences that it would train on."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from hf_qat.data.batching import Batches
 from hf_qat.data.preview import describe_batches, describe_documents, describe_overlap, describe_sequences
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import shared_context
-from hf_qat.integrations.transformers.offloaded import load_teacher
+from hf_qat.integrations.transformers.offloaded import Offloading, load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import say
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, token_budget, unused_data
+from hf_qat.recipe.memory import MemoryPlan
 from hf_qat.recipe.preflight import open_models
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.serialization.cache import cache_root
@@ -31,8 +34,18 @@ def main(argv: Sequence[str]) -> None:
         say(*describe_documents(prepared), *filter(None, [unused_data(corpus)]))
     else:
         announce_corpus(corpus)
-        writer = load_teacher(teacher.source, settings.quantization.train_mode, arguments.device)
-        with computing_in(compute_dtype(arguments), arguments.device):
+        plan = MemoryPlan(settings, model.skeleton, has_saved_teacher=teacher.source.manifest is not None)
+        setup = plan.choose()  # the recipe's, so that it finds this text in the cache
+        streaming = plan.streaming(setup)
+        cache_root().mkdir(parents=True, exist_ok=True)
+        with (
+            TemporaryDirectory(dir=cache_root()) as scratch,
+            computing_in(compute_dtype(arguments), arguments.device),
+        ):
+            offloading = Offloading(Path(scratch) if streaming.on_disk else None, streaming.rounds)
+            writer = load_teacher(
+                teacher.source, setup.train_mode, arguments.device, offloading if streaming.teacher else None
+            )
             training, held_out = corpus.complete(writer, identity=teacher.source.identity)
         for label, part in ("Training", training), ("Held out", held_out):
             say(f"{label}: {len(part):,} sequences of {length:,}, with {part.tokens.numel():,} tokens")

@@ -14,7 +14,7 @@ from hf_qat.kernels.compiling import address, cpp_library
 from hf_qat.kernels.layouts import CudaInt4Layout, Int8Layout, PlainLayout
 
 FEW_TOKENS = 4
-"""Up to so many, reading the codes again for each token beats expanding them."""
+"""Up to so many, the codes are read again for each token, and not expanded. It has not been tuned."""
 _RUN = 8
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _FLOAT8 = {torch.float8_e8m0fnu: 1, torch.float8_e4m3fn: 2}

@@ -53,16 +53,22 @@ class Sweep(NamedTuple):
 
 
 def round_columns(
-    weight: Tensor, feedback: Tensor, costs: Tensor, groups: Tensor, scales: Scales
+    weight: Tensor,
+    feedback: Tensor,
+    costs: Tensor,
+    groups: Tensor,
+    scales: Scales,
+    latent: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `latent`, `errors` and `chosen`. `Sweep` describes them and the arguments.
 
     With several choices of scales, a group's columns must lie together. It keeps the cheapest choice.
+    `latent` starts as the weight, unless one is given to be overwritten.
     """
     batch, count, choices, rows = scales.step.shape
     weight, width, chosen = weight.contiguous(), weight.shape[1], groups.new_zeros(batch, count, rows)
     given = (each.contiguous() for each in (feedback, costs, groups))
-    own = weight.clone(), torch.empty_like(weight)
+    own = weight.clone() if latent is None else latent.contiguous(), torch.empty_like(weight)
     sweep = Sweep(weight, *own, *given, chosen, *scales.map(Tensor.contiguous)[1:])  # type: ignore[call-arg]
     tile = width // count if choices > 1 else TILE
 
@@ -87,20 +93,12 @@ def descend(
     `costs` is the Hessian's diagonal, `shares` has its columns divided by that, and `scales` has one choice.
     A latent weight is the best real value, so at an edge its two codes are equally good.
     """
-    batch, count, _, rows = scales.step.shape
-    rounded, latent, changes = (torch.empty_like(errors) for _ in range(3))
-    given = (each.contiguous() for each in (shares, costs, groups, groups.new_empty(batch, count, rows)))
-    sweep = Sweep(rounded, latent, changes, *given, *scales.map(Tensor.contiguous)[1:])  # type: ignore[call-arg]
-    # With errors in these units, a tile takes rows of `shares`, which lie together in memory.
-    costs = costs.unsqueeze(-1)
-    weighted = errors * costs
+    diagonal = costs.unsqueeze(-1)
     for relaxation in _RELAXATIONS:
-        latent.copy_(torch.sub(weight, errors, out=rounded))
-        for start in range(0, weight.shape[1], TILE):
-            tile = slice(start, min(start + TILE, weight.shape[1]))
-            latent[:, tile].addcdiv_(matmul(shares[:, tile], weighted), costs[:, tile], value=relaxation)
-            run_kernel(weight.device, KERNELS, _plain, sweep, scales.levels, start, tile.stop)
-            weighted[:, tile].addcmul_(changes[:, tile], costs[:, tile])
+        rounded = weight - errors
+        # shares.mT @ errors, by the Hessian's symmetry. A CPU is slow to transpose the larger matrix.
+        start = rounded.addcdiv(matmul(shares, errors * diagonal), diagonal, value=relaxation)
+        latent, changes, _ = round_columns(rounded, shares, costs, groups, scales, start)
         errors = errors + changes
     return latent, errors
 

@@ -17,7 +17,7 @@ _KERNEL_GROUP_SIZES = (256, 128, 64, 32)
 # Layouts pad a weight to a multiple of this many rows, and slices of rows start at one.
 ROW_TILE = 64
 _MOST_CUDA_TOKENS = 32
-"""For more, expanding the weight is quicker than the kernel for decoding."""
+"""For more, the weight is expanded: torch's kernel is made for decoding. It has not been tuned on a GPU."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from hf_qat.kernels.dequantize import FEW_TOKENS, CppWeight, TritonWeights, is_r
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.kernels.integer import integer_product
 from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_layout
-from hf_qat.kernels.products import matmul
+from hf_qat.kernels.products import linear
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
 _EXACT_LOGITS = 128
@@ -165,7 +165,7 @@ class PackedWeight(nn.Module):
         ):
             tokens = tokens.bfloat16()
         slices = self._slices(tokens.device, WEIGHTS_EXPANDED_AT_ONCE * 4 // tokens.itemsize)
-        parts = [matmul(tokens, self._expanded(rows, tokens.dtype).T).to(dtype) for rows in slices]
+        parts = [linear(tokens, self._expanded(rows, tokens.dtype)).to(dtype) for rows in slices]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _slices(self, device: torch.device, weights: int = WEIGHTS_EXPANDED_AT_ONCE) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_qat.integrations.private_names import onednn_linear
 
@@ -18,6 +18,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.ndim == 2:
         return onednn_linear(left, right.T)
     return torch.stack([onednn_linear(first, second.T) for first, second in zip(left, right, strict=True)])
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, which a weight of a class of its own still gets."""
+    if bias is None and type(weight) in (Tensor, nn.Parameter) and _suits_onednn(inputs, weight.T):
+        return onednn_linear(inputs, weight)
+    return nn.functional.linear(inputs, weight, bias)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

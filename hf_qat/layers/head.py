@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from hf_qat.kernels.device import ambient_dtype, in_full_precision
-from hf_qat.kernels.products import matmul
+from hf_qat.kernels.products import linear
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 from hf_qat.layers.base import StopForward
 from hf_qat.layers.inputs import QuantizesInputs, float_inputs
@@ -34,10 +33,7 @@ class Head:
         """The logits in the dtype of the product, or in fp32 if they are scaled or capped."""
         if self.weight is None:
             return hidden
-        hidden = hidden.to(self.weight)
-        logits = (
-            matmul(hidden, self.weight.T) if self.bias is None else linear(hidden, self.weight, self.bias)
-        )
+        logits = linear(hidden.to(self.weight), self.weight, self.bias)
         if self.factor != 1:
             logits = logits.float() * self.factor
         return logits if self.softcap is None else (logits.float() / self.softcap).tanh() * self.softcap

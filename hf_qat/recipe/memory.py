@@ -59,8 +59,9 @@ class MemoryPlan:
         dtype = torch.bfloat16 if other and not given.keys() & {"bf16", "fp16"} else compute_dtype(arguments)
         self.footprint = Footprint(skeleton, settings, self.device, dtype, layout, data, has_saved_teacher)
         # The user's flags, over the defaults for a device with room to spare.
+        keeps_mode = settings.given.get("num_train_epochs") != 0 or "train_mode" in settings.given
         self.asked = Setup(
-            settings.quantization.train_mode,
+            settings.quantization.train_mode if keeps_mode else TRAIN_MODES[-1],
             arguments.optim.value,
             bool(getattr(arguments, CHECKPOINTING)),
             arguments.per_device_train_batch_size,

@@ -61,6 +61,10 @@ class OffloadFolder:
         self._load(name, block, only=dict(block.named_buffers()))
         offload_to(block, partial(load_file, self._file(name)))
 
+    def set_aside(self, name: str, block: nn.Module) -> None:
+        self.write(name, block)
+        self.offload(name, block)
+
     def keep(self, name: str, block: nn.Module) -> None:
         """Saves a block that is the same on all ranks, each of which calls."""
         if ranks.is_first():

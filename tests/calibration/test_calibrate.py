@@ -70,7 +70,7 @@ def test_fused_layers_share_a_tensor_scale_that_fits_their_weights_after_scaling
         for layer in block.layers[::2]:  # one or two of each fused set
             layer.matrix.mul_(64)
 
-    model, (_, *later_steps, _) = prepare(architecture, grid="nvfp4"), default_steps()
+    model, (_, *later_steps) = prepare(architecture, grid="nvfp4"), default_steps()
     calibrate(model, tiny.batches(1), steps=[enlarge, *later_steps])
     scales = defaultdict(set)
     for name, layer in trainable_layers(model).items():
@@ -82,7 +82,7 @@ def test_fused_layers_share_a_tensor_scale_that_fits_their_weights_after_scaling
 def test_each_ablation_of_the_quality_benchmark_gives_a_model_of_its_own(prepare):
     def kl(variant):
         model = prepare(bits=3)
-        calibrate(model, tiny.batches(2, 16), steps=calibration_steps(variant))
+        calibrate(model, tiny.batches(2, 16), reconstruction_passes=0, steps=calibration_steps(variant))
         return tiny.kl(tiny.build("llama"), model)
 
     found = [kl(variant) for variant in ("", *ABLATIONS)]
@@ -110,8 +110,16 @@ def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
     rounded, diverged = prepare(), prepare()
     monkeypatch.setattr(reconstruction, "_CODE_RATE", 10.0)
     calibrate(rounded, tiny.batches(4), reconstruction_passes=0)
-    calibrate(diverged, tiny.batches(4))
+    calibrate(diverged, tiny.batches(4), reconstruction_passes=1)
     assert_same(diverged.model.layers[0].state_dict(), rounded.model.layers[0].state_dict())
+
+
+@pytest.mark.parametrize(("bits", "passes"), [(3, 1), (4, 0)])
+def test_reconstruction_is_the_default_below_four_bits(bits, passes, prepare):
+    default, explicit = prepare(bits=bits), prepare(bits=bits)
+    calibrate(default, tiny.batches(2))
+    calibrate(explicit, tiny.batches(2), reconstruction_passes=passes)
+    assert_same(default.state_dict(), explicit.state_dict())
 
 
 def test_padding_has_no_say(prepare):

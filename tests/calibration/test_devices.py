@@ -70,8 +70,10 @@ class OnMps(torch.Tensor):
 
 def test_eigenvalues_are_not_asked_of_mps():
     noisy, noise = torch.randn(2, 12, 8, generator=torch.Generator().manual_seed(0))
-    actual = input_error_correction._denoised(3 * noisy.as_subclass(OnMps), noise.as_subclass(OnMps))
-    tiny.assert_same(actual.as_subclass(torch.Tensor), input_error_correction._denoised(3 * noisy, noise))
+    actual = input_error_correction._wiener_filter(3 * noisy.as_subclass(OnMps), noise.as_subclass(OnMps))
+    tiny.assert_same(
+        actual.as_subclass(torch.Tensor), input_error_correction._wiener_filter(3 * noisy, noise)
+    )
 
 
 def test_mps_has_every_other_kernel_that_calibration_uses(prepare):
@@ -101,17 +103,17 @@ def round_a_group(folder):
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     model = tiny.auto_class("llama").from_pretrained(folder, quantization_config=QATConfig(grid="nvfp4"))
-    attention, rows, whole = model.model.layers[0].self_attn, [], gptq.fit_and_round
+    attention, rows, whole = model.model.layers[0].self_attn, [], gptq.round_weights
     layers = attention.q_proj, attention.k_proj
     torch.manual_seed(0)
     inputs, *outputs = (torch.cov(torch.randn(size, 200)) for size in (64, 64, 32))
 
-    def counting(grid, inputs, weight, shared):
+    def counting(grid, inputs, weight, *params):
         rows.append(weight.shape[1])
-        return whole(grid, inputs, weight, shared)
+        return whole(grid, inputs, weight, *params)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gptq, "fit_and_round", counting)
+        patch.setattr(gptq, "round_weights", counting)
         weights, fishers = {layer: layer.matrix for layer in layers}, dict(zip(layers, outputs, strict=True))
         gptq.quantize_group(weights, gptq.ErrorFeedback.of_inputs(inputs, layers), fishers)
     return [layer.quantized_matrix() for layer in layers], sum(rows)
@@ -121,4 +123,4 @@ def test_ranks_divide_the_rounding_and_get_the_codes_of_one(source):
     expected, rows = round_a_group(source())
     for actual, own_rows in processes.run(2, round_a_group, source()):
         tiny.assert_same(actual, expected)
-        assert own_rows == rows / 2
+        assert abs(own_rows - rows / 2) < 0.1 * rows  # a band may have an odd number

@@ -22,10 +22,11 @@ def rounded(grid, inputs, weight):
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_gptq_matches_the_textbook_form(symmetric):
+def test_gptq_and_coordinate_descent_match_their_textbook_forms(symmetric, monkeypatch):
+    monkeypatch.setattr(feedback, "_RELAXATIONS", (1, 1))
     torch.manual_seed(0)
     grid, weight = IntegerGrid(3, 32, symmetric), torch.randn(8, 672)
-    inputs = torch.randn(900, 160) @ torch.randn(160, 672)
+    inputs = torch.randn(900, 160) @ torch.randn(160, 672) / 4
     hessian = inputs.T @ inputs + 4000 * torch.eye(672)
     latent, _, scales = rounded(grid, ErrorFeedback.of(hessian), weight)
 
@@ -34,7 +35,13 @@ def test_gptq_matches_the_textbook_form(symmetric):
         error = (expected - fake_quantize(expected, scales, scales))[:, column]
         expected = expected - error.outer(inverse[column] / inverse[column, column])
         inverse = inverse - inverse[column].outer(inverse[column]) / inverse[column, column]
+    after_gptq, hessian = expected.clone(), hessian.double()
+    for column in hessian.diagonal().argsort(descending=True).tolist() * 2:
+        expected[:, column] += (weight - expected) @ hessian[column] / hessian[column, column]
+        expected = fake_quantize(expected, scales, scales).double()
     torch.testing.assert_close(fake_quantize(latent, scales, scales), expected.float(), atol=1e-4, rtol=0)
+    before, after = ((each @ hessian * each).sum() for each in (weight - after_gptq, weight - expected))
+    assert after < before
 
 
 def test_passing_errors_between_outputs_lowers_their_cost(prepare):

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.gpu_check.stages.rounding import example
-from hf_qat.calibration.gptq import fit_and_round
+from benchmarks.gpu_check.stages.rounding import example, fit_and_round
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.kernels import compiling, feedback

@@ -19,3 +19,33 @@ def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, mo
     assert 32 <= tokens < 2000
     train(source(), tmp_path / "counted", "--train_tokens", tokens)
     assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+def test_a_cpus_default_budget_only_calibrates_and_its_record_repeats_it(source, tmp_path, monkeypatch):
+    def run(name, *flags):
+        places = f"--model_name_or_path={source()}", f"--output_dir={tmp_path / name}"
+        main(["train", *places, "--max_length=32", "--use_cpu", *flags])
+        return json.loads((tmp_path / name / "run.json").read_text())
+
+    monkeypatch.setattr(data, "_CPU_TOKENS", 128)
+    default = run("default")
+    assert "trained" not in str(default["results"]) and default["settings"]["num_train_epochs"] == 0
+    repeating = [f"--{name}={default['settings'][name]}" for name in ("train_tokens", "train_mode")]
+    assert run("repeated", *repeating, "--num_train_epochs=0")["weights"] == default["weights"]
+    assert "trained" in str(run("trained", "--num_train_epochs=1")["results"])
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--bits=3",
+        "--embedding_bits=4",
+        "--grid=nvfp4",
+        "--activations=int8",
+        "--train_tokens=999",
+        "--max_steps=9",
+    ],
+)
+def test_training_is_kept_where_it_gains_or_is_asked_for(flag, source, capsys):
+    main(["plan", f"--model_name_or_path={source()}", "--max_length=32", "--use_cpu", flag])
+    assert "--num_train_epochs 0" not in capsys.readouterr().out

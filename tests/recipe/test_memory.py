@@ -16,6 +16,7 @@ from hf_qat.integrations.transformers.offloaded import Offloading, load_teacher
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.offloading import is_offloaded
 from hf_qat.recipe import Job, memory, parse_settings
+from hf_qat.recipe.data import Corpus
 from hf_qat.recipe.footprint import Streaming
 from hf_qat.serialization.folder import read_manifest
 from hf_qat.serialization.source import Source
@@ -170,6 +171,19 @@ def test_a_streamed_run_that_only_calibrates_saves_what_a_whole_one_does(
     assert streamed["results"][-1]["scores"]["kl"] == pytest.approx(
         whole["results"][-1]["scores"]["kl"], 1e-3
     )
+
+
+def test_the_data_command_streams_a_teacher_that_does_not_fit(source, monkeypatch, capsys):
+    offloaded, complete = [], Corpus.complete
+
+    def watching(corpus, teacher, **options):
+        offloaded.extend(map(is_offloaded, find_blocks(teacher).values()))
+        return complete(corpus, teacher, **options)
+
+    monkeypatch.setattr(Corpus, "complete", watching)
+    monkeypatch.setattr(memory.MemoryPlan, "streaming", lambda *_: Streaming(True, on_disk=True, rounds=2))
+    main(["data", f"--model_name_or_path={source()}", "--max_length=8", "--train_tokens=16"])
+    assert offloaded == [True, True] and "Training: 2 sequences" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flag", ["--device_memory=24", "--device_memory=lots"])

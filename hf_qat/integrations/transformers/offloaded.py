@@ -88,8 +88,7 @@ def offload_blocks(model: PreTrainedModel, offloading: Offloading) -> None:
     """Offloads a model that this rank holds whole."""
     store = offloading.store()
     for name, block in find_blocks(model).items():
-        store.write(name, block)
-        store.offload(name, block)
+        store.set_aside(name, block)
 
 
 def load_teacher(
