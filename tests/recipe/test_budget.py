@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from hf_qat.cli import main
 from hf_qat.recipe import data
 from hf_qat.serialization.folder import read_manifest
