@@ -37,14 +37,15 @@ def quantize(job: Job) -> None:
     # 2. The linear layers now keep a float weight, and round it to the nearest level in each forward pass.
     model: PreTrainedModel = job.load_model(load)
 
-    # 3. Block by block: channel scaling, GPTQ and reconstruction choose the scales and codes that best
+    # 3. Block by block: channel scaling, GPTQ and coordinate descent choose the scales and codes that best
     # reproduce the float model. The options give the token budget, and a folder for the finished blocks.
     if job.begin_calibration(model):
         with job.calibrating(model, training_data) as (batches, options):
             calibrate(model, batches, **options)
 
     # 4. End to end: gradients pass straight through the rounding, to the weights and their scales. The loss
-    # is KL from the float model or, with --objective finetune, cross-entropy on your data.
+    # is KL from the float model or, with --objective finetune, cross-entropy on your data. At a CPU's
+    # default budget this would gain nothing, so it takes --num_train_epochs 1 or a larger --train_tokens.
     if job.begin_training(model):
         Trainer = trainer_class(job.layout)  # a transformers Trainer, or our loop for FSDP and pipelines
         trainer = Trainer(

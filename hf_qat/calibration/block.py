@@ -102,7 +102,10 @@ class Block:
 
 
 Step = Callable[[Block], None]
-"""A method that changes a block's weights in place. Calibration runs a list of them on each block."""
+"""A method that changes a block's weights in place. Calibration runs a list of them on each block.
+
+It may change what the layers read only by factors on channels, which it records with `note_scaling`.
+"""
 
 
 def dense_modules(block: nn.Module) -> list[nn.Module]:
@@ -113,7 +116,7 @@ def dense_modules(block: nn.Module) -> list[nn.Module]:
 
 def working_bytes(weights: float, widest: int, reconstructs: bool = True) -> int:
     """What GPTQ or reconstruction holds for a block of so many weights, whose longest side is `widest`."""
-    return int(max(12 * weights + 20 * widest**2, 28 * weights * reconstructs))
+    return int(max(12 * weights + 20 * widest**2, 28 * weights if reconstructs else 0))
 
 
 def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:

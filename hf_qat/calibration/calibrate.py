@@ -55,7 +55,7 @@ _FISHER_TOKENS = 6144
 
 
 def default_steps(reconstruction_passes: int = 0) -> list[Step]:
-    """The methods that calibration runs on each block, in order."""
+    """The methods that calibration runs on each block, in order. Below 4 bits it passes 1."""
     steps: list[Step] = [scale_channels, fit_tensor_scales, gptq]
     return [*steps, partial(reconstruct, passes=reconstruction_passes)] if reconstruction_passes else steps
 
@@ -236,8 +236,9 @@ def _walk_stack(
                 # A tensor that is carried over as it is may depend on the scale of its block's channels.
                 may_scale = not model.hf_quantizer.inventory.carries_inside(name)
                 metric = metric.to(targets[0].device)
-                replays = original, quantized, targets, recorded
-                finish(Block(name, module, groups, data, *replays, metric, generator, may_scale))
+                sources = original, quantized, targets, recorded
+                finish(Block(name, module, groups, data, *sources, metric, generator, may_scale))
+                del sources  # or the caches would outlive the block
             original = following
             del recorded
             if original.calls:

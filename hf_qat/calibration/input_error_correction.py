@@ -14,7 +14,6 @@ from torch import Tensor
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.hessian import (
-    Gram,
     Hessian,
     add_product,
     cholesky,
@@ -36,7 +35,9 @@ def gather_input_errors(
 ) -> tuple[Hessian, Tensor, bool]:
     """The Hessian of a group's inputs X, `X.T @ errors` for each half of the data, and whose errors they are.
 
-    They are the inputs' (True), or those of the block's outputs if the group adds to the residual stream.
+    They are the inputs' (True) if those are fewer than the outputs. A layer that adds to the residual stream
+    takes on the errors of the block's outputs.
+
     `originals` are the block's float weights. Those in force must be the ones quantized so far.
     """
     first = group[0]
@@ -64,7 +65,11 @@ def gather_input_errors(
         add_in_halves(halves, inputs, errors * weights.square(), index)
     hessian.add_other_ranks()
     ranks.add_up([halves])
-    return hessian, halves, not is_last
+    if is_last or sum(len(layer.matrix) for layer in group) > width:
+        return hessian, halves, not is_last
+    with in_full_precision(halves.device):
+        weight = torch.cat([layer.matrix for layer in group])
+        return hessian, _of_outputs(halves, weight), False
 
 
 def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> None:
@@ -87,9 +92,9 @@ def correction(hessian: Hessian, halves: Tensor, weight: Tensor | None = None) -
     halves[1].mul_(-2).add_(halves[0])
     for each in halves:
         each.copy_(torch.linalg.solve_triangular(factor, each, upper=False))
-    total, noise = halves = (
-        halves if weight is None else matmul(halves.flatten(0, 1), weight.T).unflatten(0, (2, -1))
-    )
+    if weight is not None:
+        halves = _of_outputs(halves, weight)
+    total, noise = halves
     sizes = noise.square().sum(0).clamp_min(1e-6 * total.square().sum(0)).sqrt()
     halves.div_(sizes).nan_to_num_(0, 0, 0)
     solve = partial(torch.linalg.solve_triangular, factor.T, upper=True)
@@ -100,19 +105,21 @@ def correction(hessian: Hessian, halves: Tensor, weight: Tensor | None = None) -
     return change.mul_(sizes).T.nan_to_num_(0, 0, 0)
 
 
+def _of_outputs(halves: Tensor, weight: Tensor) -> Tensor:
+    return matmul(halves.flatten(0, 1), weight.T).unflatten(0, (2, -1))
+
+
 def _wiener_filter(noisy: Tensor, noise: Tensor) -> Tensor:
     """The matrix that shrinks the singular values of `noisy`, given another draw of the noise in it."""
     home = torch.device("cpu") if noisy.is_mps else noisy.device  # MPS has no kernel for eigenvalues
-    powers, directions = torch.linalg.eigh(_gram(noisy).to(home))
-    kept = (1 - torch.linalg.eigvalsh(_gram(noise).to(home)) / powers).where(powers > 0, 0).clamp_(0, 1)
+    powers, directions = torch.linalg.eigh(matmul(noisy.T, noisy).to(home))
+    kept = (
+        (1 - torch.linalg.eigvalsh(matmul(noise.T, noise).to(home)) / powers)
+        .where(powers > 0, 0)
+        .clamp_(0, 1)
+    )
     directions, kept = directions.to(noisy), kept.to(noisy)
     return matmul(directions * kept, directions.T)
-
-
-def _gram(vectors: Tensor) -> Tensor:
-    gram = Gram(vectors.shape[1], vectors.device)
-    gram.add(vectors)
-    return gram.matrix()
 
 
 def _adds_to_residual(block: Block, layer: TrainableLayer) -> bool:

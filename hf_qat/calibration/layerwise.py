@@ -55,7 +55,7 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
 
         with in_full_precision(halves.device):
             (weight,), inputs = ranks.divided([corrected, feedback], halves.device)
-            hessian = halves = None  # type: ignore[assignment]
+            hessian = halves = None  # type: ignore[assignment]  # frees them, though the tasks name them
             weights = dict(zip(group, weight.split([len(each.matrix) for each in group]), strict=True))
             quantize_group(weights, ErrorFeedback(*inputs), statistics.fishers if output_feedback else {})
 
@@ -74,11 +74,12 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
             done = groups.get(module) or list(find_layers(module, TrainableLayer).values())
             for layer, weight in quantized_weights(layer for layer in done if layer.calibrated).items():
                 layer.stand_in = weight
-            if module is not order[-1] and pays_to_reuse(block.quantized):
+            if done and module is not order[-1] and pays_to_reuse(block.quantized):
                 for part in _finished_parts(block, done[0]):
                     keep_outputs(block.quantized, part)
     for layer in block.layers:
         if not layer.calibrated:  # the data never reached it
+            block.quantized.shortcuts.clear()
             quantize_layer(layer, layer.matrix)
 
 

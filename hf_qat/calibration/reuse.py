@@ -28,17 +28,24 @@ class RecordedInputs:
 
     def __init__(self, layers: Iterable[TrainableLayer], replay: Replay) -> None:
         self._factors = {layer: channel_scales(layer).columns for layer in layers}
-        self._inputs = {layer: ActivationCache((), replay.inputs.room) for layer in self._factors}
+        self._cache = ActivationCache((), replay.inputs.room)
+        self._places: dict[TrainableLayer, list[int]] = {layer: [] for layer in self._factors}
         self._batches = len(replay.inputs)
 
     def recording(self) -> AbstractContextManager[object]:
-        return watching_inputs(self._inputs, lambda layer, inputs: self._inputs[layer].append(inputs.clone()))
+        def take(layer: TrainableLayer, inputs: Tensor) -> None:
+            self._places[layer].append(len(self._cache))
+            self._cache.append(inputs.clone())
+
+        return watching_inputs(self._places, take)
 
     def get(self, layer: TrainableLayer, index: int) -> Tensor | None:
         """None unless the layer was recorded, and was called once for each batch."""
-        if len(self._inputs.get(layer, ())) != self._batches:
+        if len(self._places.get(layer, ())) != self._batches:
             return None
-        return self._inputs[layer][index] * (self._factors[layer] / channel_scales(layer).columns)
+        return self._cache[self._places[layer][index]] * (
+            self._factors[layer] / channel_scales(layer).columns
+        )
 
 
 def keep_outputs(replay: Replay, module: nn.Module) -> None:
@@ -46,17 +53,17 @@ def keep_outputs(replay: Replay, module: nn.Module) -> None:
 
     The weights of the part, and of all that runs before it, must stay until `replay.shortcuts` is cleared.
     """
-    outputs, places, spares = ActivationCache((), replay.inputs.room), {}, []
+    outputs = ActivationCache((), replay.inputs.room)
+    places: dict[int, int] = {}
 
     def recall(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index not in places:
             output = forward(*args, **kwargs)
-            spares.append(None if isinstance(output, Tensor) else output[1:])
             places[index] = len(outputs)
             outputs.append(hidden_states(output).clone())
             return output
-        kept, rest = outputs[places[index]].clone(), spares[0]
-        return kept if rest is None else (kept, *rest)
+        kept = outputs[places[index]].clone()
+        return kept if isinstance(seen[0], Tensor) else (kept, *seen[0][1:])
 
     seen: list[Any] = []
     with module.register_forward_hook(lambda _, args, output: seen.append(output)):

@@ -14,10 +14,11 @@ from hf_qat.log import say
 from hf_qat.recipe.arguments import training_arguments
 from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, token_budget, unused_data
 from hf_qat.recipe.memory import MemoryPlan
-from hf_qat.recipe.preflight import open_models
+from hf_qat.recipe.preflight import open_models, without_idle_training
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import compute_dtype, data_seed
+from hf_qat.training.parallel.layout import ONE_PROCESS
 
 
 def main(argv: Sequence[str]) -> None:
@@ -34,6 +35,8 @@ def main(argv: Sequence[str]) -> None:
         say(*describe_documents(prepared), *filter(None, [unused_data(corpus)]))
     else:
         announce_corpus(corpus)
+        settings = settings.starting_from(model.source, model.skeleton)
+        settings = without_idle_training(settings, model.source, ONE_PROCESS, arguments.device)
         plan = MemoryPlan(settings, model.skeleton, has_saved_teacher=teacher.source.manifest is not None)
         setup = plan.choose()  # the recipe's, so that it finds this text in the cache
         streaming = plan.streaming(setup)

@@ -84,7 +84,7 @@ def token_budget(
         raise QATError(
             f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
         )
-    needed = cache_bytes(tokens, model.config.get_text_config().hidden_size)
+    needed = cache_bytes(tokens, model.config.get_text_config().hidden_size, arguments.device)
     # The user's data may run out long before the time does.
     if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
         raise QATError(
@@ -95,9 +95,9 @@ def token_budget(
     return tokens
 
 
-def cache_bytes(tokens: int, hidden_size: int) -> int:
-    """The disk for the teacher's hidden states, and for calibration's activation cache."""
-    return tokens * hidden_size * (2 + 4 * 4)
+def cache_bytes(tokens: int, hidden_size: int, device: torch.device) -> int:
+    """The disk for the teacher's hidden states, and for calibration's caches. A CPU keeps three more."""
+    return tokens * hidden_size * (2 + 4 * (7 if device.type == "cpu" else 4))
 
 
 @torch.no_grad()

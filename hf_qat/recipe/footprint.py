@@ -117,7 +117,7 @@ class Footprint:
         self._tokens = data.tokens if data else default_tokens(options, device) or DEFAULT_TOKENS
         # A fine-tune caches the teacher's hidden states only for the tokens that it learns.
         guided = 2 * self._hidden * data.learned if data and options.distill_weight else 0
-        self._cache_bytes = cache_bytes(self._tokens, self._hidden) if self._distils else guided
+        self._cache_bytes = cache_bytes(self._tokens, self._hidden, device) if self._distils else guided
         timed = 1 if settings.training.get("save_strategy") == "no" else 2  # a signal always writes one
         self._checkpoints = timed + (settings.training.get("save_total_limit") or 0)
 

@@ -118,7 +118,7 @@ class MemoryPlan:
 
     def setup_for_run(self, earlier: dict[str, Any] | None) -> Setup:
         """The `earlier` setup of a run that is resumed, or else the chosen one, if the host has room."""
-        if earlier and Setup(**earlier) in self._setups(self.settings.given.keys()):
+        if earlier and Setup(**earlier) in (self.asked, *self._setups(self.settings.given.keys())):
             return Setup(**earlier)
         setup = self.choose()
         if problem := self._shortage(setup):
@@ -130,7 +130,7 @@ class MemoryPlan:
     def notes(self, setup: Setup) -> list[str]:
         """What the user should know of a run with this setup, beyond its flags."""
         streaming, notes = self.streaming(setup), []
-        if (streaming.teacher or streaming.student) and not self.footprint.layout.is_split:
+        if self._streams(setup) and not self.footprint.layout.is_split:
             home = "on disk" if streaming.on_disk else "on the host"
             which = "model" if streaming.student else "teacher"
             notes.append(f"The {which} is streamed: its blocks wait {home}, and run one at a time.")
@@ -151,6 +151,10 @@ class MemoryPlan:
     @property
     def _room(self) -> int:
         return int((1 - MARGIN) * self.available)
+
+    def _streams(self, setup: Setup) -> bool:
+        streaming = self.streaming(setup)
+        return streaming.teacher or streaming.student
 
     def _advice(self, setup: Setup) -> str:
         needless = [
@@ -193,7 +197,7 @@ class MemoryPlan:
         asks_for_training = self.settings.options.objective == "finetune" or keeping & _TRAINING_FLAGS
         if not (asked.trains and asks_for_training):
             # Weights that are held in fp32 need no widening for each pass, which streaming would outweigh.
-            if not (asked.trains or (streaming := self.streaming(asked)).teacher or streaming.student):
+            if not asked.trains and not self._streams(asked):
                 yield asked
             for batch in batches:
                 yield Setup(modes[-1], asked.optim, asked.checkpointing, *batch, trains=False)

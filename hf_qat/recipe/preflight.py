@@ -57,6 +57,7 @@ _NOT_OF_TRAINING = (
     "data_seed",
     "use_cpu",
     "bf16",
+    "per_device_train_batch_size",
     "push_to_hub",
     "hub_",
     "disable_tqdm",
@@ -139,14 +140,15 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
-    settings = without_idle_training(settings, model.source, layout, device)
+    inputs, machine = [model.name, teacher.name], _machine(layout, device)
+    output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
+    if (begun := output.earlier("setup", machine)) is None or not Setup(**begun).trains:
+        settings = without_idle_training(settings, model.source, layout, device)
     is_saved = teacher.source.manifest is not None
     plan_memory = partial(MemoryPlan, settings, model.skeleton, layout, is_float, has_saved_teacher=is_saved)
     memory = plan_memory()
-    inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments)
-    output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
     has_same_limit = output.earlier("device_memory", machine) == options.memory_limit
-    earlier = output.earlier("setup", machine) if has_same_limit else None
+    earlier = begun if has_same_limit else None
     setup = ranks.first_does(partial(memory.setup_for_run, earlier))
     if device.type == "cpu":
         undo_launchers_thread_limit()
@@ -246,7 +248,7 @@ def make_mixer(settings: Settings, source: Source, skeleton: PreTrainedModel) ->
 def open_output(context: RunContext) -> dict[str, Any] | None:
     """Locks the output folder and takes up its progress. Returns the run's record if it has finished."""
     output, arguments = context.output, context.arguments
-    machine, dtype = _machine(context.layout, arguments), compute_dtype(arguments)
+    machine, dtype = _machine(context.layout, arguments.device), compute_dtype(arguments)
     chosen = {"setup": asdict(context.setup), "tokens": context.corpus.budget, "machine": machine}
     chosen["device_memory"] = context.settings.options.memory_limit
     if (record := output.open(_identity(context), **chosen)) is not None:
@@ -282,7 +284,7 @@ def _identity(context: RunContext) -> Identity:
     if settings.quantization.grid == MIXED:  # as a target's default, it is not among the flags
         flags.append(("grid", MIXED))
     before_training = [(name, value) for name, value in flags if name not in settings.training]
-    place = _machine(context.layout, arguments)
+    place = _machine(context.layout, arguments.device)
     machine = version("hf-qat"), place, compute_dtype(arguments), context.setup.train_mode
     return Identity(
         inputs=digest(((*given, scored), flags)),
@@ -291,8 +293,8 @@ def _identity(context: RunContext) -> Identity:
     )
 
 
-def _machine(layout: ProcessLayout, arguments: TrainingArguments) -> str:
-    return f"{layout} on {arguments.device.type}"
+def _machine(layout: ProcessLayout, device: torch.device) -> str:
+    return f"{layout} on {device.type}"
 
 
 def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:

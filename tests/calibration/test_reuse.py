@@ -1,8 +1,11 @@
+import weakref
+
 import pytest
 import torch
 
 from hf_qat import calibrate
 from hf_qat.calibration import reuse
+from hf_qat.calibration.activation_cache import ActivationCache
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.calibration.hooks import input_of
 from hf_qat.layers.states import unquantized
@@ -53,3 +56,23 @@ def test_recorded_inputs_follow_channel_scaling(prepare):
 
     calibrate(prepare(), tiny.batches(4), steps=[scale_channels, compare])
     assert checked and all(checked)
+
+
+def test_routed_experts_may_stay_in_float_before_shared_ones(prepare):
+    model = prepare("deepseek_v3", modules_to_not_convert=["*.experts.*"])
+    rounded = tiny.kl(tiny.build("deepseek_v3"), model)
+    calibrate(model, tiny.batches(4))
+    assert tiny.kl(tiny.build("deepseek_v3"), model) < rounded
+
+
+def test_no_cache_outlives_its_block(prepare, monkeypatch):
+    live, counts, append = weakref.WeakSet(), [], ActivationCache.append
+
+    def counting(cache, tensor):
+        live.add(cache)
+        counts.append(len(live))
+        append(cache, tensor)
+
+    monkeypatch.setattr(ActivationCache, "append", counting)
+    calibrate(prepare(), tiny.batches(2))
+    assert max(counts) == 4  # the blocks' metrics, both inputs and the targets

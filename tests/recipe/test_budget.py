@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_qat.cli import main
-from hf_qat.recipe import data
+from hf_qat.recipe import Job, data, parse_settings
 from hf_qat.serialization.folder import read_manifest
 
 
@@ -51,3 +51,11 @@ def test_a_cpus_default_budget_only_calibrates_and_its_record_repeats_it(source,
 def test_training_is_kept_where_it_gains_or_is_asked_for(flag, source, capsys):
     main(["plan", f"--model_name_or_path={source()}", "--max_length=32", "--use_cpu", flag])
     assert "--num_train_epochs 0" not in capsys.readouterr().out
+
+
+def test_a_run_that_began_with_training_is_resumed_with_it(source, tmp_path):
+    words = [f"--model_name_or_path={source()}", f"--output_dir={tmp_path}", "--max_length=32", "--use_cpu"]
+    assert not Job(parse_settings(words)).context.setup.trains
+    with Job(parse_settings([*words, "--logging_steps=5"])) as job:
+        assert job.context.setup.trains
+    assert Job(parse_settings(words)).context.setup.trains
