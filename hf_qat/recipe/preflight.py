@@ -140,13 +140,16 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     given, device = settings.training, device_of(settings)
     if device.type == "cpu" and layout.processes > 1:
         connect_cpus(given.get("ddp_backend") or "gloo", given.get("ddp_timeout", DDP_TIMEOUT_SECONDS))
-    inputs, machine = [model.name, teacher.name], _machine(layout, device)
+    is_saved = teacher.source.manifest is not None
+    plan_memory = partial(
+        MemoryPlan, skeleton=model.skeleton, layout=layout, is_float=is_float, has_saved_teacher=is_saved
+    )
+    memory = plan_memory(settings)  # its TrainingArguments connect the ranks
+    inputs, machine = [model.name, teacher.name], _machine(layout, memory.arguments.device)
     output = OutputFolder(given["output_dir"], settings.public(), inputs, options.overwrite_output_dir)
     if (begun := output.earlier("setup", machine)) is None or not Setup(**begun).trains:
         settings = without_idle_training(settings, model.source, layout, device)
-    is_saved = teacher.source.manifest is not None
-    plan_memory = partial(MemoryPlan, settings, model.skeleton, layout, is_float, has_saved_teacher=is_saved)
-    memory = plan_memory()
+        memory = memory if settings is memory.settings else plan_memory(settings)
     has_same_limit = output.earlier("device_memory", machine) == options.memory_limit
     earlier = begun if has_same_limit else None
     setup = ranks.first_does(partial(memory.setup_for_run, earlier))
@@ -161,7 +164,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     seed, longest = data_seed(arguments), shared_context(*skeletons)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, longest)
     if corpus.prepared is not None:
-        memory = plan_memory(corpus.prepared.training)
+        memory = plan_memory(settings, data=corpus.prepared.training)
         setup = ranks.first_does(partial(memory.setup_for_run, earlier))
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
     if memory.asked.trains and not setup.trains and mixer is None:
