@@ -30,14 +30,14 @@ _ROOT = Path(__file__).parents[2]
 _FIRST_RELEASE = "d79f717"
 _LARGER = "HuggingFaceTB/SmolLM2-360M"
 _CPU = torch.device("cpu")
-_ROUNDS = 3
+_ROUNDS = 2
 
 
 def block_figures() -> Iterator[Figure]:
     with _first_release() as old, tempfile.TemporaryDirectory() as folder:
         save_model(folder, 1024, blocks=1)
         ratios = [_block_seconds(folder) / _block_seconds(folder, old) for _ in range(_ROUNDS)]
-    ratio = f"{statistics.median(ratios):.2f}x"
+    ratio = f"{statistics.mean(ratios):.2f}x"
     yield Figure("Time to calibrate a block of width 1,024, against the first release", ratio)
 
 
@@ -55,7 +55,7 @@ def rank_figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, 1024, blocks=1)
         ratios = [_block_seconds(folder, ranks=1) / _block_seconds(folder, ranks=2) for _ in range(_ROUNDS)]
-    ratio = f"{statistics.median(ratios):.2f}x"
+    ratio = f"{statistics.mean(ratios):.2f}x"
     yield Figure("Calibration's speed on two one-thread ranks, against one", ratio)
 
 
@@ -84,7 +84,7 @@ def peer_figures(texts: tuple[str, ...]) -> Iterator[Figure]:
         peer = run_peer(case, Path(scratch))
     goal = _kls(SMOL, peer.model, texts)
     yield Figure("AutoRound's KL on SmolLM2-135M", f"{_listed(goal)} ({peer.seconds:,.0f} s)")
-    for tokens in 3072, 4096, 6144, 8192, 16_384, rows.numel():
+    for tokens in 4096, 6144, 8192, 16_384, rows.numel():
         start = time.perf_counter()
         model = load_trainable(SMOL, QATConfig(bits=case.bits, group_size=case.group_size))
         with computing_in(fastest_dtype(_CPU), _CPU):

@@ -17,6 +17,7 @@ from hf_qat.calibration.attention_sinks import with_short_sequences
 from hf_qat.calibration.batches import Batch, collect, leading
 from hf_qat.calibration.block import Block, Step, dense_modules, working_bytes
 from hf_qat.calibration.channel_scaling import scale_channels
+from hf_qat.calibration.dither import dither
 from hf_qat.calibration.experts import report_starved
 from hf_qat.calibration.fisher import block_metrics
 from hf_qat.calibration.head_outliers import silence_head_outliers
@@ -76,6 +77,7 @@ def calibrate(
     steps: Sequence[Step] | None = None,
     checkpoints: BlockCheckpoints | None = None,
     any_first_token: bool = False,
+    objective: str | None = None,
     device: torch.device | str | None = None,
 ) -> None:
     """Chooses the scales and codes that best reproduce the model's float outputs on `batches`.
@@ -90,10 +92,11 @@ def calibrate(
         batches: What the model's forward pass takes, or tensors of token ids. They are read once.
         max_tokens: Reading stops at the batch that reaches this many tokens, over all ranks.
         reconstruction_passes: How often block reconstruction goes over the data; 0 stops after GPTQ.
-            By default it does so once if any layer has 2 or 3 bits, and otherwise not at all.
+            By default it does so once at 2 or 3 bits, twice for MXFP4, and otherwise not at all.
         steps: What to run on each block instead of `default_steps(reconstruction_passes)`.
         checkpoints: Keeps each finished block, so that an interrupted call can be resumed. Not under FSDP.
         any_first_token: Whether inputs may open with any token, even if all of `batches` open with the same.
+        objective: "distill" or "finetune", if it is known which follows. The latent weights then suit it.
         device: Where to calibrate a model that lies on the CPU. It gets one block at a time.
     """
     grids = [layer.grid for layer in trainable_layers(model).values()]
@@ -101,6 +104,8 @@ def calibrate(
         raise QATError(
             "Calibration cannot work: use max_tokens above 0 and reconstruction_passes of 0 or more."
         )
+    if objective not in (None, "distill", "finetune"):
+        raise QATError(f"objective={objective!r} is not known: use 'distill', 'finetune' or None.")
     passes = default_passes(grids) if reconstruction_passes is None else reconstruction_passes
     steps = default_steps(passes) if steps is None else steps
     model = inner_model(model)
@@ -115,7 +120,7 @@ def calibrate(
         float_inputs(trainable_layers(model).values()),
     ):
         data = collect(model, batches, max_tokens)
-        _calibrate_model(model, data, steps, checkpoints, host, any_first_token)
+        _calibrate_model(model, data, steps, checkpoints, host, any_first_token, objective)
     if twin:
         twin.keep_outside_blocks()
 
@@ -134,6 +139,7 @@ def _calibrate_model(
     checkpoints: BlockCheckpoints | None,
     host: HostBlocks | None,
     any_first_token: bool,
+    objective: str | None,
 ) -> None:
     with unquantized(trainable_layers(model).values()):  # which spares compiling the kernels of training
         stacks = find_stacks(model, data[0])
@@ -147,7 +153,7 @@ def _calibrate_model(
 
     def finish(block: Block) -> None:
         if checkpoints is None or not checkpoints.restore(block.name, block.module):
-            _calibrate_block(block, steps)
+            _calibrate_block(block, steps, objective)
             if checkpoints is not None:
                 checkpoints.keep(block.name, block.module)
         if host is not None:
@@ -171,7 +177,7 @@ def _calibrate_model(
             release_freed_memory()
             if model.get_output_embeddings() in outside:
                 silence_head_outliers(model, data)
-            quantize_outside_blocks(model, outside, data)
+            quantize_outside_blocks(model, outside, data, objective)
         ranks.copy_from(0, (parameter for layer in outside for parameter in layer.parameters()))
         for stack in stacks:
             _walk_stack(
@@ -246,13 +252,15 @@ def _walk_stack(
                     quantized = quantized.advanced()
 
 
-def _calibrate_block(block: Block, steps: Sequence[Step]) -> None:
+def _calibrate_block(block: Block, steps: Sequence[Step], objective: str | None) -> None:
     with editable(block.layers):
         for step in steps:
             release_freed_memory()
             block.quantized.shortcuts.clear()  # any step may change any weight
             step(block)
         for layer in block.layers:
+            if layer.calibrated:
+                dither(layer, objective)
             layer.calibrated = True
     ranks.copy_from(0, block.module.parameters())  # unlike devices may round differently
 

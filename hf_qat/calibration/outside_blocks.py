@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch
+from hf_qat.calibration.dither import dither
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_layer
 from hf_qat.calibration.hessian import Hessian
 from hf_qat.calibration.hooks import watching_inputs
@@ -21,7 +22,7 @@ from hf_qat.log import progress
 
 
 def quantize_outside_blocks(
-    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch]
+    model: PreTrainedModel, layers: Sequence[TrainableLayer], batches: Sequence[Batch], objective: str | None
 ) -> None:
     """Projections get GPTQ, and embeddings only the search for scales.
 
@@ -37,6 +38,8 @@ def quantize_outside_blocks(
     for layer, inputs in chain(input_feedbacks(model, projections, batches), others):
         with in_full_precision(model.device), editable([layer]):
             quantize_layer(layer, layer.matrix, inputs)
+            if inputs is not None:
+                dither(layer, objective)
 
 
 def input_feedbacks(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
+from hf_qat.calibration.dither import LARGEST_OFFSET
 from hf_qat.calibration.gptq import weights_at_once
 from hf_qat.grids.grid import Grid, GridParams
 from hf_qat.grids.levels import Levels
@@ -26,12 +27,11 @@ _CODE_RATE = 0.003
 _OUTERMOST_LEVEL_RATE = 0.008
 """For the scales, by how many positions they move the outermost level."""
 _CHECKED_BATCHES = 4
-_LARGEST_OFFSET = 0.48
 
 
 def default_passes(grids: Iterable[Grid]) -> int:
-    """From 4 bits up, coordinate descent leaves too little for reconstruction to be worth its time."""
-    return int(any(grid.bits < 4 for grid in grids))
+    """A pass adds about a third to the time, so only the grids that lose the most get any."""
+    return max(2 if grid.has_coarse_scales else int(grid.bits < 4) for grid in grids)
 
 
 def reconstruct(block: Block, passes: int) -> None:
@@ -136,7 +136,7 @@ class _LearnedWeights:
         params, start = self._params(), 0
         # Descent leaves many weights on the edge between two codes, where any later update would flip them.
         codes = self.positions.round()
-        positions = codes + (self.positions - codes).clamp_(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        positions = codes + (self.positions - codes).clamp_(-LARGEST_OFFSET, LARGEST_OFFSET)
         scales = self.grid.rounding_scales(params).map(lambda each: each.unsqueeze(-1))
         matrices = scales.from_steps(scales.levels.value(positions)).flatten(-2).split(self._rows)
         for layer, matrix in zip(self._layers, matrices, strict=True):

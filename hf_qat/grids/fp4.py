@@ -60,6 +60,7 @@ class MXFP4Grid(Grid):
     bits, group_size = 4, _POWER_OF_TWO.block
     levels = _LEVELS
     specs = {"scale": _POWER_OF_TWO}  # noqa: RUF012
+    has_coarse_scales = True
 
     def round_to_nearest(self, weight: Tensor, shared: Tensor | None = None) -> GridParams:
         """Puts each group's largest weight between 3.5 and 7: E8M0 rounds up from 1.5 times a power."""

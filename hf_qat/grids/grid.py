@@ -97,6 +97,8 @@ class Grid(ABC):
     """By the fields of `GridParams`."""
     is_lopsided = False
     """Whether it clips positive weights sooner than negative ones, in every group."""
+    has_coarse_scales = False
+    """Whether its steps lie too far apart to be fitted to a group, so that the codes must do it all."""
     nearby_changes: Sequence[Any] = ()
     """One entry for each choice that `nearby` gives. The first changes nothing."""
 

@@ -131,6 +131,7 @@ def calibrating(
     any_first_token = distils and added_bos(context.model.tokenizer) is None
     files = OffloadFolder(context.output.work / _CALIBRATED)
     options = {"max_tokens": tokens, "checkpoints": files, "any_first_token": any_first_token}
+    options["objective"] = context.settings.options.objective
     with context.autocast():
         yield _own_batches(context, data, tokens), options
     files.complete(model)

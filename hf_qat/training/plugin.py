@@ -38,7 +38,7 @@ class QuantizerPlugin(TrainerCallback):
             Distillation takes 5e-4 at 4 bits, and twice that for each bit less. A fine-tune takes a rate in
             step with its learning rate, so that the model moves about as far as a float one would.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
-            By default that is once at 2 and 3 bits, and otherwise never.
+            By default that is once at 2 and 3 bits, twice for MXFP4, and otherwise never.
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
         observer_freeze: The same for when the ranges of static activations stop moving.
@@ -136,7 +136,8 @@ class QuantizerPlugin(TrainerCallback):
                 wanted = tokens if will_calibrate else OBSERVED_TOKENS
                 batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
                 if will_calibrate:
-                    calibrate(part, batches, tokens, self.reconstruction_passes)
+                    objective = "distill" if only_distils else "finetune"
+                    calibrate(part, batches, tokens, self.reconstruction_passes, objective=objective)
                 else:
                     observe(part, batches)
 

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.stages.rounding import example, fit_and_round
+from hf_qat import calibrate
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_group
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.integer import IntegerGrid
-from hf_qat.grids.quantize import fake_quantize
+from hf_qat.grids.quantize import fake_quantize, positions
 from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.kernels import compiling, feedback
+from tests import tiny
 from tests.kernels.compiler import needs_compiler
 from tests.tiny import assert_same
 
@@ -93,3 +95,16 @@ def test_without_a_compiler_it_says_so_once_and_gives_the_same_codes(monkeypatch
     monkeypatch.setattr(feedback, "cpp_library", compiling.cpp_library.__wrapped__)
     assert_same(fit_and_round(*given), compiled)
     assert caplog.text.count("cannot be compiled") == 1 and "set CXX" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"symmetric": False}, {"grid": "iq4_nl"}])
+def test_the_objective_moves_latent_weights_but_no_code(settings, prepare):
+    def offsets(objective):
+        calibrate(model := prepare(**settings), tiny.batches(1), objective=objective)
+        layer = model.model.layers[0].mlp.up_proj
+        found = positions(layer.matrix, layer.grid.rounding_scales(layer.params)) - layer.quantized().codes
+        return tiny.weights(model), float(((found.abs() - 0.493).abs() < 0.007).float().mean())
+
+    weights, (distilling, unknown, tuning) = zip(*map(offsets, ("distill", None, "finetune")), strict=True)
+    assert_same(weights[1:], weights[:2])
+    assert unknown == 0 and distilling < tuning / 2 and tuning == pytest.approx(0.028, abs=0.008)

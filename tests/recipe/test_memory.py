@@ -57,7 +57,7 @@ def test_an_update_keeps_its_rows_when_memory_is_short(source, tmp_path, monkeyp
     settings = Job(parse_settings([*flags, "--gradient_accumulation_steps=4"])).settings.training
     assert (settings["per_device_train_batch_size"], settings["gradient_accumulation_steps"]) == (1, 64)
     with pytest.raises(QATError, match="--per_device_train_batch_size 1 --gradient_accumulation_steps 8"):
-        Job(parse_settings([*flags, "--per_device_train_batch_size=8"]))
+        Job(parse_settings([*flags, "--per_device_train_batch_size=8", "--num_train_epochs=1"]))
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(plan, capsys):

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -69,7 +70,8 @@ def test_the_phases_chain_with_the_baseline_as_teacher(recipe, like_cerebras, ca
         assert record["samples"] and record["layer_errors"] and "qat/snr_db" in record["log_history"][0]
     capsys.readouterr()
     main(["compare", "baseline", "int8", "int4"])
-    assert f"{tuned:.2f}" in capsys.readouterr().out
+    shown = re.search(r"baseline \|.*?\| +([\d.]+) ±", capsys.readouterr().out)[1]
+    assert float(shown) == pytest.approx(tuned, abs=0.01)
 
 
 @pytest.mark.parametrize("mode", ["full", "scales"])

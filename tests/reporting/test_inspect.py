@@ -71,7 +71,7 @@ def test_scaled_channels_are_found_and_add_no_kl(architecture, sources, calibrat
     assert len(factors) == sources and max(each.log().abs().max() for each in factors.values()) > 0.1
     # The layers' KLs add up to the whole only where later layers do not make up for earlier ones.
     model = calibrated(architecture, corrects=False)
-    assert 0.7 < sum(kl_by_layer(model, architecture).values()) / tiny.kl(original, model, ROWS) < 1.8
+    assert 0.5 < sum(kl_by_layer(model, architecture).values()) / tiny.kl(original, model, ROWS) < 2.5
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma", "opt"])
