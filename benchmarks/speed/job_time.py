@@ -1,7 +1,6 @@
 """The time of calibration and of the whole job on a CPU, against the first release and against AutoRound."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,14 +29,12 @@ _ROOT = Path(__file__).parents[2]
 _FIRST_RELEASE = "d79f717"
 _LARGER = "HuggingFaceTB/SmolLM2-360M"
 _CPU = torch.device("cpu")
-_ROUNDS = 2
 
 
 def block_figures() -> Iterator[Figure]:
     with _first_release() as old, tempfile.TemporaryDirectory() as folder:
         save_model(folder, 1024, blocks=1)
-        ratios = [_block_seconds(folder) / _block_seconds(folder, old) for _ in range(_ROUNDS)]
-    ratio = f"{statistics.mean(ratios):.2f}x"
+        ratio = f"{_block_seconds(folder) / _block_seconds(folder, old):.2f}x"
     yield Figure("Time to calibrate a block of width 1,024, against the first release", ratio)
 
 
@@ -54,8 +51,7 @@ def width_figures() -> Iterator[Figure]:
 def rank_figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, 1024, blocks=1)
-        ratios = [_block_seconds(folder, ranks=1) / _block_seconds(folder, ranks=2) for _ in range(_ROUNDS)]
-    ratio = f"{statistics.mean(ratios):.2f}x"
+        ratio = f"{_block_seconds(folder, ranks=1) / _block_seconds(folder, ranks=2):.2f}x"
     yield Figure("Calibration's speed on two one-thread ranks, against one", ratio)
 
 

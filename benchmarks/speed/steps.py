@@ -30,7 +30,7 @@ def step_figures() -> Iterator[Figure]:
 
 
 def fp32_step_figures() -> Iterator[Figure]:
-    seconds = seconds_each({kind: _make_step(kind, torch.float32) for kind in ("float", "QAT")}, _ROUNDS)
+    seconds = seconds_each({kind: _make_step(kind, torch.float32) for kind in ("float", "QAT")}, _ROUNDS // 2)
     yield Figure("QAT step against a float step, both in fp32", f"{seconds['QAT'] / seconds['float']:.2f}x")
 
 
