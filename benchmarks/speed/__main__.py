@@ -72,14 +72,19 @@ def main() -> None:
         results = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else {}
         results.setdefault(machine, {})[name] = figures
         _RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-        write_tables(DOCS / "performance.md", "\n".join(_table(*each) for each in results.items()))
+        write_tables(DOCS / "performance.md", _tables(results))
+
+
+def _tables(results: dict[str, dict[str, dict[str, str]]]) -> str:
+    missing = ", ".join(f"`{name}`" for name in GROUPS if all(name not in each for each in results.values()))
+    return "\n".join(
+        [*(_table(*each) for each in results.items()), *[f"Not run: {missing}.\n"] * bool(missing)]
+    )
 
 
 def _table(machine: str, groups: dict[str, dict[str, str]]) -> str:
     rows = [f"| {measure} | {value} |" for name in GROUPS for measure, value in groups.get(name, {}).items()]
-    missing = ", ".join(f"`{name}`" for name in GROUPS if name not in groups)
-    note = [f"\nNot run on this machine: {missing}."] if missing else []
-    return "\n".join([f"### {machine}\n", "| Measure | Figure |", "|---|--:|", *rows, *note]) + "\n"
+    return "\n".join([f"### {machine}\n", "| Measure | Figure |", "|---|--:|", *rows]) + "\n"
 
 
 if __name__ == "__main__":
