@@ -8,7 +8,7 @@ from operator import itemgetter
 
 import torch
 
-from hf_qat.calibration.gptq import weights_at_once
+from hf_qat.calibration.gptq import row_slices
 from hf_qat.grids.quantize import from_positions, positions, quantize
 from hf_qat.kernels.device import generator_for
 from hf_qat.layers.trainable import TrainableLayer
@@ -27,8 +27,7 @@ def dither(layer: TrainableLayer, objective: str | None) -> None:
     largest = 0.5 if objective == "finetune" else LARGEST_OFFSET
     generator = torch.Generator().manual_seed(layer.latent.numel())
     matrix, source = layer.matrix, generator_for(layer.latent.device, generator)
-    stride = max(1, weights_at_once(matrix.device) // matrix.shape[1])
-    for rows in (slice(start, start + stride) for start in range(0, len(matrix), stride)):
+    for rows in row_slices(matrix):
         scales = layer.grid.rounding_scales(layer.params.map(itemgetter(rows)))
         codes = quantize(matrix[rows], scales)
         offsets = torch.rand(codes.shape, generator=source, device=source.device).to(matrix.device)

@@ -90,6 +90,12 @@ def weights_at_once(device: torch.device) -> int:
     return 1 << (22 if device.type == "cpu" else 25)
 
 
+def row_slices(weight: Tensor) -> list[slice]:
+    """Runs of rows that each hold about `weights_at_once`."""
+    stride = max(1, weights_at_once(weight.device) // weight.shape[1])
+    return [slice(start, start + stride) for start in range(0, len(weight), stride)]
+
+
 def quantize_layer(layer: TrainableLayer, weight: Tensor, inputs: ErrorFeedback | None = None) -> None:
     """Gives the layer scales and codes for `weight`. Without `inputs`, it only searches for the scales."""
     batch = None if inputs is None else ErrorFeedback.stacked([inputs])
@@ -215,11 +221,7 @@ def _by_grid(layers: Iterable[TrainableLayer]) -> Iterable[list[TrainableLayer]]
 
 
 def _in_parts(layer: TrainableLayer, weight: Tensor) -> list[_Rows]:
-    stride = max(1, weights_at_once(weight.device) // weight.shape[1])
-    return [
-        _Rows(layer, rows, weight[rows])
-        for rows in (slice(at, at + stride) for at in range(0, len(weight), stride))
-    ]
+    return [_Rows(layer, rows, weight[rows]) for rows in row_slices(weight)]
 
 
 def _search_rows(parts: Sequence[_Rows], inputs: ErrorFeedback) -> None:
