@@ -22,7 +22,7 @@ def test_the_estimate_for_a_scheme_follows_the_kl_that_gptq_really_adds(prepare)
     for layer, estimates in kl_of_schemes(model, candidates, batches).items():
         with torch.no_grad(), unquantized(layers):
             before = layer.matrix.clone()
-            quantize_outside_blocks(model, [layer], batches)
+            quantize_outside_blocks(model, [layer], batches, None)
             layer.stand_in = layer.quantized().dequantize()
             actual = tiny.kl(original, model)
             layer.matrix.copy_(before)
@@ -51,7 +51,7 @@ def test_the_estimates_for_an_embedding_and_for_rounded_inputs_follow_the_real_k
     embedding, head, layers = model.get_input_embeddings(), model.lm_head, trainable_layers(model).values()
     batches = collect(model, tiny.batches(8), 10_000)
     estimate = kl_of_schemes(model, {embedding: [embedding.scheme]}, batches)[embedding][embedding.scheme]
-    quantize_outside_blocks(model, [embedding], batches)
+    quantize_outside_blocks(model, [embedding], batches, None)
     with unquantized(set(layers) - {embedding}):
         assert estimate == pytest.approx(tiny.kl(original, model), rel=0.4)
 
