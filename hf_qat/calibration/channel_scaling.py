@@ -13,6 +13,7 @@ that direction. Negating those whose large weights are positive also clips fewer
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -96,24 +97,28 @@ def scale_channels(block: Block) -> None:
     with unquantized(block.layers), computing_in(dtype, device):
         with noting_calls(dense_modules(block.module)) as called:
             expected = block.original.run(0)
+        found: list[tuple[_Pair, bool]] = []
         for group in block.groups:
-            smooths = all(layer.scheme.activations for layer in group)
             # At 8 bits, rounding the changed norm to the file's dtype would cost as much as scaling gains.
             is_fine = all(layer.grid.bits == 8 for layer in group)
-            if (is_fine and not smooths) or not statistics.fishers.keys() >= set(group):
+            if (is_fine and not _rounds_inputs(group)) or not statistics.fishers.keys() >= set(group):
                 continue
             pair = next(
                 (each for each in _pairs(block, group, called) if _is_exact(block, each, expected)), None
             )
-            if pair is None:
-                continue
-            may_negate = any(map(_is_lopsided, group)) and _is_exact(block, pair, expected, negating=True)
-            wanted = (_smoothquant_factors if smooths else _awq_factors)(group, statistics)
-            apply(pair, pair.by_output(wanted.log(), "mean").exp())
+            if pair is not None:
+                is_lopsided = any(map(_is_lopsided, group))
+                found.append((pair, is_lopsided and _is_exact(block, pair, expected, negating=True)))
+        for pair, may_negate in found:
+            factors_of = _smoothquant_factors if _rounds_inputs(pair.group) else _awq_factors
+            apply(pair, pair.by_output(factors_of(pair.group, statistics).log(), "mean").exp())
             if may_negate:
                 apply(pair, _signs(pair, statistics.fishers, input_costs))
-                statistics.negated.update(group)
-            expected = block.original.run(0)
+                statistics.negated.update(pair.group)
+
+
+def _rounds_inputs(group: list[TrainableLayer]) -> bool:
+    return all(layer.scheme.activations for layer in group)
 
 
 def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
@@ -130,12 +135,15 @@ def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Te
 
 def _inverse_diagonal(factor: Tensor) -> Tensor:
     """From a Cholesky factor. Its inverse is a triangle too, so each band of columns needs fewer rows."""
-    size, parts = max(256, -(-len(factor) // 4)), []
-    for start in range(0, len(factor), size):
+    size = max(256, -(-len(factor) // 4))
+
+    def of_band(start: int) -> list[Tensor]:
         rest = factor[start:, start:]
         identity = torch.eye(min(size, len(rest)), len(rest), device=rest.device).T
-        parts.append(torch.linalg.solve_triangular(rest, identity, upper=False).square_().sum(0))
-    return torch.cat(parts)
+        return [torch.linalg.solve_triangular(rest, identity, upper=False).square_().sum(0)]
+
+    bands = [partial(of_band, start) for start in range(0, len(factor), size)]
+    return torch.cat([part for (part,) in ranks.divided(bands, factor.device)])
 
 
 def _smoothquant_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_qat import ranks
 from hf_qat.kernels.device import ambient_dtype, fastest_dtype, in_full_precision
-from hf_qat.kernels.products import matmul
+from hf_qat.kernels.products import add_matmul, takes_any_strides
 
 _BAND = 256
 _HEAVIEST_TOKEN = 32
@@ -51,15 +51,15 @@ def add_to(sums: dict[Any, Gram], key: object, vectors: Tensor, rough: bool = Fa
 
 
 def transposed(vectors: Tensor) -> Tensor:
-    """`[width, tokens]` in the dtype of the products. A CPU multiplies faster once they lie that way."""
+    """`[width, tokens]` in the dtype of the products."""
     columns = vectors.to(product_dtype(vectors.device)).T
-    return columns.contiguous() if columns.is_cpu else columns
+    return columns if takes_any_strides(columns) else columns.contiguous()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, rough: bool = False) -> None:
     """Adds `left @ right` to an fp32 sum. Unless it is `rough`, a bf16 product is not rounded first."""
     if left.dtype == torch.float32:
-        total += matmul(left, right)
+        add_matmul(total, left, right)
     elif left.is_cuda:
         total += torch.mm(left, right, out_dtype=torch.float32)
     else:

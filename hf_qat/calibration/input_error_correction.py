@@ -6,6 +6,7 @@ which least squares would overfit and each later layer would inherit. So the dat
 and the change keeps only what they agree on.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -82,27 +83,38 @@ def add_in_halves(halves: Tensor, inputs: Tensor, errors: Tensor, turn: int) -> 
             add_product(halves[(half + turn) % 2], left, right, rough=True)
 
 
-def correction(hessian: Hessian, halves: Tensor, weight: Tensor | None = None) -> Tensor:
+def ridge_factor(hessian: Hessian) -> Tensor:
+    """The Cholesky factor that `correction` solves with."""
+    return cholesky(hessian.damped(_RIDGE, _RIDGE))
+
+
+def correction(factor: Tensor, halves: Tensor, weight: Tensor | None = None) -> Tensor:
     """The `[out, in]` change of the weight, by denoised ridge regression. It overwrites `halves`.
 
-    With the `weight`, the errors in `halves` are those of its inputs.
+    With the `weight`, the errors in `halves` are those of its inputs. All ranks must call it.
     """
-    factor = cholesky(hessian.damped(_RIDGE, _RIDGE))
     halves[0].add_(halves[1])
     halves[1].mul_(-2).add_(halves[0])
     for each in halves:
-        each.copy_(torch.linalg.solve_triangular(factor, each, upper=False))
+        each.copy_(_by_columns(partial(torch.linalg.solve_triangular, factor, upper=False), each))
     if weight is not None:
         halves = _of_outputs(halves, weight)
     total, noise = halves
     sizes = noise.square().sum(0).clamp_min(1e-6 * total.square().sum(0)).sqrt()
     halves.div_(sizes).nan_to_num_(0, 0, 0)
-    solve = partial(torch.linalg.solve_triangular, factor.T, upper=True)
+    solve = partial(_by_columns, partial(torch.linalg.solve_triangular, factor.T, upper=True))
     if len(total) < total.shape[1]:  # the filter is the smaller, so it is the one to solve for
         change = matmul(solve(_wiener_filter(total.T, noise.T)), total)
     else:
         change = solve(matmul(total, _wiener_filter(total, noise)))
     return change.mul_(sizes).T.nan_to_num_(0, 0, 0)
+
+
+def _by_columns(work: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
+    """`work(matrix)`, where each column stands alone, so that each rank can take some."""
+    tasks = [partial(lambda part: [work(part)], part) for part in matrix.chunk(ranks.count(), 1)]
+    parts = [part for (part,) in ranks.divided(tasks, matrix.device)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def _of_outputs(halves: Tensor, weight: Tensor) -> Tensor:
@@ -112,12 +124,14 @@ def _of_outputs(halves: Tensor, weight: Tensor) -> Tensor:
 def _wiener_filter(noisy: Tensor, noise: Tensor) -> Tensor:
     """The matrix that shrinks the singular values of `noisy`, given another draw of the noise in it."""
     home = torch.device("cpu") if noisy.is_mps else noisy.device  # MPS has no kernel for eigenvalues
-    powers, directions = torch.linalg.eigh(matmul(noisy.T, noisy).to(home))
-    kept = (
-        (1 - torch.linalg.eigvalsh(matmul(noise.T, noise).to(home)) / powers)
-        .where(powers > 0, 0)
-        .clamp_(0, 1)
+    (powers, directions), (noise_powers,) = ranks.divided(
+        [
+            lambda: torch.linalg.eigh(matmul(noisy.T, noisy).to(home)),
+            lambda: [torch.linalg.eigvalsh(matmul(noise.T, noise).to(home))],
+        ],
+        home,
     )
+    kept = (1 - noise_powers / powers).where(powers > 0, 0).clamp_(0, 1)
     directions, kept = directions.to(noisy), kept.to(noisy)
     return matmul(directions * kept, directions.T)
 

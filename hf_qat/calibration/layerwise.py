@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
@@ -12,7 +12,7 @@ from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
 from hf_qat.calibration.gptq import ErrorFeedback, quantize_group, quantize_layer
 from hf_qat.calibration.hooks import noting_calls
-from hf_qat.calibration.input_error_correction import correction, gather_input_errors
+from hf_qat.calibration.input_error_correction import correction, gather_input_errors, ridge_factor
 from hf_qat.calibration.reuse import keep_outputs, pays_to_reuse
 from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.base import find_layers
@@ -47,15 +47,12 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
             damped = against_shared_errors(hessian.damped(), set(group) - statistics.negated)
             return ErrorFeedback.of_inputs(damped, group)
 
-        def corrected() -> list[Tensor]:
+        with in_full_precision(halves.device):
+            inputs, (factor,) = ranks.divided([feedback, lambda: [ridge_factor(hessian)]], halves.device)
             weight = torch.cat([layer.matrix for layer in group])
             if input_error_correction:
-                weight += correction(hessian, halves, weight if is_of_inputs else None)
-            return [weight]
-
-        with in_full_precision(halves.device):
-            (weight,), inputs = ranks.divided([corrected, feedback], halves.device)
-            hessian = halves = None  # type: ignore[assignment]  # frees them, though the tasks name them
+                weight += correction(factor, halves, weight if is_of_inputs else None)
+            hessian = halves = factor = None  # type: ignore[assignment]  # `del` cannot, as tasks name them
             weights = dict(zip(group, weight.split([len(each.matrix) for each in group]), strict=True))
             quantize_group(weights, ErrorFeedback(*inputs), statistics.fishers if output_feedback else {})
 

@@ -20,6 +20,19 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([onednn_linear(first, second.T) for first, second in zip(left, right, strict=True)])
 
 
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, for matrices."""
+    if _suits_onednn(left, right):
+        total += onednn_linear(left, right.T)
+    else:
+        total.addmm_(left, right)
+
+
+def takes_any_strides(tensor: Tensor) -> bool:
+    """Whether products are as quick on a transposed view of it. oneDNN's, as in a CPU's bf16, are not."""
+    return not tensor.is_cpu or (tensor.dtype == torch.float32 and not _is_amd_with_avx512())
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, which a weight of a class of its own still gets."""
     if bias is None and type(weight) in (Tensor, nn.Parameter) and _suits_onednn(inputs, weight.T):

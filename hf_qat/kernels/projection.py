@@ -1,6 +1,7 @@
 """A linear layer whose weight is worked out from other tensors, and not kept for the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def project(
 def project_widening(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer on a frozen weight that is held in another dtype than `inputs`."""
     if inputs.device.type != "cpu" or inputs.requires_grad:
-        return project(inputs, lambda held: held.to(inputs.dtype), [weight], bias)
+        # A closure over `inputs` would keep them for as long as the graph, even under checkpointing.
+        return project(inputs, partial(Tensor.to, dtype=inputs.dtype), [weight], bias)
     # fp16 widens quickly to fp32 alone, and for a few tokens a faster product would not repay a second cast.
     is_few = inputs[..., 0].numel() <= _FEW_TOKENS
     size, tokens = (

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_qat import QATConfig, calibrate
 from hf_qat.calibration.hessian import Hessian
-from hf_qat.calibration.input_error_correction import add_in_halves, correction
+from hf_qat.calibration.input_error_correction import add_in_halves, correction, ridge_factor
 from tests import tiny
 
 TOKENS, WIDTH = 4096, 64
@@ -15,7 +15,7 @@ def correction_for(inputs, errors):
     for turn, (rows, wanted) in enumerate(zip(inputs.split(512), errors.split(512), strict=True)):
         hessian.add(rows, torch.ones(len(rows)))
         add_in_halves(halves, rows, wanted, turn)
-    return correction(hessian, halves).T
+    return correction(ridge_factor(hessian), halves).T
 
 
 def problem(outputs, strength, noise):

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
@@ -91,6 +93,15 @@ def test_no_copy_of_a_weight_is_kept_for_the_backward_pass(mode, prepare):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
         model.model(tiny.tokens(1, 4))
     assert max(tensor.numel() for tensor in kept if tensor.data_ptr() not in own) < 32 * 64
+
+
+def test_a_narrow_float_layer_does_not_keep_its_inputs(source):
+    teacher = load_teacher(Source.open(source()), "scales", torch.device("cpu"))
+    layer = teacher.model.layers[0].mlp.up_proj
+    inputs = torch.ones(4, layer.in_features, requires_grad=True) + 1
+    outputs, watched = layer(inputs), weakref.ref(inputs)
+    del inputs
+    assert outputs.requires_grad and watched() is None
 
 
 @pytest.mark.parametrize("architecture", ["llama-untied", "gpt2"])
