@@ -21,7 +21,7 @@ from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.states import float_weights, standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
-_STATISTICS_SHARE = 1 / 5
+_STATISTICS_SHARE = 1 / 6
 _FEWEST_STATISTICS_TOKENS, _MOST_STATISTICS_TOKENS = 6144, 12_288
 
 
