@@ -14,9 +14,10 @@ from hf_qat.calibration.gptq import ErrorFeedback, quantize_group, quantize_laye
 from hf_qat.calibration.hooks import noting_calls
 from hf_qat.calibration.input_error_correction import correction, gather_input_errors, ridge_factor
 from hf_qat.calibration.reuse import keep_outputs, pays_to_reuse
-from hf_qat.kernels.device import in_full_precision
+from hf_qat.kernels.device import in_full_precision, release_freed_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import SplitExperts, find_experts
+from hf_qat.layers.offloading import is_offloaded
 from hf_qat.layers.states import float_weights, quantized_weights, share_tensor_scales, standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
@@ -38,10 +39,17 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
     statistics.hessians.clear()  # they are of the float model's inputs
     originals = float_weights(block.layers)
 
+    def tidy() -> None:
+        """The heap gets more holes with each block. Only a streamed model is worth the page faults."""
+        if is_offloaded(block.module):
+            release_freed_memory()
+
     def correct_and_quantize(group: list[TrainableLayer]) -> None:
+        tidy()
         hessian, halves, is_of_inputs = gather_input_errors(block, group, originals)
         if not hessian.is_usable:
             return
+        tidy()
 
         def feedback() -> ErrorFeedback:
             damped = against_shared_errors(hessian.damped(), set(group) - statistics.negated)
@@ -49,10 +57,12 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
 
         with in_full_precision(halves.device):
             inputs, (factor,) = ranks.divided([feedback, lambda: [ridge_factor(hessian)]], halves.device)
+            tidy()
             weight = torch.cat([layer.matrix for layer in group])
             if input_error_correction:
                 weight += correction(factor, halves, weight if is_of_inputs else None)
             hessian = halves = factor = None  # type: ignore[assignment]  # `del` cannot, as tasks name them
+            tidy()
             weights = dict(zip(group, weight.split([len(each.matrix) for each in group]), strict=True))
             quantize_group(weights, ErrorFeedback(*inputs), statistics.fishers if output_feedback else {})
 
