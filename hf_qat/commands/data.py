@@ -1,6 +1,7 @@
 """`hf-qat data` takes the recipe's flags, and prepares and shows the sequences that it would train on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
         training, held_out = prepared.sequences.split_at(corpus.training_count)
         say(*describe_documents(prepared), *filter(None, [unused_data(corpus)]))
     else:
-        announce_corpus(corpus)
+        announce_corpus(corpus, corpus.set_aside(1))
         settings = settings.starting_from(model.source, model.skeleton)
         settings = without_idle_training(settings, model.source, ONE_PROCESS, arguments.device)
         plan = MemoryPlan(settings, model.skeleton, has_saved_teacher=teacher.source.manifest is not None)
@@ -49,15 +50,18 @@ def main(argv: Sequence[str]) -> None:
             writer = load_teacher(
                 teacher.source, setup.train_mode, arguments.device, offloading if streaming.teacher else None
             )
-            training, held_out = corpus.complete(writer, identity=teacher.source.identity)
+            training, held_out = corpus.complete(
+                writer, identity=teacher.source.identity, is_live=setup.has_live_teacher
+            )
         for label, part in ("Training", training), ("Held out", held_out):
             say(f"{label}: {len(part):,} sequences of {length:,}, with {part.tokens.numel():,} tokens")
         say(f"Cached in {cache_root()}")
     arguments = training_arguments(settings, length, tokens=corpus.training_tokens)
-    say(*describe_batches(Batches(training, arguments.per_device_train_batch_size)))
+    trained = training.split_at(corpus.set_aside(1))[1]
+    say(*describe_batches(Batches(trained, arguments.per_device_train_batch_size)))
     say(*describe_overlap("the held-out sequences", training, held_out_sequences(corpus, held_out)))
     for file in files:
         say(f"Scored on {file.name}: {file.measure}")
         label = "--eval_file" if len(files) == 1 else f"--eval_file {file.name}"
         say(*describe_overlap(label, training, file.all_sequences()))
-    say(*describe_sequences(training, model.tokenizer))
+    say(*describe_sequences(replace(training, hidden_states=None), model.tokenizer))

@@ -124,7 +124,7 @@ def calibration_batches(
     data: Sequences, batch_size: int, tokens: int, process: tuple[int, int]
 ) -> list[Batch]:
     """Batches the first sequences, up to the one that reaches `tokens`, for a (rank, world size)."""
-    (rank, world), data = process, replace(data, hidden_states=None)
+    (rank, world), data = process, replace(data.set_aside or data, hidden_states=None)
     longest = max(data.length, LONG_EXAMPLE)
     sizes = data.sizes[rank::world].clamp_max(longest)
     sizes = sizes[: 1 + int((sizes.cumsum(0) * world < tokens).sum())]

@@ -26,6 +26,8 @@ class Sequences:
     """Reads the teacher's hidden states for a sequence, by the index that it had before any split."""
     offset: int = 0
     """The index that the first sequence had before any split."""
+    set_aside: "Sequences | None" = None
+    """The sequences that calibration takes in place of these, so that training gets fresh ones."""
 
     @classmethod
     def full(cls, tokens: Tensor) -> "Sequences":
@@ -39,6 +41,11 @@ class Sequences:
         before = replace(self, tokens=self.tokens[:cut], mask=self.mask[:cut], bounds=self.bounds[: at + 1])
         after = replace(self, tokens=self.tokens[cut:], mask=self.mask[cut:], bounds=self.bounds[at:] - cut)
         return before, replace(after, offset=self.offset + at)
+
+    def setting_aside(self, count: int) -> "Sequences":
+        """All but the first `count` sequences, which are left to calibration."""
+        first, rest = self.split_at(count)
+        return replace(rest, set_aside=first)
 
     @property
     def sizes(self) -> Tensor:

@@ -1,7 +1,8 @@
 """Caches the teacher's final hidden states on disk, with any text that it wrote, a batch to a file."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from hf_qat.data.examples import IGNORED_LABEL
 from hf_qat.data.sampler import Sampler
 from hf_qat.data.sequences import Sequences
 from hf_qat.errors import QATError, first_line
+from hf_qat.kernels.device import computing_in
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import logger, progress
 from hf_qat.serialization.cache import cache_entry, cache_root
@@ -53,16 +55,46 @@ class HiddenStateReader:
         return HeadSplit(self._model)
 
 
+class LiveHiddenStates:
+    """Stands in for the cache as a `Sequences.hidden_states`, by running the teacher on each sequence."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+        self._read: Callable[[int], Tensor] | None = None
+
+    @contextmanager
+    def running(self, teacher: PreTrainedModel, dtype: torch.dtype) -> Iterator[None]:
+        """Only inside can states be read. The teacher is let go afterwards."""
+        reader, device = HiddenStateReader(teacher, self._sequences), teacher.device
+
+        def read(index: int) -> Tensor:
+            with computing_in(dtype, device):
+                return _narrowed(reader(torch.tensor([index]), "")[1][0])
+
+        self._read = read
+        try:
+            yield
+        finally:
+            self._read = None
+
+    def __call__(self, index: int) -> Tensor:
+        if self._read is None:
+            raise QATError("The teacher's outputs are not cached: read them inside `job.supervising`.")
+        return self._read(index)
+
+
 def with_teacher_outputs(
     key: str,
     given: Sequences,
     maker: HiddenStateReader | Sampler,
     process: tuple[int, int] = (0, 1),
     wait: Callable[[], object] = lambda: None,
+    uncached: int = 0,
 ) -> Sequences:
     """Adds the teacher's outputs to the `given` sequences, from the cache entry that `key` identifies.
 
     Each `process`, (rank, world size), makes its part of the missing batches. `wait` is their barrier.
+    Of the first `uncached` sequences, only what was written is kept.
     """
     count = len(given)
     rank, world = process
@@ -84,7 +116,10 @@ def with_teacher_outputs(
     if len(missing) < len(mine):
         logger.info("Reusing %d of %d batches in %s.", len(mine) - len(missing), len(mine), folder)
     for index in progress(missing, "Running the teacher", "batch", show=len(missing) > 1):
-        _write(files[index], parts[index], *maker(parts[index], f"{index + 1}/{len(parts)}"))
+        tokens, states = maker(parts[index], f"{index + 1}/{len(parts)}")
+        by_index = zip(parts[index].tolist(), states, strict=True)
+        _write(files[index], tokens, {at: each for at, each in by_index if at >= uncached})
+        del tokens, states, by_index  # or two batches would be held at once
     wait()
     try:
         written = [tokens for tokens in map(_tokens, files) if tokens is not None]
@@ -109,13 +144,14 @@ def cache_key(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
-def _write(path: Path, indices: Tensor, tokens: Tensor | None, hidden_states: Sequence[Tensor]) -> None:
-    """Saves a batch. Each sequence's hidden states are named by its index."""
+def _narrowed(hidden_states: Tensor) -> Tensor:
     largest = torch.finfo(torch.float16).max
-    tensors = {
-        str(index): each.float().clamp(-largest, largest).half()
-        for index, each in zip(indices.tolist(), hidden_states, strict=True)
-    }
+    return hidden_states.float().clamp(-largest, largest).half()
+
+
+def _write(path: Path, tokens: Tensor | None, hidden_states: Mapping[int, Tensor]) -> None:
+    """Saves a batch. Each sequence's hidden states are named by its index."""
+    tensors = {str(index): _narrowed(each) for index, each in hidden_states.items()}
     with cache_entry(path) as scratch:
         save_file(tensors if tokens is None else {**tensors, "tokens": tokens.flatten()}, scratch)
 

@@ -4,20 +4,26 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_qat import ranks
+from hf_qat.calibration.calibrate import DEFAULT_TOKENS
 from hf_qat.data.documents import Documents, read_dataset, read_files
 from hf_qat.data.openings import make_prompts
 from hf_qat.data.pool import SequencePlan, held_out_count
 from hf_qat.data.prepared import Prepared, prepare_sequences
 from hf_qat.data.sampler import Sampler
 from hf_qat.data.sequences import Sequences
-from hf_qat.data.teacher_cache import HiddenStateReader, weights_digest, with_teacher_outputs
+from hf_qat.data.teacher_cache import (
+    HiddenStateReader,
+    LiveHiddenStates,
+    weights_digest,
+    with_teacher_outputs,
+)
 from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, shared_context
@@ -35,6 +41,8 @@ from hf_qat.training.arguments import compute_dtype
 _CHARACTERS_PER_PASSAGE_TOKEN = 4
 _CPU_TOKENS = 24_576
 _ACCELERATOR_TOKENS = 262_144
+_ENOUGH_FOR_CALIBRATION = 262_144
+"""Up to here a token is worth more in calibration than in training."""
 # What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
 _FIXED_COST = 150_000
 _COST_PER_TOKEN = {"distill": 12.0, "finetune": 1.0}
@@ -55,7 +63,16 @@ def default_tokens(options: RecipeOptions, device: torch.device) -> int | None:
     """The budget of training tokens, `--max_minutes` aside. None stands for all of the user's data."""
     if options.train_tokens is not None or options.objective == "finetune":
         return options.train_tokens
-    return _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
+    return max(_CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS, options.calibration_tokens or 0)
+
+
+def calibration_tokens(options: RecipeOptions, tokens: int) -> int:
+    """How many of a run's `tokens` it calibrates on."""
+    if options.calibration_tokens is not None:
+        return min(tokens, options.calibration_tokens)
+    if options.objective == "finetune":  # it moves the weights afterwards, so more would be wasted
+        return min(tokens, DEFAULT_TOKENS)
+    return _ENOUGH_FOR_CALIBRATION if tokens >= 2 * _ENOUGH_FOR_CALIBRATION else tokens
 
 
 def token_budget(
@@ -84,7 +101,9 @@ def token_budget(
         raise QATError(
             f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
         )
-    needed = cache_bytes(tokens, model.config.get_text_config().hidden_size, arguments.device)
+    width = model.config.get_text_config().hidden_size
+    needed = activation_cache_bytes(calibration_tokens(options, tokens), width, arguments.device)
+    needed += teacher_cache_bytes(tokens, width) * (options.cache_teacher is not False)
     # The user's data may run out long before the time does.
     if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
         raise QATError(
@@ -95,9 +114,13 @@ def token_budget(
     return tokens
 
 
-def cache_bytes(tokens: int, hidden_size: int, device: torch.device) -> int:
-    """The disk for the teacher's hidden states, and for calibration's caches. A CPU keeps three more."""
-    return tokens * hidden_size * (2 + 4 * (7 if device.type == "cpu" else 4))
+def teacher_cache_bytes(tokens: int, hidden_size: int) -> int:
+    return 2 * tokens * hidden_size
+
+
+def activation_cache_bytes(tokens: int, hidden_size: int, device: torch.device) -> int:
+    """The disk for calibration's caches. A CPU keeps three more."""
+    return 4 * tokens * hidden_size * (7 if device.type == "cpu" else 4)
 
 
 @torch.no_grad()
@@ -131,17 +154,27 @@ class Corpus:
     def training_tokens(self) -> int:
         return int(self.sequences.bounds[self.training_count])
 
+    def set_aside(self, processes: int) -> int:
+        """How many sequences are left to calibration alone. It is 0 unless training gets fresh ones."""
+        wanted = calibration_tokens(self.options, self.training_tokens)
+        count = max(processes, int(torch.searchsorted(self.sequences.bounds, wanted)))
+        return (
+            count if self.options.objective == "distill" and count + processes <= self.training_count else 0
+        )
+
     def complete(
         self,
         teacher: PreTrainedModel,
         share: tuple[int, int] = (0, 1),
         wait: Callable[[], object] = lambda: None,
         identity: str | None = None,
+        is_live: bool = False,
     ) -> tuple[Sequences, Sequences]:
         """The training and held-out sequences, with the teacher's hidden states if the loss needs them.
 
         Processes that see one cache folder each give their (rank, world) as `share`, and a barrier as `wait`.
-        An `identity` stands for the teacher's weights, which are hashed otherwise.
+        An `identity` stands for the teacher's weights, which are hashed otherwise. If the teacher `is_live`,
+        only the held-out states are cached, and the others are `LiveHiddenStates`.
         """
         if self.options.distill_weight == 0:
             return self.sequences.split_at(self.training_count)
@@ -150,13 +183,25 @@ class Corpus:
         code = type(teacher).__module__, attention_implementation(config)
         model = (identity or weights_digest(teacher), config.to_json_string(), code)
         arithmetic = (device.type, teacher.dtype, ambient_dtype(device), torch.__version__)
-        maker = (
-            HiddenStateReader(teacher, self.sequences)
-            if self.prepared
-            else Sampler(teacher, self.sequences.tokens.view(-1, self.sequences.length), self.seed)
-        )
-        key = repr((self.fingerprint, model, arithmetic))
-        return with_teacher_outputs(key, self.sequences, maker, share, wait).split_at(self.training_count)
+        key, count = repr((self.fingerprint, model, arithmetic)) + " live" * is_live, self.training_count
+        if self.prepared is None:
+            sampler = Sampler(teacher, self.sequences.tokens.view(-1, self.sequences.length), self.seed)
+            written = with_teacher_outputs(key, self.sequences, sampler, share, wait, count * is_live)
+            training, held_out = written.split_at(count)
+        elif is_live:
+            training, held_out = self.sequences.split_at(count)
+            held_out = replace(held_out, offset=0)
+            held_out = with_teacher_outputs(key, held_out, HiddenStateReader(teacher, held_out), share, wait)
+        else:
+            reader = HiddenStateReader(teacher, self.sequences)
+            training, held_out = with_teacher_outputs(key, self.sequences, reader, share, wait).split_at(
+                count
+            )
+        if is_live:
+            training = replace(
+                training, hidden_states=LiveHiddenStates(replace(training, hidden_states=None))
+            )
+        return training, held_out
 
 
 def read_corpus(
@@ -214,8 +259,10 @@ def unused_data(corpus: Corpus) -> str | None:
     return f"The budget leaves out {', and '.join(parts)}: drop {flag} to learn all of the data."
 
 
-def announce_corpus(corpus: Corpus) -> None:
+def announce_corpus(corpus: Corpus, set_aside: int = 0) -> None:
     amount = f"{corpus.training_tokens:,} tokens"
+    if first := int(corpus.sequences.bounds[set_aside]):
+        amount += f" ({first:,} to calibrate, and {corpus.training_tokens - first:,} others to train)"
     if corpus.prepared is None:
         logger.info("Distilling on %s that the model writes itself.", amount)
         return

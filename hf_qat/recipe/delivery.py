@@ -205,6 +205,7 @@ def repeatable_settings(context: RunContext) -> dict[str, Any]:
     chosen = {
         "objective": options.objective,
         "train_tokens": context.output.progress["tokens"],  # None for all of the data
+        "calibration_tokens": context.tokens_set_aside or None,
         "train_mode": None if context.is_float else setup.train_mode,
         "num_train_epochs": None if setup.trains else 0,
         "optim": setup.optim,

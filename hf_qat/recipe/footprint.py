@@ -23,10 +23,17 @@ from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes
-from hf_qat.recipe.data import cache_bytes, default_tokens, sequence_length
+from hf_qat.recipe.data import (
+    activation_cache_bytes,
+    calibration_tokens,
+    default_tokens,
+    sequence_length,
+    teacher_cache_bytes,
+)
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import CHECKPOINTING
 from hf_qat.training.parallel.layout import ProcessLayout
+from hf_qat.training.rates import own_embedding
 from hf_qat.training.sequence_trainer import beyond_text
 
 _HOST_RUNTIME = 3_000_000_000
@@ -35,6 +42,8 @@ _PINNING = 1.5
 """torch rounds the size of each pinned tensor up to a power of two."""
 _FEWEST_SAMPLED = 16
 """The sequences that a GPU must be able to write at once. It takes more where they fit."""
+_BYTES_PER_WRITTEN_TOKEN = 29
+"""In memory: its prompt, its random number, its mask, and itself while the batches are joined."""
 _SLACK = 1.05
 """What allocators hold beyond what is in use."""
 _STATE_BYTES = {"adafactor": 0.0, "sgd": 0.0, "4bit": 1.1, "8bit": 2.1}
@@ -53,6 +62,8 @@ class Setup:
     accumulation: int = field(default=1, repr=False)
     """It makes up for a smaller batch, so that an update keeps its sequences."""
     trains: bool = field(default=True, repr=False)
+    has_live_teacher: bool = field(default=False, repr=False)
+    """Whether the teacher runs beside the student, in place of a cache of its outputs."""
 
     def flags(self) -> str:
         if not self.trains:
@@ -115,9 +126,14 @@ class Footprint:
         self.sequence_length = sequence_length(skeleton, options.max_length)
         self.longest = data.longest if data else self.sequence_length  # in tokens, among the examples
         self._tokens = data.tokens if data else default_tokens(options, device) or DEFAULT_TOKENS
+        calibrated = calibration_tokens(options, self._tokens)
+        self._activation_cache = self._distils * activation_cache_bytes(calibrated, self._hidden, device)
         # A fine-tune caches the teacher's hidden states only for the tokens that it learns.
-        guided = 2 * self._hidden * data.learned if data and options.distill_weight else 0
-        self._cache_bytes = cache_bytes(self._tokens, self._hidden, device) if self._distils else guided
+        taught = self._tokens if self._distils else data.learned if data and options.distill_weight else 0
+        self.teacher_cache_bytes = teacher_cache_bytes(taught, self._hidden)
+        self.written_bytes = self._writes_text * _BYTES_PER_WRITTEN_TOKEN * self._tokens
+        table, may_split = own_embedding(skeleton), calibrated < self._tokens or options.max_minutes
+        self._learned_embedding = table.numel() if table is not None and may_split else 0
         timed = 1 if settings.training.get("save_strategy") == "no" else 2  # a signal always writes one
         self._checkpoints = timed + (settings.training.get("save_total_limit") or 0)
 
@@ -167,7 +183,7 @@ class Footprint:
         phases = {
             "teacher": self._preparing(setup, streaming),
             "calibration": self._calibrating(setup, streaming),
-            "training": self._training(setup) if setup.trains else 0,
+            "training": self._training(setup) + self._live_teacher(setup, streaming) if setup.trains else 0,
             "scoring": self._scoring(setup, streaming),
         }
         return {name: int(RUNTIME_BYTES + _SLACK * size) for name, size in phases.items()}
@@ -197,10 +213,11 @@ class Footprint:
             total += self.layout.processes * streaming.scored * self._block_bytes(1)
         return int(total + setup.trains * self._checkpoints * self.checkpoint_bytes(setup))
 
-    def cache_bytes(self, spare_host_bytes: int) -> int:
+    def cache_bytes(self, setup: Setup, spare_host_bytes: int) -> int:
         """A GPU's host keeps calibration's hidden states off the disk, as far as it has room."""
-        pinned = HOST_SHARE * max(0, spare_host_bytes) * (self._device.type == "cuda" and self._distils)
-        return int(max(self._cache_bytes - pinned, min(self._cache_bytes, 2 * self._tokens * self._hidden)))
+        pinned = HOST_SHARE * max(0, spare_host_bytes) * (self._device.type == "cuda")
+        teacher = 0 if setup.has_live_teacher else self.teacher_cache_bytes
+        return int(teacher + max(0, self._activation_cache - pinned))
 
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))
@@ -220,10 +237,15 @@ class Footprint:
         """The share of the blocks that is in memory outside training."""
         return min(1, 2 / self.blocks) if is_offloaded else 1
 
-    def _preparing(self, setup: Setup, streaming: Streaming) -> float:
-        teacher: float = 4 * (self._quantized + self._floats - self._in_blocks)
+    def _teacher(self, setup: Setup, streaming: Streaming) -> float:
         size = 4 if self._has_saved_teacher else _float_bytes(setup)  # a saved model is expanded to fp32
-        teacher += size * self._in_blocks * self._resident_share(streaming.teacher)
+        blocks = size * self._in_blocks * self._resident_share(streaming.teacher)
+        return 4 * (self._quantized + self._floats - self._in_blocks) + blocks
+
+    def _live_teacher(self, setup: Setup, streaming: Streaming) -> float:
+        return self._teacher(setup, streaming) if setup.has_live_teacher else 0
+
+    def _preparing(self, setup: Setup, streaming: Streaming) -> float:
         tokens = self._tokens + min(HELD_OUT_TOKENS, self._tokens // 4)
         wanted = tokens // self.sequence_length * self._kv_cache_per_sequence
         if self._device.type == "cpu":
@@ -232,7 +254,7 @@ class Footprint:
             sampling = min(wanted, 2 * _FEWEST_SAMPLED * self._kv_cache_per_sequence) + 2 * self._head
         # The head is copied for scoring while the teacher is still there.
         reading = 4 * self._head + self._activations(tokens_in_a_pass(self._device), False) / self.blocks
-        return teacher + max(sampling * self._writes_text, reading)
+        return self._teacher(setup, streaming) + max(sampling * self._writes_text, reading)
 
     def _calibrating(self, setup: Setup, streaming: Streaming) -> float:
         tokens = self._usual_tokens(setup)
@@ -283,7 +305,9 @@ class Footprint:
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":
-            frozen = self._beyond_text + (self._float_embeddings if self._distils else 0)
+            frozen = (
+                self._beyond_text + max(0, self._float_embeddings - self._learned_embedding) * self._distils
+            )
             return self._learned_scales + self._quantized + self._floats - frozen
         return self._learned_scales + (
             self._lora_rank * self._lora_per_rank if setup.train_mode == "lora" else 0

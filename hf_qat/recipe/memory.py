@@ -31,6 +31,7 @@ MARGIN = 0.08
 """The share of the device that is left for the errors of the estimates."""
 _TRAINING_FLAGS = {"train_mode", "num_train_epochs", *NEEDING_TRAINING}
 """Whoever gives one of these wants training, so the recipe never just calibrates in its place."""
+_SHARE_OF_DISK = 0.5
 _ANY_HOST = 1 << 60
 
 
@@ -67,6 +68,7 @@ class MemoryPlan:
             arguments.per_device_train_batch_size,
             arguments.gradient_accumulation_steps,
             arguments.num_train_epochs > 0,
+            self._needs_live_teacher(is_elsewhere),
         )
         # Both are what one process has. Another machine's host is taken to be large enough.
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes))
@@ -88,6 +90,7 @@ class MemoryPlan:
         scored = footprint.phases(setup, Streaming(student=student))["scoring"] > room
         # A CPU reads a block from its file at no cost, and its ranks would each hold a copy.
         teacher = whole["teacher"] > room or (is_split and is_cpu)
+        teacher |= is_split and setup.has_live_teacher and whole["training"] > room
         own_blocks = -(-footprint.blocks // (footprint.layout.processes if is_split else 1))
         rounds = -(-own_blocks // footprint.loaded_blocks(setup, room))
         on_host = Streaming(teacher, student, scored, rounds=rounds)
@@ -118,8 +121,10 @@ class MemoryPlan:
 
     def setup_for_run(self, earlier: dict[str, Any] | None) -> Setup:
         """The `earlier` setup of a run that is resumed, or else the chosen one, if the host has room."""
-        if earlier and Setup(**earlier) in (self.asked, *self._setups(self.settings.given.keys())):
-            return Setup(**earlier)
+        if earlier:  # its own cache may have filled the disk since
+            alike = replace(Setup(**earlier), has_live_teacher=self.asked.has_live_teacher)
+            if alike in (self.asked, *self._setups(self.settings.given.keys())):
+                return Setup(**earlier)
         setup = self.choose()
         if problem := self._shortage(setup):
             others = filter(self.fits, self._setups(set()))
@@ -134,6 +139,9 @@ class MemoryPlan:
             home = "on disk" if streaming.on_disk else "on the host"
             which = "model" if streaming.student else "teacher"
             notes.append(f"The {which} is streamed: its blocks wait {home}, and run one at a time.")
+        if setup.has_live_teacher and setup.trains:
+            size = gibibytes(self.footprint.teacher_cache_bytes)
+            notes.append(f"The teacher runs beside the student, in place of a cache of {size}.")
         if self.asked.trains and not setup.trains:
             notes.append("No training mode fits, so the model is only calibrated.")
         return notes
@@ -146,11 +154,23 @@ class MemoryPlan:
     def disk_bytes(self, setup: Setup) -> tuple[int, int]:
         """The most that the output folder and the cache hold."""
         spare = 0 if self.host == _ANY_HOST else self.host - self.host_bytes(setup)
-        return self.footprint.output_bytes(setup, self.streaming(setup)), self.footprint.cache_bytes(spare)
+        return self.footprint.output_bytes(setup, self.streaming(setup)), self.footprint.cache_bytes(
+            setup, spare
+        )
 
     @property
     def _room(self) -> int:
         return int((1 - MARGIN) * self.available)
+
+    def _needs_live_teacher(self, is_elsewhere: bool) -> bool:
+        """By default, if the cache of its outputs would leave too little of the disk to the rest."""
+        caches, workers = self.settings.options.cache_teacher, self.arguments.dataloader_num_workers
+        if caches is False and workers:
+            raise QATError("A data loader's workers cannot run the teacher: drop --dataloader_num_workers.")
+        if caches is not None or is_elsewhere or workers:
+            return caches is False
+        free = shutil.disk_usage(nearest_existing(cache_root())).free
+        return self.footprint.teacher_cache_bytes > _SHARE_OF_DISK * free
 
     def _streams(self, setup: Setup) -> bool:
         streaming = self.streaming(setup)
@@ -168,6 +188,8 @@ class MemoryPlan:
             return (
                 f"The job needs {gibibytes(needed)} on the host, which has {gibibytes(self.host)}: free some"
             )
+        if (needed := self.footprint.written_bytes) > self.host // 2:
+            return f"Sampling needs {gibibytes(needed)} on the host: lower --train_tokens, or give data"
         for_output, for_cache = self.disk_bytes(setup)
         output, cache = (nearest_existing(Path(path)) for path in (self.arguments.output_dir, cache_root()))
         is_one_disk = output.stat().st_dev == cache.stat().st_dev
@@ -193,11 +215,13 @@ class MemoryPlan:
             ways.sort(key=lambda way: -way[1][0])
         for mode, optim, (recomputes, batch) in product(modes, [asked.optim, *smaller_state], ways):
             if asked.trains:
-                yield Setup(mode, optim, recomputes, *batch)
+                yield Setup(mode, optim, recomputes, *batch, True, asked.has_live_teacher)
         asks_for_training = self.settings.options.objective == "finetune" or keeping & _TRAINING_FLAGS
         if not (asked.trains and asks_for_training):
             # Weights that are held in fp32 need no widening for each pass, which streaming would outweigh.
             if not asked.trains and not self._streams(asked):
                 yield asked
             for batch in batches:
-                yield Setup(modes[-1], asked.optim, asked.checkpointing, *batch, trains=False)
+                yield Setup(
+                    modes[-1], asked.optim, asked.checkpointing, *batch, False, asked.has_live_teacher
+                )

@@ -92,7 +92,7 @@ class OutputFolder:
         """Moves the model in, on the first rank alone. Until its record is written, the run can resume."""
         files = sorted(file.name for file in model_folder.iterdir() if not file.name.startswith("."))
         kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
-        kept["device_memory"] = self.progress.get("device_memory")
+        kept |= {key: self.progress.get(key) for key in ("device_memory", "set_aside")}
         weights = remembered_digest(weight_files(model_folder))
         record = {**kept, **results, "files": files, "weights": weights}
         with atomic_folder(self.path, "--output_dir", outdated=[RECORD_NAME]) as draft:

@@ -34,11 +34,19 @@ from hf_qat.layers.resuming import with_positive_scales
 from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
-from hf_qat.recipe.data import Corpus, announce_corpus, read_corpus, sequence_length, token_budget
+from hf_qat.recipe.data import (
+    Corpus,
+    announce_corpus,
+    default_tokens,
+    read_corpus,
+    sequence_length,
+    token_budget,
+)
 from hf_qat.recipe.footprint import Setup, Streaming
 from hf_qat.recipe.memory import MemoryPlan
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.settings import RecipeOptions, Settings
+from hf_qat.serialization.folder import read_json
 from hf_qat.serialization.hub import HubRepository
 from hf_qat.serialization.lineage import default_teacher
 from hf_qat.serialization.source import Source
@@ -49,8 +57,12 @@ from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
 
 Value = TypeVar("Value")
 Mixer = GGUFMix | SizeLimit
-_OWN_BUDGET = {"train_tokens", "max_minutes", "train_file", "dataset_name", "max_size", "teacher"}
-_OWN_BUDGET |= {"train_mode", "lora_rank", "scale_learning_rate"}
+FRESH_TOKENS = "FreshTokens"
+"""Among the `stateful_callbacks` of a checkpoint whose run trains on fresh tokens."""
+_OWN_BUDGET = {"train_tokens", "calibration_tokens", "max_minutes", "train_file", "dataset_name"}
+_OWN_BUDGET |= {"max_size", "teacher"}
+_OF_TRAINING = {"train_mode", "lora_rank", "scale_learning_rate", "cache_teacher"}
+_NOT_OF_THE_BASELINE = ("calibration_tokens", "scale_learning_rate", "teacher", "compare_float")
 _NOT_OF_TRAINING = (
     "output_dir",
     "seed",
@@ -80,6 +92,8 @@ class RunContext:
     model: LanguageModel
     teacher: LanguageModel
     corpus: Corpus
+    set_aside: int
+    """The sequences that only calibration sees. Where there are any, training's tokens are fresh."""
     measure: Measure
     eval_files: list[Scored]
     mixer: Mixer | None
@@ -87,6 +101,10 @@ class RunContext:
     examiner: Examiner | None
     """It runs `--prompts` and `--tasks`. Only the first rank has it, and the repository."""
     repository: HubRepository | None
+
+    @property
+    def tokens_set_aside(self) -> int:
+        return int(self.corpus.sequences.bounds[self.set_aside])
 
     def autocast(self) -> AbstractContextManager[object]:
         return computing_in(compute_dtype(self.arguments), self.arguments.device)
@@ -193,6 +211,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         model=model,
         teacher=teacher,
         corpus=corpus,
+        set_aside=corpus.set_aside(layout.processes) if _may_split(settings, output, machine) else 0,
         measure=measure,
         eval_files=measure.read(options.eval_file or [], options, options.has_data),
         mixer=mixer,
@@ -222,18 +241,23 @@ def teacher_source(options: RecipeOptions, source: Source) -> Source:
 def without_idle_training(
     settings: Settings, source: Source, layout: ProcessLayout, device: torch.device
 ) -> Settings:
-    """A CPU's default budget only calibrates, where training on its few tokens again would gain nothing."""
-    config, given = settings.quantization, settings.given.keys()
-    is_default = not given & _OWN_BUDGET and all(
+    """Leaves out training that nobody asked for, if it has no tokens of its own or would gain nothing."""
+    config, options, given = settings.quantization, settings.options, settings.given.keys()
+    is_asked_for = given & _OF_TRAINING or not all(
         name.startswith(_NOT_OF_TRAINING) for name in settings.training
     )
-    is_mild = config.grid == "int" and config.bits >= 4 and not (config.overrides or config.activations)
-    is_plain = (
-        settings.options.objective == "distill" and source.manifest is None and not config.embedding_bits
-    )
-    if not (device.type == "cpu" and layout == ONE_PROCESS and is_default and is_mild and is_plain):
+    if is_asked_for or options.objective != "distill" or source.manifest is not None:
         return settings
-    logger.info("Training gains nothing at this budget, so it is left out. --num_train_epochs 1 keeps it.")
+    is_mild = config.grid == "int" and config.bits >= 4
+    is_mild &= not (config.overrides or config.activations or config.embedding_bits)
+    budget = None if options.max_minutes else default_tokens(options, device)
+    if options.calibration_tokens and options.calibration_tokens == budget:
+        reason = "calibration takes the whole budget"
+    elif device.type == "cpu" and layout == ONE_PROCESS and is_mild and not given & _OWN_BUDGET:
+        reason = "at this budget it would gain nothing"
+    else:
+        return settings
+    logger.info("Training is left out: %s. --num_train_epochs 1 keeps it.", reason)
     return replace(settings, training={**settings.training, "num_train_epochs": 0})
 
 
@@ -253,11 +277,11 @@ def open_output(context: RunContext) -> dict[str, Any] | None:
     output, arguments = context.output, context.arguments
     machine, dtype = _machine(context.layout, arguments.device), compute_dtype(arguments)
     chosen = {"setup": asdict(context.setup), "tokens": context.corpus.budget, "machine": machine}
-    chosen["device_memory"] = context.settings.options.memory_limit
+    chosen |= {"device_memory": context.settings.options.memory_limit, "set_aside": context.set_aside}
     if (record := output.open(_identity(context), **chosen)) is not None:
         logger.info("%s holds the result of this run already.", output.path)
         return record
-    announce_corpus(context.corpus)
+    announce_corpus(context.corpus, context.set_aside)
     place = arguments.device.type, dtype, context.layout, torch.get_num_threads()
     logger.info("Computing on %s in %s: %s, with %d CPU threads.", *place)
     if arguments.device.type == "cuda" and context.layout.processes == 1 and torch.cuda.device_count() > 1:
@@ -339,8 +363,15 @@ def _named_checkpoint(settings: Settings) -> str | None:
     return folder
 
 
+def _may_split(settings: Settings, output: OutputFolder, machine: str) -> bool:
+    """A run that began on calibration's own tokens goes on with them: its checkpoints would fit no others."""
+    if folder := _named_checkpoint(settings):
+        return FRESH_TOKENS in read_json(Path(folder, TRAINER_STATE_NAME)).get("stateful_callbacks", {})
+    return output.earlier("setup", machine) is None or bool(output.earlier("set_aside", machine))
+
+
 def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:
-    for name in (*inspect.signature(QATConfig).parameters, "scale_learning_rate", "teacher", "compare_float"):
+    for name in (*inspect.signature(QATConfig).parameters, *_NOT_OF_THE_BASELINE):
         if name in settings.given:
             raise QATError(f"--{name} has no effect on the float baseline: drop it.")
     if settings.options.objective != "finetune":

@@ -18,6 +18,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
+from hf_qat.data.teacher_cache import LiveHiddenStates
 from hf_qat.evaluation.generation import generate_samples
 from hf_qat.evaluation.scored import Scored
 from hf_qat.evaluation.scores import Scores
@@ -35,6 +36,7 @@ from hf_qat.reporting.table import FLOAT, SHIPPED, TEACHER, Result, Table
 from hf_qat.serialization.atomic import writing_to
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.writer import write_float_model
+from hf_qat.training.arguments import compute_dtype
 from hf_qat.training.monitor import layer_errors
 from hf_qat.training.parallel.splitting import Outline
 
@@ -54,7 +56,9 @@ class Selection:
             Outline(teacher)  # refuses an architecture that cannot run as a pipeline
         share, identity = (ranks.index(), ranks.count()), ranks.first_does(lambda: source.identity)
         with context.autocast():
-            self.training, self.held_out = corpus.complete(teacher, share, ranks.wait, identity)
+            is_live = context.setup.has_live_teacher
+            training, self.held_out = corpus.complete(teacher, share, ranks.wait, identity, is_live)
+        self.training = training.setting_aside(context.set_aside) if context.set_aside else training
         files = [context.measure.held_out(held_out_sequences(corpus, self.held_out)), *context.eval_files]
         self._reference = Reference(teacher, files, shared=True)
         self._teacher_entry = _entry(self._reference.own_scores(), context.teacher.weight_bytes)
@@ -92,6 +96,21 @@ class Selection:
             return None
         with self._context.autocast():
             return self._reference.head.for_softmax()
+
+    @contextmanager
+    def teaching(self) -> Iterator[None]:
+        """Inside, a teacher whose outputs are not cached is in memory again. All ranks must enter."""
+        context, states = self._context, self.training.hidden_states
+        if not isinstance(states, LiveHiddenStates):
+            yield
+            return
+        folder = context.output.work / "teacher"
+        with states.running(context.load_teacher(folder), compute_dtype(context.arguments)):
+            yield
+        gc.collect()
+        ranks.wait()
+        if ranks.is_first():
+            shutil.rmtree(folder, ignore_errors=True)
 
     @property
     def candidates(self) -> dict[str, Any]:

@@ -96,7 +96,9 @@ class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
     max_eval_samples: int = flag(
         "The most chats of each --eval_file to score, spread evenly.", MAX_EVAL_SAMPLES
     )
-    train_tokens: int | None = flag("Distinct training tokens. Calibration and training both follow it.")
+    train_tokens: int | None = flag("The whole budget of distinct tokens, for calibration and training.")
+    calibration_tokens: int | None = flag("The part for calibration. Distillation then trains on the rest.")
+    cache_teacher: bool | None = flag("false runs the teacher beside the student, as a full disk does.")
     max_minutes: float | None = flag("Sets --train_tokens to what should take this long here.")
     max_size: str | None = flag("A limit on the weights or the GGUF file, such as 650MB. It mixes bits.")
     max_length: int | None = flag("Tokens in a sequence of text: 512. If it is given, it also cuts chats.")
@@ -142,6 +144,10 @@ class RecipeOptions(SourceFlags, Reading, Templating, Evidence):
             )
         if self.max_minutes is not None and self.train_tokens is not None:
             raise QATError("--max_minutes and --train_tokens both set the budget: keep one.")
+        if self.train_tokens and (self.calibration_tokens or 0) > self.train_tokens:
+            raise QATError("--calibration_tokens is a part of --train_tokens: lower it, or raise the budget.")
+        if self.cache_teacher is not None and not self.distill_weight:
+            raise QATError("--cache_teacher has no teacher to apply to: add --distill_weight, or drop it.")
 
     @property
     def memory_limit(self) -> int | None:
@@ -373,7 +379,7 @@ _RATE = 1e30
 """A ruinous learning rate only loses the training, but Adam's step has to fit in fp32."""
 _BOUNDS: dict[tuple[str, ...], _Bounds] = {
     ("seed", "data_seed"): _between(0, 2**32 - 1),
-    ("train_tokens",): _positive(10**15),
+    ("train_tokens", "calibration_tokens"): _positive(10**15),
     ("max_minutes",): _positive(365 * 24 * 60),
     ("max_length",): _between(2, _COUNT),
     ("max_perplexity", "max_kl"): (math.ulp(0), sys.float_info.max, "a positive number"),

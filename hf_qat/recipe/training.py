@@ -23,7 +23,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_qat import ranks
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, lacks_ranges
-from hf_qat.calibration.calibrate import DEFAULT_TOKENS, observe
+from hf_qat.calibration.calibrate import observe
 from hf_qat.calibration.gguf_mix import GGUFMix
 from hf_qat.data.batching import Batch, calibration_batches
 from hf_qat.data.sequences import Sequences
@@ -38,16 +38,17 @@ from hf_qat.layers.offloading import holding, stop_offloading
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import logger
+from hf_qat.recipe.data import calibration_tokens
 from hf_qat.recipe.delivery import repeatable_settings
 from hf_qat.recipe.output import Identity, OutputFolder
-from hf_qat.recipe.preflight import RunContext
+from hf_qat.recipe.preflight import FRESH_TOKENS, RunContext
 from hf_qat.recipe.selection import INPUT, Selection
 from hf_qat.reporting.table import TRAINED, TWIN
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.lineage import note_training
 from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.rates import distillation_rate
+from hf_qat.training.rates import distillation_rate, gradient_signal, level_decay, own_embedding
 from hf_qat.training.sequence_trainer import ParallelTrainer, SequenceTrainer
 
 AnyTrainer = SequenceTrainer | ParallelTrainer
@@ -125,8 +126,9 @@ def calibrating(
 ) -> Iterator[tuple[list[Batch], dict[str, Any]]]:
     """Yields this rank's batches and the options for `calibrate`. Afterwards `model` becomes a candidate."""
     distils = context.settings.options.objective == "distill"
-    # A fine-tune moves the weights afterwards, so a longer calibration would be wasted on it.
-    tokens = len(data.tokens) if distils else min(len(data.tokens), DEFAULT_TOKENS)
+    tokens = len((data.set_aside or data).tokens)
+    if not distils or (context.settings.options.calibration_tokens and not data.set_aside):
+        tokens = calibration_tokens(context.settings.options, tokens)
     # Chats all open alike, but distillation also keeps the model's plain text, which may lack a BOS.
     any_first_token = distils and added_bos(context.model.tokenizer) is None
     files = OffloadFolder(context.output.work / _CALIBRATED)
@@ -173,8 +175,9 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
     if not context.is_float:
         note_training(model, learns_data=not distils, has_other_teacher=options.teacher is not None)
     if distils:
-        _freeze_float_embeddings(model)
-        context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model)
+        signal = _gradient_signal(context)
+        _freeze_float_embeddings(model, but=own_embedding(model) if signal else None)
+        context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model, signal)
     return True
 
 
@@ -182,6 +185,7 @@ def quantizer_plugin(context: RunContext) -> QuantizerPlugin:
     """The callback that sets the scales' learning rate and monitors the grid. It does not calibrate."""
     options = context.settings.options
     plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
+    plugin.level_decay = level_decay(_gradient_signal(context))
     plugin.only_distils = options.objective == "distill"
     return plugin
 
@@ -198,7 +202,7 @@ def supervising(
     starting_loss = math.inf if best is None else selection.candidates[best]["loss"]
     supervisor = Supervisor(output, context.settings.training, starting_loss)
     try:
-        with supervisor.watching(trainer, signals):
+        with selection.teaching(), supervisor.watching(trainer, signals):
             yield supervisor.checkpoint()
     except Diverged as error:
         traceback.clear_frames(error.__traceback__)  # they hold the optimizer
@@ -238,7 +242,7 @@ def compare_with_float(context: RunContext, selection: Selection, signals: Signa
                 model, arguments, selection.training, *loss, eval_dataset=selection.held_out
             )
             supervisor = Supervisor(output, {**settings.training, "resume_from_checkpoint": None})
-            with supervisor.watching(trainer, signals):
+            with selection.teaching(), supervisor.watching(trainer, signals):
                 trainer.train(supervisor.checkpoint())
             supervisor.remove_checkpoints()
         for parameter in trainer.release().parameters():  # as it would be saved
@@ -252,21 +256,39 @@ def compare_with_float(context: RunContext, selection: Selection, signals: Signa
         logger.warning("In float, the loss ran away at step %d, so the table has no such row.", error.step)
 
 
-def _distillation_rate(model: PreTrainedModel) -> float:
+def _gradient_signal(context: RunContext) -> float:
+    """0 where the codes have to move slowly: on tokens that calibration has seen, or through an adapter."""
+    if not context.set_aside or context.setup.train_mode != "full":
+        return 0
+    skeleton, setup, corpus, arguments = (
+        context.model.skeleton,
+        context.setup,
+        context.corpus,
+        context.arguments,
+    )
+    blocks = find_blocks(skeleton).values() or [skeleton]
+    weights = sum(each.numel() for block in blocks for each in block.parameters())
+    tokens = setup.batch_rows * setup.accumulation * context.layout.replicas * corpus.sequences.length
+    fresh = corpus.training_tokens - context.tokens_set_aside
+    steps = arguments.max_steps if arguments.max_steps > 0 else arguments.num_train_epochs * fresh / tokens
+    return gradient_signal(weights, tokens, steps)
+
+
+def _distillation_rate(model: PreTrainedModel, signal: float) -> float:
     """The median of the learning rates that suit the blocks, which may be offloaded."""
     rates = []
     for block in find_blocks(model).values():
         if find_layers(block, QuantizedLayer):
             with holding(block):
-                rates.append(distillation_rate(block))
-    return statistics.median(rates) if rates else distillation_rate(model)
+                rates.append(distillation_rate(block, signal))
+    return statistics.median(rates) if rates else distillation_rate(model, signal)
 
 
-def _freeze_float_embeddings(model: PreTrainedModel) -> None:
+def _freeze_float_embeddings(model: PreTrainedModel, but: nn.Parameter | None) -> None:
     """A float embedding or head equals the teacher's already, and has the largest gradient of a step."""
     for module in model.modules():
         is_table = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
-        if is_table and not isinstance(module, QuantizedLayer):
+        if is_table and not isinstance(module, QuantizedLayer) and module.weight is not but:
             module.requires_grad_(False)
 
 
@@ -320,6 +342,10 @@ class Supervisor(TrainerCallback):
             self._folder(step) for step in steps if (self._folder(step) / TRAINER_STATE_NAME).is_file()
         ]
         return str(folders[-1]) if folders else self._named
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **context: Any) -> None:
+        if self._output.progress.get("set_aside"):
+            state.stateful_callbacks[FRESH_TOKENS] = {}
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any

@@ -23,6 +23,7 @@ from hf_qat.log import logger
 from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
 from hf_qat.training.calibration_data import calibration_batches
+from hf_qat.training.level_decay import STEPS_AT_ONCE, decay_to_levels
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.rates import ScaleRate
 
@@ -42,6 +43,8 @@ class QuantizerPlugin(TrainerCallback):
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
         observer_freeze: The same for when the ranges of static activations stop moving.
+        level_decay: Pulls each latent weight towards its level, so that only a lasting gradient changes a
+            code. It suits distillation on many tokens, in the train mode "full".
     """
 
     calibration_tokens: int = DEFAULT_TOKENS
@@ -49,6 +52,7 @@ class QuantizerPlugin(TrainerCallback):
     reconstruction_passes: int | None = None
     fake_quant_start: float = 0
     observer_freeze: float = 0.5
+    level_decay: float = 0
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -80,6 +84,8 @@ class QuantizerPlugin(TrainerCallback):
             )
         _set_monitors(MonitorCallback())
         self._layers = list(trainable_layers(model).values())
+        if self.level_decay and not any(layer.latent.requires_grad for layer in self._layers):
+            raise QATError('level_decay needs latent weights that learn: use train_mode="full", or drop it.')
         self._observer = _prepared_models(model)[0].hf_quantizer.quantization_config.observer
         self._end_step()  # a step that ran out of memory is being tried again
         self._holding = _worth_holding(model, args)
@@ -110,8 +116,12 @@ class QuantizerPlugin(TrainerCallback):
         self._end_step()
         self._scale_rate.before_step()
 
-    def on_optimizer_step(self, *args: Any, **context: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
+    ) -> None:
         self._scale_rate.after_step()
+        if self.level_decay and (state.global_step + 1) % STEPS_AT_ONCE == 0:
+            decay_to_levels(self._layers, context["optimizer"], self.level_decay)
 
     def on_train_end(self, *args: Any, **context: Any) -> None:
         _set_monitors()

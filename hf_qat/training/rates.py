@@ -1,9 +1,11 @@
 """The learning rates of codes and scales. Defaults are set in steps of the grid, so they suit any model."""
 
+import statistics
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_qat import ranks
 from hf_qat.errors import QATError
@@ -17,6 +19,13 @@ CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 5: 5e-4, 6: 5e-4, 8: 5e-4}
 
 Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole sequences.
 """
+_FRESH_CODE_RATE, _LEVEL_DECAY = 0.015, 0.35
+"""On fresh tokens, for a model that has at most _WEIGHTS_PER_TOKEN for each token of an update."""
+_WEIGHTS_PER_TOKEN = 1200
+_STEPS_TO_AVERAGE = 256
+"""A shorter run would end before the noise of such updates has cancelled out."""
+_EMBEDDING_RATE = 0.04
+"""In typical entries of the embedding, over the grid's reach: finer grids leave less to make up for."""
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
@@ -26,10 +35,56 @@ _LARGEST_SHARE = 1 / 3
 _WEIGHTS_PER_LAYER = 65_536
 
 
-def distillation_rate(model: nn.Module) -> float:
+def distillation_rate(model: nn.Module, signal: float = 0) -> float:
+    """The weights' learning rate. Where the tokens are fresh, `signal` is from `gradient_signal`."""
     layers = trainable_layers(model).values()
-    rates = [CODE_RATES[layer.grid.bits] * _typical_gap(layer) for layer in layers]
+    rates = [
+        max(CODE_RATES[each.grid.bits], _FRESH_CODE_RATE * signal) * _typical_gap(each) for each in layers
+    ]
     return float(torch.stack([rate.cpu() for rate in rates]).median())
+
+
+def gradient_signal(weights: int, tokens: int, steps: float) -> float:
+    """Up to 1: how far one weight's gradient stands out from the noise that the others' errors add to it.
+
+    `tokens` are those of one update. The learning rate and the level decay are both in step with this.
+    """
+    return min(1, _WEIGHTS_PER_TOKEN * tokens / weights) ** 0.5 * min(1, steps / _STEPS_TO_AVERAGE)
+
+
+def level_decay(signal: float) -> float:
+    return _LEVEL_DECAY * signal
+
+
+def own_embedding(model: PreTrainedModel) -> nn.Parameter | None:
+    """The float input embedding, unless it is the head as well. Its gradient needs no matrix product."""
+    table = model.get_input_embeddings()
+    if (
+        not isinstance(table, nn.Embedding)
+        or isinstance(table, TrainableLayer)
+        or model.all_tied_weights_keys
+    ):
+        return None
+    return table.get_parameter("weight")
+
+
+def embedding_rate(model: PreTrainedModel) -> float | None:
+    """For an `own_embedding` that is not frozen. A row makes up for the errors that its token meets."""
+    if (table := own_embedding(model)) is None or not table.requires_grad:
+        return None
+    reach = statistics.median(layer.grid.levels.reach for layer in trainable_layers(model).values())
+    rows = table.detach()[:: max(1, table.numel() // _WEIGHTS_PER_LAYER)]
+    return _EMBEDDING_RATE / reach * float(rows.abs().median())
+
+
+def give_own_rate(
+    optimizer: torch.optim.Optimizer, parameter: nn.Parameter | None, rate: float | None
+) -> None:
+    """Moves a parameter into a group of its own, if the optimizer has it. No scheduler may exist yet."""
+    for group in list(optimizer.param_groups) if rate is not None else ():
+        if len(others := [each for each in group["params"] if each is not parameter]) < len(group["params"]):
+            group["params"] = others
+            optimizer.add_param_group({"params": [parameter], "lr": rate, "weight_decay": 0.0})
 
 
 class ScaleRate:

@@ -45,6 +45,7 @@ from hf_qat.serialization.weight_files import WeightFiles
 from hf_qat.training.arguments import CHECKPOINTING, compute_dtype, data_seed, skip_warmup_of_single_step
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.layout import ProcessLayout
+from hf_qat.training.rates import embedding_rate, give_own_rate, own_embedding
 from hf_qat.training.trainer import ObjectiveTrainer
 
 _LOADER_OPTIONS = (
@@ -73,6 +74,7 @@ class SequenceTrainer(ObjectiveTrainer):
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         super().__init__(model, args, train_dataset=train_dataset, **options)
         self.use_objective(objective)
+        self._embedding_rate = embedding_rate(model) if distill_weight == 1 else None
         self.accelerator.ddp_handler.gradient_as_bucket_view = True  # spares a copy of all gradients
         self.report_loss: Callable[[float], None] = lambda loss: None
         """Is given each micro-batch's part of a step's loss."""
@@ -116,6 +118,13 @@ class SequenceTrainer(ObjectiveTrainer):
         batches = Batches(self.eval_dataset, self.args.eval_batch_size, multiple=self.args.world_size)
         self._tokens_per_eval_batch = int(self.eval_dataset.mask.sum()) / len(batches)
         return self._loader(batches, lambda: 0)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_ours = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_ours:
+            give_own_rate(optimizer, own_embedding(self.model), self._embedding_rate)
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
         skip_warmup_of_single_step(self.args, num_training_steps)
@@ -174,6 +183,7 @@ class ParallelTrainer:
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         batch_size, micro_batches = args.per_device_train_batch_size, args.gradient_accumulation_steps
         positions = batch_size * train_dataset.length, int(train_dataset.sizes.max())
+        table_rate = embedding_rate(model) if distill_weight == 1 else None  # while the table is whole
         self.placement = (
             Sharded(objective)
             if layout.is_sharded
@@ -192,6 +202,7 @@ class ParallelTrainer:
         ]
         kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
         self.optimizer = kind(groups, **options)
+        give_own_rate(self.optimizer, own_embedding(model), table_rate)
         warmup = args.get_warmup_steps(self._steps)
         self._scheduler = get_scheduler(
             args.lr_scheduler_type, self.optimizer, warmup, self._steps, args.lr_scheduler_kwargs

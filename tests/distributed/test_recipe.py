@@ -120,6 +120,33 @@ def test_every_layout_trains_in_bf16(objective, source, text, tmp_path):
             assert (ours - ones).norm() < 0.1 * ones.norm()
 
 
+def last_weights(words):
+    found = {}
+
+    class Watch(TrainerCallback):
+        def on_train_end(self, *args, model, **context):
+            named = model.named_parameters()
+            found.update(
+                {name: whole(each).clone() for name, each in named if not is_placeholder(local(each))}
+            )
+
+    with Job(parse_settings(words)) as job:
+        rows = job.prepare_data()
+        job.train(job.load_model(), *rows, callbacks=[Watch()])
+    return found
+
+
+def test_fresh_tokens_and_a_live_teacher_give_the_weights_of_one_process(source, tmp_path):
+    model, expected = source("gpt2", num_hidden_layers=4, tie_word_embeddings=False), None
+    more = "--train_tokens 384 --calibration_tokens 128 --cache_teacher false --max_steps 8 --optim sgd"
+    for layout in "one", "fsdp", "2x2":
+        for weights in processes.run(
+            LAYOUTS[layout][0], last_weights, flags(model, tmp_path / layout, layout, more)
+        ):
+            expected = expected or weights
+            torch.testing.assert_close(weights, {name: expected[name] for name in weights}, atol=1e-6, rtol=0)
+
+
 def train(words):
     main(["train", *words])
 

@@ -1,0 +1,1 @@
+"""What training on fresh tokens gains over calibration, as the budget grows."""

@@ -1,0 +1,103 @@
+"""A budget that is split between calibration and training, and a teacher that runs beside the student."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hf_qat.cli import main
+from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
+from hf_qat.recipe import Job, data, parse_settings
+from tests import tiny
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+@pytest.fixture
+def flags(source, tmp_path):
+    def words(output, *more, architecture="llama-untied"):
+        places = f"--model_name_or_path={source(architecture)}", f"--output_dir={tmp_path / output}"
+        return [*places, "--use_cpu", "--bf16=false", "--max_length=16", "--bits=3", *map(str, more)]
+
+    return words
+
+
+def rows(batches):
+    return {tuple(row) for batch in batches for row in batch["input_ids"].view(-1, 16).tolist()}
+
+
+@pytest.mark.parametrize("architecture", ["llama-untied", "llama"])
+def test_training_gets_the_tokens_that_calibration_does_not(architecture, flags, tmp_path):
+    more = "--train_tokens=8192", "--calibration_tokens=512", "--per_device_train_batch_size=16"
+    with Job(parse_settings(flags("out", *more, architecture=architecture))) as job:
+        training, held_out = job.prepare_data()
+        model = job.load_model()
+        job.calibrate(model, training)
+        with job.calibrating(model, training) as (batches, _):
+            assert (len(rows(batches)), len(rows(training))) == (32, 480)
+            assert not rows(batches) & rows(training)
+        job.train(model, training, held_out)
+        job.finish()
+    record = json.loads((tmp_path / "out/run.json").read_text())
+    assert (record["kept"], record["settings"]["calibration_tokens"]) == ("trained", 512)
+    saved, original = load_file(tmp_path / "out/model.safetensors"), tiny.build(architecture).state_dict()
+    assert torch.equal(saved[EMBEDDING], original[EMBEDDING]) == (architecture == "llama")
+
+
+@pytest.mark.parametrize(
+    ("more", "set_aside", "trains"),
+    [
+        (["--train_tokens=524288"], 262_144 // 16, True),
+        (["--train_tokens=524272"], 0, True),
+        (["--train_tokens=64", "--calibration_tokens=17"], 2, True),
+        (["--train_tokens=64", "--calibration_tokens=64"], 0, False),
+        (["--calibration_tokens=32768"], 0, False),
+        (["--train_tokens=64", "--calibration_tokens=64", "--num_train_epochs=1"], 0, True),
+    ],
+)
+def test_the_split_follows_the_budget(more, set_aside, trains, flags):
+    context = Job(parse_settings(flags("out", *more))).context
+    assert (context.set_aside, context.setup.trains) == (set_aside, trains)
+
+
+@pytest.mark.parametrize("began_split", [False, True])
+def test_a_checkpoint_resumes_as_its_run_began(began_split, flags, tmp_path, monkeypatch):
+    more = "--train_tokens=256", "--max_steps=10", "--save_steps=5", "--per_device_train_batch_size=2"
+    monkeypatch.setattr(data, "_ENOUGH_FOR_CALIBRATION", 128 if began_split else 256)
+    main(["train", *flags("whole", *more)])
+    monkeypatch.setattr(data, "_ENOUGH_FOR_CALIBRATION", 128)
+    main(["train", *flags("resumed", *more, f"--resume_from_checkpoint={tmp_path}/whole/checkpoint-5")])
+    tiny.assert_same(*map(load_file, tmp_path.glob("*/checkpoint-10/model.safetensors")))
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_a_live_teacher_gives_the_cached_states_and_takes_no_disk(has_data, flags, tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text("\n\n".join(tiny.sentences(300)))
+    more = [
+        "--train_tokens=1024",
+        "--calibration_tokens=256",
+        *[f"--train_file={tmp_path}/text.txt"] * has_data,
+    ]
+    states, sizes = [], []
+    for caches in "true", "false":
+        monkeypatch.setenv("HF_QAT_CACHE", str(cache := tmp_path / f"cache-{caches}"))
+        with Job(parse_settings(flags(caches, *more, f"--cache_teacher={caches}"))) as job:
+            training, held_out = job.prepare_data()
+            with job._selection.teaching():
+                states.append(torch.cat([each[TEACHER_HIDDEN_STATES] for each in (*training, *held_out)]))
+        sizes.append(sum(file.stat().st_size for file in cache.rglob("*.safetensors")))
+    torch.testing.assert_close(*states, atol=3e-3, rtol=0)
+    assert sizes[1] < 0.3 * sizes[0]
+
+
+def test_the_teacher_runs_beside_the_student_where_the_disk_is_short(flags, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**9))
+    for tokens, is_live in (1e6, False), (1e7, True):
+        main(["plan", *flags("out", f"--train_tokens={tokens}")])
+        assert ("beside the student" in capsys.readouterr().out) == is_live
+    with pytest.raises(SystemExit):
+        main(["plan", *flags("out", "--train_tokens=1e7", "--cache_teacher=true")])
+    assert "HF_QAT_CACHE" in capsys.readouterr().err
