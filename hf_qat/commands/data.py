@@ -29,13 +29,14 @@ def main(argv: Sequence[str]) -> None:
     arguments, skeletons = training_arguments(settings, length), (model.skeleton, teacher.skeleton)
     tokens, seed = token_budget(settings, arguments, teacher, length), data_seed(arguments)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, shared_context(*skeletons))
+    set_aside = corpus.set_aside(1) if arguments.num_train_epochs else 0
     measure = Measure(model.tokenizer, skeletons, options.max_length, options.max_eval_samples)
     files = measure.read(options.eval_file or [], options, options.has_data)
     if (prepared := corpus.prepared) is not None:
         training, held_out = prepared.sequences.split_at(corpus.training_count)
         say(*describe_documents(prepared), *filter(None, [unused_data(corpus)]))
     else:
-        announce_corpus(corpus, corpus.set_aside(1))
+        announce_corpus(corpus, set_aside)
         settings = settings.starting_from(model.source, model.skeleton)
         settings = without_idle_training(settings, model.source, ONE_PROCESS, arguments.device)
         plan = MemoryPlan(settings, model.skeleton, has_saved_teacher=teacher.source.manifest is not None)
@@ -57,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
             say(f"{label}: {len(part):,} sequences of {length:,}, with {part.tokens.numel():,} tokens")
         say(f"Cached in {cache_root()}")
     arguments = training_arguments(settings, length, tokens=corpus.training_tokens)
-    trained = training.split_at(corpus.set_aside(1))[1]
+    trained = training.split_at(set_aside)[1]
     say(*describe_batches(Batches(trained, arguments.per_device_train_batch_size)))
     say(*describe_overlap("the held-out sequences", training, held_out_sequences(corpus, held_out)))
     for file in files:

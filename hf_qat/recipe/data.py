@@ -103,7 +103,7 @@ def token_budget(
         )
     width = model.config.get_text_config().hidden_size
     needed = activation_cache_bytes(calibration_tokens(options, tokens), width, arguments.device)
-    needed += teacher_cache_bytes(tokens, width) * (options.cache_teacher is not False)
+    needed += teacher_cache_bytes(tokens, width)
     # The user's data may run out long before the time does.
     if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
         raise QATError(

@@ -205,7 +205,8 @@ def repeatable_settings(context: RunContext) -> dict[str, Any]:
     chosen = {
         "objective": options.objective,
         "train_tokens": context.output.progress["tokens"],  # None for all of the data
-        "calibration_tokens": context.tokens_set_aside or None,
+        "calibration_tokens": _recorded_split(context),
+        "cache_teacher": False if setup.has_live_teacher else None,
         "train_mode": None if context.is_float else setup.train_mode,
         "num_train_epochs": None if setup.trains else 0,
         "optim": setup.optim,
@@ -224,6 +225,19 @@ def repeatable_settings(context: RunContext) -> dict[str, Any]:
     if given.get("delimiter") == "\t":  # a pasted tab does not reach the shell
         chosen["delimiter"] = "tab"
     return Redactor(given | {name: value for name, value in chosen.items() if value is not None}).settings
+
+
+def _recorded_split(context: RunContext) -> int | None:
+    """The `--calibration_tokens` that repeats a run. None if its budget leaves no choice."""
+    corpus, given = context.corpus, context.settings.options.calibration_tokens
+    if context.set_aside:
+        return context.tokens_set_aside
+    if given:
+        return min(given, corpus.training_tokens)
+    is_resumed_unsplit = context.output.progress.get("named") or "set_aside" not in context.output.progress
+    return (
+        corpus.training_tokens if is_resumed_unsplit and corpus.set_aside(context.layout.processes) else None
+    )
 
 
 def launch_command(script: str, processes: int) -> str:

@@ -62,7 +62,7 @@ class Setup:
     accumulation: int = field(default=1, repr=False)
     """It makes up for a smaller batch, so that an update keeps its sequences."""
     trains: bool = field(default=True, repr=False)
-    has_live_teacher: bool = field(default=False, repr=False)
+    has_live_teacher: bool = field(default=False, repr=False, compare=False)
     """Whether the teacher runs beside the student, in place of a cache of its outputs."""
 
     def flags(self) -> str:
@@ -127,7 +127,11 @@ class Footprint:
         self.longest = data.longest if data else self.sequence_length  # in tokens, among the examples
         self._tokens = data.tokens if data else default_tokens(options, device) or DEFAULT_TOKENS
         calibrated = calibration_tokens(options, self._tokens)
-        self._activation_cache = self._distils * activation_cache_bytes(calibrated, self._hidden, device)
+        self._calibrated = {
+            True: calibrated,
+            False: calibrated if options.calibration_tokens else self._tokens,
+        }
+        """By whether the run trains."""
         # A fine-tune caches the teacher's hidden states only for the tokens that it learns.
         taught = self._tokens if self._distils else data.learned if data and options.distill_weight else 0
         self.teacher_cache_bytes = teacher_cache_bytes(taught, self._hidden)
@@ -217,7 +221,8 @@ class Footprint:
         """A GPU's host keeps calibration's hidden states off the disk, as far as it has room."""
         pinned = HOST_SHARE * max(0, spare_host_bytes) * (self._device.type == "cuda")
         teacher = 0 if setup.has_live_teacher else self.teacher_cache_bytes
-        return int(teacher + max(0, self._activation_cache - pinned))
+        activations = activation_cache_bytes(self._calibrated[setup.trains], self._hidden, self._device)
+        return int(teacher + max(0, activations - pinned))
 
     def model_bytes(self, setup: Setup) -> int:
         return int(self._model(4 if setup.train_mode == "full" else 1))

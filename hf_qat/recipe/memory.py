@@ -31,7 +31,6 @@ MARGIN = 0.08
 """The share of the device that is left for the errors of the estimates."""
 _TRAINING_FLAGS = {"train_mode", "num_train_epochs", *NEEDING_TRAINING}
 """Whoever gives one of these wants training, so the recipe never just calibrates in its place."""
-_SHARE_OF_DISK = 0.5
 _ANY_HOST = 1 << 60
 
 
@@ -68,7 +67,7 @@ class MemoryPlan:
             arguments.per_device_train_batch_size,
             arguments.gradient_accumulation_steps,
             arguments.num_train_epochs > 0,
-            self._needs_live_teacher(is_elsewhere),
+            settings.options.cache_teacher is False,
         )
         # Both are what one process has. Another machine's host is taken to be large enough.
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", layout.processes))
@@ -108,7 +107,7 @@ class MemoryPlan:
         """The best setup that fits and keeps the user's flags. The refusal names one that would fit."""
         allowed = list(self._setups(self.settings.given.keys()))
         if chosen := next(filter(self.fits, allowed), None):
-            return chosen
+            return self._with_room_on_disk(chosen, allowed)
         longest, needed = self.footprint.longest, gibibytes(int(min(map(self.peak, allowed)) / (1 - MARGIN)))
         is_long = longest > self.footprint.sequence_length
         cut = f"cut the longest example, of {longest:,} tokens, with" if is_long else "lower"
@@ -121,11 +120,12 @@ class MemoryPlan:
 
     def setup_for_run(self, earlier: dict[str, Any] | None) -> Setup:
         """The `earlier` setup of a run that is resumed, or else the chosen one, if the host has room."""
-        if earlier:  # its own cache may have filled the disk since
-            alike = replace(Setup(**earlier), has_live_teacher=self.asked.has_live_teacher)
-            if alike in (self.asked, *self._setups(self.settings.given.keys())):
-                return Setup(**earlier)
-        setup = self.choose()
+        is_resumed = earlier and Setup(**earlier) in (self.asked, *self._setups(self.settings.given.keys()))
+        setup = Setup(**earlier) if earlier and is_resumed else self.choose()
+        if setup.has_live_teacher and self.arguments.dataloader_num_workers:
+            raise QATError("A data loader's workers cannot run the teacher: drop --dataloader_num_workers.")
+        if is_resumed:
+            return setup
         if problem := self._shortage(setup):
             others = filter(self.fits, self._setups(set()))
             other = next((each for each in others if not self._shortage(each)), None)
@@ -162,15 +162,13 @@ class MemoryPlan:
     def _room(self) -> int:
         return int((1 - MARGIN) * self.available)
 
-    def _needs_live_teacher(self, is_elsewhere: bool) -> bool:
-        """By default, if the cache of its outputs would leave too little of the disk to the rest."""
-        caches, workers = self.settings.options.cache_teacher, self.arguments.dataloader_num_workers
-        if caches is False and workers:
-            raise QATError("A data loader's workers cannot run the teacher: drop --dataloader_num_workers.")
-        if caches is not None or is_elsewhere or workers:
-            return caches is False
-        free = shutil.disk_usage(nearest_existing(cache_root())).free
-        return self.footprint.teacher_cache_bytes > _SHARE_OF_DISK * free
+    def _with_room_on_disk(self, chosen: Setup, allowed: list[Setup]) -> Setup:
+        """Runs the teacher beside the student, if the disk lacks room for its cache and no flag forbids."""
+        is_open = self.settings.options.cache_teacher is None and not self.arguments.dataloader_num_workers
+        if not (is_open and self.host != _ANY_HOST and self._disk_shortage(chosen)):
+            return chosen
+        live = next(filter(self.fits, (replace(each, has_live_teacher=True) for each in allowed)), None)
+        return live if live and not self._disk_shortage(live) else chosen
 
     def _streams(self, setup: Setup) -> bool:
         streaming = self.streaming(setup)
@@ -190,6 +188,9 @@ class MemoryPlan:
             )
         if (needed := self.footprint.written_bytes) > self.host // 2:
             return f"Sampling needs {gibibytes(needed)} on the host: lower --train_tokens, or give data"
+        return self._disk_shortage(setup)
+
+    def _disk_shortage(self, setup: Setup) -> str | None:
         for_output, for_cache = self.disk_bytes(setup)
         output, cache = (nearest_existing(Path(path)) for path in (self.arguments.output_dir, cache_root()))
         is_one_disk = output.stat().st_dev == cache.stat().st_dev

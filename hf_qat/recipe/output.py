@@ -58,10 +58,14 @@ class OutputFolder:
         self._records = ranks.first_does(lambda: self._look(inputs))
         self.progress: dict[str, Any] = {}
 
+    def begun(self, machine: str) -> dict[str, Any] | None:
+        """The progress of the same command on a machine like this one, if it has not finished."""
+        unfinished = self._records[0]
+        return unfinished if unfinished and unfinished.get("machine") == machine else None
+
     def earlier(self, key: str, machine: str) -> Any:
         """What the same command chose before: on a machine like this one, or in a run that finished."""
-        unfinished, finished = self._records
-        record = unfinished if unfinished and unfinished.get("machine") == machine else finished
+        record = self.begun(machine) or self._records[1]
         return record and record.get(key)
 
     def open(self, identity: Identity, **chosen: Any) -> dict[str, Any] | None:
@@ -92,7 +96,7 @@ class OutputFolder:
         """Moves the model in, on the first rank alone. Until its record is written, the run can resume."""
         files = sorted(file.name for file in model_folder.iterdir() if not file.name.startswith("."))
         kept = {key: self.progress[key] for key in ("command", "identity", "setup", "tokens")}
-        kept |= {key: self.progress.get(key) for key in ("device_memory", "set_aside")}
+        kept["device_memory"] = self.progress.get("device_memory")
         weights = remembered_digest(weight_files(model_folder))
         record = {**kept, **results, "files": files, "weights": weights}
         with atomic_folder(self.path, "--output_dir", outdated=[RECORD_NAME]) as draft:

@@ -185,8 +185,8 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         memory = plan_memory(settings, data=corpus.prepared.training)
         setup = ranks.first_does(partial(memory.setup_for_run, earlier))
         arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
-    if memory.asked.trains and not setup.trains and mixer is None:
-        _require_work_for_calibration(settings, model)
+    if memory.asked.trains and not setup.trains and mixer is None and _is_calibrated(settings, model):
+        raise QATError(f"{model.name} is calibrated already, and no training mode fits: use a larger device.")
     if setup != memory.asked:
         logger.info("To fit in %s, using %s.", gibibytes(memory.available), setup.flags())
     for note in memory.notes(setup):
@@ -200,6 +200,9 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
     if options.compare_float:
         _check_compare_float(setup, model, layout)
 
+    has_both_steps = setup.trains and (
+        options.calibration_tokens or mixer or not _is_calibrated(settings, model)
+    )
     measure = Measure(model.tokenizer, skeletons, options.max_length, options.max_eval_samples)
     return RunContext(
         settings=fitted,
@@ -211,7 +214,9 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
         model=model,
         teacher=teacher,
         corpus=corpus,
-        set_aside=corpus.set_aside(layout.processes) if _may_split(settings, output, machine) else 0,
+        set_aside=corpus.set_aside(layout.processes)
+        if has_both_steps and _may_split(settings, output, machine)
+        else 0,
         measure=measure,
         eval_files=measure.read(options.eval_file or [], options, options.has_data),
         mixer=mixer,
@@ -311,6 +316,7 @@ def _identity(context: RunContext) -> Identity:
     if settings.quantization.grid == MIXED:  # as a target's default, it is not among the flags
         flags.append(("grid", MIXED))
     before_training = [(name, value) for name, value in flags if name not in settings.training]
+    before_training += [("set_aside", context.set_aside)] * bool(context.set_aside)
     place = _machine(context.layout, arguments.device)
     machine = version("hf-qat"), place, compute_dtype(arguments), context.setup.train_mode
     return Identity(
@@ -350,10 +356,13 @@ def _check_scheme(settings: Settings, model: LanguageModel, layout: ProcessLayou
         raise QATError(f"{folder} has other bits, groups or layers: resume with the flags of its run.")
 
 
-def _require_work_for_calibration(settings: Settings, model: LanguageModel) -> None:
+def _is_calibrated(settings: Settings, model: LanguageModel) -> bool:
+    """Whether the source is a saved model that keeps its scheme."""
     saved = model.source.manifest
-    if saved and make_plan(model.skeleton, settings.quantization, saved.schemes).schemes == saved.schemes:
-        raise QATError(f"{model.name} is calibrated already, and no training mode fits: use a larger device.")
+    return (
+        saved is not None
+        and make_plan(model.skeleton, settings.quantization, saved.schemes).schemes == saved.schemes
+    )
 
 
 def _named_checkpoint(settings: Settings) -> str | None:
@@ -367,7 +376,7 @@ def _may_split(settings: Settings, output: OutputFolder, machine: str) -> bool:
     """A run that began on calibration's own tokens goes on with them: its checkpoints would fit no others."""
     if folder := _named_checkpoint(settings):
         return FRESH_TOKENS in read_json(Path(folder, TRAINER_STATE_NAME)).get("stateful_callbacks", {})
-    return output.earlier("setup", machine) is None or bool(output.earlier("set_aside", machine))
+    return (begun := output.begun(machine)) is None or bool(begun.get("set_aside"))
 
 
 def _check_baseline(settings: Settings, model: LanguageModel, layout: ProcessLayout) -> None:

@@ -52,6 +52,7 @@ def test_training_gets_the_tokens_that_calibration_does_not(architecture, flags,
     [
         (["--train_tokens=524288"], 262_144 // 16, True),
         (["--train_tokens=524272"], 0, True),
+        (["--train_tokens=524288", "--num_train_epochs=0"], 0, False),
         (["--train_tokens=64", "--calibration_tokens=17"], 2, True),
         (["--train_tokens=64", "--calibration_tokens=64"], 0, False),
         (["--calibration_tokens=32768"], 0, False),
