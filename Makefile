@@ -12,7 +12,7 @@ TORCH_VERSION := $(shell sed -n 's/^torch==//p' constraints.txt)
 LOWEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 LOWEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: install run phases test test-kills test-versions sweep gpu-check vllm-check bench quality style build
+.PHONY: install run phases test test-all test-kills test-versions sweep gpu-check vllm-check bench quality style build
 
 install: $(INSTALLED)
 
@@ -45,6 +45,9 @@ phases: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+test-all:
+	$(MAKE) test ARGS="--slow $(ARGS)"
+
 test-kills: $(INSTALLED)
 	$(BIN)/python -m pytest tests/recipe/test_resuming.py -k random_moments --kills 100 --numprocesses auto $(ARGS)
 
@@ -53,7 +56,7 @@ test-versions:
 	@for wanted in "torch~=$(LOWEST_TORCH).0 transformers~=$(LOWEST_TRANSFORMERS).0" "torch==$(TORCH_VERSION) transformers"; do \
 		$(PYTHON) -m venv --clear .venv-versions && \
 		.venv-versions/bin/python -m pip install --quiet --editable ".[dev]" $$wanted && \
-		.venv-versions/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS) || exit 1; \
+		.venv-versions/bin/python -m pytest --slow --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS) || exit 1; \
 	done
 
 sweep: $(INSTALLED)

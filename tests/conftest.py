@@ -89,7 +89,19 @@ def device(request):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=4, help="how many runs to kill at random moments")
+    parser.addoption("--kills", type=int, default=2, help="how many runs to kill at random moments")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        mark = item.get_closest_marker("slow")
+        case = item.name.removeprefix(item.originalname)
+        return mark is not None and (not mark.args or any(word in case for word in mark.args))
+
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 def pytest_generate_tests(metafunc):

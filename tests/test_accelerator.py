@@ -73,6 +73,7 @@ def train_and_reload(folder, output, device_map, settings):
     ("architecture", "settings"),
     [("llama", {"activations": "int8-static", "embedding_bits": 8}), ("gpt_oss", {"train_mode": "lora"})],
 )
+@pytest.mark.slow("gpt_oss")
 def test_two_devices_give_the_results_of_one(architecture, settings, source, tmp_path):
     folder = source(architecture, tie_word_embeddings=False)
     one, two = (on_the_accelerator(train_and_reload, folder, tmp_path, each, settings) for each in (ONE, TWO))

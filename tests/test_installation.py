@@ -23,6 +23,7 @@ def test_transformers_outside_the_declared_range_is_named(version, tmp_path, pyt
     assert f'pip install "{declared}"' in result.stderr
 
 
+@pytest.mark.slow
 def test_the_wheel_alone_runs_the_job(source, tmp_path, pytestconfig):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(pytestconfig.rootpath / "hf_qat", project / "hf_qat")

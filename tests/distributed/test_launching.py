@@ -29,6 +29,7 @@ def test_accelerate_reads_the_configs(config):
     assert load_config_from_file(str(config)).num_processes >= 1
 
 
+@pytest.mark.slow
 def test_the_config_alone_chooses_the_layout(source, tmp_path):
     flags = [
         "--model_name_or_path",
@@ -45,6 +46,7 @@ def test_the_config_alone_chooses_the_layout(source, tmp_path):
     assert done.stderr.count("2 processes, sharded by FSDP2") == done.stdout.count("Kept the") == 1
 
 
+@pytest.mark.slow
 def test_a_launch_that_starts_one_process_for_two_is_refused(source, tmp_path):
     flags = ["--model_name_or_path", source(), "--output_dir", tmp_path]
     assert "started one" in launch("--cpu", "--num_processes=2", "recipes/int4.py", *flags).stderr

@@ -87,6 +87,7 @@ def text(tmp_path):
     ],
     ids=["text", "chats"],
 )
+@pytest.mark.slow("text")
 def test_gradients_are_those_of_one_process(architecture, settings, source, text, tmp_path):
     changes = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "max_position_embeddings": 1024}
     saved = source(architecture, num_hidden_layers=4, **changes if architecture == "gpt2" else {})
@@ -108,6 +109,7 @@ def test_gradients_are_those_of_one_process(architecture, settings, source, text
 
 
 @pytest.mark.parametrize("objective", ["distill", "finetune"])
+@pytest.mark.slow("finetune")
 def test_every_layout_trains_in_bf16(objective, source, text, tmp_path):
     more, expected = f"--bf16=true --objective {objective} --train_file {text} --train_tokens 256", None
     for layout, (world, _) in LAYOUTS.items():
@@ -174,6 +176,7 @@ def train_until_killed_in_a_write(words):
         ("2x2", "llama", "--embedding_bits 4 --max_size 60kB"),
     ],
 )
+@pytest.mark.slow("2x2", "fsdp")
 def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(layout, architecture, settings, source, tmp_path):
     world, more = LAYOUTS[layout][0], f"{settings} --train_tokens 1024 --max_steps 12 --save_steps 3"
     (tmp_path / "p.txt").write_text("The cat")

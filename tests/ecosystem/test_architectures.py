@@ -19,6 +19,7 @@ SAMPLE = {
 
 
 @pytest.mark.parametrize("model_type", SAMPLE)
+@pytest.mark.slow("deepseek_v4")
 def test_an_architecture_round_trips(model_type, tmp_path):
     if model_type not in every_name():
         pytest.skip("not in this version of transformers")

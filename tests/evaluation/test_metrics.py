@@ -82,6 +82,7 @@ def test_a_metric_needs_no_cache_that_it_can_write(tmp_path):
     assert metric.compute(predictions=logits, references=logits) == {"top1_agreement": 1}
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_import_evaluate(pytestconfig):
     program = "import sys, hf_qat; sys.exit('evaluate' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)

@@ -76,6 +76,7 @@ COMPILING = {"fused-kernels", "rounding-kernel"}
         if name not in ALIKE_WHEN_TINY
     ],
 )
+@pytest.mark.slow("recipe", "streaming")
 def test_a_stage_passes_until_it_meets_a_fault(name, tmp_path, monkeypatch):
     stage = STAGES[name]
     checks = resolve_name(stage.function)(Bench.on("cpu", tmp_path), *stage.arguments)

@@ -126,6 +126,7 @@ def train_on_ranks(cases, folder):
     return history
 
 
+@pytest.mark.slow
 def test_sft_under_fsdp2_equals_data_parallelism(source, tmp_path):
     # With so many experts, some get no token on one rank.
     mixture = source("qwen3_moe", num_experts=16, num_experts_per_tok=1, num_hidden_layers=1)

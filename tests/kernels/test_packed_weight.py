@@ -71,6 +71,7 @@ def test_a_row_outside_the_table_cannot_be_looked_up(row):
         packed.lookup(torch.tensor([row]))
 
 
+@pytest.mark.slow
 def test_the_int4_kernel_is_used_where_torch_has_no_avx_code():
     """As on ARM and Windows. torch reads the setting once, so it takes a new process."""
     script = (

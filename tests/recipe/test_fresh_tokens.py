@@ -30,6 +30,7 @@ def rows(batches):
 
 
 @pytest.mark.parametrize("architecture", ["llama-untied", "llama"])
+@pytest.mark.slow("[llama]")
 def test_training_gets_the_tokens_that_calibration_does_not(architecture, flags, tmp_path):
     more = "--train_tokens=8192", "--calibration_tokens=512", "--per_device_train_batch_size=16"
     with Job(parse_settings(flags("out", *more, architecture=architecture))) as job:

@@ -68,6 +68,7 @@ def test_the_script_and_the_command_write_the_same_model(train, source, tmp_path
 @pytest.mark.parametrize(
     ("grid", "mode"), [("iq4_nl", "full"), ("q4_k", "lora"), ("nvfp4", "scales")], ids=lambda each: each
 )
+@pytest.mark.slow("iq4_nl", "q4_k")
 def test_a_named_grid_is_planned_trained_and_recorded(grid, mode, train, source, tmp_path, capsys):
     model = source(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     flags = ["--grid", grid, "--train_mode", mode, "--train_tokens=256"]
@@ -179,6 +180,7 @@ def test_damaged_weights_get_one_line(train, source, tmp_path, capsys):
 
 
 @pytest.mark.skipif(psutil.cpu_count(logical=False) == 1, reason="needs two cores")
+@pytest.mark.slow
 def test_the_launchers_default_of_one_thread_is_lifted(tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch\nfrom hf_qat.integrations.launcher import undo_launchers_thread_limit\n"

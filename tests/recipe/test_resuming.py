@@ -168,6 +168,7 @@ def test_two_runs_cannot_share_a_folder(source, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("changed", ["model", "data"])
+@pytest.mark.slow("model")
 def test_a_result_of_other_inputs_is_replaced_only_on_request(changed, source, tmp_path, capsys):
     shutil.copytree(source(), tmp_path / "model")
     (tmp_path / "text.txt").write_text(" ".join(tiny.sentences(300)))
@@ -189,6 +190,7 @@ def test_a_result_of_other_inputs_is_replaced_only_on_request(changed, source, t
     assert tiny.kl(tiny.build("llama", seed=int(changed == "model")), load_packed(tmp_path / "out")) < 0.2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_given_an_eval_file_later_goes_on(source, tmp_path, during_training, monkeypatch):
     (tmp_path / "eval.txt").write_text(" ".join(tiny.sentences(50)))
     scoring = ("--eval_file", tmp_path / "eval.txt")

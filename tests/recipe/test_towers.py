@@ -18,6 +18,7 @@ def train(*words):
     ("architecture", "mode", "world"),
     [("qwen3_5_vision", "lora", 1), ("llava", "scales", 1), ("gemma3_vision", "full", 2)],
 )
+@pytest.mark.slow("full")
 def test_the_tower_comes_out_as_it_went_in(architecture, mode, world, source, tmp_path):
     words = [f"--model_name_or_path={source(architecture)}", f"--output_dir={tmp_path}", "--use_cpu"]
     processes.run(world, train, *words, f"--train_mode={mode}", "--weight_decay=0.1")

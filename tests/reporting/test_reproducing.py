@@ -80,6 +80,7 @@ def test_a_fine_tune_on_all_of_its_text(inputs):
     assert_reproduces(train(*_FINE_TUNE, *table), inputs, {"table.csv": "table.csv"})
 
 
+@pytest.mark.slow
 def test_a_fine_tune_with_a_budget_on_files_of_one_name_and_a_template(inputs):
     first = train(
         *(*_FINE_TUNE, "--train_tokens", "1500", "--train_file", "ada/fr/chats.jsonl", "ada/en/chats.jsonl"),

@@ -97,6 +97,7 @@ def test_all_is_taken_from_the_revision_that_was_loaded(place, versions, tmp_pat
 @pytest.mark.parametrize(
     "flags", [("--model_revision", "v2"), ("--subfolder", "nested/second", "--train_mode", "scales")]
 )
+@pytest.mark.slow("flags0")
 def test_every_command_opens_the_source_as_it_is_told(flags, versions, tmp_path, capsys):
     out, second, text = tmp_path / "out", llama(seed=2), tmp_path / "text.txt"
     train("org/model", out, *flags, "--attn_implementation", "eager")

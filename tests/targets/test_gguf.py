@@ -150,6 +150,7 @@ def test_each_block_type_holds_any_weights_exactly(block_type, seed):
 
 
 @pytest.mark.parametrize(("mode", "start"), [("full", 0), ("lora", 8), ("scales", 2)])
+@pytest.mark.slow("lora", "scales")
 def test_llama_cpps_grids_decode_to_the_trained_weights(source, tmp_path, monkeypatch, mode, start):
     config = QATConfig(train_mode=mode, **models.mixing([*GGML_GRIDS, "mxfp4"], start))
     folder = source("llama" if mode == "lora" else "llama-untied", **models.DEEP_AND_WIDE)

@@ -62,6 +62,7 @@ def test_micro_batches_share_one_quantization(prepare, tmp_path, monkeypatch):
     assert all(layer.held is None for layer in trainable_layers(model).values())
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_as_a_plain_one_in_one_graph(prepare, tmp_path):
     def run(**changes):
         overrides = {"q_proj": {"bits": 8}, "down_proj": {"group_size": 16, "symmetric": False}}

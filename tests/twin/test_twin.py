@@ -39,7 +39,14 @@ def run(source, tmp_path_factory):
     return observed
 
 
-@pytest.mark.parametrize(("name", "mode"), [(name, mode) for name in ROWS for mode in ROWS[name].modes])
+def cases():
+    """A quick run has each row in its first mode, and each other mode for a third of the rows."""
+    for number, (name, row) in enumerate(ROWS.items()):
+        for place, mode in enumerate(row.modes):
+            yield pytest.param(name, mode, marks=[] if place in (0, number % 3) else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "mode"), list(cases()))
 def test_ours_does_what_the_float_twin_does(run, name, mode):
     row, expected = ROWS[name], run(name, None)
     if mode in row.refused:

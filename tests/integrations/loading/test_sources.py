@@ -95,6 +95,7 @@ assert "hf_qat" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_load_without_our_package(prepare, tmp_path):
     arguments = tiny.arguments(tmp_path, max_steps=1, save_strategy="steps", save_steps=1)
     Trainer(prepare(), arguments, train_dataset=tiny.dataset(), callbacks=[QuantizerPlugin(0)]).train()
