@@ -7,6 +7,7 @@ from functools import cache
 # The libraries read these when they are imported. Tests neither reach the network nor use the user's caches.
 _HOME = tempfile.TemporaryDirectory(prefix="hf_qat-tests-")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for _name in ("HF_QAT_CACHE", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN"):
     os.environ.pop(_name, None)
 if not shutil.which("nvidia-smi"):

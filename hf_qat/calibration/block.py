@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from hf_qat import ranks
 from hf_qat.calibration.activation_cache import ActivationCache
 from hf_qat.calibration.batches import Batch, leading
-from hf_qat.calibration.fisher import summing_into
+from hf_qat.calibration.block_fisher import BlockFishers
 from hf_qat.calibration.hessian import Gram, add_to
-from hf_qat.calibration.hooks import backpropagate, watching_inputs
+from hf_qat.calibration.hooks import watching_inputs
 from hf_qat.calibration.reuse import RecordedInputs
 from hf_qat.calibration.stacks import Replay
-from hf_qat.kernels.device import generator_for, release_freed_memory
+from hf_qat.kernels.device import release_freed_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.states import float_weights, standing_in
@@ -66,12 +66,9 @@ class Block:
 
     @cached_property
     def statistics(self) -> BlockStatistics:
-        """Gathered when a step first asks, in the precision then in force, and shared with later steps.
-
-        Noise shaped by the block's metric, sent back through it, stands in for the whole model's gradients.
-        """
+        """Gathered when a step first asks, in the precision then in force, and shared with later steps."""
         hessians: dict[TrainableLayer, Gram] = {}
-        fishers: dict[TrainableLayer, Gram] = {}
+        fishers = BlockFishers(self.groups, self.metric, self.generator)
         peaks: dict[TrainableLayer, Tensor] = {}
 
         def take_inputs(index: int, layer: TrainableLayer, inputs: Tensor) -> None:
@@ -80,25 +77,17 @@ class Block:
             if layer.scheme.activations and len(inputs):
                 peaks[layer] = inputs.float().abs().amax(0).clamp_min(peaks.get(layer, 0))
 
-        def run(index: int) -> tuple[Tensor, Tensor]:
-            outputs = self.original.run(index).flatten(0, -2)
-            source = generator_for(outputs.device, self.generator)
-            noise = torch.randn(outputs.shape, generator=source, device=source.device).to(outputs.device)
-            sizes = outputs.detach().float().square().mean(-1).sqrt()
-            counts = self.batches[index].root_weights(outputs).gt(0) & (sizes > 0)
-            return outputs, (noise @ self.metric.T) * sizes.reciprocal().where(counts, 0).unsqueeze(-1)
-
         share = int(_STATISTICS_SHARE * sum(ranks.gathered(sum(batch.tokens for batch in self.batches))))
         tokens = min(max(share, _FEWEST_STATISTICS_TOKENS), _MOST_STATISTICS_TOKENS)
-        called = [layer for group in self.groups for layer in group]
         with standing_in(float_weights(self.layers)):
             for index in range(len(leading(self.batches, tokens))):
                 with watching_inputs([group[0] for group in self.groups], partial(take_inputs, index)):
-                    backpropagate(called, partial(run, index), summing_into(fishers))
-        ranks.add_up(each.upper for each in (*hessians.values(), *fishers.values()))
+                    fishers.add(partial(self.original.run, index), self.batches[index].root_weights)
+        ranks.add_up(each.upper for each in hessians.values())
         ranks.take_largest(peaks.values())
         release_freed_memory()
-        return BlockStatistics(_matrices(hessians), peaks, _matrices(fishers))
+        matrices = {layer: each.matrix() for layer, each in hessians.items()}
+        return BlockStatistics(matrices, peaks, fishers.matrices())
 
 
 Step = Callable[[Block], None]
@@ -117,7 +106,3 @@ def dense_modules(block: nn.Module) -> list[nn.Module]:
 def working_bytes(weights: float, widest: int, reconstructs: bool = True) -> int:
     """What GPTQ or reconstruction holds for a block of so many weights, whose longest side is `widest`."""
     return int(max(12 * weights + 20 * widest**2, 28 * weights if reconstructs else 0))
-
-
-def _matrices(sums: dict[TrainableLayer, Gram]) -> dict[TrainableLayer, Tensor]:
-    return {layer: each.matrix() for layer, each in sums.items()}

@@ -14,6 +14,7 @@ that direction. Negating those whose large weights are positive also clips fewer
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +32,11 @@ from hf_qat.layers.trainable import TrainableLayer
 
 _STRENGTH = 0.15
 _LARGEST_FACTOR = 16
-_HIGHEST_LEVEL = {2: 1.0, 3: 1.8}
-"""By bits, about where it lies, in root mean squares of a group. Finer grids clip too little to matter."""
+_COSTLY_SIZE = {2: 1.0, 3: 1.8, 4: 1.5}
+"""By bits, the size from which a weight's sign matters, in root mean squares of its group.
+
+Above it, a positive weight is clipped or stretches the group's step. Finer grids lose too little to matter.
+"""
 _COST_OF_A_SHARED_ERROR = 100
 """In costs of an error in the median input."""
 
@@ -103,12 +107,10 @@ def scale_channels(block: Block) -> None:
             is_fine = all(layer.grid.bits == 8 for layer in group)
             if (is_fine and not _rounds_inputs(group)) or not statistics.fishers.keys() >= set(group):
                 continue
-            pair = next(
-                (each for each in _pairs(block, group, called) if _is_exact(block, each, expected)), None
-            )
-            if pair is not None:
-                is_lopsided = any(map(_is_lopsided, group))
-                found.append((pair, is_lopsided and _is_exact(block, pair, expected, negating=True)))
+            # Nearly every pair that can be scaled can be negated too, and one trial then shows both.
+            ways = (True, False) if any(map(_is_lopsided, group)) else (False,)
+            trials = ((pair, negating) for negating in ways for pair in _pairs(block, group, called))
+            found += islice((each for each in trials if _is_exact(block, each[0], expected, each[1])), 1)
         for pair, may_negate in found:
             factors_of = _smoothquant_factors if _rounds_inputs(pair.group) else _awq_factors
             apply(pair, pair.by_output(factors_of(pair.group, statistics).log(), "mean").exp())
@@ -165,7 +167,7 @@ def _signs(
         if not _is_lopsided(layer):
             return torch.zeros_like(layer.matrix)
         groups = grouped(layer.matrix, layer.grid.groups(layer.matrix.shape[1]))
-        highest = _HIGHEST_LEVEL[layer.grid.bits] * groups.square().mean(-1, keepdim=True).sqrt()
+        highest = _COSTLY_SIZE[layer.grid.bits] * groups.square().mean(-1, keepdim=True).sqrt()
         clipped = groups.abs().sub_(highest).clamp_min_(0).square_().copysign_(groups).flatten(-2)
         return clipped.mul_(fishers[layer].diagonal().unsqueeze(-1)).mul_(input_costs[layer])
 
@@ -178,13 +180,13 @@ def _signs(
 
 def against_shared_errors(hessian: Tensor, layers: Iterable[TrainableLayer]) -> Tensor:
     """For layers whose inputs could not be negated: makes GPTQ cancel each row's errors. Works in place."""
-    if any(map(_is_lopsided, layers)):
+    if any(_is_lopsided(layer) and layer.grid.bits < 4 for layer in layers):
         hessian.add_(_COST_OF_A_SHARED_ERROR * hessian.diagonal().median() / len(hessian))
     return hessian
 
 
 def _is_lopsided(layer: TrainableLayer) -> bool:
-    return layer.grid.is_lopsided and layer.grid.bits in _HIGHEST_LEVEL
+    return layer.grid.is_lopsided and layer.grid.bits in _COSTLY_SIZE
 
 
 def channel_maps(outputs: int, inputs: int, head_widths: Iterable[int]) -> Iterator[Tensor]:

@@ -75,6 +75,12 @@ def e2m1_bits(codes: Tensor) -> Tensor:
     return (codes.abs() + 8 * (codes < 0)).byte()
 
 
+def e2m1_values(bits: Tensor) -> Tensor:
+    """The numbers that `e2m1_bits`, as int32, stand for."""
+    sizes = torch.tensor((0, *_SIZES), device=bits.device)
+    return torch.cat([sizes, -sizes])[bits]
+
+
 def next_power_of_two(values: Tensor) -> Tensor:
     """Rounds positive fp32 values up, by a carry from the mantissa's bits. A power of two stays."""
     return ((values.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)

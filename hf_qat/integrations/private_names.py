@@ -115,3 +115,28 @@ def release_pinned_memory() -> None:
 def compile_error() -> type[Exception]:
     """The base class of the errors that `torch.compile` raises when it cannot compile."""
     return torch._dynamo.exc.TorchDynamoException
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """An assertion that a traced graph keeps, and that compiled code throws."""
+    torch._assert_async(condition, message)
+
+
+def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
+    """Has AOTInductor compile an `ExportedProgram` into a package that LibTorch loads."""
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+
+
+def compiler_cache() -> str:
+    """The folder in which Inductor builds."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def load_package(path: str) -> Any:
+    from torch._inductor import aoti_load_package
+
+    return aoti_load_package(path)

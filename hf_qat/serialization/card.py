@@ -93,6 +93,8 @@ class RuntimeCard:
     library_name: str = "transformers"
     float_dtype: str | None = None
     """The dtype of the unquantized matrices, if the export changes it."""
+    is_scored: bool = True
+    """Whether `hf-qat eval` reads the export."""
 
 
 def model_card(

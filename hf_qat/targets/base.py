@@ -2,16 +2,17 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_qat.errors import QATError
+from hf_qat.grids.grid import Grid
 from hf_qat.grids.integer import BIT_WIDTHS, IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS, Scheme
 from hf_qat.integrations.private_names import attention_implementation
@@ -84,6 +85,12 @@ class Target:
                 cause = f"{name} has signed scales, and {self.signed_scales_fault}"
                 raise Unsupported(cause, "signed_scales=False")
 
+    def check_tools(self, model: PreTrainedModel, source: Source | None) -> None:
+        """Raises `QATError` if this machine lacks what the export needs, and tries what only those tools can.
+
+        Unlike `check`, it runs only for a target that the user has named.
+        """
+
 
 @dataclass(frozen=True)
 class Export:
@@ -155,6 +162,33 @@ def input_width(model: PreTrainedModel, name: str) -> int:
     """The number of inputs of the named layer, along which its groups run."""
     layer = model.get_submodule(name)
     return oriented(layer, layer.weight).shape[1]
+
+
+def require_kernels(
+    target: Target, model: PreTrainedModel, schemes: Mapping[str, Scheme], groups: Sequence[int], zeros: bool
+) -> None:
+    """Refuses integer layers that the target has no kernel for. It takes `groups`, and perhaps `zeros`."""
+    for name, scheme in schemes.items():
+        if not isinstance(grid := scheme.grid, IntegerGrid):
+            continue
+        cause, width = f"{target.title} cannot hold {name} as {grid}", input_width(model, name)
+        if width % min(groups):
+            raise Unsupported(
+                f"{target.title} needs inputs in multiples of {min(groups)}, and {name} has {width}"
+            )
+        if not (grid.symmetric or zeros):
+            raise Unsupported(f"{cause}, because its offsets would round", "symmetric=True")
+        if grid.bits not in (widths := target.bit_widths(grid.symmetric)):
+            is_table = isinstance(model.get_submodule(name), nn.Embedding) or name == "lm_head"
+            nearest = min(reversed(widths), key=lambda bits: abs(bits - grid.bits))
+            raise Unsupported(cause, f"{'embedding_' * is_table}bits={nearest}")
+        if not kernel_group(grid, width, groups):
+            raise Unsupported(cause, f"group_size={min(groups)}")
+
+
+def kernel_group(grid: Grid, width: int, groups: Sequence[int]) -> int:
+    """The largest of a kernel's `groups` that divides ours, whose scales then repeat. 0 if none does."""
+    return max((size for size in groups if width // grid.groups(width) % size == 0), default=0)
 
 
 def require_same(name: str, found: Tensor, expected: Tensor) -> None:

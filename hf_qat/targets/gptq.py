@@ -2,33 +2,30 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.packing import pack, packed_width, unpack
 from hf_qat.grids.scheme import Scheme
-from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.base import CONVOLUTIONS
 from hf_qat.layers.roles import OTHER_MODALITY, float_roles
 from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger
 from hf_qat.serialization.card import RuntimeCard
-from hf_qat.serialization.classes import language_model_class, load_config
 from hf_qat.serialization.names import KeyMap
 from hf_qat.serialization.reader import Entry, SavedModel
 from hf_qat.serialization.source import Source
-from hf_qat.serialization.weight_files import WeightFiles, require_readable
+from hf_qat.serialization.weight_files import WeightFiles
 from hf_qat.targets.base import Export, ExportTarget, Unsupported, require_same
-from hf_qat.targets.model_folder import TensorWriter, float_config, target_of, write_folder
+from hf_qat.targets.model_folder import TensorWriter, float_config, open_folder, write_folder
 from hf_qat.targets.tensor_file import Spec
 
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx")
@@ -115,27 +112,10 @@ class GPTQ(ExportTarget):
         write_folder(model, self.name, output, card, tensors, configs)
 
     def open(self, name: str, **options: Any) -> Export | None:
-        try:
-            source = _GPTQFolder.open(name, **options)
-        except QATError:  # opening it as a model says why
-            return None
-        if (source.config().get("quantization_config") or {}).get("quant_method") != "gptq":
-            return None
-        require_readable(files := source.weight_files())
-        if not files or target_of(files[0].parent) != self.name:
-            raise QATError(
-                f"{name} is not a GPTQ model as `hf-qat export` wrote it, and others cannot be read "
-                "exactly: give such an export, or the model that it came from."
-            )
-        config = load_config(source)
-        settings = vars(config).pop("quantization_config")
-        model_class, attention = language_model_class(source, config), source.attn_implementation
-        skeleton = meta_model(model_class, config, dtype=torch.float32, attn_implementation=attention)
-        if source.has(GENERATION_CONFIG_NAME):
-            where = source.download_options()
-            skeleton.generation_config = GenerationConfig.from_pretrained(source.location, **where)
-        read = partial(_dequantize_all, files[0], settings, skeleton)
-        return Export(name, self.name, skeleton, source.tokenizer(), source.weight_bytes(), read)
+        def is_gptq(source: Source) -> bool:
+            return (source.config().get("quantization_config") or {}).get("quant_method") == "gptq"
+
+        return open_folder(name, options, self, is_gptq, _dequantize_all)
 
 
 class _PackedLayer(TensorWriter):
@@ -168,10 +148,6 @@ class _PackedLayer(TensorWriter):
         require_same(self.entry.name, _decode(written, self.prefix, self.grid), expected)
 
 
-class _GPTQFolder(Source):
-    manifest = None  # its quantization_config is that of GPTQ's readers
-
-
 def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme]) -> None:
     """GPTQ's readers take one scheme from the config, and expect it of every linear layer in the blocks."""
     layers, roles = _block_layers(model), float_roles(model)
@@ -198,10 +174,10 @@ def _require_uniform_blocks(model: PreTrainedModel, schemes: Mapping[str, Scheme
             )
 
 
-def _dequantize_all(file: Path, settings: Mapping[str, Any], skeleton: PreTrainedModel) -> dict[str, Tensor]:
-    """The tensors of a GPTQ export as those of a float model. `settings` is its `quantization_config`."""
+def _dequantize_all(stored: WeightFiles, source: Source, skeleton: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors of a GPTQ export as those of a float model."""
+    settings, tensors = source.config()["quantization_config"], {}
     grid, names = IntegerGrid(settings["bits"], settings["group_size"], settings["sym"]), KeyMap(skeleton)
-    stored, tensors = WeightFiles([file]), {}
     for key in stored.specs:
         module, _, leaf = key.rpartition(".")
         if leaf not in _LEAVES:

@@ -1,7 +1,7 @@
 """The table of targets, and all that the rest of the package asks of them by name."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,14 @@ from hf_qat.targets.base import Export, ExportTarget, Target, Unsupported
 from hf_qat.targets.dequantized import Float
 from hf_qat.targets.gguf.target import GGUF
 from hf_qat.targets.gptq import GPTQ
+from hf_qat.targets.libtorch.target import LibTorch
+from hf_qat.targets.mlx.target import MLX
+from hf_qat.targets.onnx.target import ONNX
 from hf_qat.targets.vllm import VLLM
 
-TARGETS: dict[str, Target] = {target.name: target for target in (VLLM(), GGUF(), GPTQ(), Float())}
+TARGETS: dict[str, Target] = {
+    target.name: target for target in (VLLM(), GGUF(), MLX(), ONNX(), LibTorch(), GPTQ(), Float())
+}
 """Every runtime, in the order in which cards and messages list them."""
 TRAINING_TARGETS = tuple(name for name, target in TARGETS.items() if not target.is_export_only)
 """The names that `QATConfig(target=)` takes."""
@@ -37,9 +42,9 @@ EXPORT_NAMES = {name: target.output_name for name, target in EXPORTS.items() if 
 """The file or folder of each export that the recipe can write into its output folder."""
 
 
-def defaults_for(names: Iterable[str], model_type: str | None = None) -> TargetDefaults:
+def defaults_for(names: Collection[str], model_type: str | None = None) -> TargetDefaults:
     """The defaults that suit all the named targets. Without a `model_type`, those of most architectures."""
-    targets = [TARGETS[name] for name in names]
+    targets = [target for name, target in TARGETS.items() if name in names]  # whatever their order
     defaults = [target.defaults(model_type) for target in targets]
     lists = [each.group_sizes for each in defaults if each.group_sizes is not None]
     sizes = tuple(size for size in lists[0] if all(size in other for other in lists)) if lists else None
@@ -62,6 +67,7 @@ def check_target(
     """Refuses a plan that the target cannot hold, before training. `model` may be on the meta device."""
     with _naming_other_targets(name, model, schemes, source):
         TARGETS[name].check(model, schemes, source)
+        TARGETS[name].check_tools(model, source)
 
 
 def require_compressed_tensors(names: Iterable[str], obstacle: str) -> None:
@@ -115,6 +121,7 @@ def export(
         split_experts(skeleton)
     with _naming_other_targets(target, skeleton, manifest.schemes, source):
         runtime.check(skeleton, manifest.schemes, None)  # writing finds out the rest, from the source
+        runtime.check_tools(skeleton, source)
         saved = SavedModel(source, manifest)
         card = partial(export_card, saved.folder, manifest, source.ancestor, runtime.card, run=run)
         runtime.write(saved, Path(output), card)

@@ -36,3 +36,12 @@ def write_tensors(
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
+    """Where each tensor's bytes start and stop in the file."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    offsets = {name: each["data_offsets"] for name, each in header.items() if name != "__metadata__"}
+    return {name: (start + first, start + last) for name, (first, last) in offsets.items()}

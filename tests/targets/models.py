@@ -90,6 +90,11 @@ def added_token(kind):
     return AddedToken("<tool>", rstrip=kind == "phi3", normalized=False)
 
 
+def in_parts(ids):
+    """A prompt, and then steps of one token."""
+    return [part.tolist() for part in ids.tensor_split([-3, -2, -1])]
+
+
 def everywhere(grid):
     """The settings that give a Llama's embeddings and head the grid too."""
     return {

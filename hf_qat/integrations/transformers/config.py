@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from transformers.quantizers import AutoHfQuantizer, register_quantization_config
@@ -64,9 +65,9 @@ class QATConfig(_Config):
             and "int8-static" with one observed scale for each layer. "fp4" gives them the format of the
             weights, for the grids "nvfp4" and "mxfp4".
         observer: How a static range is chosen: "min-max", "moving-average", "percentile" or "mse".
-        target: "vllm", "gguf", "gptq" or several. Loading checks that they can hold the model, and they steer
-            "auto" group sizes. "gguf" also makes `embedding_bits` 8 by default. Alone, and with nothing
-            that shapes the integer grid, it makes "gguf" the default `grid`.
+        target: "vllm", "gguf", "mlx", "onnx", "libtorch", "gptq" or several. Loading checks that they can
+            hold the model, and they steer "auto" group sizes and the default of `embedding_bits`. Alone, and
+            with nothing that shapes the integer grid, "gguf" makes itself the default `grid`.
         grid: "int", which `bits`, `group_size` and `symmetric` shape; one of llama.cpp's types "q4_0",
             "q5_0", "q8_0", "iq4_nl", "iq4_xs" and "q2_k" to "q6_k"; "nvfp4" or "mxfp4". With those, the bits
             of embeddings and convolutions are the integer grid's. "gguf" is "iq4_nl" with "q8_0" embeddings,
@@ -159,7 +160,11 @@ class QATConfig(_Config):
     def target_defaults(self, model_type: str | None = None) -> TargetDefaults:
         if self.grid == MIXED:  # calibration makes any model's head fit for llama.cpp's own types
             return defaults_for([*self.target, GGUF.name])
-        return defaults_for(self.target, model_type)
+        defaults = defaults_for(self.target, model_type)
+        # The head is never coarser than the blocks.
+        return replace(
+            defaults, embedding_bits=defaults.embedding_bits and max(defaults.embedding_bits, self.bits)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Fields that readers of format versions 1 and 2 do not know are left out at their defaults."""

@@ -8,6 +8,7 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys
 from transformers import PreTrainedModel
 
 from hf_qat.targets.base import Unsupported
+from hf_qat.targets.decoders import head_size, require_values
 from hf_qat.targets.gguf.rope import rope_metadata
 
 # llama.cpp has only the tanh form, from an fp16 table. The exact form is as close to it as that rounding.
@@ -102,11 +103,7 @@ def family_of(model: PreTrainedModel) -> Family:
     if model.is_remote_code():
         raise Unsupported(f"llama.cpp would run its own {name}, and this model has other code")
     family = FAMILIES[name]
-    for key, values in {**family.fixed, **gemma_assumptions(config, family)}.items():
-        if getattr(config, key, values[0]) not in values:
-            raise Unsupported(
-                f"llama.cpp runs a {name} with {key}={values[0]!r}, and this one has {getattr(config, key)!r}"
-            )
+    require_values("llama.cpp", model, {**family.fixed, **gemma_assumptions(config, family)})
     if family.is_gemma and not model.all_tied_weights_keys:
         raise Unsupported(f"llama.cpp runs a {name} only with a tied head")
     if family.architecture == MODEL_ARCH.GEMMA2 and not all(_softcaps(config).values()):
@@ -154,10 +151,6 @@ def context_length(config: Any, family: Family) -> int:
     has_window = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if has_window and not family.window_period else None
     return min(config.max_position_embeddings, window or config.max_position_embeddings)
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or _width_per_head(config)
 
 
 def _width_per_head(config: Any) -> int:

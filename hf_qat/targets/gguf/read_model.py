@@ -13,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from hf_qat.integrations.private_names import meta_model
 from hf_qat.layers.experts import fused_parts, fused_tensor, split_experts
 from hf_qat.targets.base import Unsupported
+from hf_qat.targets.decoders import head_size
 from hf_qat.targets.gguf.container import GGUFFile, as_stored, scale_name
-from hf_qat.targets.gguf.families import FAMILIES, Family, gemma_assumptions, head_size, model_metadata
+from hf_qat.targets.gguf.families import FAMILIES, Family, gemma_assumptions, model_metadata
 from hf_qat.targets.gguf.generation import read_generation
 from hf_qat.targets.gguf.rope import DIVISORS_NAME, LONGROPE_NAMES, separate_halves
 from hf_qat.targets.gguf.tensors import is_stack, tensor_names

@@ -10,8 +10,6 @@ from transformers import PreTrainedModel
 from hf_qat.errors import QATError, first_line
 from hf_qat.grids.scheme import Scheme
 from hf_qat.layers.plan import TargetDefaults
-from hf_qat.layers.summary import fold_names
-from hf_qat.log import logger
 from hf_qat.serialization.atomic import atomic_file, atomic_folder
 from hf_qat.serialization.card import RuntimeCard
 from hf_qat.serialization.folder import CARD_NAME, refuse_lfs_pointer
@@ -27,6 +25,7 @@ from hf_qat.targets.gguf.metadata import file_metadata, text_metadata
 from hf_qat.targets.gguf.read_model import GGUFModel
 from hf_qat.targets.gguf.tensors import file_tensors, layers_by_tensor
 from hf_qat.targets.gguf.tokenizer import read_tokenizer
+from hf_qat.targets.model_folder import warn_of_unused
 
 _RUN_MACRO = """
 {% macro llama_cpp(file, first=none) %}
@@ -108,11 +107,7 @@ class GGUF(ExportTarget):
         metadata = file_metadata(
             skeleton, model.source, str(model.manifest.base_model or model.folder), tensors
         )
-        if model.verbatim:
-            logger.warning(
-                "GGUF has no place for tensors that the model itself does not use, so it lacks %s.",
-                fold_names([entry.stored for entry in model.verbatim]),
-            )
+        warn_of_unused(self, model)
         with _draft_of_file(output, card) as draft:
             write_file(draft, family_of(skeleton).name, metadata, tensors)
 

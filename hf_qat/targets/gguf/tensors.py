@@ -16,9 +16,10 @@ from hf_qat.grids.scheme import QuantizedWeight
 from hf_qat.layers.experts import find_experts
 from hf_qat.serialization.reader import Entry, Piece
 from hf_qat.targets.base import Unsupported
+from hf_qat.targets.decoders import head_size
 from hf_qat.targets.gguf.blocks import tensor_type
 from hf_qat.targets.gguf.container import LazyTensor, scale_name
-from hf_qat.targets.gguf.families import FAMILIES, OUTLIERS_BEFORE_HEAD, family_of, head_size
+from hf_qat.targets.gguf.families import FAMILIES, OUTLIERS_BEFORE_HEAD, family_of
 from hf_qat.targets.gguf.rope import interleave_halves, rope_tensors
 
 _F32 = GGMLQuantizationType.F32

@@ -1,0 +1,1 @@
+"""Our exports in mlx-lm, onnxruntime-genai and LibTorch, against each runtime's own quantizers."""
