@@ -22,7 +22,7 @@ _BUILDER_OPTIONS = {
     "k_quant": ["algo_config=k_quant"],
     "k_quant_mixed": ["algo_config=k_quant_mixed"],
 }
-_MLX_METHODS = {"round-to-nearest": "round_to_nearest", "GPTQ": "gptq", "GPTQ, then DWQ": "dwq"}
+_MLX_METHODS = {"round-to-nearest": "round_to_nearest", "GPTQ": "gptq", "DWQ": "dwq"}
 FILES = [
     *(f"mlx/{method}" for method in (*_MLX_METHODS, OURS)),
     *(f"onnx/{method}" for method in (*_BUILDER_OPTIONS, OURS)),

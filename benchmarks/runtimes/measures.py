@@ -46,7 +46,7 @@ def kl(logits_of: Logits, text: Path, cache: Path, windows: int = WINDOWS) -> fl
 
 
 def in_runtime(runtime: str, folder: Path) -> Logits:
-    """In its default precision. LibTorch takes one token at a time, as it gives only the last one's logits."""
+    """In its default precision. LibTorch gets one token at a time: it gives only the last one's logits."""
     runner: Any = {"mlx": MLX, "onnx": ONNX, "libtorch": LibTorch}[runtime](folder)
     return lambda ids: runner.logits([[each] for each in ids] if runtime == "libtorch" else [ids])
 

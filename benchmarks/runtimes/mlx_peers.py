@@ -30,8 +30,8 @@ def gptq(model: str, folder: Path, rows: Any, held_out: Any) -> dict[str, Any]:
 
 
 def dwq(model: str, folder: Path, rows: Any, held_out: Any) -> dict[str, Any]:
-    """From GPTQ's result, at the rate that leaves the least KL on the held-out rows."""
-    teacher, start, tried = _in_fp32(model), _in_fp32(str(folder.with_name("GPTQ"))), []
+    """From rounding to nearest, at the rate that leaves the least KL on the held-out rows."""
+    teacher, start, tried = _in_fp32(model), _in_fp32(str(folder.with_name("round-to-nearest"))), []
     data, valid = ([(row, 0) for row in each.tolist()] for each in (rows, held_out[:1]))
     targets: dict[tuple[str, int], mx.array] = {}
 

@@ -41,6 +41,7 @@ from hf_qat.layers.offloading import holding, is_placeholder
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import (
     editable,
+    end_float_phase,
     float_weights,
     forget_grid,
     quantized_weights,
@@ -109,6 +110,7 @@ def calibrate(
     passes = default_passes(grids) if reconstruction_passes is None else reconstruction_passes
     steps = default_steps(passes) if steps is None else steps
     model = inner_model(model)
+    end_float_phase(model)
     if is_sharded(model) and checkpoints is not None:
         raise QATError("The blocks of a sharded model cannot be checkpointed: leave out checkpoints.")
     twin = GatheredModel(model) if is_sharded(model) else None

@@ -1,7 +1,8 @@
 """States that calibration and distillation put trainable layers in for a while."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from hf_qat.grids.quantize import grouped
 from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.base import overriding
 from hf_qat.layers.roles import fused_sets
-from hf_qat.layers.trainable import LATENT, TrainableLayer, trainable_layers
+from hf_qat.layers.trainable import LATENT, LEARNING, TrainableLayer, trainable_layers
 
 
 def standing_in(weights: Mapping[TrainableLayer, Tensor]) -> AbstractContextManager[None]:
@@ -31,6 +32,35 @@ def float_weights(layers: Iterable[TrainableLayer]) -> dict[TrainableLayer, Tens
 def quantized_weights(layers: Iterable[TrainableLayer]) -> dict[TrainableLayer, Tensor]:
     """As `float_weights`, for the values of the codes."""
     return {layer: layer.quantized_matrix().to(ambient_dtype(layer.latent.device)) for layer in layers}
+
+
+def begin_float_phase(model: Any, calibration: Callable[[], None]) -> None:
+    """Lets the latent weights learn unrounded, until `calibrate_if_due` runs this `calibration`."""
+    model.hf_quantizer.due_calibration = calibration
+    for layer in trainable_layers(model).values():
+        layer.stand_in = LEARNING
+
+
+@torch.no_grad()
+def end_float_phase(model: Any) -> None:
+    """If the model is in one, it gets grids that span what its weights have become."""
+    if due_calibration(model) is not None:
+        model.hf_quantizer.due_calibration = None
+        for layer in (layers := trainable_layers(model)).values():
+            layer.stand_in = None
+            layer.set_grid(layer.grid.round_to_nearest(layer.matrix))
+        share_tensor_scales(layers)
+
+
+def due_calibration(model: nn.Module) -> Callable[[], None] | None:
+    """For a model in its float phase, the call that calibrates it."""
+    return getattr(vars(model).get("hf_quantizer"), "due_calibration", None)
+
+
+def calibrate_if_due(model: nn.Module) -> None:
+    """All ranks must call it."""
+    if (calibrate := due_calibration(model)) is not None:
+        calibrate()
 
 
 def make_float(model: nn.Module) -> None:

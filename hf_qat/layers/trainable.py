@@ -34,6 +34,8 @@ STATE = LatentState._fields
 """The parameters that give a layer's weight. A layer has None for those that its grid or mode lacks."""
 LATENT: Final = "latent"
 """As a layer's `stand_in`: its own latent weight, unrounded."""
+LEARNING: Final = "learning"
+"""The same, with its gradient."""
 move_hooks: list[Callable[[], None]] = []
 """Called whenever a trainable layer is moved or cast, as a `Trainer` does on taking a model."""
 
@@ -56,7 +58,7 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     calibrated: bool
     has_frozen_base: bool
     """Whether the latent weight is frozen and narrow, as in the train modes "lora" and "scales"."""
-    stand_in: Tensor | Literal["latent"] | None
+    stand_in: Tensor | Literal["latent", "learning"] | None
     """An `[out, in]` weight that the forward pass uses instead, while calibration needs one."""
     held: dict[torch.dtype, Tensor] | None
     """If set, the quantized weight is kept here and reused. Whoever sets it clears it before an update."""
@@ -182,6 +184,8 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
         """The weight that `stand_in` names."""
         if not isinstance(self.stand_in, str):
             return self.stand_in
+        if self.stand_in == LEARNING:
+            return oriented(self, _WithIdleGains.apply(self.latent, *self.gains))
         return self.matrix if self.latent.is_floating_point() else self.float_weight()
 
     def _tensors(self) -> LatentState:
@@ -266,6 +270,19 @@ class TrainableLayer(QuantizedLayer, QuantizesInputs):
     def _fix_constants(self) -> None:
         for parameter in *self.params, self.latent if self.has_frozen_base else None:
             fix(parameter)
+
+
+class _WithIdleGains(torch.autograd.Function):
+    """The weight itself. The gains get a gradient of zero, since data parallelism waits for every one."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, *gains: Tensor) -> Tensor:
+        ctx.shapes = [gain.shape for gain in gains]
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *map(grad.new_zeros, ctx.shapes)
 
 
 class _TrainableProjection(TrainableLayer):

@@ -17,6 +17,7 @@ from hf_qat.grids.quantize import dequantize, grouped, positions, quantize
 from hf_qat.layers.base import find_layers, oriented
 from hf_qat.layers.offloading import is_placeholder
 from hf_qat.layers.shards import whole
+from hf_qat.layers.states import due_calibration
 from hf_qat.layers.trainable import STATE, TrainableLayer
 from hf_qat.log import logger
 
@@ -120,7 +121,7 @@ class MonitorCallback(TrainerCallback):
     """The time that it has taken since training began."""
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, model: nn.Module, **_: Any) -> None:
-        if self._monitor is None:  # by now the model is calibrated or resumed
+        if self._monitor is None and not due_calibration(model):  # by now it is calibrated or resumed
             self._began, self._step, self._cost = time.perf_counter(), state.global_step, 0.0
             self._is_sharded = any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
             self._monitor = Monitor(model)

@@ -1,7 +1,9 @@
 """The callbacks that give a stock `Trainer` what QAT needs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -18,11 +20,13 @@ from hf_qat.kernels.device import computing_in, working_memory
 from hf_qat.layers.base import find_layers
 from hf_qat.layers.inputs import start_observing, update_ranges
 from hf_qat.layers.shards import is_sharded
+from hf_qat.layers.states import begin_float_phase, calibrate_if_due, end_float_phase
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger
 from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
 from hf_qat.training.calibration_data import calibration_batches
+from hf_qat.training.late_start import DEFAULT_START, FEWEST_STEPS, obstacle_to, restart_factor, share_of_peak
 from hf_qat.training.level_decay import STEPS_AT_ONCE, decay_to_levels
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.rates import ScaleRate
@@ -45,6 +49,9 @@ class QuantizerPlugin(TrainerCallback):
         observer_freeze: The same for when the ranges of static activations stop moving.
         level_decay: Pulls each latent weight towards its level, so that only a lasting gradient changes a
             code. It suits distillation on many tokens, in the train mode "full".
+        calibration_start: The step until which the model learns in float; below 1, a share of all steps.
+            It is calibrated then, or earlier if it is evaluated or saved. By default that is 0.9 in a plain
+            fine-tune of all weights that has 20 steps or more, and otherwise 0.
     """
 
     calibration_tokens: int = DEFAULT_TOKENS
@@ -53,6 +60,7 @@ class QuantizerPlugin(TrainerCallback):
     fake_quant_start: float = 0
     observer_freeze: float = 0.5
     level_decay: float = 0
+    calibration_start: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -97,13 +105,19 @@ class QuantizerPlugin(TrainerCallback):
                 logger.warning("This grid's scales cannot learn, so scale_learning_rate has no effect.")
         elif only_distils:
             self._scale_rate.suit_distillation()
-        self._prepare_start(model, args, state, context["train_dataloader"], only_distils)
-        if self.scale_learning_rate is None and not only_distils:
-            self._scale_rate.suit_fine_tuning(state.max_steps, self._scales_share(state))
+        self._model, self._optimizer, self._restart = model, context["optimizer"], 1.0
+        self._start = (
+            0 if only_distils and not self.calibration_start else self._planned_start(trainer, state)
+        )
+        self._prepare_start(model, args, state, context["train_dataloader"], only_distils, bool(self._start))
+        if not (self._start or only_distils):
+            self._suit_fine_tuning(state)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
+        if self._start and _has_come(self._start, state):
+            calibrate_if_due(self._model)
         for layer in self._holding:
             layer.held = {}
         for layer in self._layers:
@@ -115,20 +129,30 @@ class QuantizerPlugin(TrainerCallback):
         update_ranges(self._layers, self._observer)
         self._end_step()
         self._scale_rate.before_step()
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._set_rates(rate * self._restart if self._restart != 1 else rate for rate in self._rates)
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
+        self._set_rates(self._rates)
         self._scale_rate.after_step()
         if self.level_decay and (state.global_step + 1) % STEPS_AT_ONCE == 0:
             decay_to_levels(self._layers, context["optimizer"], self.level_decay)
 
     def on_train_end(self, *args: Any, **context: Any) -> None:
+        calibrate_if_due(self._model)  # it has stopped early
         _set_monitors()
         self._end_step()
 
     def _prepare_start(
-        self, model: nn.Module, args: TrainingArguments, state: TrainerState, loader: Any, only_distils: bool
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        state: TrainerState,
+        loader: Any,
+        only_distils: bool,
+        is_late: bool = False,
     ) -> None:
         """Refuses what cannot work, then calibrates on the loader's first batches if that is still due."""
         tokens, batches = self.calibration_tokens, None
@@ -136,6 +160,7 @@ class QuantizerPlugin(TrainerCallback):
             check_arguments(args)
             check_adapters(model, args)
             adopt_new_modules(part)
+            end_float_phase(part)  # an earlier run may have been interrupted
             note_training(part, learns_data=not only_distils)
             is_calibrated = all(layer.calibrated for layer in trainable_layers(part).values())
             prepare_reference_model(args, will_calibrate=bool(tokens) and not is_calibrated)
@@ -145,18 +170,66 @@ class QuantizerPlugin(TrainerCallback):
             with computing_in(compute_dtype(args), args.device):
                 wanted = tokens if will_calibrate else OBSERVED_TOKENS
                 batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
-                if will_calibrate:
+                if is_late:
+                    begin_float_phase(part, partial(self._calibrate_late, batches, args, state))
+                elif will_calibrate:
                     objective = "distill" if only_distils else "finetune"
                     calibrate(part, batches, tokens, self.reconstruction_passes, objective=objective)
                 else:
                     observe(part, batches)
 
-    def _scales_share(self, state: TrainerState) -> float:
-        """`ScaleRate.measure_share` at the calibrated start. Checkpoints keep it, for a resumed run."""
-        kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
-        if "scales_share" not in kept:
-            kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
-        return kept["scales_share"]
+    def _planned_start(self, trainer: Any, state: TrainerState) -> float:
+        """`calibration_start`, or its default for this run."""
+        if self.calibration_start == 0 or state.global_step:  # a checkpoint is always calibrated
+            return 0
+        obstacle = obstacle_to(self._model, trainer) if self.calibration_tokens else "calibration_tokens is 0"
+        if self.calibration_start and obstacle:
+            raise QATError(f"calibration_start cannot work, because {obstacle}: drop it.")
+        if obstacle or (self.calibration_start is None and state.max_steps < FEWEST_STEPS):
+            return 0
+        logger.info(
+            "The model learns in float until late in the run, or until it is first evaluated or saved."
+        )
+        return self.calibration_start or DEFAULT_START
+
+    def _calibrate_late(self, batches: list[Any], args: TrainingArguments, state: TrainerState) -> None:
+        """Near the end, the codes are to stay. If much is left to learn, they are to follow the updates."""
+        is_near_end = _has_come(DEFAULT_START, state)
+        logger.info("Calibrating after step %d of %d.", state.global_step, state.max_steps)
+        with computing_in(compute_dtype(args), args.device):
+            objective = "distill" if is_near_end else "finetune"
+            calibrate(
+                self._model, batches, self.calibration_tokens, self.reconstruction_passes, objective=objective
+            )
+        for gain in (gain for layer in self._layers for gain in layer.gains):
+            self._optimizer.state.pop(gain, None)  # its moments are those of zeros
+        if is_near_end:
+            self._kept(state)["late_start"] = [
+                max(1, state.max_steps - state.global_step),
+                share_of_peak(self._optimizer),
+            ]
+        self._suit_fine_tuning(state)
+
+    def _suit_fine_tuning(self, state: TrainerState) -> None:
+        """Sets the rates of a calibrated model, from what was measured when it was calibrated."""
+        kept = self._kept(state)
+        if "late_start" in kept:
+            steps, share = kept["late_start"]
+            self._restart = restart_factor(share, steps)
+            if self.scale_learning_rate is None:
+                self._scale_rate.suit_late_start(steps, share * self._restart)
+        elif self.scale_learning_rate is None:
+            if "scales_share" not in kept:
+                kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
+            self._scale_rate.suit_fine_tuning(state.max_steps, kept["scales_share"])
+
+    def _kept(self, state: TrainerState) -> dict[str, Any]:
+        """What checkpoints keep of the plugin, for a resumed run."""
+        return state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
+
+    def _set_rates(self, rates: Iterable[float]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def _end_step(self) -> None:
         for layer in self._layers:

@@ -29,6 +29,7 @@ _EMBEDDING_RATE = 0.04
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
+_STEPS_TO_ADAPT, _LARGEST_LATE_BOOST = 48, 4
 _LEAST_SHARE = 1 / 64
 _LARGEST_SHARE = 1 / 3
 """For the same fall in the loss, scales change what a model does on other text far more than weights do."""
@@ -118,6 +119,14 @@ class ScaleRate:
 
     def suit_fine_tuning(self, steps: int, share: float) -> None:
         self._set(self._in_shared_groups, lambda layer, peak: _fine_tuning_rate(layer, peak, steps, share))
+
+    def suit_late_start(self, steps: int, share_of_peak: float) -> None:
+        """For the last `steps` of a run, whose rates start at this share of their peaks."""
+        boost = min(_LARGEST_LATE_BOOST, max(1, _STEPS_TO_ADAPT / steps)) / share_of_peak
+        self._set(
+            self._in_shared_groups,
+            lambda layer, peak: boost * _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach,
+        )
 
     def before_step(self) -> None:
         self._before = {gain: gain.detach().clone() for gain in self._ratios}

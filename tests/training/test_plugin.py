@@ -30,17 +30,20 @@ def test_training_starts_from_a_calibrated_model(callbacks, prepare, tmp_path):
     assert tiny.kl(tiny.build("llama"), model) < 0.8 * rounded
 
 
-def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepare, tmp_path):
+@pytest.mark.parametrize(("start", "most"), [(0, 1.1), (None, 1.25)])
+def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepare, tmp_path, start, most):
+    """After a late start the rates go back to their peak, which takes the model a little further."""
+
     def rows(count, seed):
         texts = [f"{text} {text}" for text in tiny.sentences(count, seed)]
         return torch.tensor([ids[:32] for ids in tiny.tokenizer()(texts).input_ids])
 
     ours, twin, data = prepare(), tiny.build("llama"), [{"input_ids": r, "labels": r} for r in rows(64, 0)]
-    for model, callbacks in (ours, [QuantizerPlugin()]), (twin, []):
+    for model, callbacks in (ours, [QuantizerPlugin(calibration_start=start)]), (twin, []):
         arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, save_strategy="no")
         Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
     moved, in_float = (tiny.kl(tiny.build("llama"), model, rows(16, 1)) for model in (ours, twin))
-    assert moved == pytest.approx(in_float, rel=0.1)
+    assert 0.9 < moved / in_float < most
 
 
 def test_scales_learn_in_the_place_of_codes_that_cannot_move(prepare):
@@ -69,7 +72,8 @@ def test_the_scales_rate_is_limited_by_the_length_of_the_run(
             control.should_training_stop = True
 
     model = prepare()
-    trainer = trainer_for(model, tmp_path, kind, max_steps=steps, learning_rate=learning_rate)
+    plugin = QuantizerPlugin(256, calibration_start=0)
+    trainer = trainer_for(model, tmp_path, kind, plugin, max_steps=steps, learning_rate=learning_rate)
     trainer.add_callback(StopAtOnce())
     trainer.train()
     # Adam's first update is as large as its rate.

@@ -20,6 +20,7 @@ from hf_qat.integrations.transformers.edits import follow_edits
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.offloading import holding
 from hf_qat.layers.shards import is_sharded
+from hf_qat.layers.states import calibrate_if_due, due_calibration
 from hf_qat.serialization.atomic import atomic_folder
 from hf_qat.serialization.card import model_card, tagged
 from hf_qat.serialization.folder import CARD_NAME
@@ -72,6 +73,12 @@ def save_pretrained(
         raise QATError(f"{folder} is a file: give a folder to save the model in.")
     if push_to_hub:
         require_packed(folder)
+    if due_calibration(model) and ranks.count() > 1:
+        raise QATError(
+            "The model is still learning in float, and one rank cannot calibrate it: call "
+            "trainer.save_model() on every rank, or use QuantizerPlugin(calibration_start=0)."
+        )
+    calibrate_if_due(model)
     note_own_loop(model)
     writes, result = is_main_process and ranks.is_first(), None
     if is_sharded(model) and state_dict is None:  # every rank calls, and has to help with the gathering

@@ -17,6 +17,7 @@ from hf_qat.integrations.private_names import use_one_gpu
 from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.integrations.transformers.trainer_hub import ModelCardMixin, PushMixin
 from hf_qat.layers.base import find_layers
+from hf_qat.layers.states import calibrate_if_due
 from hf_qat.layers.trainable import TrainableLayer, move_hooks
 from hf_qat.log import logger
 from hf_qat.serialization.redaction import unsaved
@@ -35,6 +36,19 @@ class _TrainMixin:
         finally:
             self.remove_callback(self.added_callback)
             _stop_handing_back(self)
+
+    # What is scored or saved is never the float model of a late start.
+    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calibrate_if_due(self.model)
+        return super().evaluate(*args, **kwargs)  # type: ignore[misc]
+
+    def predict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calibrate_if_due(self.model)
+        return super().predict(*args, **kwargs)  # type: ignore[misc]
+
+    def save_model(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calibrate_if_due(self.model)
+        return super().save_model(*args, **kwargs)  # type: ignore[misc]
 
 
 def watch_for_trainers(callback: type[TrainerCallback]) -> None:
