@@ -112,7 +112,7 @@ def runs_the_product(words):
 @pytest.mark.parametrize(
     "page", [page for page in pages.USER_PAGES if any(map(runs_the_product, pages.commands(page)))]
 )
-@pytest.mark.slow("finetune.md")
+@pytest.mark.slow("finetune.md", "runtimes.md")
 def test_the_commands_of_a_page_run_in_order(page, named_files, tmp_path, monkeypatch, capsys):
     shutil.copytree(named_files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

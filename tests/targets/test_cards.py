@@ -78,13 +78,13 @@ def test_the_cards_command_runs_the_gguf_file(finished, monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "settings", "expected"),
     [
-        ("llama", {}, ["vllm", "gguf", "gptq", "float"]),
-        ("llama", {"symmetric": False, "overrides": {"down_proj": {"bits": 8}}}, ["float"]),
+        ("llama", {}, ["vllm", "gguf", "mlx", "onnx", "libtorch", "gptq", "float"]),
+        ("llama", {"symmetric": False, "overrides": {"down_proj": {"bits": 8}}}, ["onnx", "float"]),
         ("llama", {"bits": 8, "activations": "int8"}, ["vllm"]),
         ("llama", {"grid": "iq4_nl"}, ["gguf", "float"]),
         ("llama", {"grid": "nvfp4"}, ["vllm", "gguf", "float"]),
         ("opt", {"bits": 3}, ["gptq", "float"]),
-        ("mixtral", {"group_size": 32}, ["vllm", "gguf"]),
+        ("mixtral", {"group_size": 32}, ["vllm", "gguf", "mlx"]),
     ],
 )
 def test_a_card_offers_the_exports_that_work(
@@ -94,7 +94,7 @@ def test_a_card_offers_the_exports_that_work(
     monkeypatch.chdir(tmp_path)
     offered = []
     for program, *words in commands(Path("README.md")):
-        if program == "hf-qat":
+        if program == "hf-qat" and "libtorch" not in words:  # which would compile
             main(words)
         offered += {"hf-qat": words[3:4], "vllm": ["vllm"]}.get(program, [])
     assert offered == expected

@@ -12,6 +12,8 @@ from hf_qat.targets.gguf import container
 from hf_qat.targets.table import EXPORTS, export
 
 every_target = pytest.mark.parametrize("target", list(EXPORTS))
+# LibTorch's export compiles, and has these tests in its own file.
+every_writer = pytest.mark.parametrize("target", [name for name in EXPORTS if name != "libtorch"])
 
 
 def contents(folder):
@@ -28,7 +30,7 @@ def fill_the_disk(tensor):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@every_target
+@every_writer
 @pytest.mark.parametrize(("fault", "cause"), [(flip_a_bit, "read back"), (fill_the_disk, "No space")])
 def test_a_failure_keeps_the_earlier_export(save, tmp_path, monkeypatch, target, fault, cause):
     _, folder = save()
@@ -42,7 +44,7 @@ def test_a_failure_keeps_the_earlier_export(save, tmp_path, monkeypatch, target,
     assert contents(tmp_path) == before
 
 
-@every_target
+@every_writer
 def test_only_an_earlier_export_is_replaced(save, tmp_path, target):
     _, folder = save()
     before = contents(tmp_path)
@@ -54,7 +56,7 @@ def test_only_an_earlier_export_is_replaced(save, tmp_path, target):
     export(folder, target, tmp_path / "out")
     export(save(bits=8)[1], target, tmp_path / "out")
     export(folder, target, tmp_path / "fresh")
-    weights = "" if target == "gguf" else "model.safetensors"
+    weights = {"gguf": "", "onnx": "model.onnx.safetensors"}.get(target, "model.safetensors")
     assert (tmp_path / "out" / weights).read_bytes() == (tmp_path / "fresh" / weights).read_bytes()
 
 
@@ -86,7 +88,7 @@ def test_the_command(save, source, tmp_path, capsys):
     for model, target, cause in [
         (source(), "gguf", "float model"),
         (folder, "vllm", "vllm serve"),
-        (folder, "onnx", "'gguf', 'gptq' or 'float'"),
+        (folder, "coreml", "'libtorch', 'gptq' or 'float'"),
     ]:
         with pytest.raises(SystemExit) as stop:
             main(["export", model, "--target", target, "--output", str(output)])

@@ -1,5 +1,6 @@
 """The LibTorch export: its traced step, and its package under the C++ example."""
 
+import errno
 import os
 import zipfile
 from pathlib import Path
@@ -68,7 +69,7 @@ def test_every_family_is_run():
     } == target.DECODERS.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(*list(FAMILIES)[1:], *SCHEMES)
 @pytest.mark.parametrize("case", [*FAMILIES, *SCHEMES])
 def test_the_example_writes_our_greedy_tokens(save, program, tmp_path, case):
     architecture = case if case in FAMILIES else "llama-untied"
@@ -84,6 +85,11 @@ def test_the_example_writes_our_greedy_tokens(save, program, tmp_path, case):
         assert (chosen > logits[:-1].amax(1) - 0.02).all() and (len(reply) == 12 or logits[-1].argmax() == 0)
     if case == "llama":
         assert_package_is_safe(program, folder)
+        before = (folder / "model.pt2").read_bytes()
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(QATError, match="No space left"):
+            patch.setattr(target, "compile_package", fill_the_disk)
+            export(saved, "libtorch", folder)
+        assert (folder / "model.pt2").read_bytes() == before
 
 
 def assert_package_is_safe(program, folder):
@@ -103,15 +109,18 @@ def assert_package_is_safe(program, folder):
             run_example(program, folder, [5], 1)
 
 
-def test_a_failed_compilation_keeps_the_folder(save, tmp_path, monkeypatch):
-    def fail(program, path, options):
-        Path(path).write_bytes(b"half")
-        raise OSError(28, "No space left on device")
+def fill_the_disk(program, path, options):
+    Path(path).write_bytes(b"half")
+    raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(target, "compile_package", fail)
+
+def test_a_failed_export_leaves_nothing(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(target, "compile_package", fill_the_disk)
     _, saved = save(changes={"num_hidden_layers": 1})
     with pytest.raises(QATError, match="No space left"):
         export(saved, "libtorch", tmp_path / "libtorch")
+    with pytest.raises(QATError, match="give a new or empty folder"):
+        export(saved, "libtorch", saved)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["original", "saved"]
 
 

@@ -1,5 +1,9 @@
 """The MLX export, run by mlx-lm itself."""
 
+import re
+import shlex
+import sys
+
 import pytest
 import torch
 
@@ -112,3 +116,14 @@ def test_16_bits_hold_the_scales_and_biases(prepare, tmp_path, dtype):
 def test_what_it_cannot_hold_is_refused_on_loading(save, architecture, changes, settings, message):
     with pytest.raises(QATError, match=message):
         save(architecture, changes, target="mlx", **settings)
+
+
+def test_the_command_on_its_card_runs(save, tmp_path, monkeypatch, capsys):
+    from mlx_lm.generate import main
+
+    export(save(tokenizer=tiny.chat_tokenizer(), target="mlx")[1], "mlx", folder := tmp_path / "mlx")
+    (line,) = re.findall(r"^mlx_lm\.generate.*", (folder / "README.md").read_text(), re.MULTILINE)
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", shlex.split(line))
+    main()
+    assert "Generation: 8 tokens" in capsys.readouterr().out

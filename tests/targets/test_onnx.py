@@ -1,6 +1,7 @@
 """The ONNX export, run by onnxruntime-genai itself."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -128,3 +129,14 @@ def test_a_missing_package_is_named_on_loading(save, monkeypatch):
     with pytest.raises(QATError, match=r"pip install 'hf-qat\[onnx\]'"):
         save(target="onnx")
     assert "--target onnx" in (save()[1] / "README.md").read_text()
+
+
+@pytest.mark.parametrize("tokenizer", [tiny.tokenizer, tiny.chat_tokenizer])
+def test_the_script_on_its_card_writes_our_reply(save, tmp_path, monkeypatch, tokenizer):
+    model, saved = save(tokenizer=tokenizer(), target="onnx")
+    export(saved, "onnx", folder := tmp_path / "onnx")
+    keep_inputs_in_fp32(folder)
+    monkeypatch.chdir(folder)
+    exec(re.search(r"```python(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1], names := {})
+    ours = model.generate(torch.tensor([names["ids"].tolist()]), max_new_tokens=8, do_sample=False)
+    assert names["generator"].get_sequence(0).tolist() == ours[0].tolist()

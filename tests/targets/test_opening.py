@@ -111,5 +111,5 @@ def test_damaged_and_foreign_exports_are_refused(save, tmp_path):
     export(folder, "gptq", output := tmp_path / "gptq")
     tensors = {name: each.clone() for name, each in load_file(output / "model.safetensors").items()}
     save_file(tensors, output / "model.safetensors")
-    with pytest.raises(QATError, match="not a GPTQ model as `hf-qat export` wrote it"):
+    with pytest.raises(QATError, match="not a model for GPTQ as `hf-qat export` wrote it"):
         open_export(str(output))

@@ -71,7 +71,7 @@ def test_the_defaults_suit_every_target_named(check, caplog, targets):
         ("gptq", {"modules_to_not_convert": ["mlp"]}, "without it in modules_to_not_convert"),
         ("gptq", {"changes": {"intermediate_size": 100}, "group_size": -1}, "32-bit words"),
         ("gptq", {"bits": 5}, "5 bits of .*: train with bits=4 or bits=8"),
-        ("gptq", {"signed_scales": True}, "signed_scales=False, or use target 'gguf' or 'float'"),
+        ("gptq", {"signed_scales": True}, "signed_scales=False, or use target 'gguf', 'mlx', 'onnx'"),
         ("vllm", {"signed_scales": True}, "Marlin.*signed_scales=False"),
         ("vllm", {"embedding_bits": 4}, "drop embedding_bits"),
         ("vllm", {"architecture": "gpt2"}, "Conv1D.*'gptq'"),
@@ -118,9 +118,9 @@ def test_a_refusal_names_what_works(check, target, case, fix):
         check(target, **case)
 
 
-@pytest.mark.parametrize("target", ["onnx", "float"])
+@pytest.mark.parametrize("target", ["coreml", "float"])
 def test_only_a_runtime_can_be_trained_for(target):
-    with pytest.raises(QATError, match="'vllm', 'gguf' or 'gptq'"):
+    with pytest.raises(QATError, match="'vllm', 'gguf', 'mlx', 'onnx', 'libtorch' or 'gptq'"):
         QATConfig(target=target)
 
 

@@ -23,12 +23,12 @@ from hf_qat.targets.model_folder import float_config, open_folder, warn_of_unuse
 
 _RUN_MACRO = """
 {% macro mlx_lm(folder, first=none) %}
+{% set prompt = parts.question if chats else "Once upon a time" %}
 ```sh
 {% if first %}
 {{ first }}
 {% endif %}
-mlx_lm.generate --model {{ folder }} --max-tokens {{ reply_tokens }} \
---prompt "{{ parts.question if chats else "Once upon a time" }}"
+mlx_lm.generate --model {{ folder }} --max-tokens {{ reply_tokens }} --prompt "{{ prompt }}"
 ```
 {% endmacro %}
 """
