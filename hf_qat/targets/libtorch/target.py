@@ -52,7 +52,7 @@ LibTorch reads a compiled export, which comes with a C++ example:
 {% endif %}
 """
 _SUMMARY = """
-{{ file | name | text }} is its export for LibTorch, with exactly its codes and scales. It holds machine code
+model.pt2 is its export for LibTorch, with exactly its codes and scales. It holds machine code
 for the kind of processor and system that compiled it, and for that version of torch: load it only if you
 trust its source.
 """

@@ -79,7 +79,7 @@ onnxruntime-genai reads an ONNX export, whose card shows how:
 """
 _SUMMARY = """
 This folder is its export for onnxruntime-genai on CPUs, with exactly its codes and scales. The graph in
-model.onnx reads them from {{ file | name | text }}, so keep the two together.
+model.onnx reads them from model.onnx.safetensors, so keep the two together.
 """
 _USAGE = """
 Install the `onnxruntime-genai` package. Then, in this folder:
