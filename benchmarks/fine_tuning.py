@@ -29,7 +29,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         start = Path(scratch, "start")
         rows, scored = _with_common_tokens(arguments.model, [arguments.train, arguments.text], start)
-        is_held_out = torch.arange(len(rows)) // 32 % 6 == 0
+        is_held_out = torch.arange(len(rows)) >= len(rows) * 5 // 6  # so that no article is on both sides
         training, texts = rows[~is_held_out], [_spread(rows[is_held_out]), _spread(scored)]
         training = training[torch.randperm(len(training), generator=torch.Generator().manual_seed(0))]
         results: dict[tuple[str, int], list[tuple[float, ...]]] = {}

@@ -26,7 +26,9 @@ def main() -> None:
     parser.add_argument("--text", action="append", default=[], metavar="NAME=FILE", help="a text to score on")
     parser.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB", help=f"such as {FILES[0]}")
     parser.add_argument("--again", action="store_true", help="measure cases that have a result too")
-    parser.add_argument("--cache", type=Path, default=Path("outputs/runtimes"), help="for the files")
+    parser.add_argument(
+        "--cache", type=Path, default=Path("outputs/runtimes"), help="for the files; ours stay"
+    )
     arguments = parser.parse_args()
     if not all("=" in text for text in arguments.text):
         parser.error("write --text as NAME=FILE")

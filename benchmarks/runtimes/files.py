@@ -46,7 +46,9 @@ def make(name: str, cache: Path) -> dict[str, Any]:
     """Returns the settings that it chose."""
     (runtime, method), folder = name.split("/"), folder_of(name, cache)
     with tempfile.TemporaryDirectory() as scratch:
-        if method == OURS:  # a run that has finished is not repeated
+        if method == OURS and folder.exists():  # one run may serve two runtimes
+            return {}
+        if method == OURS:
             flags = ["--model_name_or_path", MODEL, "--train_file", shared_text(_CASE, Path(scratch))]
             flags += ["--train_tokens", TOKENS, "--output_dir", folder.parent, "--target", *_RUNS[runtime]]
             _python(Path(__file__).parents[2] / "recipes" / "int4.py", "--use_cpu", *flags)

@@ -40,6 +40,8 @@ class TargetDefaults:
     """The candidates for `group_size="auto"`, best first. None leaves the usual ones."""
     embedding_bits: int | None = None
     signed_scales: bool = False
+    has_float_head: bool = False
+    """Whether the target would store a quantized head in float anyway, which outranks others' wishes."""
 
 
 class Request(Protocol):

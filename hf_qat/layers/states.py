@@ -43,18 +43,24 @@ def begin_float_phase(model: Any, calibration: Callable[[], None]) -> None:
 
 @torch.no_grad()
 def end_float_phase(model: Any) -> None:
-    """If the model is in one, it gets grids that span what its weights have become."""
-    if due_calibration(model) is not None:
-        model.hf_quantizer.due_calibration = None
-        for layer in (layers := trainable_layers(model)).values():
-            layer.stand_in = None
-            layer.set_grid(layer.grid.round_to_nearest(layer.matrix))
-        share_tensor_scales(layers)
+    """Gives the layers that are in one grids that span what their weights have become."""
+    layers = {
+        name: each
+        for name, each in trainable_layers(model).items()
+        if isinstance(each.stand_in, str) and each.stand_in == LEARNING
+    }
+    for layer in layers.values():
+        layer.stand_in = None
+        layer.set_grid(layer.grid.round_to_nearest(layer.matrix))
+    share_tensor_scales(layers)
 
 
-def due_calibration(model: nn.Module) -> Callable[[], None] | None:
-    """For a model in its float phase, the call that calibrates it."""
-    return getattr(vars(model).get("hf_quantizer"), "due_calibration", None)
+def due_calibration(model: Any) -> Callable[[], None] | None:
+    """The call that calibrates a model which has had a float phase. It stays due until it has succeeded."""
+    calibration = getattr(vars(model).get("hf_quantizer"), "due_calibration", None)
+    if calibration is not None and all(layer.calibrated for layer in trainable_layers(model).values()):
+        calibration = model.hf_quantizer.due_calibration = None
+    return calibration
 
 
 def calibrate_if_due(model: nn.Module) -> None:

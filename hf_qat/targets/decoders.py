@@ -13,6 +13,8 @@ SWIGLU = {"hidden_act": ("silu", "swish")}
 CAUSAL = {"use_bidirectional_attention": (None, False)}
 STATIC_ROPES = ("default", "linear", "yarn", "llama3")
 """The kinds of RoPE whose frequencies do not depend on the text's length."""
+_WITHOUT_WINDOWS = ("llama", "gemma", "gpt2")
+"""Transformers ignores a `sliding_window` that their config has kept from another model's."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,14 @@ def ropes_of(config: Any) -> dict[str | None, dict[str, Any]]:
 
 def windows_of(config: Any) -> list[int | None]:
     """Each block's sliding window. None where it has none, or one that spans the whole context."""
-    window = getattr(config, "sliding_window", None)
+    window = None if config.model_type in _WITHOUT_WINDOWS else getattr(config, "sliding_window", None)
     window = window if window and window < config.max_position_embeddings else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def logit_cap(config: Any) -> float | None:
+    return getattr(config, "final_logit_softcapping", None) if config.model_type.startswith("gemma") else None
 
 
 def head_size(config: Any) -> int:

@@ -49,7 +49,8 @@ def defaults_for(names: Collection[str], model_type: str | None = None) -> Targe
     lists = [each.group_sizes for each in defaults if each.group_sizes is not None]
     sizes = tuple(size for size in lists[0] if all(size in other for other in lists)) if lists else None
     bits = max((each.embedding_bits for each in defaults if each.embedding_bits), default=None)
-    bits = None if any(target.needs_float_embeddings for target in targets) else bits
+    if any(each.has_float_head for each in defaults) or any(each.needs_float_embeddings for each in targets):
+        bits = None
     is_signed = bool(targets) and not any(target.signed_scales_fault for target in targets)
     return TargetDefaults(sizes, bits, is_signed)
 

@@ -1,7 +1,6 @@
 """The callbacks that give a stock `Trainer` what QAT needs."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -26,10 +25,16 @@ from hf_qat.log import logger
 from hf_qat.serialization.lineage import note_training
 from hf_qat.training.arguments import check_arguments, check_optimizer, compute_dtype
 from hf_qat.training.calibration_data import calibration_batches
-from hf_qat.training.late_start import DEFAULT_START, FEWEST_STEPS, obstacle_to, restart_factor, share_of_peak
+from hf_qat.training.late_start import (
+    NEAR_THE_END,
+    forget_momentum,
+    is_plain_fine_tune,
+    obstacle_to,
+)
 from hf_qat.training.level_decay import STEPS_AT_ONCE, decay_to_levels
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.rates import ScaleRate
+from hf_qat.training.self_distillation import calibrate_and_distil
 
 
 @dataclass(eq=False)
@@ -50,8 +55,8 @@ class QuantizerPlugin(TrainerCallback):
         level_decay: Pulls each latent weight towards its level, so that only a lasting gradient changes a
             code. It suits distillation on many tokens, in the train mode "full".
         calibration_start: The step until which the model learns in float; below 1, a share of all steps.
-            It is calibrated then, or earlier if it is evaluated or saved. By default that is 0.9 in a plain
-            fine-tune of all weights that has 20 steps or more, and otherwise 0.
+            It is calibrated then, or earlier if it is evaluated or saved. By default that is the last step in
+            a plain fine-tune of all weights that has 20 steps or more, and otherwise 0.
     """
 
     calibration_tokens: int = DEFAULT_TOKENS
@@ -105,7 +110,7 @@ class QuantizerPlugin(TrainerCallback):
                 logger.warning("This grid's scales cannot learn, so scale_learning_rate has no effect.")
         elif only_distils:
             self._scale_rate.suit_distillation()
-        self._model, self._optimizer, self._restart = model, context["optimizer"], 1.0
+        self._model, self._optimizer, self._has_ended = model, context["optimizer"], False
         self._start = (
             0 if only_distils and not self.calibration_start else self._planned_start(trainer, state)
         )
@@ -129,19 +134,17 @@ class QuantizerPlugin(TrainerCallback):
         update_ranges(self._layers, self._observer)
         self._end_step()
         self._scale_rate.before_step()
-        self._rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._set_rates(rate * self._restart if self._restart != 1 else rate for rate in self._rates)
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
     ) -> None:
-        self._set_rates(self._rates)
         self._scale_rate.after_step()
         if self.level_decay and (state.global_step + 1) % STEPS_AT_ONCE == 0:
             decay_to_levels(self._layers, context["optimizer"], self.level_decay)
 
     def on_train_end(self, *args: Any, **context: Any) -> None:
-        calibrate_if_due(self._model)  # it has stopped early
+        self._has_ended = True
+        calibrate_if_due(self._model)
         _set_monitors()
         self._end_step()
 
@@ -168,7 +171,7 @@ class QuantizerPlugin(TrainerCallback):
             if not (will_calibrate or lacks_ranges(part)):
                 continue
             with computing_in(compute_dtype(args), args.device):
-                wanted = tokens if will_calibrate else OBSERVED_TOKENS
+                wanted = (1 + is_late) * tokens if will_calibrate else OBSERVED_TOKENS
                 batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
                 if is_late:
                     begin_float_phase(part, partial(self._calibrate_late, batches, args, state))
@@ -185,51 +188,30 @@ class QuantizerPlugin(TrainerCallback):
         obstacle = obstacle_to(self._model, trainer) if self.calibration_tokens else "calibration_tokens is 0"
         if self.calibration_start and obstacle:
             raise QATError(f"calibration_start cannot work, because {obstacle}: drop it.")
-        if obstacle or (self.calibration_start is None and state.max_steps < FEWEST_STEPS):
+        if obstacle or (self.calibration_start is None and not is_plain_fine_tune(trainer, state.max_steps)):
             return 0
-        logger.info(
-            "The model learns in float until late in the run, or until it is first evaluated or saved."
-        )
-        return self.calibration_start or DEFAULT_START
+        logger.info("The model learns in float for now, and is calibrated before it is evaluated or saved.")
+        return self.calibration_start or math.inf
 
     def _calibrate_late(self, batches: list[Any], args: TrainingArguments, state: TrainerState) -> None:
-        """Near the end, the codes are to stay. If much is left to learn, they are to follow the updates."""
-        is_near_end = _has_come(DEFAULT_START, state)
         logger.info("Calibrating after step %d of %d.", state.global_step, state.max_steps)
+        model, tokens = self._model, self.calibration_tokens
+        run = partial(calibrate, model, batches, tokens, self.reconstruction_passes)
         with computing_in(compute_dtype(args), args.device):
-            objective = "distill" if is_near_end else "finetune"
-            calibrate(
-                self._model, batches, self.calibration_tokens, self.reconstruction_passes, objective=objective
-            )
-        for gain in (gain for layer in self._layers for gain in layer.gains):
-            self._optimizer.state.pop(gain, None)  # its moments are those of zeros
-        if is_near_end:
-            self._kept(state)["late_start"] = [
-                max(1, state.max_steps - state.global_step),
-                share_of_peak(self._optimizer),
-            ]
+            if self._has_ended or _has_come(NEAR_THE_END, state):
+                calibrate_and_distil(model, batches, tokens, partial(run, objective="distill"))
+            else:
+                run(objective="finetune")
+        forget_momentum(self._optimizer, (gain for layer in self._layers for gain in layer.gains))
         self._suit_fine_tuning(state)
 
     def _suit_fine_tuning(self, state: TrainerState) -> None:
-        """Sets the rates of a calibrated model, from what was measured when it was calibrated."""
-        kept = self._kept(state)
-        if "late_start" in kept:
-            steps, share = kept["late_start"]
-            self._restart = restart_factor(share, steps)
-            if self.scale_learning_rate is None:
-                self._scale_rate.suit_late_start(steps, share * self._restart)
-        elif self.scale_learning_rate is None:
+        """Sets the scales' default rate by a measure of the calibrated model, which checkpoints keep."""
+        if self.scale_learning_rate is None:
+            kept = state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
             if "scales_share" not in kept:
                 kept["scales_share"] = self._scale_rate.measure_share(state.max_steps)
             self._scale_rate.suit_fine_tuning(state.max_steps, kept["scales_share"])
-
-    def _kept(self, state: TrainerState) -> dict[str, Any]:
-        """What checkpoints keep of the plugin, for a resumed run."""
-        return state.stateful_callbacks.setdefault(QuantizerPlugin.__name__, {"args": asdict(self)})
-
-    def _set_rates(self, rates: Iterable[float]) -> None:
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
 
     def _end_step(self) -> None:
         for layer in self._layers:

@@ -29,7 +29,6 @@ _EMBEDDING_RATE = 0.04
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
-_STEPS_TO_ADAPT, _LARGEST_LATE_BOOST = 48, 4
 _LEAST_SHARE = 1 / 64
 _LARGEST_SHARE = 1 / 3
 """For the same fall in the loss, scales change what a model does on other text far more than weights do."""
@@ -43,6 +42,11 @@ def distillation_rate(model: nn.Module, signal: float = 0) -> float:
         max(CODE_RATES[each.grid.bits], _FRESH_CODE_RATE * signal) * _typical_gap(each) for each in layers
     ]
     return float(torch.stack([rate.cpu() for rate in rates]).median())
+
+
+def scale_rate(layer: TrainableLayer) -> float:
+    """Of the logarithms of a layer's scales, in distillation."""
+    return _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach
 
 
 def gradient_signal(weights: int, tokens: int, steps: float) -> float:
@@ -112,21 +116,13 @@ class ScaleRate:
         self._set(self._peaks, lambda layer, peak: rate)
 
     def suit_distillation(self) -> None:
-        self._set(self._in_shared_groups, lambda layer, peak: _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach)
+        self._set(self._in_shared_groups, lambda layer, peak: scale_rate(layer))
 
     def measure_share(self, steps: int) -> float:
         return scales_share(((self._layers[gain], peak) for gain, peak in self._peaks.items()), steps)
 
     def suit_fine_tuning(self, steps: int, share: float) -> None:
         self._set(self._in_shared_groups, lambda layer, peak: _fine_tuning_rate(layer, peak, steps, share))
-
-    def suit_late_start(self, steps: int, share_of_peak: float) -> None:
-        """For the last `steps` of a run, whose rates start at this share of their peaks."""
-        boost = min(_LARGEST_LATE_BOOST, max(1, _STEPS_TO_ADAPT / steps)) / share_of_peak
-        self._set(
-            self._in_shared_groups,
-            lambda layer, peak: boost * _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach,
-        )
 
     def before_step(self) -> None:
         self._before = {gain: gain.detach().clone() for gain in self._ratios}
@@ -172,7 +168,7 @@ def _fine_tuning_rate(layer: TrainableLayer, weight_rate: float, steps: int, sha
     typical_weight = float(_typical_gap(layer)) * layer.grid.levels.reach / 3
     matching = weight_rate * (layer.latent.numel() / layer.base_scale.numel()) ** 0.5 / typical_weight
     boost = min(_LARGEST_BOOST, max(1, _STEPS_THAT_MOVE_CODES / max(1, steps)))
-    return min(share * matching, boost * (_OUTERMOST_LEVEL_RATE / layer.grid.levels.reach))
+    return min(share * matching, boost * scale_rate(layer))
 
 
 def _typical_gap(layer: TrainableLayer) -> Tensor:

@@ -140,5 +140,5 @@ def test_what_it_cannot_hold_is_refused_on_loading(save, architecture, changes, 
 
 def test_a_missing_compiler_is_named_on_loading(save, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(QATError, match="no-such-compiler is missing: run `apt install g"):
+    with pytest.raises(QATError, match="no-such-compiler is missing or too old: run `apt install g"):
         save(target="libtorch")

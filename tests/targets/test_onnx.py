@@ -27,6 +27,7 @@ FAMILIES = [
 ] + [
     ("phi3", {**models.GGUF_FAMILIES[-1][1], "hidden_size": 128, "rope_parameters": _LONG}),
     ("mistral", {"sliding_window": 8}),
+    ("llama", {"sliding_window": 8}),  # which transformers ignores
     ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
     ("gemma", {"hidden_size": 96}),  # whose square root is not whole
 ]
@@ -87,6 +88,16 @@ def test_token_ids_are_the_tokenizers(save, tmp_path, kind):
     assert theirs.encode(text).tolist() == AutoTokenizer.from_pretrained(saved).encode(
         text, add_special_tokens=False
     )
+
+
+def test_a_prompt_may_end_with_a_stop_token(save, tmp_path):
+    model, saved = save(changes={"pad_token_id": 3})
+    export(saved, "onnx", tmp_path / "onnx")
+    keep_inputs_in_fp32(tmp_path / "onnx")
+    generator = og.Generator(runtime := og.Model(str(tmp_path / "onnx")), og.GeneratorParams(runtime))
+    generator.append_tokens(prompt := [5, 6, 0])
+    expected = tiny.logits(model, torch.tensor([prompt]))[0, -1]
+    torch.testing.assert_close(torch.tensor(generator.get_logits()).flatten(), expected, rtol=0, atol=1e-3)
 
 
 def test_a_reply_stops_and_is_sampled_as_the_model_says(save, tmp_path):

@@ -40,3 +40,7 @@ def test_one_run_gives_four_runtimes_the_same_weights(source, tmp_path):
         layers = {key: each for key, each in exported.named_modules() if key.endswith("_proj")}
         assert len(layers) == 14
         assert all(torch.equal(each.weight, stock.get_submodule(key).weight) for key, each in layers.items())
+
+
+def test_a_head_that_gguf_would_hold_in_float_stays_in_float(prepare):
+    assert not hasattr(prepare("gpt2", target=["gguf", "mlx"]).lm_head, "grid")

@@ -1,10 +1,14 @@
+from itertools import count
+
 import pytest
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hf_qat import QATTrainer, QuantizerPlugin, calibrate, load_packed
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.load import load_trainable
 from hf_qat.layers.trainable import trainable_layers
+from hf_qat.training.arguments import CHECKPOINTING
 from tests import tiny
 
 
@@ -39,7 +43,7 @@ def assert_saved_as_calibrated(model, folder):
     ("architecture", "settings"),
     [("llama", {"embedding_bits": 4}), ("gpt2", {}), ("mixtral", {"grid": "nvfp4"})],
 )
-def test_nine_tenths_of_a_fine_tune_are_those_of_the_float_twin(prepare, tmp_path, architecture, settings):
+def test_the_steps_of_a_fine_tune_are_those_of_the_float_twin(prepare, tmp_path, architecture, settings):
     model, watch = prepare(architecture, **settings), Watch()
     trainers = [
         trainer_for(model, tmp_path, QuantizerPlugin(256), watch),
@@ -50,8 +54,7 @@ def test_nine_tenths_of_a_fine_tune_are_those_of_the_float_twin(prepare, tmp_pat
             dropout.p = 0
         trainer.train()
     ours, twin = ([each["loss"] for each in trainer.state.log_history[:20]] for trainer in trainers)
-    assert ours[:18] == pytest.approx(twin[:18], abs=2e-3) and ours[18] != pytest.approx(twin[18], abs=2e-3)
-    assert watch.first == 19 and "qat/snr_db" in trainers[0].state.log_history[19]
+    assert ours == pytest.approx(twin, abs=2e-3) and watch.first is None
     trainers[0].save_model(tmp_path / "out")
     assert_saved_as_calibrated(model, tmp_path / "out")
 
@@ -67,8 +70,11 @@ def test_nine_tenths_of_a_fine_tune_are_those_of_the_float_twin(prepare, tmp_pat
     ],
 )
 def test_it_is_calibrated_before_anything_looks_at_it(prepare, tmp_path, plugin, changes, first):
-    trainer_for(prepare(), tmp_path, QuantizerPlugin(256, **plugin), watch := Watch(), **changes).train()
+    trainer = trainer_for(prepare(), tmp_path, QuantizerPlugin(256, **plugin), watch := Watch(), **changes)
+    trainer.train()
     assert watch.first == first
+    monitored = [each["step"] for each in trainer.state.log_history if "qat/snr_db" in each]
+    assert monitored[0] in (first, first + 1)
 
 
 def interrupt(control):
@@ -89,13 +95,41 @@ def test_an_interrupted_run_never_saves_an_uncalibrated_model(prepare, tmp_path,
     assert_saved_as_calibrated(model, tmp_path / "out")
 
 
+def test_a_calibration_that_fails_is_still_due(prepare, tmp_path, monkeypatch):
+    calls = count()
+
+    def fail_in_the_second_block(block):
+        if next(calls) == 1:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("hf_qat.calibration.calibrate.fit_tensor_scales", fail_in_the_second_block)
+    trainer = trainer_for(model := prepare(), tmp_path, QuantizerPlugin(256))
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+    finished = model.model.layers[0].mlp.up_proj.quantized_matrix()
+    trainer.save_model(tmp_path / "out")
+    assert_saved_as_calibrated(model, tmp_path / "out")
+    assert torch.equal(model.model.layers[0].mlp.up_proj.quantized_matrix(), finished)
+
+
+@pytest.mark.parametrize("change", ["frozen weights", "a loss of its own"])
+def test_other_runs_are_calibrated_first(prepare, tmp_path, change):
+    trainer = trainer_for(model := prepare(), tmp_path, QuantizerPlugin(256), watch := Watch())
+    if change == "frozen weights":
+        model.model.layers[0].mlp.up_proj.latent.requires_grad_(False)
+    else:
+        trainer.compute_loss_func = lambda outputs, labels, num_items_in_batch: outputs.logits.square().mean()
+    trainer.train()
+    assert watch.first == 1
+
+
 def test_a_run_that_stops_early_ends_calibrated(prepare, tmp_path):
     stop = Watch(3, lambda control: setattr(control, "should_training_stop", True))
     trainer_for(model := prepare(), tmp_path, QuantizerPlugin(256), stop).train()
     assert all(layer.calibrated for layer in trainable_layers(model).values())
 
 
-@pytest.mark.parametrize("step", [10, 18, 19])
+@pytest.mark.parametrize("step", [10, 18])
 def test_resuming_gives_the_weights_of_an_unbroken_run(prepare, tmp_path, step):
     def run(checkpoint):
         model = prepare()
@@ -107,14 +141,27 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(prepare, tmp_path, step):
     tiny.assert_same(run(None), run(str(tmp_path / f"checkpoint-{step}")))
 
 
-def test_the_rates_go_back_to_their_peak_for_the_last_steps(prepare, tmp_path):
-    trainer = trainer_for(prepare(), tmp_path, QuantizerPlugin(256))
-    rates = []
-    trainer.create_optimizer().register_step_pre_hook(
-        lambda each, *_: rates.append(each.param_groups[0]["lr"])
+@pytest.mark.parametrize(
+    ("architecture", "settings", "changes"),
+    [("llama-untied", {}, {}), ("llama", {"embedding_bits": 3}, {CHECKPOINTING: True})],
+)
+def test_it_ends_closer_to_the_float_twin_than_calibrating_that(
+    prepare, tmp_path, architecture, settings, changes
+):
+    def tuned(model, *callbacks):
+        arguments = tiny.arguments(tmp_path, max_steps=20, per_device_train_batch_size=8, **changes)
+        data = [{"input_ids": row, "labels": row} for row in rows[:512]]
+        Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks)).train()
+        return model
+
+    rows = torch.tensor(
+        [ids[:32] for ids in tiny.tokenizer()([each * 2 for each in tiny.sentences(576)]).input_ids]
     )
-    trainer.train()
-    assert rates[-3:] == pytest.approx([1.5e-4, 1e-3, 5e-4])
+    ours = tuned(prepare(architecture, bits=3, **settings), QuantizerPlugin(8192))
+    (twin := tuned(tiny.build(architecture))).save_pretrained(tmp_path / "twin")
+    afterwards = load_trainable(str(tmp_path / "twin"), QATConfig(bits=3, **settings))
+    calibrate(afterwards, rows[:512].split(8), 8192)
+    assert tiny.kl(twin, ours, rows[512:]) < 0.95 * tiny.kl(twin, afterwards, rows[512:])
 
 
 def test_a_start_that_cannot_work_is_refused(prepare, tmp_path):

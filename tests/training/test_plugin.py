@@ -30,9 +30,8 @@ def test_training_starts_from_a_calibrated_model(callbacks, prepare, tmp_path):
     assert tiny.kl(tiny.build("llama"), model) < 0.8 * rounded
 
 
-@pytest.mark.parametrize(("start", "most"), [(0, 1.1), (None, 1.25)])
-def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepare, tmp_path, start, most):
-    """After a late start the rates go back to their peak, which takes the model a little further."""
+@pytest.mark.parametrize("start", [0, None])
+def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepare, tmp_path, start):
 
     def rows(count, seed):
         texts = [f"{text} {text}" for text in tiny.sentences(count, seed)]
@@ -43,7 +42,7 @@ def test_a_short_fine_tune_with_default_arguments_moves_as_far_as_in_float(prepa
         arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, save_strategy="no")
         Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train()
     moved, in_float = (tiny.kl(tiny.build("llama"), model, rows(16, 1)) for model in (ours, twin))
-    assert 0.9 < moved / in_float < most
+    assert moved == pytest.approx(in_float, rel=0.1)
 
 
 def test_scales_learn_in_the_place_of_codes_that_cannot_move(prepare):

@@ -87,7 +87,7 @@ class GGUF(ExportTarget):
 
     def defaults(self, model_type: str | None) -> TargetDefaults:
         # GGUF stores a scale for every block at any number of bits, so a wider group would save nothing.
-        return TargetDefaults((BLOCK_SIZE,), None if model_type in OUTLIERS_BEFORE_HEAD else 8)
+        return TargetDefaults((BLOCK_SIZE,), 8, has_float_head=model_type in OUTLIERS_BEFORE_HEAD)
 
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
         """With a `source` that has files, its tokenizer is checked too."""

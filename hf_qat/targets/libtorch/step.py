@@ -13,7 +13,7 @@ from hf_qat.kernels.traceable import FloatWeight, Int4Weight, LayoutGuard, with_
 from hf_qat.layers.base import STOCK_TYPES
 from hf_qat.layers.packed import make_packed
 from hf_qat.serialization.reader import SavedModel, float_values
-from hf_qat.targets.decoders import head_size
+from hf_qat.targets.decoders import head_size, logit_cap
 
 
 class Step(nn.Module):
@@ -62,9 +62,7 @@ class Step(nn.Module):
         ]
         head = self.body.get_input_embeddings().packed if self.head is None else self.head
         logits = with_exact_largest(head.matmul(hidden), hidden, head)
-        if self.config.model_type.startswith("gemma") and (
-            cap := getattr(self.config, "final_logit_softcapping", None)
-        ):
+        if cap := logit_cap(self.config):
             logits = (logits / cap).tanh() * cap
         rows = [
             each[0, :, past.shape[0] :].transpose(0, 1)

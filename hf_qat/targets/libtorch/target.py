@@ -3,6 +3,8 @@
 import mmap
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import warnings
 import zipfile
@@ -17,6 +19,7 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import Scheme
 from hf_qat.integrations.private_names import compile_error, compile_package, compiler_cache, load_package
+from hf_qat.kernels.traceable import LayoutGuard
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.log import logger
 from hf_qat.serialization.atomic import atomic_folder
@@ -88,11 +91,17 @@ class LibTorch(ExportTarget):
         require_kernels(self, model, schemes, _GROUP_SIZES, zeros=False)
 
     def check_tools(self, model: PreTrainedModel, source: Source | None) -> None:
-        if shutil.which(compiler := os.environ.get("CXX", "c++")) is None:
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as Inductor's
+        try:
+            words = [compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
+            subprocess.run(words, input=b"#include <concepts>", check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
             raise QATError(
-                f"The target 'libtorch' needs a C++ compiler, and {compiler} is missing: run "
-                "`apt install g++` or `xcode-select --install`, or set CXX."
-            )
+                f"The target 'libtorch' needs a compiler for C++20, and {compiler} is missing or too old: "
+                "run `apt install g++` or `xcode-select --install`, or set CXX."
+            ) from None
+        with torch.device("cpu"):
+            LayoutGuard()  # for its refusal of a torch without the kernel
         if source is not None and source.folder is not None:
             stop_tokens(source, model.config)  # for its refusal of a model without a tokenizer
 

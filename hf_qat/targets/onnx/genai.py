@@ -56,7 +56,10 @@ def write_files(folder: Path, source: Source, config: PreTrainedConfig) -> None:
             for key in ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
         },
     }
-    tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": None}
+    # The runtime takes a pad token that ends a prompt for padding, so a stop token is the last choice.
+    pads = generation.pad_token_id, tokenizer.pad_token_id
+    pad = next((each for each in pads if each in range(config.vocab_size) and each not in stops), None)
+    tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": pad}
     model = {key: stops[0] if value is None else value for key, value in tokens.items()}
     model |= {
         "type": config.model_type,

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from onnx.helper import make_tensor_value_info
 from transformers import PreTrainedModel
 
-from hf_qat.targets.decoders import head_size, ropes_of, windows_of
+from hf_qat.targets.decoders import head_size, logit_cap, ropes_of, windows_of
 from hf_qat.targets.onnx.genai import CACHE_INPUTS, CACHE_OUTPUTS, GRAPH_NAME, context_length
 from hf_qat.targets.onnx.nodes import Graph
 
@@ -68,7 +68,7 @@ class _Decoder:
                 update = self._norm(f"{block}.post_feedforward_layernorm", update)
         hidden, _ = self._add_and_norm("model.norm", stream, update)
         logits = self._linear(embedding if self.model.all_tied_weights_keys else "lm_head", hidden)
-        if self.is_gemma and (cap := getattr(config, "final_logit_softcapping", None)):
+        if cap := logit_cap(config):
             squashed = graph.node("Tanh", graph.node("Div", logits, graph.constant(cap)))
             logits = graph.node("Mul", squashed, graph.constant(cap))
         graph.node("Identity", logits, outputs=["logits"])
