@@ -50,7 +50,14 @@ def make(name: str, cache: Path) -> dict[str, Any]:
             return {}
         if method == OURS:
             flags = ["--model_name_or_path", MODEL, "--train_file", shared_text(_CASE, Path(scratch))]
-            flags += ["--train_tokens", TOKENS, "--output_dir", folder.parent, "--target", *_RUNS[runtime]]
+            flags += [
+                "--train_tokens",
+                str(TOKENS),
+                "--output_dir",
+                folder.parent,
+                "--target",
+                *_RUNS[runtime],
+            ]
             _python(Path(__file__).parents[2] / "recipes" / "int4.py", "--use_cpu", *flags)
             return {}
         shutil.rmtree(folder, ignore_errors=True)

@@ -172,3 +172,21 @@ def test_ranks_get_every_row_of_a_generator_that_calibration_has_read(source, tm
     seen = processes.run(2, train_on_a_generator, source(num_hidden_layers=1), tmp_path)
     by_step = torch.tensor(seen).transpose(0, 1)
     tiny.assert_same(by_step.flatten(0, 2), tiny.tokens(12, seed=1))
+
+
+def late_start(folder, output):
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=QATConfig())
+    arguments = tiny.arguments(output, max_steps=20, ddp_backend="gloo", ddp_find_unused_parameters=False)
+    trainer = Trainer(model, arguments, train_dataset=tiny.dataset(128), callbacks=[QuantizerPlugin(1024)])
+    trainer.train()
+    trainer.save_model(output)
+    return tiny.logits(model), bool(model.model.layers[0].mlp.up_proj.scale_log_gain.any())
+
+
+def test_ranks_agree_after_a_late_start(source, tmp_path):
+    (first, has_distilled), (second, _) = processes.run(2, late_start, source(), str(tmp_path))
+    tiny.assert_same(first, second)
+    assert has_distilled
+    torch.testing.assert_close(
+        tiny.logits(load_packed(tmp_path, dtype=torch.float32)), first, rtol=0, atol=1e-4
+    )

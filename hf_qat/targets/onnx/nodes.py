@@ -76,7 +76,11 @@ class Graph:
             outputs = self.node("MatMul", inputs, self.node("Transpose", self.stored(f"{module}.weight")))
         else:
             operands, shape = self._operands(module, width)
-            sizes = {"K": width, "N": len(self._specs[operands[0]]), "accuracy_level": _INT8_INPUTS}
+            sizes: dict[str, Any] = {
+                "K": width,
+                "N": len(self._specs[operands[0]]),
+                "accuracy_level": _INT8_INPUTS,
+            }
             outputs = self.node("MatMulNBits", inputs, *operands, **sizes, **shape)
         return self.node("Add", outputs, self.stored(key)) if self.has(key := f"{module}.bias") else outputs
 
@@ -92,7 +96,7 @@ class Graph:
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="hf_qat")
 
-    def _operands(self, module: str, width: int) -> tuple[list[str], dict[str, int]]:
+    def _operands(self, module: str, width: int) -> tuple[list[str], dict[str, Any]]:
         keys = [key for leaf in (CODES, SCALES, ZEROS) if self.has(key := f"{module}.{leaf}")]
         _, blocks, size = self._specs[keys[0]].shape
         return list(map(self.stored, keys)), {
