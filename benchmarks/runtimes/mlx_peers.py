@@ -13,8 +13,8 @@ from mlx_lm.quant.dwq import dwq_quantize
 from mlx_lm.quant.gptq import gptq_quantize
 
 _GRID = {"group_size": 64, "bits": 4}
-_DWQ_RATES = (1e-4, 3e-4)
-"""Far above its default, which is meant for two million tokens."""
+_DWQ_RATES = (1.5e-5, 4e-5)
+"""Far above its default, which is meant for two million tokens. At 1e-4 it gains less again."""
 
 
 def round_to_nearest(model: str, folder: Path, rows: Any, held_out: Any) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def keep_inputs_in_fp32(folder: Path) -> None:
 def build_example(folder: Path, build: Path) -> Path:
     """Builds the C++ example of a LibTorch export, as its card says."""
     cmake = [sys.executable, "-m", "cmake"]
-    prefix = f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"
+    prefix = f"-DLIBTORCH={torch.__path__[0]}"
     for words in ["-S", str(folder), "-B", str(build), prefix], ["--build", str(build)]:
         subprocess.run([*cmake, *words], check=True, stdout=subprocess.DEVNULL)
     return build / "generate"

@@ -64,7 +64,7 @@ The example takes the number of tokens to write and the prompt's token ids, and 
 it against the LibTorch in torch's wheel, in this folder:
 
 ```sh
-cmake -B build -DCMAKE_PREFIX_PATH="$(python -c 'import torch; print(torch.utils.cmake_prefix_path)')"
+cmake -B build -DLIBTORCH="$(python -c 'import torch; print(torch.__path__[0])')"
 cmake --build build
 build/generate model.pt2 {{ reply_tokens }} 1 2 3
 ```
