@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 Ids numbers(const std::string& text) {
   std::istringstream stream(text);
   Ids found(std::istream_iterator<int64_t>(stream), {});
-  if (!stream.eof()) throw std::invalid_argument("'" + text + "' is not a list of whole numbers.");
+  if (!stream.eof()) throw std::invalid_argument("Give whole numbers, not:" + text);
   return found;
 }
 
@@ -59,8 +59,9 @@ int main(int count, char** words) try {
   if (count < 4) throw std::invalid_argument("Run: generate PACKAGE MOST_NEW_TOKENS TOKEN_ID...");
   std::string prompt;
   for (int index = 3; index < count; ++index) prompt += std::string(" ") + words[index];
-  generate(words[1], numbers(words[2]).at(0), numbers(prompt));
+  generate(words[1], numbers(std::string(" ") + words[2]).at(0), numbers(prompt));
 } catch (const std::exception& error) {
-  std::cerr << "error: " << error.what() << '\n';
+  const std::string message = error.what();  // a stack trace may follow its first line
+  std::cerr << "error: " << message.substr(0, message.find('\n')) << '\n';
   return 1;
 }
