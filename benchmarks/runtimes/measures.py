@@ -5,6 +5,7 @@ from functools import cache, partial
 from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean, median
+from time import process_time
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ def speed(runtime: str, ours: Path, theirs: Path) -> float:
     def decode(name: str) -> None:
         assert len(list(islice(streams[name], count))) == count
 
-    seconds = seconds_each({name: partial(decode, name) for name in streams}, _ROUNDS)
+    seconds = seconds_each({name: partial(decode, name) for name in streams}, _ROUNDS, clock=process_time)
     return seconds["theirs"] / seconds["ours"]
 
 

@@ -5,7 +5,8 @@ Unlike GPTQ, which takes one layer at a time, it sees through attention and gati
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -70,18 +71,9 @@ def reconstruct(block: Block, passes: int) -> None:
     boost = ranks.count() ** 0.5  # for fewer steps on larger batches
     order = torch.cat([torch.randperm(len(block.batches), generator=block.generator) for _ in range(passes)])
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: boost * (1 - step / len(order)))
-    learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for index in order.tolist():
-        # Unlike backward(), this does not set off the hooks of data parallelism.
-        with torch.enable_grad():
-            if not (loss := error(index)).requires_grad:  # a reversible block keeps no graph
-                return
-            gradients = torch.autograd.grad(loss, learned, materialize_grads=True)
-        ranks.add_up(gradients)
-        for parameter, gradient in zip(learned, gradients, strict=True):
-            parameter.grad = gradient
-        optimizer.step()
-        optimizer.zero_grad()
+        if not take_step(optimizer, partial(error, index)):  # a reversible block keeps no graph
+            return
         schedule.step()
         for each in weights:
             each.positions.clamp_(*each.limits)
@@ -92,6 +84,21 @@ def reconstruct(block: Block, passes: int) -> None:
     else:
         for vector, original in zip(vectors, originals, strict=True):
             vector.copy_(original)
+
+
+def take_step(optimizer: torch.optim.Optimizer, loss_of: Callable[[], Tensor]) -> bool:
+    """One update on the sum of all ranks' losses, if they have gradients. It sets off no hook of DDP."""
+    learned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    with torch.enable_grad():
+        if not (loss := loss_of()).requires_grad:
+            return False
+        gradients = torch.autograd.grad(loss, learned, materialize_grads=True)
+    ranks.add_up(gradients)
+    for parameter, gradient in zip(learned, gradients, strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    optimizer.zero_grad()
+    return True
 
 
 def _joinable(layers: Sequence[TrainableLayer]) -> Iterator[list[TrainableLayer]]:

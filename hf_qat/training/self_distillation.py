@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from hf_qat import ranks
 from hf_qat.calibration.batches import Batch, collect, is_causal_lm, leading
 from hf_qat.calibration.calibrate import undisturbing
+from hf_qat.calibration.reconstruction import take_step
 from hf_qat.calibration.stacks import recomputing, wrapped
 from hf_qat.layers.base import find_blocks
 from hf_qat.layers.head import Head, HeadSplit
@@ -92,13 +93,7 @@ def _descend(model: PreTrainedModel, losses: Sequence[Callable[[], Tensor]]) -> 
 
     before = checked_kl()
     for loss in progress(losses, "Distilling from the float model", "batch"):
-        with torch.enable_grad():  # unlike backward(), this does not set off the hooks of data parallelism
-            gradients = torch.autograd.grad(loss(), learned, materialize_grads=True)
-        ranks.add_up(gradients)
-        for parameter, gradient in zip(learned, gradients, strict=True):
-            parameter.grad = gradient
-        optimizer.step()
-        optimizer.zero_grad()
+        take_step(optimizer, loss)
         schedule.step()
     if (after := checked_kl()) < before:
         logger.info(

@@ -76,10 +76,11 @@ class _Decoder:
     def _attention(self, index: int, hidden: str, window: int | None) -> str:
         graph, config, name = self.graph, self.config, f"model.layers.{index}.self_attn"
         own, size = self.model.get_submodule(name), head_size(config)
-        if config.model_type == "phi3":
-            parts = [self._linear(f"{name}.qkv_proj", hidden), "", ""]
+        layers = [f"{name}.{part}_proj" for part in (["qkv"] if config.model_type == "phi3" else "qkv")]
+        if graph.can_join(layers) and not graph.has(f"{name}.q_norm.weight"):
+            parts = [graph.linear(layers, hidden, config.hidden_size), "", ""]
         else:
-            parts = [self._linear(f"{name}.{letter}_proj", hidden) for letter in "qkv"]
+            parts = [self._linear(layer, hidden) for layer in layers]
         for place, norm in enumerate((f"{name}.q_norm", f"{name}.k_norm")):
             if graph.has(f"{norm}.weight"):
                 by_head = graph.node("Reshape", parts[place], graph.constant([0, 0, -1, size], np.int64))
@@ -117,7 +118,7 @@ class _Decoder:
         return self._linear(f"{name}.down_proj", graph.node("Mul", gate, up))
 
     def _linear(self, name: str, inputs: str) -> str:
-        return self.graph.linear(name, inputs, self.model.get_submodule(name).weight.shape[1])
+        return self.graph.linear([name], inputs, self.model.get_submodule(name).weight.shape[1])
 
     def _norm(self, name: str, inputs: str) -> str:
         kind, epsilon = "SimplifiedLayerNormalization", float(self.config.rms_norm_eps)

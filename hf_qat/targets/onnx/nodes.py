@@ -18,6 +18,7 @@ _CONTRIBUTED = (
     "GroupQueryAttention",
     "SkipSimplifiedLayerNormalization",
 )
+_LEAVES = ("weight", "bias", CODES, SCALES, ZEROS)
 _OPSETS, _IR_VERSION = {"": 22, "com.microsoft": 1}, 10
 _DTYPES = {
     torch.float32: TensorProto.FLOAT,
@@ -71,23 +72,34 @@ class Graph:
             self._stored[key] = self.node("Cast", key, to=TensorProto.FLOAT) if is_narrow else key
         return self._stored[key]
 
-    def linear(self, module: str, inputs: str, width: int) -> str:
-        if self.has(f"{module}.weight"):
-            outputs = self.node("MatMul", inputs, self.node("Transpose", self.stored(f"{module}.weight")))
+    def can_join(self, modules: Sequence[str]) -> bool:
+        """Whether these layers have tensors of the same kinds, so that one product can serve them all."""
+        kinds = [
+            {leaf: self._specs[key].shape[1:] for leaf in _LEAVES if self.has(key := f"{module}.{leaf}")}
+            for module in modules
+        ]
+        return all(each == kinds[0] for each in kinds)
+
+    def linear(self, modules: Sequence[str], inputs: str, width: int) -> str:
+        """The outputs of one layer, or side by side those of several that it `can_join`."""
+        if self.has(f"{modules[0]}.weight"):
+            outputs = self.node("MatMul", inputs, self.node("Transpose", self._joined(modules, "weight")))
         else:
-            operands, shape = self._operands(module, width)
-            sizes: dict[str, Any] = {
-                "K": width,
-                "N": len(self._specs[operands[0]]),
-                "accuracy_level": _INT8_INPUTS,
-            }
-            outputs = self.node("MatMulNBits", inputs, *operands, **sizes, **shape)
-        return self.node("Add", outputs, self.stored(key)) if self.has(key := f"{module}.bias") else outputs
+            operands, shape = self._operands(modules, width)
+            rows = sum(len(self._specs[f"{module}.{CODES}"]) for module in modules)
+            outputs = self.node(
+                "MatMulNBits", inputs, *operands, K=width, N=rows, accuracy_level=_INT8_INPUTS, **shape
+            )
+        return (
+            self.node("Add", outputs, self._joined(modules, "bias"))
+            if self.has(f"{modules[0]}.bias")
+            else outputs
+        )
 
     def embedding(self, module: str, ids: str, width: int) -> str:
         if self.has(f"{module}.weight"):
             return self.node("Gather", self.stored(f"{module}.weight"), ids)
-        (codes, *params), shape = self._operands(module, width)
+        (codes, *params), shape = self._operands([module], width)
         rows = self.node("Reshape", codes, self.constant([0, -1], np.int64))
         return self.node("GatherBlockQuantized", rows, ids, *params, gather_axis=0, quantize_axis=1, **shape)
 
@@ -96,10 +108,12 @@ class Graph:
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="hf_qat")
 
-    def _operands(self, module: str, width: int) -> tuple[list[str], dict[str, Any]]:
-        keys = [key for leaf in (CODES, SCALES, ZEROS) if self.has(key := f"{module}.{leaf}")]
-        _, blocks, size = self._specs[keys[0]].shape
-        return list(map(self.stored, keys)), {
-            "bits": 8 * size * blocks // width,
-            "block_size": width // blocks,
-        }
+    def _joined(self, modules: Sequence[str], leaf: str) -> str:
+        parts = [self.stored(f"{module}.{leaf}") for module in modules]
+        return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
+
+    def _operands(self, modules: Sequence[str], width: int) -> tuple[list[str], dict[str, Any]]:
+        leaves = [leaf for leaf in (CODES, SCALES, ZEROS) if self.has(f"{modules[0]}.{leaf}")]
+        _, blocks, size = self._specs[f"{modules[0]}.{CODES}"].shape
+        shape = {"bits": 8 * size * blocks // width, "block_size": width // blocks}
+        return [self._joined(modules, leaf) for leaf in leaves], shape
