@@ -116,7 +116,8 @@ def _estimate(
     columns = -_logarithms(products, squares)
     # Calibration's factors lie around 1, and damage to one side moves that side's estimate further from it.
     sound = min(rows, columns, key=lambda side: float(side[channels].square().mean()))
-    signs = torch.where((row_products < 0) & (products < 0), -1, 1)
+    # A side that is all zeros says nothing of the sign.
+    signs = torch.where(row_products.sign() + products.sign() < 0, -1, 1)
     return torch.zeros_like(rows).index_copy_(0, channels, sound[channels]).exp() * signs
 
 

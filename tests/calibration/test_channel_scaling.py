@@ -55,7 +55,7 @@ def test_at_2_bits_hidden_states_of_one_sign_do_not_shift_all_outputs_one_way(pr
         return abs(mean_output(model) - mean_output(tiny.build("llama")))
 
     with_signs = shift()
-    monkeypatch.setattr(channel_scaling, "_HIGHEST_LEVEL", {})
+    monkeypatch.setattr(channel_scaling, "_COSTLY_SIZE", {})
     assert with_signs < 0.4 * shift()
 
 

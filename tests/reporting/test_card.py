@@ -75,7 +75,7 @@ def test_markup_stays_text_and_nothing_private_is_written(is_baseline, source, s
     assert not {child.type for child in inline} & {"html_inline", "link_open", "image"}
     assert sum(runs.MARKUP in child.content for child in inline if child.type == "text") == 3
     fences = [token for token in tokens if token.type == "fence"]
-    assert [fence.info for fence in fences] == ["python", *["sh"] * 4 * (not is_baseline), "bash"]
+    assert [fence.info for fence in fences] == ["python", *["sh"] * 7 * (not is_baseline), "bash"]
     assert runs.MARKUP in shlex.split(fences[-1].content)
 
 

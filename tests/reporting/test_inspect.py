@@ -68,7 +68,7 @@ def kl_by_layer(model, architecture):
 def test_scaled_channels_are_found_and_add_no_kl(architecture, sources, calibrated):
     model, original = calibrated(architecture), uneven(architecture)
     factors = recover_factors(original, model, ROWS[0]).outputs
-    assert len(factors) == sources and max(each.log().abs().max() for each in factors.values()) > 0.1
+    assert len(factors) == sources and max(each.abs().log().abs().max() for each in factors.values()) > 0.1
     # The layers' KLs add up to the whole only where later layers do not make up for earlier ones.
     model = calibrated(architecture, corrects=False)
     assert 0.5 < sum(kl_by_layer(model, architecture).values()) / tiny.kl(original, model, ROWS) < 2.5
@@ -99,7 +99,8 @@ def test_sensitivity_is_the_kl_of_a_model_with_that_layer_alone_quantized(prepar
 @pytest.mark.parametrize("kind", DAMAGE)
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_damaged_layer_comes_first_whichever_it_is(architecture, kind, calibrated):
-    model = calibrated(architecture)
+    # Where channels may be negated, a negated layer cannot be told from the negated one that it feeds.
+    model = calibrated(architecture, bits=5 if kind == "negated" else 4)
     sound = copy.deepcopy(model.state_dict())
     names = [name for name in trainable_layers(model) if ".0." in name]
     firsts = []

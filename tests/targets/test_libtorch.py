@@ -69,7 +69,7 @@ def test_every_family_is_run():
     } == target.DECODERS.keys()
 
 
-@pytest.mark.slow(*list(FAMILIES)[1:], *SCHEMES)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*FAMILIES, *SCHEMES])
 def test_the_example_writes_our_greedy_tokens(save, program, tmp_path, case):
     architecture = case if case in FAMILIES else "llama-untied"

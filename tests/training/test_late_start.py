@@ -43,6 +43,7 @@ def assert_saved_as_calibrated(model, folder):
     ("architecture", "settings"),
     [("llama", {"embedding_bits": 4}), ("gpt2", {}), ("mixtral", {"grid": "nvfp4"})],
 )
+@pytest.mark.slow("mixtral")
 def test_the_steps_of_a_fine_tune_are_those_of_the_float_twin(prepare, tmp_path, architecture, settings):
     model, watch = prepare(architecture, **settings), Watch()
     trainers = [
@@ -145,6 +146,7 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(prepare, tmp_path, step):
     ("architecture", "settings", "changes"),
     [("llama-untied", {}, {}), ("llama", {"embedding_bits": 3}, {CHECKPOINTING: True})],
 )
+@pytest.mark.slow("changes1")
 def test_it_ends_closer_to_the_float_twin_than_calibrating_that(
     prepare, tmp_path, architecture, settings, changes
 ):
