@@ -16,7 +16,7 @@ from hf_qat.recipe import as_command
 from hf_qat.reporting.table import markdown_table
 
 _VOCABULARY, _LENGTH, _BATCH, _STEPS, _SCORED_ROWS = 8192, 128, 8, 120, 256
-_RATES, _BITS = (3e-5, 7e-5, 1.5e-4), (4, 3)
+_RATES, _BITS = (1.5e-5, 5e-5, 1.5e-4), (4, 3)
 _FLOAT, _AFTERWARDS, _PLUGIN = "In float", "In float, then `calibrate`", "The plugin"
 
 
@@ -86,7 +86,9 @@ def _for_qat(folder: Path, bits: int) -> Any:
 
 def _trained(model: Any, rows: Tensor, rate: float, folder: str, *callbacks: QuantizerPlugin) -> Any:
     sizes = {"max_steps": _STEPS, "per_device_train_batch_size": _BATCH}
-    arguments = TrainingArguments(folder, learning_rate=rate, **sizes, save_strategy="no", disable_tqdm=True)
+    # In order, so that the plugin calibrates on the rows that `calibrate` is given.
+    options = {"train_sampling_strategy": "sequential", "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(folder, learning_rate=rate, **sizes, **options)
     data = [{"input_ids": row, "labels": row} for row in rows]
     Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks)).train()
     return model

@@ -46,6 +46,8 @@ def _measure(case: Case, texts: tuple[str, ...]) -> None:
                 name: reference.score(outcome.model)[0].means() for name, reference in references.items()
             }
             stages[outcome.stage] = {"seconds": round(outcome.seconds), "scores": scores}
+            if outcome.weight_bytes:
+                stages[outcome.stage]["bytes"] = outcome.weight_bytes
     results = {**read_results(), case.name: {"machine": describe_cpu(), "stages": stages}}
     RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 

@@ -16,7 +16,20 @@ ABLATIONS = (
     "with reconstruction",
 )
 SIZE_LIMITED = "--max_size of uniform bits"
+SIGNED = "signed scales"
 RUINOUS_RATE = "100 times the learning rate"
+
+PEER_VARIANTS: dict[str, dict[str, dict[str, object]]] = {
+    "AutoRound": {
+        "algorithm extension": {"enable_alg_ext": True},
+        "NeUQI": {"enable_neuqi": True},
+        "after AWQ": {"alg_configs": ["awq", "signround"]},
+        "batch of 8": {"batch_size": 8},
+    },
+    "GPTQ": {f"then QAD at {rate:g}": {"rate": rate} for rate in (2e-6, 5e-5, 2e-4, 1e-3)},
+    "torchao QAT": {f"rate {rate:g}": {"rate": rate} for rate in (6e-5, 2e-4)},
+}
+"""A case's variant is one of these names, or several with commas between them."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +48,8 @@ class Case:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the method runs with its defaults and the default seed."""
-        return self.seed == Case.seed and not self.variant
+        """Whether the method runs with its defaults, on any grid, and the default seed."""
+        return self.seed == Case.seed and self.variant in ("", SIGNED)
 
     @property
     def has_long_windows(self) -> bool:
@@ -53,11 +66,17 @@ class Case:
 
     @property
     def peer_settings(self) -> dict[str, object]:
+        settings: dict[str, object] = {"group_size": self.group_size}
         if self.method == "GPTQ":
-            grid = {"num_bits": self.bits, "type": "int", "symmetric": True, "strategy": "group"}
-            return {**grid, "group_size": self.group_size, "observer": "mse", "actorder": "weight"}
-        tuning = {"sym": True, "iters": 200} if self.method == "AutoRound" else {}
-        return {"bits": self.bits, "group_size": self.group_size, **tuning}
+            settings |= {"num_bits": self.bits, "type": "int", "symmetric": True, "strategy": "group"}
+            settings |= {"observer": "mse", "actorder": "weight"}
+        else:
+            settings |= {"bits": self.bits} | (
+                {"sym": True, "iters": 200} if self.method == "AutoRound" else {}
+            )
+        for name in filter(None, self.variant.split(", ")):
+            settings |= PEER_VARIANTS[self.method][name]
+        return settings
 
 
 CASES = [
@@ -67,6 +86,7 @@ CASES = [
     *(Case(OURS, seed=seed) for seed in (43, 44)),
     Case(OURS, seed=43, variant=ABLATIONS[-1]),  # an eighth of the tokens gives it too few steps to be judged
     *(Case(method, bits=bits) for bits in (3, 2) for method in (ROUND_TO_NEAREST, "AutoRound", OURS)),
+    *(Case(OURS, bits=bits, variant=SIGNED) for bits in (4, 3, 2)),
     *(Case(method, bits=8) for method in (ROUND_TO_NEAREST, OURS)),
     *(
         Case(method, model)

@@ -25,35 +25,43 @@ def auto_round(model: Any, tokenizer: Any, rows: Tensor, export: str | None = No
 
     data = {"dataset": [row[None] for row in rows], "nsamples": len(rows), "seqlen": rows.shape[1]}
     options = {"device_map": "cpu", "low_cpu_mem_usage": False, "enable_torch_compile": False}
-    peer = AutoRound(model, tokenizer, batch_size=BATCH_ROWS, **data, **options | settings)
+    peer = AutoRound(model, tokenizer, **data, **options | {"batch_size": BATCH_ROWS} | settings)
     if export:
         peer.quantize_and_save("export", format=export)
     else:
         peer.quantize()
 
 
-def gptq(model: Any, tokenizer: Any, rows: Tensor, preset: str | None = None, **weights: Any) -> None:
+def gptq(
+    model: Any, tokenizer: Any, rows: Tensor, preset: str | None = None, rate: float = 0, **weights: Any
+) -> None:
+    """With a `rate`, each block is then distilled in one pass."""
     from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
+    from llmcompressor.modifiers.qad import QADModifier
     from llmcompressor.modifiers.quantization import GPTQModifier
 
     if preset:
         weights = preset_name_to_scheme(preset, []).weights.model_dump() | weights
     group = {"targets": ["Linear"], "weights": weights}
+    recipe = [GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"])]
     oneshot(
         model=model,
         processor=tokenizer,
         dataset=Dataset.from_dict(
             {"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}
         ),
-        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+        recipe=[*recipe, QADModifier(lr=rate)] if rate else recipe,
+        pipeline="sequential",
         max_seq_length=rows.shape[1],
         num_calibration_samples=len(rows),
     )
 
 
-def torchao_qat(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int) -> None:
+def torchao_qat(
+    model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size: int, rate: float = 2e-5
+) -> None:
     """One pass on the language-model loss, as in torchao's own examples."""
     from torchao.quantization import quantize_
     from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
@@ -64,7 +72,7 @@ def torchao_qat(model: Any, tokenizer: Any, rows: Tensor, bits: int, group_size:
     grid = IntxFakeQuantizeConfig(getattr(torch, f"int{bits}"), group_size=group_size, is_symmetric=True)
     quantize_(model, QATConfig(weight_config=grid, step="prepare"), filter_fn=in_blocks)
     batches = rows.split(BATCH_ROWS)
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
     has_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     for batch in batches:

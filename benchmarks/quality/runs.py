@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, SIZE_LIMITED, Case
+from benchmarks.quality.cases import OURS, ROUND_TO_NEAREST, SIGNED, SIZE_LIMITED, Case
 from benchmarks.quality.text import shared_text
 from benchmarks.quality.variants import calibration_steps, changed
 from hf_qat import QATConfig, load_packed
@@ -34,6 +34,7 @@ class Outcome:
     model: PreTrainedModel
     seconds: float
     """From the float model's files to the quantized model, without the sampling of the calibration text."""
+    weight_bytes: int | None = None
 
 
 def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
@@ -49,7 +50,8 @@ def run_case(case: Case, scratch: Path) -> Iterator[Outcome]:
         with changed(case.variant):
             seconds = _ours(flags, calibration_steps(case.variant), scratch)
         for stage in seconds if case.is_plain else ["final"]:
-            yield Outcome(stage, load_packed(scratch / stage, dtype=torch.float32), seconds[stage])
+            packed = load_packed(scratch / stage, dtype=torch.float32)
+            yield Outcome(stage, packed, seconds[stage], weight_bytes(scratch / stage))
     else:
         torch.save(training_rows(case, scratch), scratch / "rows.pt")
         yield run_peer(case, scratch)
@@ -66,6 +68,7 @@ def _flags(case: Case, scratch: Path) -> dict[str, object]:
         "group_size": case.group_size,
         "train_tokens": case.tokens,
         "seed": case.seed,
+        "signed_scales": case.variant == SIGNED,
     }
     if case.variant == SIZE_LIMITED:
         load_trainable(case.model, _config(case)).save_pretrained(scratch / "uniform")

@@ -22,13 +22,17 @@ def shared_text(case: Case, scratch: Path) -> Path | None:
     """A file for `--train_file`. None for a case that no peer runs, which writes its own text."""
     if case.seed != Case.seed or case.tokens > TOKENS:
         return None
+    file = scratch / "rows.jsonl"
+    file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in recorded_rows(case).tolist()))
+    return file
+
+
+def recorded_rows(case: Case) -> np.ndarray:
     record = _ROWS / f"{case.model_name}.npy"
     if not record.exists():
         _ROWS.mkdir(exist_ok=True)
         np.save(record, _written_rows(case).numpy().astype(np.uint16))
-    file = scratch / "rows.jsonl"
-    file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in np.load(record).tolist()))
-    return file
+    return np.load(record)
 
 
 def _written_rows(case: Case) -> torch.Tensor:

@@ -57,7 +57,7 @@ _FISHER_TOKENS = 6144
 
 
 def default_steps(reconstruction_passes: int = 0) -> list[Step]:
-    """The methods that calibration runs on each block, in order. Below 4 bits it passes 1."""
+    """The methods that calibration runs on each block, in order."""
     steps: list[Step] = [scale_channels, fit_tensor_scales, gptq]
     return [*steps, partial(reconstruct, passes=reconstruction_passes)] if reconstruction_passes else steps
 
@@ -93,7 +93,7 @@ def calibrate(
         batches: What the model's forward pass takes, or tensors of token ids. They are read once.
         max_tokens: Reading stops at the batch that reaches this many tokens, over all ranks.
         reconstruction_passes: How often block reconstruction goes over the data; 0 stops after GPTQ.
-            By default it does so once at 2 or 3 bits, twice for MXFP4, and otherwise not at all.
+            By default that is 3 at 2 bits, 2 for MXFP4, and 1 at 3 bits, or at 4 from 65,536 tokens on.
         steps: What to run on each block instead of `default_steps(reconstruction_passes)`.
         checkpoints: Keeps each finished block, so that an interrupted call can be resumed. Not under FSDP.
         any_first_token: Whether inputs may open with any token, even if all of `batches` open with the same.
@@ -107,8 +107,6 @@ def calibrate(
         )
     if objective not in (None, "distill", "finetune"):
         raise QATError(f"objective={objective!r} is not known: use 'distill', 'finetune' or None.")
-    passes = default_passes(grids) if reconstruction_passes is None else reconstruction_passes
-    steps = default_steps(passes) if steps is None else steps
     model = inner_model(model)
     end_float_phase(model)
     if is_sharded(model) and checkpoints is not None:
@@ -122,6 +120,9 @@ def calibrate(
         float_inputs(trainable_layers(model).values()),
     ):
         data = collect(model, batches, max_tokens)
+        if (passes := reconstruction_passes) is None:
+            passes = default_passes(grids, sum(ranks.gathered(sum(batch.tokens for batch in data))))
+        steps = default_steps(passes) if steps is None else steps
         _calibrate_model(model, data, steps, checkpoints, host, any_first_token, objective)
     if twin:
         twin.keep_outside_blocks()

@@ -13,25 +13,22 @@ that direction. Negating those whose large weights are positive also clips fewer
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from hf_qat import ranks
-from hf_qat.calibration.block import Block, BlockStatistics, dense_modules
-from hf_qat.calibration.hessian import cholesky
+from hf_qat.calibration.block import Block, dense_modules
+from hf_qat.calibration.channel_factors import awq_factors, smoothquant_factors
 from hf_qat.calibration.hooks import noting_calls
 from hf_qat.grids.quantize import grouped
 from hf_qat.integrations.peft.lora import QuantizedLoraMixin, peft_wrappers
-from hf_qat.kernels.device import ambient_dtype, computing_in, in_full_precision
+from hf_qat.kernels.device import ambient_dtype, computing_in
 from hf_qat.layers.channel_scales import note_scaling
 from hf_qat.layers.states import unquantized
 from hf_qat.layers.trainable import TrainableLayer
 
-_STRENGTH = 0.15
-_LARGEST_FACTOR = 16
 _COSTLY_SIZE = {2: 1.0, 3: 1.8, 4: 1.5}
 """By bits, the size from which a weight's sign matters, in root mean squares of its group.
 
@@ -112,7 +109,7 @@ def scale_channels(block: Block) -> None:
             trials = ((pair, negating) for negating in ways for pair in _pairs(block, group, called))
             found += islice((each for each in trials if _is_exact(block, each[0], expected, each[1])), 1)
         for pair, may_negate in found:
-            factors_of = _smoothquant_factors if _rounds_inputs(pair.group) else _awq_factors
+            factors_of = smoothquant_factors if _rounds_inputs(pair.group) else awq_factors
             apply(pair, pair.by_output(factors_of(pair.group, statistics).log(), "mean").exp())
             if may_negate:
                 apply(pair, _signs(pair, statistics.fishers, input_costs))
@@ -121,40 +118,6 @@ def scale_channels(block: Block) -> None:
 
 def _rounds_inputs(group: list[TrainableLayer]) -> bool:
     return all(layer.scheme.activations for layer in group)
-
-
-def _awq_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
-    """Larger for an input that the others cannot predict, and smaller for one whose weights are large."""
-    hessian = statistics.hessians.pop(group[0])
-    with in_full_precision(hessian.device):
-        diagonal = hessian.diagonal()
-        diagonal.add_(0.01 * (diagonal + diagonal.median()))
-        unpredictable = 1 / _inverse_diagonal(cholesky(hessian))
-        column_sizes = sum(statistics.fishers[layer].diagonal() @ layer.matrix.square() for layer in group)
-        factors = (unpredictable / column_sizes) ** _STRENGTH
-        return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
-
-
-def _inverse_diagonal(factor: Tensor) -> Tensor:
-    """From a Cholesky factor. Its inverse is a triangle too, so each band of columns needs fewer rows."""
-    size = max(256, -(-len(factor) // 4))
-
-    def of_band(start: int) -> list[Tensor]:
-        rest = factor[start:, start:]
-        identity = torch.eye(min(size, len(rest)), len(rest), device=rest.device).T
-        return [torch.linalg.solve_triangular(rest, identity, upper=False).square_().sum(0)]
-
-    bands = [partial(of_band, start) for start in range(0, len(factor), size)]
-    return torch.cat([part for (part,) in ranks.divided(bands, factor.device)])
-
-
-def _smoothquant_factors(group: list[TrainableLayer], statistics: BlockStatistics) -> Tensor:
-    """Shares each input's range between the activations and the weights."""
-    peaks = statistics.peaks[group[0]]
-    columns = sum(layer.matrix.square().mean(0) for layer in group) ** 0.5
-    # The coarser the weights, the less of the range they can take.
-    factors = (peaks / columns) ** (0.5 if group[0].grid.bits == 8 else 0.3)
-    return (factors / factors.median()).nan_to_num(1, 1).clamp(1 / _LARGEST_FACTOR, 4 * _LARGEST_FACTOR)
 
 
 def _signs(

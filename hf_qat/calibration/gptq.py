@@ -26,11 +26,8 @@ from hf_qat.grids.quantize import Scales
 from hf_qat.kernels.feedback import descend, round_columns
 from hf_qat.layers.trainable import TrainableLayer
 
-_BAND_ENDS = [(number / 12) ** 1.5 for number in range(13)]
-"""In shares of the outputs. No error passes within a band, so those of the costliest outputs are narrow."""
+_FEWEST_BANDS, _MOST_BANDS, _TOKENS_PER_BAND = 12, 32, 2500
 _FISHER_DAMPING = 0.5
-_GROUP_SIZES = (16, 32)
-"""Those of the grids that offer nearby scales."""
 
 
 class ErrorFeedback(NamedTuple):
@@ -58,11 +55,9 @@ class ErrorFeedback(NamedTuple):
     @classmethod
     def of_inputs(cls, hessian: Tensor, layers: Iterable[TrainableLayer]) -> "ErrorFeedback":
         """In an order that suits the grids of the layers that read these inputs."""
-        if not any(layer.grid.nearby_changes for layer in layers):
-            return cls.of(hessian)
         costs = hessian.diagonal()
         order = costs.argsort(descending=True, stable=True)
-        for size in (size for size in _GROUP_SIZES if len(costs) % size == 0):
+        for size in sorted({layer.grid.group_size for layer in layers if layer.grid.nearby_changes}):
             by_group = costs.reshape(-1, size).sum(-1).argsort(descending=True, stable=True).argsort()
             order = order[by_group[order // size].argsort(stable=True)]
         return cls.of(hessian, -order.argsort())
@@ -118,8 +113,16 @@ def quantize_alike(groups: Sequence[Sequence[TrainableLayer]], inputs: Sequence[
         _round_rows(parts, batch)
 
 
+def band_count(tokens: int) -> int:
+    """More bands pass on more errors. Their time does not grow with the tokens, as that of all else does."""
+    return min(_MOST_BANDS, max(_FEWEST_BANDS, tokens // _TOKENS_PER_BAND))
+
+
 def quantize_group(
-    weights: Mapping[TrainableLayer, Tensor], inputs: ErrorFeedback, fishers: dict[TrainableLayer, Tensor]
+    weights: Mapping[TrainableLayer, Tensor],
+    inputs: ErrorFeedback,
+    fishers: dict[TrainableLayer, Tensor],
+    bands: int = _FEWEST_BANDS,
 ) -> None:
     """Quantizes layers that share their inputs, together. It takes their matrices out of `fishers`."""
 
@@ -132,11 +135,8 @@ def quantize_group(
     for layer in [layer for layer in weights if layer not in fishers]:
         quantize_layer(layer, weights[layer], inputs)
     for layers in _by_grid(layer for layer in weights if layer in fishers):
-        for layer in layers:
-            for part in _in_parts(layer, weights[layer]):
-                _search_rows([part], batch)
         outputs = ranks.divided([partial(of_outputs, layer) for layer in layers], device)
-        _round_in_bands(weights, batch, dict(zip(layers, outputs, strict=True)))
+        _round_in_bands(weights, batch, dict(zip(layers, outputs, strict=True)), bands)
     for layer in weights:
         fishers.pop(layer, None)
 
@@ -196,10 +196,12 @@ def _round_in_bands(
     weights: Mapping[TrainableLayer, Tensor],
     inputs: ErrorFeedback,
     outputs: Mapping[TrainableLayer, Sequence[Tensor]],
+    bands: int,
 ) -> None:
     """`outputs` are each layer's `order` and `feedback`."""
     errors = {layer: weights[layer].new_empty(weights[layer].shape) for layer in outputs}
-    for ends in pairwise(_BAND_ENDS):
+    # No error passes within a band, so those of the costliest outputs are narrow.
+    for ends in pairwise((number / bands) ** 1.5 for number in range(bands + 1)):
         parts, pending = [], []
         for layer, (order, feedback) in outputs.items():
             start, stop = (round(end * len(order)) for end in ends)
@@ -209,8 +211,10 @@ def _round_in_bands(
                 shift = torch.linalg.solve_triangular(feedback[band, band].T, passed_on, upper=False)
                 parts.append(_Rows(layer, rows, weights[layer][rows].add_(shift)))
                 pending.append((errors[layer][band], shift))
-        for (kept, shift), own in zip(pending, _round_rows(parts, inputs) if parts else (), strict=True):
-            torch.sub(own, shift, out=kept)
+        if parts:
+            _search_rows(parts, inputs)
+            for (kept, shift), own in zip(pending, _round_rows(parts, inputs), strict=True):
+                torch.sub(own, shift, out=kept)
 
 
 def _by_grid(layers: Iterable[TrainableLayer]) -> Iterable[list[TrainableLayer]]:

@@ -80,7 +80,7 @@ class Hessian:
     def __init__(self, width: int, device: torch.device) -> None:
         self._gram = Gram(width, device)
         self._ordinary_squares = torch.zeros(width, device=device)
-        self._tokens = 0
+        self.tokens = 0
 
     def add(self, inputs: Tensor, root_weights: Tensor) -> Tensor:
         """Takes `[tokens, width]` inputs and `[tokens]` weights. Returns the weights that it applied."""
@@ -91,12 +91,12 @@ class Hessian:
             self._ordinary_squares += capping(norms, _HEAVIEST_ORDINARY_TOKEN * median) @ squares
             applied = (root_weights * capping(norms, _HEAVIEST_TOKEN * median).sqrt()).unsqueeze(-1)
         self._gram.add(inputs * applied.to(inputs.dtype))
-        self._tokens += int(root_weights.count_nonzero())
+        self.tokens += int(root_weights.count_nonzero())
         return applied
 
     def add_other_ranks(self) -> None:
         ranks.add_up([self._gram.upper, self._ordinary_squares])
-        self._tokens = sum(ranks.gathered(self._tokens))
+        self.tokens = sum(ranks.gathered(self.tokens))
 
     @property
     def is_usable(self) -> bool:
@@ -106,9 +106,9 @@ class Hessian:
     def damped(self, shared: float = 0.02, own: float = 0.05) -> Tensor:
         """H plus shares of the inputs' mean square and of each one's own, which fade with more tokens."""
         hessian = self._gram.matrix().clone()
-        fading = min(1, (_TOKENS_OF_FULL_DAMPING / self._tokens) ** 0.5)
+        fading = min(1, (_TOKENS_OF_FULL_DAMPING / self.tokens) ** 0.5)
         # With few tokens for each input, most of what the Hessian shows is chance.
-        scarcity = max(1, _TOKENS_PER_INPUT * len(hessian) / self._tokens)
+        scarcity = max(1, _TOKENS_PER_INPUT * len(hessian) / self.tokens)
         extra = fading * scarcity * (shared * self._ordinary_squares.mean() + own * self._ordinary_squares)
         hessian.diagonal().mul_(1 + 1e-4).add_(extra)
         return hessian

@@ -28,11 +28,14 @@ _CODE_RATE = 0.003
 _OUTERMOST_LEVEL_RATE = 0.008
 """For the scales, by how many positions they move the outermost level."""
 _CHECKED_BATCHES = 4
+_TOKENS_AT_4_BITS = 65_536
+"""On fewer, a pass has too few steps to gain much after coordinate descent."""
 
 
-def default_passes(grids: Iterable[Grid]) -> int:
-    """A pass adds about a third to the time, so only the grids that lose the most get any."""
-    return max(2 if grid.has_coarse_scales else int(grid.bits < 4) for grid in grids)
+def default_passes(grids: Iterable[Grid], tokens: int) -> int:
+    """A pass adds about a third to the time, so the grids that lose the most get the most."""
+    by_bits = {2: 3, 3: 1, 4: int(tokens >= _TOKENS_AT_4_BITS)}
+    return max(2 if grid.has_coarse_scales else by_bits.get(grid.bits, 0) for grid in grids)
 
 
 def reconstruct(block: Block, passes: int) -> None:

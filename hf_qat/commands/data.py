@@ -13,9 +13,10 @@ from hf_qat.integrations.transformers.offloaded import Offloading, load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import say
 from hf_qat.recipe.arguments import training_arguments
-from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, token_budget, unused_data
+from hf_qat.recipe.budget import token_budget, without_idle_training
+from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, unused_data
 from hf_qat.recipe.memory import MemoryPlan
-from hf_qat.recipe.preflight import open_models, without_idle_training
+from hf_qat.recipe.preflight import open_models
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.serialization.cache import cache_root
 from hf_qat.training.arguments import compute_dtype, data_seed
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
     options = settings.options
     model, teacher, length = open_models(options)
     arguments, skeletons = training_arguments(settings, length), (model.skeleton, teacher.skeleton)
-    tokens, seed = token_budget(settings, arguments, teacher, length), data_seed(arguments)
+    tokens, seed = token_budget(settings, arguments, model, teacher, length), data_seed(arguments)
     corpus = read_corpus(options, model.tokenizer, length, tokens, seed, shared_context(*skeletons))
     set_aside = corpus.set_aside(1) if arguments.num_train_epochs else 0
     measure = Measure(model.tokenizer, skeletons, options.max_length, options.max_eval_samples)

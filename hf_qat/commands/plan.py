@@ -18,9 +18,10 @@ from hf_qat.integrations.transformers.language_model import open_skeleton
 from hf_qat.layers.summary import gibibytes, megabytes
 from hf_qat.log import say
 from hf_qat.recipe.arguments import device_of, process_layout
-from hf_qat.recipe.data import default_tokens, read_corpus
+from hf_qat.recipe.budget import default_tokens, without_idle_training
+from hf_qat.recipe.data import read_corpus
 from hf_qat.recipe.memory import EIGHT_BIT_ADAM, MemoryPlan
-from hf_qat.recipe.preflight import make_mixer, teacher_source, without_idle_training
+from hf_qat.recipe.preflight import make_mixer, teacher_source
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.reporting.table import markdown_table
 from hf_qat.training.arguments import data_seed

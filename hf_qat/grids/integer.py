@@ -11,11 +11,14 @@ from hf_qat.errors import QATError
 from hf_qat.grids.grid import PER_CHANNEL, Grid, GridParams, Spec
 from hf_qat.grids.levels import integers
 from hf_qat.grids.quantize import Scales
+from hf_qat.grids.signed import nearby_factors
 
 BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
 # Inside this range every bf16 number is an fp16 number too, so formats of either kind hold our scales.
 MIN_SCALE, MAX_SCALE = 2.0**-17, 4096.0
 _CANDIDATES = 14
+_NEARBY_GROUP_SIZES = (16, 32, 64)
+"""The CUDA kernel holds a group under all its scales in registers."""
 # Fewer levels make it pay to clip more of the range.
 _NARROWEST_RANGE = {2: 0.35, 3: 0.5, 4: 0.65, 5: 0.8, 6: 0.9, 8: 0.98}
 _WIDEST_RANGE = {2: 1.15, 3: 1.15, 4: 1.15, 5: 1.15, 6: 1.1, 8: 1.04}
@@ -67,6 +70,8 @@ class IntegerGrid(Grid):
         specs = {"scale": scale_spec(self.group_size)}
         if self.signed_scales:
             specs["scale"] = _SignedScaleSpec(**{**vars(specs["scale"]), "lowest": -MAX_SCALE})
+        if self.signed_scales and self.group_size in _NEARBY_GROUP_SIZES and self.bits < 8:
+            vars(self).update(nearby_changes=[each for each in nearby_factors(levels) if each > 0])
         if not self.symmetric:
             specs["zero_point"] = Spec(self.group_size, torch.int8, levels.min_code, levels.max_code)
         vars(self).update(levels=levels, specs=specs, is_lopsided=self.symmetric and not self.signed_scales)

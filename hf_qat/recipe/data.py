@@ -1,17 +1,13 @@
 """A run's data: its budget of tokens, and its training and held-out sequences with the teacher's outputs."""
 
 import hashlib
-import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_qat import ranks
-from hf_qat.calibration.calibrate import DEFAULT_TOKENS
 from hf_qat.data.documents import Documents, read_dataset, read_files
 from hf_qat.data.openings import make_prompts
 from hf_qat.data.pool import SequencePlan, held_out_count
@@ -28,25 +24,12 @@ from hf_qat.data.tokenizing import Tokenized
 from hf_qat.errors import QATError
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, shared_context
 from hf_qat.integrations.private_names import attention_implementation
-from hf_qat.integrations.transformers.language_model import LanguageModel
-from hf_qat.integrations.transformers.offloaded import load_teacher
-from hf_qat.kernels.device import ambient_dtype, computing_in
-from hf_qat.layers.summary import gibibytes
+from hf_qat.kernels.device import ambient_dtype
 from hf_qat.log import logger
-from hf_qat.recipe.settings import RecipeOptions, Settings
-from hf_qat.serialization.atomic import nearest_existing
-from hf_qat.serialization.cache import cache_root
-from hf_qat.training.arguments import compute_dtype
+from hf_qat.recipe.budget import calibration_tokens
+from hf_qat.recipe.settings import RecipeOptions
 
 _CHARACTERS_PER_PASSAGE_TOKEN = 4
-_CPU_TOKENS = 24_576
-_ACCELERATOR_TOKENS = 262_144
-_ENOUGH_FOR_CALIBRATION = 262_144
-"""Up to here a token is worth more in calibration than in training."""
-# What a run costs, in forward passes of the float model over one token. Fitted to SmolLM2-135M on a CPU.
-_FIXED_COST = 150_000
-_COST_PER_TOKEN = {"distill": 12.0, "finetune": 1.0}
-_COST_PER_TOKEN_AND_EPOCH = 3.5
 
 
 def sequence_length(model: PreTrainedModel, wanted: int | None) -> int:
@@ -57,82 +40,6 @@ def sequence_length(model: PreTrainedModel, wanted: int | None) -> int:
             f"--max_length {wanted} is beyond the context of {model.name_or_path}: use at most {limit}."
         )
     return wanted or min(WINDOW_LENGTH, limit or WINDOW_LENGTH)
-
-
-def default_tokens(options: RecipeOptions, device: torch.device) -> int | None:
-    """The budget of training tokens, `--max_minutes` aside. None stands for all of the user's data."""
-    if options.train_tokens is not None or options.objective == "finetune":
-        return options.train_tokens
-    return max(_CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS, options.calibration_tokens or 0)
-
-
-def calibration_tokens(options: RecipeOptions, tokens: int) -> int:
-    """How many of a run's `tokens` it calibrates on."""
-    if options.calibration_tokens is not None:
-        return min(tokens, options.calibration_tokens)
-    if options.objective == "finetune":  # it moves the weights afterwards, so more would be wasted
-        return min(tokens, DEFAULT_TOKENS)
-    return _ENOUGH_FOR_CALIBRATION if tokens >= 2 * _ENOUGH_FOR_CALIBRATION else tokens
-
-
-def token_budget(
-    settings: Settings,
-    arguments: TrainingArguments,
-    teacher: LanguageModel,
-    length: int,
-    is_streamed: bool = False,
-) -> int | None:
-    """The budget of training tokens. For `--max_minutes`, it loads the teacher and times a forward pass."""
-    options = settings.options
-    if (minutes := options.max_minutes) is None:
-        return default_tokens(options, arguments.device)
-    if ranks.count() > 1:
-        raise QATError("--max_minutes can time only one process: use --train_tokens.")
-    if is_streamed:
-        raise QATError("--max_minutes cannot time a model that does not fit the device: use --train_tokens.")
-    model = load_teacher(teacher.source, settings.quantization.train_mode, arguments.device)
-    seconds = _seconds_per_token(model, arguments, length)
-    runs_teacher = 0 < options.distill_weight < 1  # once over a fine-tune's data
-    training = arguments.num_train_epochs * _COST_PER_TOKEN_AND_EPOCH
-    per_token = _COST_PER_TOKEN[options.objective] + runs_teacher + training
-    tokens = int((60 * minutes / seconds - _FIXED_COST) / per_token / length) * length
-    if tokens < length:
-        least = (_FIXED_COST + per_token * length) * seconds / 60
-        raise QATError(
-            f"--max_minutes {minutes:g} is too short on this device: allow {1.2 * least:.2g} or more."
-        )
-    width = model.config.get_text_config().hidden_size
-    needed = activation_cache_bytes(calibration_tokens(options, tokens), width, arguments.device)
-    needed += teacher_cache_bytes(tokens, width)
-    # The user's data may run out long before the time does.
-    if not options.has_data and needed > (free := shutil.disk_usage(nearest_existing(cache_root())).free):
-        raise QATError(
-            f"--max_minutes {minutes:g} would fill a cache of {gibibytes(needed)}, on a disk "
-            f"that has {gibibytes(free)}: lower it, or set HF_QAT_CACHE to a larger disk."
-        )
-    logger.info("--max_minutes allows about %d tokens. Repeat this run with --train_tokens.", tokens)
-    return tokens
-
-
-def teacher_cache_bytes(tokens: int, hidden_size: int) -> int:
-    return 2 * tokens * hidden_size
-
-
-def activation_cache_bytes(tokens: int, hidden_size: int, device: torch.device) -> int:
-    """The disk for calibration's caches. A CPU keeps three more."""
-    return 4 * tokens * hidden_size * (7 if device.type == "cpu" else 4)
-
-
-@torch.no_grad()
-def _seconds_per_token(model: PreTrainedModel, arguments: TrainingArguments, length: int) -> float:
-    batch = torch.randint(2, (arguments.per_device_train_batch_size, length), device=arguments.device)
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        with computing_in(compute_dtype(arguments), arguments.device):
-            model(input_ids=batch, use_cache=False).logits[0, 0, 0].item()  # waits for the device
-        times.append(time.perf_counter() - start)
-    return min(times) / batch.numel()
 
 
 @dataclass(frozen=True)

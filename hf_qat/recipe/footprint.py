@@ -23,12 +23,14 @@ from hf_qat.layers.base import STOCK_TYPES, oriented
 from hf_qat.layers.experts import expert_parts, find_experts
 from hf_qat.layers.plan import make_plan
 from hf_qat.layers.summary import expected_bytes
-from hf_qat.recipe.data import (
+from hf_qat.recipe.budget import (
     activation_cache_bytes,
     calibration_tokens,
     default_tokens,
-    sequence_length,
     teacher_cache_bytes,
+)
+from hf_qat.recipe.data import (
+    sequence_length,
 )
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import CHECKPOINTING
@@ -142,8 +144,11 @@ class Footprint:
         self._checkpoints = timed + (settings.training.get("save_total_limit") or 0)
 
         plan = make_plan(skeleton, settings.quantization)
-        is_mixed = bool(options.max_size)
-        self._reconstructs = is_mixed or default_passes(each.grid for each in plan.schemes.values()) > 0
+        grids = [each.grid for each in plan.schemes.values()]
+        self._reconstructs = {
+            trains: bool(options.max_size or default_passes(grids, tokens))
+            for trains, tokens in self._calibrated.items()
+        }
         self.weight_bytes = expected_bytes(skeleton, plan, skeleton.dtype)
         self._kv_cache_per_sequence = decoding_bytes(skeleton, self.sequence_length, self._dtype)
         head = skeleton.get_output_embeddings()
@@ -266,7 +271,7 @@ class Footprint:
         recomputes = setup.train_mode != "full" or streaming.student
         logits = 12 * tokens * self._vocabulary
         fisher = 0.7 * self._activations(tokens, recomputes) + logits + 4 * self.blocks * self._hidden**2
-        block = working_bytes(self._in_blocks / self.blocks, self._widest, self._reconstructs)
+        block = working_bytes(self._in_blocks / self.blocks, self._widest, self._reconstructs[setup.trains])
         block += int(self._activations(tokens, False) / self.blocks)
         model = self._model(_float_bytes(setup), self._resident_share(streaming.student))
         return model + 4 * self._head + max(fisher, block)

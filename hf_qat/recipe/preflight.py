@@ -34,13 +34,12 @@ from hf_qat.layers.resuming import with_positive_scales
 from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
 from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
+from hf_qat.recipe.budget import token_budget, without_idle_training
 from hf_qat.recipe.data import (
     Corpus,
     announce_corpus,
-    default_tokens,
     read_corpus,
     sequence_length,
-    token_budget,
 )
 from hf_qat.recipe.footprint import Setup, Streaming
 from hf_qat.recipe.memory import MemoryPlan
@@ -53,28 +52,13 @@ from hf_qat.serialization.source import Source
 from hf_qat.serialization.weight_files import WeightFiles, require_finite
 from hf_qat.targets.table import TARGETS, check_target
 from hf_qat.training.arguments import compute_dtype, data_seed
-from hf_qat.training.parallel.layout import ONE_PROCESS, ProcessLayout
+from hf_qat.training.parallel.layout import ProcessLayout
 
 Value = TypeVar("Value")
 Mixer = GGUFMix | SizeLimit
 FRESH_TOKENS = "FreshTokens"
 """Among the `stateful_callbacks` of a checkpoint whose run trains on fresh tokens."""
-_OWN_BUDGET = {"train_tokens", "calibration_tokens", "max_minutes", "train_file", "dataset_name"}
-_OWN_BUDGET |= {"max_size", "teacher"}
-_OF_TRAINING = {"train_mode", "lora_rank", "scale_learning_rate", "cache_teacher"}
 _NOT_OF_THE_BASELINE = ("calibration_tokens", "scale_learning_rate", "teacher", "compare_float")
-_NOT_OF_TRAINING = (
-    "output_dir",
-    "seed",
-    "data_seed",
-    "use_cpu",
-    "bf16",
-    "per_device_train_batch_size",
-    "push_to_hub",
-    "hub_",
-    "disable_tqdm",
-)
-"""The starts of the `TrainingArguments` that say nothing of training."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +160,7 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
 
     # The data is read, and memory is planned again for its amount and its longest example.
     arguments = training_arguments(fitted := setup.applied_to(settings), length, layout)
-    budget = partial(token_budget, fitted, arguments, teacher, length, memory.streaming(setup).teacher)
+    budget = partial(token_budget, fitted, arguments, model, teacher, length, memory.streaming(setup).teacher)
     tokens = output.earlier("tokens", machine) or ranks.first_does(budget)
     skeletons = model.skeleton, teacher.skeleton
     seed, longest = data_seed(arguments), shared_context(*skeletons)
@@ -241,29 +225,6 @@ def teacher_source(options: RecipeOptions, source: Source) -> Source:
     if options.teacher is not None:
         return source.beside(options.teacher)
     return source if options.objective == "finetune" else default_teacher(source)
-
-
-def without_idle_training(
-    settings: Settings, source: Source, layout: ProcessLayout, device: torch.device
-) -> Settings:
-    """Leaves out training that nobody asked for, if it has no tokens of its own or would gain nothing."""
-    config, options, given = settings.quantization, settings.options, settings.given.keys()
-    is_asked_for = given & _OF_TRAINING or not all(
-        name.startswith(_NOT_OF_TRAINING) for name in settings.training
-    )
-    if is_asked_for or options.objective != "distill" or source.manifest is not None:
-        return settings
-    is_mild = config.grid == "int" and config.bits >= 4
-    is_mild &= not (config.overrides or config.activations or config.embedding_bits)
-    budget = None if options.max_minutes else default_tokens(options, device)
-    if options.calibration_tokens and options.calibration_tokens == budget:
-        reason = "calibration takes the whole budget"
-    elif device.type == "cpu" and layout == ONE_PROCESS and is_mild and not given & _OWN_BUDGET:
-        reason = "at this budget it would gain nothing"
-    else:
-        return settings
-    logger.info("Training is left out: %s. --num_train_epochs 1 keeps it.", reason)
-    return replace(settings, training={**settings.training, "num_train_epochs": 0})
 
 
 def make_mixer(settings: Settings, source: Source, skeleton: PreTrainedModel) -> Mixer | None:

@@ -38,7 +38,7 @@ from hf_qat.layers.offloading import holding, stop_offloading
 from hf_qat.layers.summary import expected_bytes
 from hf_qat.layers.trainable import trainable_layers
 from hf_qat.log import logger
-from hf_qat.recipe.data import calibration_tokens
+from hf_qat.recipe.budget import calibration_tokens
 from hf_qat.recipe.delivery import repeatable_settings
 from hf_qat.recipe.output import Identity, OutputFolder
 from hf_qat.recipe.preflight import FRESH_TOKENS, RunContext

@@ -34,7 +34,7 @@ from hf_qat.training.late_start import (
 from hf_qat.training.level_decay import STEPS_AT_ONCE, decay_to_levels
 from hf_qat.training.monitor import MonitorCallback
 from hf_qat.training.rates import ScaleRate
-from hf_qat.training.self_distillation import calibrate_and_distil
+from hf_qat.training.self_distillation import LONGEST_PASS, calibrate_and_distil
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class QuantizerPlugin(TrainerCallback):
             Distillation takes 5e-4 at 4 bits, and twice that for each bit less. A fine-tune takes a rate in
             step with its learning rate, so that the model moves about as far as a float one would.
         reconstruction_passes: How often gradient descent on each block goes over the calibration data.
-            By default that is once at 2 and 3 bits, twice for MXFP4, and otherwise never.
+            By default that is 3 at 2 bits, 2 for MXFP4, and 1 at 3 bits, or at 4 from 65,536 tokens on.
         fake_quant_start: The step from which training quantizes activations; below 1, a share of all steps.
             Evaluation and saved models always do.
         observer_freeze: The same for when the ranges of static activations stop moving.
@@ -171,7 +171,7 @@ class QuantizerPlugin(TrainerCallback):
             if not (will_calibrate or lacks_ranges(part)):
                 continue
             with computing_in(compute_dtype(args), args.device):
-                wanted = (1 + is_late) * tokens if will_calibrate else OBSERVED_TOKENS
+                wanted = (1 + LONGEST_PASS * is_late) * tokens if will_calibrate else OBSERVED_TOKENS
                 batches = batches or calibration_batches(part, running_trainer(), loader, wanted)
                 if is_late:
                     begin_float_phase(part, partial(self._calibrate_late, batches, args, state))
@@ -199,7 +199,8 @@ class QuantizerPlugin(TrainerCallback):
         run = partial(calibrate, model, batches, tokens, self.reconstruction_passes)
         with computing_in(compute_dtype(args), args.device):
             if self._has_ended or _has_come(NEAR_THE_END, state):
-                calibrate_and_distil(model, batches, tokens, partial(run, objective="distill"))
+                learned = state.global_step * args.gradient_accumulation_steps
+                calibrate_and_distil(model, batches, tokens, learned, partial(run, objective="distill"))
             else:
                 run(objective="finetune")
         forget_momentum(self._optimizer, (gain for layer in self._layers for gain in layer.gains))

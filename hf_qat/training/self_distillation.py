@@ -4,7 +4,7 @@ The task's own loss would do too, but its gradient is mostly noise. The codes st
 biases and an untied embedding learn, so it needs little memory beside the run's own optimizer.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.batches import Batch, collect, is_causal_lm, leading
+from hf_qat.calibration.batches import Batch, collect, count_tokens, is_causal_lm, leading
 from hf_qat.calibration.calibrate import undisturbing
 from hf_qat.calibration.reconstruction import take_step
 from hf_qat.calibration.stacks import recomputing, wrapped
@@ -24,6 +24,8 @@ from hf_qat.log import logger, progress
 from hf_qat.training.kl import kl_term, summed_loss
 from hf_qat.training.rates import embedding_rate, own_embedding, scale_rate
 
+LONGEST_PASS = 3
+"""In multiples of calibration's tokens."""
 _CHECKED_BATCHES, _FEWEST_BATCHES, _WARM_UP = 2, 8, 3
 _SCALE_BOOST = 2
 """On their rate in a long distillation."""
@@ -32,11 +34,16 @@ _VECTOR_RATE, _SMALLEST_TYPICAL_ENTRY = 1e-3, 0.02
 
 
 def calibrate_and_distil(
-    model: PreTrainedModel, batches: Iterable[Any], tokens: int, calibrate: Callable[[], None]
+    model: PreTrainedModel, batches: Sequence[Any], tokens: int, learned: int, calibrate: Callable[[], None]
 ) -> None:
-    """Runs `calibrate`, then one pass over the last `tokens` of `batches`. All ranks must call it."""
+    """Runs `calibrate` on its `tokens`, then one pass over the batches after those. All ranks must call it.
+
+    The run has learned from the first `learned` batches, and a longer run gets a longer pass.
+    """
     layers = trainable_layers(model).values()
-    data = leading(collect(model, batches, 2 * tokens)[::-1], tokens)
+    seen = sum(ranks.gathered(sum(count_tokens(model, batch) for batch in batches[:learned])))
+    distilled = min(max(seen, tokens), LONGEST_PASS * tokens)
+    data = leading(collect(model, batches, tokens + distilled)[::-1], distilled)
     # After a calibration that failed halfway, the float model is gone.
     if len(data) < _FEWEST_BATCHES or not is_causal_lm(model) or any(layer.calibrated for layer in layers):
         return calibrate()

@@ -114,8 +114,12 @@ def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
     assert_same(diverged.model.layers[0].state_dict(), rounded.model.layers[0].state_dict())
 
 
-@pytest.mark.parametrize(("bits", "passes"), [(3, 1), (4, 0)])
-def test_reconstruction_is_the_default_below_four_bits(bits, passes, prepare):
+@pytest.mark.parametrize(
+    ("bits", "is_enough", "passes"), [(2, False, 3), (3, False, 1), (4, False, 0), (4, True, 1), (5, True, 0)]
+)
+def test_reconstruction_follows_the_bits_and_the_tokens_read(bits, is_enough, passes, prepare, monkeypatch):
+    tokens = sum(batch["input_ids"].numel() for batch in tiny.batches(2))
+    monkeypatch.setattr("hf_qat.calibration.reconstruction._TOKENS_AT_4_BITS", tokens + (not is_enough))
     default, explicit = prepare(bits=bits), prepare(bits=bits)
     calibrate(default, tiny.batches(2))
     calibrate(explicit, tiny.batches(2), reconstruction_passes=passes)

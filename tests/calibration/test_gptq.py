@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.gpu_check.stages.rounding import example, fit_and_round
 from hf_qat import calibrate
-from hf_qat.calibration.gptq import ErrorFeedback, quantize_group
+from hf_qat.calibration.gptq import ErrorFeedback, band_count, quantize_group
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.quantize import fake_quantize, positions
@@ -51,14 +51,18 @@ def test_passing_errors_between_outputs_lowers_their_cost(prepare):
     layer, mixing = prepare().model.layers[0].mlp.up_proj, torch.randn(128, 16)
     weight, fisher = layer.matrix.clone(), mixing @ mixing.T
 
-    def cost(fishers):
-        quantize_group({layer: weight}, ErrorFeedback.of(torch.eye(64)), fishers)
+    def cost(fishers, tokens=0):
+        quantize_group({layer: weight}, ErrorFeedback.of(torch.eye(64)), fishers, band_count(tokens))
         return (mixing.T @ (layer.quantized().dequantize() - weight)).square().sum()
 
-    assert cost({layer: fisher}) < 0.7 * cost({})
+    assert cost({layer: fisher.clone()}, 10**6) < cost({layer: fisher}) < 0.7 * cost({})
 
 
-@pytest.mark.parametrize("grid", [each for each in NAMED_GRIDS.values() if each.nearby_changes], ids=str)
+@pytest.mark.parametrize(
+    "grid",
+    [*(each for each in NAMED_GRIDS.values() if each.nearby_changes), IntegerGrid(4, 64, signed_scales=True)],
+    ids=str,
+)
 def test_choosing_scales_group_by_group_lowers_the_cost(grid, monkeypatch):
     torch.manual_seed(0)
     weight, inputs = torch.randn(48, 256), torch.randn(600, 64) @ torch.randn(64, 256)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_qat.cli import main
-from hf_qat.recipe import Job, data, parse_settings
+from hf_qat.recipe import Job, budget, parse_settings
 from hf_qat.serialization.folder import read_manifest
 
 
@@ -14,7 +14,7 @@ def train(model, folder, *flags):
 
 
 def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "_seconds_per_token", lambda *_: 60 / (data._FIXED_COST + 2000))
+    monkeypatch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 2000))
     train(source(), tmp_path / "timed", "--max_minutes", 1)
     config = json.loads((tmp_path / "timed/config.json").read_text())
     tokens = config["quantization_config"]["hf_qat"]["settings"]["recipe"]["train_tokens"]
@@ -23,13 +23,23 @@ def test_minutes_become_recorded_tokens_that_repeat_the_run(source, tmp_path, mo
     assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
 
 
+def test_minutes_leave_time_for_reconstruction(source, tmp_path, monkeypatch):
+    def tokens(bits):
+        places = f"--model_name_or_path={source()}", f"--output_dir={tmp_path}"
+        flags = [*places, "--max_length=32", "--use_cpu", "--max_minutes=1", f"--bits={bits}"]
+        return Job(parse_settings(flags)).context.corpus.budget
+
+    monkeypatch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 20_000))
+    assert tokens(2) < tokens(3) < tokens(4) == tokens(8)
+
+
 def test_a_cpus_default_budget_only_calibrates_and_its_record_repeats_it(source, tmp_path, monkeypatch):
     def run(name, *flags):
         places = f"--model_name_or_path={source()}", f"--output_dir={tmp_path / name}"
         main(["train", *places, "--max_length=32", "--use_cpu", *flags])
         return json.loads((tmp_path / name / "run.json").read_text())
 
-    monkeypatch.setattr(data, "_CPU_TOKENS", 128)
+    monkeypatch.setattr(budget, "_CPU_TOKENS", 128)
     default = run("default")
     assert "trained" not in str(default["results"]) and default["settings"]["num_train_epochs"] == 0
     repeating = [f"--{name}={default['settings'][name]}" for name in ("train_tokens", "train_mode")]

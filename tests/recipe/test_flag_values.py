@@ -8,7 +8,7 @@ from transformers import MptConfig, MptForCausalLM, TrainingArguments
 
 from hf_qat.cli import main
 from hf_qat.errors import QATError
-from hf_qat.recipe import Job, data, parse_settings
+from hf_qat.recipe import Job, budget, parse_settings
 from hf_qat.recipe.settings import RecipeOptions
 from tests import tiny
 
@@ -66,7 +66,7 @@ def test_a_value_that_cannot_work_is_named(flags, refusal):
 
 
 def test_more_minutes_than_the_disk_holds_text_for(refusal, monkeypatch):
-    monkeypatch.setattr(data, "_seconds_per_token", lambda *_: 1e-9)
+    monkeypatch.setattr(budget, "_seconds_per_token", lambda *_: 1e-9)
     assert "--max_minutes 500000 would fill" in refusal("--max_minutes 500000")
 
 

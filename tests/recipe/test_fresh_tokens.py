@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from hf_qat.cli import main
 from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
-from hf_qat.recipe import Job, data, parse_settings
+from hf_qat.recipe import Job, budget, parse_settings
 from tests import tiny
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -68,9 +68,9 @@ def test_the_split_follows_the_budget(more, set_aside, trains, flags):
 @pytest.mark.parametrize("began_split", [False, True])
 def test_a_checkpoint_resumes_as_its_run_began(began_split, flags, tmp_path, monkeypatch):
     more = "--train_tokens=256", "--max_steps=10", "--save_steps=5", "--per_device_train_batch_size=2"
-    monkeypatch.setattr(data, "_ENOUGH_FOR_CALIBRATION", 128 if began_split else 256)
+    monkeypatch.setattr(budget, "_ENOUGH_FOR_CALIBRATION", 128 if began_split else 256)
     main(["train", *flags("whole", *more)])
-    monkeypatch.setattr(data, "_ENOUGH_FOR_CALIBRATION", 128)
+    monkeypatch.setattr(budget, "_ENOUGH_FOR_CALIBRATION", 128)
     main(["train", *flags("resumed", *more, f"--resume_from_checkpoint={tmp_path}/whole/checkpoint-5")])
     tiny.assert_same(*map(load_file, tmp_path.glob("*/checkpoint-10/model.safetensors")))
 

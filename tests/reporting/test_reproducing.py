@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hf_qat.cli import main
-from hf_qat.recipe import Job, data, memory, parse_settings
+from hf_qat.recipe import Job, budget, memory, parse_settings
 from hf_qat.recipe.delivery import launch_command
 from hf_qat.serialization.redaction import Redactor
 from tests import tiny
@@ -94,7 +94,7 @@ def test_a_fine_tune_with_a_budget_on_files_of_one_name_and_a_template(inputs):
 def test_a_script_with_a_config_and_what_the_clock_the_memory_and_the_device_chose(inputs, monkeypatch):
     flags = ["--model_name_or_path", "ada/out", "--output_dir", "result", "--config", "ada/run.yaml"]
     with monkeypatch.context() as patch:
-        patch.setattr(data, "_seconds_per_token", lambda *_: 60 / (data._FIXED_COST + 6000))
+        patch.setattr(budget, "_seconds_per_token", lambda *_: 60 / (budget._FIXED_COST + 6000))
         patch.setattr(memory.MemoryPlan, "fits", lambda _, s: s.train_mode == "lora" and s.batch_rows == 1)
         patch.setattr("hf_qat.recipe.arguments.fastest_dtype", lambda _: torch.bfloat16)
         with Job(parse_settings([*flags, "--max_minutes=1"], group_size=32), "recipes/int8.py") as job:

@@ -166,6 +166,19 @@ def test_it_ends_closer_to_the_float_twin_than_calibrating_that(
     assert tiny.kl(twin, ours, rows[512:]) < 0.95 * tiny.kl(twin, afterwards, rows[512:])
 
 
+@pytest.mark.parametrize(("steps", "batches"), [(4, 10), (14, 14), (40, 30)])
+def test_a_longer_run_is_distilled_for_longer_on_other_rows(prepare, tmp_path, monkeypatch, steps, batches):
+    distilled, rows = [], torch.randint(100, (128, 16), generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr("hf_qat.training.self_distillation._descend", lambda _, kls: distilled.extend(kls))
+    options = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
+    data, plugin = [{"input_ids": row, "labels": row} for row in rows], QuantizerPlugin(320)
+    plugin.calibration_start = steps
+    arguments = tiny.arguments(tmp_path, max_steps=steps, **options)
+    Trainer(prepare(), arguments, train_dataset=data, callbacks=[plugin]).train()
+    seen = torch.cat([kl.args[2].inputs["input_ids"] for kl in distilled[::-1]])
+    assert torch.equal(seen, rows[20 : 20 + 2 * batches])
+
+
 def test_a_start_that_cannot_work_is_refused(prepare, tmp_path):
     with pytest.raises(QATError, match='needs train_mode="full"'):
         trainer_for(prepare(train_mode="lora"), tmp_path, QuantizerPlugin(calibration_start=0.5)).train()

@@ -42,7 +42,7 @@ DECODERS = {
 _GROUP_SIZES = (32, 64, 128, 256)
 _EXAMPLE = Path(__file__).with_name("example")
 _LARGEST_KL = 0.02
-"""Between the package and the traced module. The two round to bf16 at other values, which gives a tenth."""
+"""Between the package and the traced module. It is not zero, since the two round to bf16 at other values."""
 _SECTION = """
 {% if is_exported %}
 LibTorch reads the package in the folder `libtorch`, which has a C++ example and a card of its own.

@@ -1,7 +1,7 @@
 """A decoder as an ONNX graph, with the inputs, outputs and fused operators that onnxruntime-genai expects.
 
-The makers' builder cannot be made exact: it rounds the factor on Gemma's embeddings to two decimals, and
-it takes trained codes only from a GPTQ folder, which has one scheme and no packed embedding.
+The makers' builder would not be exact: it rounds the factor on Gemma's embeddings to two decimals, and the
+GPTQ folder that we could hand it has one scheme and no packed embedding.
 """
 
 from pathlib import Path
