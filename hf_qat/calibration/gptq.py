@@ -26,7 +26,9 @@ from hf_qat.grids.quantize import Scales
 from hf_qat.kernels.feedback import descend, round_columns
 from hf_qat.layers.trainable import TrainableLayer
 
-_FEWEST_BANDS, _MOST_BANDS, _TOKENS_PER_BAND = 12, 32, 2500
+AMPLE_TOKENS = 65_536
+"""Further tokens gain little from here on, so time goes to work that gains a few percent."""
+_BANDS, _MOST_BANDS, _TOKENS_PER_BAND = 12, 32, 2500
 _FISHER_DAMPING = 0.5
 
 
@@ -113,18 +115,16 @@ def quantize_alike(groups: Sequence[Sequence[TrainableLayer]], inputs: Sequence[
         _round_rows(parts, batch)
 
 
-def band_count(tokens: int) -> int:
-    """More bands pass on more errors. Their time does not grow with the tokens, as that of all else does."""
-    return min(_MOST_BANDS, max(_FEWEST_BANDS, tokens // _TOKENS_PER_BAND))
-
-
 def quantize_group(
     weights: Mapping[TrainableLayer, Tensor],
     inputs: ErrorFeedback,
     fishers: dict[TrainableLayer, Tensor],
-    bands: int = _FEWEST_BANDS,
+    tokens: int = 0,
 ) -> None:
-    """Quantizes layers that share their inputs, together. It takes their matrices out of `fishers`."""
+    """Quantizes layers that share their inputs, together. It takes their matrices out of `fishers`.
+
+    `tokens` are those that the statistics come from.
+    """
 
     def of_outputs(layer: TrainableLayer) -> tuple[Tensor, Tensor]:
         fisher = damped_fisher(fishers.pop(layer), _FISHER_DAMPING)
@@ -136,7 +136,7 @@ def quantize_group(
         quantize_layer(layer, weights[layer], inputs)
     for layers in _by_grid(layer for layer in weights if layer in fishers):
         outputs = ranks.divided([partial(of_outputs, layer) for layer in layers], device)
-        _round_in_bands(weights, batch, dict(zip(layers, outputs, strict=True)), bands)
+        _round_in_bands(weights, batch, dict(zip(layers, outputs, strict=True)), tokens)
     for layer in weights:
         fishers.pop(layer, None)
 
@@ -196,9 +196,14 @@ def _round_in_bands(
     weights: Mapping[TrainableLayer, Tensor],
     inputs: ErrorFeedback,
     outputs: Mapping[TrainableLayer, Sequence[Tensor]],
-    bands: int,
+    tokens: int,
 ) -> None:
     """`outputs` are each layer's `order` and `feedback`."""
+    is_thorough = tokens >= AMPLE_TOKENS
+    bands = min(_MOST_BANDS, tokens // _TOKENS_PER_BAND) if is_thorough else _BANDS
+    for layer in () if is_thorough else outputs:
+        for part in _in_parts(layer, weights[layer]):
+            _search_rows([part], inputs)
     errors = {layer: weights[layer].new_empty(weights[layer].shape) for layer in outputs}
     # No error passes within a band, so those of the costliest outputs are narrow.
     for ends in pairwise((number / bands) ** 1.5 for number in range(bands + 1)):
@@ -211,10 +216,10 @@ def _round_in_bands(
                 shift = torch.linalg.solve_triangular(feedback[band, band].T, passed_on, upper=False)
                 parts.append(_Rows(layer, rows, weights[layer][rows].add_(shift)))
                 pending.append((errors[layer][band], shift))
-        if parts:
+        if parts and is_thorough:  # scales for the weights as earlier bands have moved them
             _search_rows(parts, inputs)
-            for (kept, shift), own in zip(pending, _round_rows(parts, inputs), strict=True):
-                torch.sub(own, shift, out=kept)
+        for (kept, shift), own in zip(pending, _round_rows(parts, inputs) if parts else (), strict=True):
+            torch.sub(own, shift, out=kept)
 
 
 def _by_grid(layers: Iterable[TrainableLayer]) -> Iterable[list[TrainableLayer]]:

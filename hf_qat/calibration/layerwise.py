@@ -10,7 +10,7 @@ from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.channel_scaling import against_shared_errors
 from hf_qat.calibration.experts import quantize_experts
-from hf_qat.calibration.gptq import ErrorFeedback, band_count, quantize_group, quantize_layer
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_group, quantize_layer
 from hf_qat.calibration.hooks import noting_calls
 from hf_qat.calibration.input_error_correction import correction, gather_input_errors, ridge_factor
 from hf_qat.calibration.reuse import keep_outputs, pays_to_reuse
@@ -61,12 +61,12 @@ def gptq(block: Block, input_error_correction: bool = True, output_feedback: boo
             weight = torch.cat([layer.matrix for layer in group])
             if input_error_correction:
                 weight += correction(factor, halves, weight if is_of_inputs else None)
-            bands = band_count(hessian.tokens)
+            tokens = hessian.tokens
             hessian = halves = factor = None  # type: ignore[assignment]  # `del` cannot, as tasks name them
             tidy()
             weights = dict(zip(group, weight.split([len(each.matrix) for each in group]), strict=True))
             fishers = statistics.fishers if output_feedback else {}
-            quantize_group(weights, ErrorFeedback(*inputs), fishers, bands)
+            quantize_group(weights, ErrorFeedback(*inputs), fishers, tokens)
 
     groups = {group[0]: group for group in block.groups}
     experts = list(find_experts(block.module).values())

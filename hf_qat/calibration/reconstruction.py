@@ -16,7 +16,7 @@ from torch import Tensor
 from hf_qat import ranks
 from hf_qat.calibration.block import Block
 from hf_qat.calibration.dither import LARGEST_OFFSET
-from hf_qat.calibration.gptq import weights_at_once
+from hf_qat.calibration.gptq import AMPLE_TOKENS, weights_at_once
 from hf_qat.grids.grid import Grid, GridParams
 from hf_qat.grids.levels import Levels
 from hf_qat.kernels.device import ambient_dtype
@@ -28,13 +28,11 @@ _CODE_RATE = 0.003
 _OUTERMOST_LEVEL_RATE = 0.008
 """For the scales, by how many positions they move the outermost level."""
 _CHECKED_BATCHES = 4
-_TOKENS_AT_4_BITS = 65_536
-"""On fewer, a pass has too few steps to gain much after coordinate descent."""
 
 
 def default_passes(grids: Iterable[Grid], tokens: int) -> int:
-    """A pass adds about a third to the time, so the grids that lose the most get the most."""
-    by_bits = {2: 3, 3: 1, 4: int(tokens >= _TOKENS_AT_4_BITS)}
+    """A pass adds about half to the time, so the grids that lose the most get the most."""
+    by_bits = {2: 3, 3: 1, 4: int(tokens >= AMPLE_TOKENS)}
     return max(2 if grid.has_coarse_scales else by_bits.get(grid.bits, 0) for grid in grids)
 
 

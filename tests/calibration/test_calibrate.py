@@ -119,7 +119,7 @@ def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
 )
 def test_reconstruction_follows_the_bits_and_the_tokens_read(bits, is_enough, passes, prepare, monkeypatch):
     tokens = sum(batch["input_ids"].numel() for batch in tiny.batches(2))
-    monkeypatch.setattr("hf_qat.calibration.reconstruction._TOKENS_AT_4_BITS", tokens + (not is_enough))
+    monkeypatch.setattr("hf_qat.calibration.reconstruction.AMPLE_TOKENS", tokens + (not is_enough))
     default, explicit = prepare(bits=bits), prepare(bits=bits)
     calibrate(default, tiny.batches(2))
     calibrate(explicit, tiny.batches(2), reconstruction_passes=passes)

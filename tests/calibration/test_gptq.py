@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.gpu_check.stages.rounding import example, fit_and_round
 from hf_qat import calibrate
-from hf_qat.calibration.gptq import ErrorFeedback, band_count, quantize_group
+from hf_qat.calibration.gptq import ErrorFeedback, quantize_group
 from hf_qat.grids.grid import GridParams
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.quantize import fake_quantize, positions
@@ -46,13 +46,14 @@ def test_gptq_and_coordinate_descent_match_their_textbook_forms(symmetric, monke
     assert after < before
 
 
-def test_passing_errors_between_outputs_lowers_their_cost(prepare):
+@pytest.mark.parametrize("settings", [{}, {"symmetric": False}, {"grid": "iq4_nl"}, {"grid": "nvfp4"}])
+def test_passing_errors_between_outputs_lowers_their_cost(prepare, settings):
     torch.manual_seed(0)
-    layer, mixing = prepare().model.layers[0].mlp.up_proj, torch.randn(128, 16)
+    layer, mixing = prepare(**settings).model.layers[0].mlp.up_proj, torch.randn(128, 16)
     weight, fisher = layer.matrix.clone(), mixing @ mixing.T
 
     def cost(fishers, tokens=0):
-        quantize_group({layer: weight}, ErrorFeedback.of(torch.eye(64)), fishers, band_count(tokens))
+        quantize_group({layer: weight}, ErrorFeedback.of(torch.eye(64)), fishers, tokens)
         return (mixing.T @ (layer.quantized().dequantize() - weight)).square().sum()
 
     assert cost({layer: fisher.clone()}, 10**6) < cost({layer: fisher}) < 0.7 * cost({})

@@ -19,7 +19,7 @@ for _file in sorted(Path(__file__).parent.glob("rows_*.py")):
 @pytest.fixture(autouse=True)
 def one_band(monkeypatch):
     """GPTQ takes as long for each band of a tiny layer's outputs as for all, and no row is about bands."""
-    monkeypatch.setattr(gptq, "_MOST_BANDS", 1)
+    monkeypatch.setattr(gptq, "_BANDS", 1)
 
 
 @pytest.fixture(scope="module")
