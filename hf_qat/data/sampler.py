@@ -1,6 +1,5 @@
 """Has a language model write its own training text (as in LLM-QAT, Liu et al. 2023)."""
 
-import inspect
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel
 from hf_qat.data.decoding import decoding_attention, decoding_bytes, preallocated_cache
 from hf_qat.data.openings import FREE
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.decoding import cache_keyword
 from hf_qat.kernels.device import ambient_dtype, free_memory, working_memory
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
@@ -37,7 +37,7 @@ class Sampler:
         """Returns the tokens of these prompts once filled, and the hidden states that predict them."""
         model, length = self._model, self._prompts.shape[1]
         split = HeadSplit(model)
-        cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        cache_name = cache_keyword(model)
         tokens, uniform = self._prompts[indices].to(model.device), self._draws[indices].to(model.device)
         cache, written, head = preallocated_cache(model, length), None, None
         with decoding_attention(model):

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_qat.data.batching import group_by_length
 from hf_qat.evaluation.findings import Answer
 from hf_qat.evaluation.scoring import evaluating, shared_context
+from hf_qat.integrations.transformers.decoding import distinct_tokens
 from hf_qat.kernels.device import in_full_precision
 from hf_qat.log import progress
 
@@ -63,9 +64,7 @@ def generate_answers(
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    own = model.generation_config.eos_token_id
-    tokens = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
-    return {token for token in tokens if token is not None}
+    return set(distinct_tokens(model.generation_config.eos_token_id, tokenizer.eos_token_id))
 
 
 def context_of(*models: PreTrainedModel) -> int:

@@ -13,7 +13,7 @@ from hf_qat.grids.packing import pack, unpack
 from hf_qat.kernels.device import fastest_dtype
 from hf_qat.log import logger
 
-_KERNEL_GROUP_SIZES = (256, 128, 64, 32)
+KERNEL_GROUP_SIZES = (256, 128, 64, 32)
 # Layouts pad a weight to a multiple of this many rows, and slices of rows start at one.
 ROW_TILE = 64
 _MOST_CUDA_TOKENS = 32
@@ -97,7 +97,7 @@ class _Int4Layout(PlainLayout):
     def kernel_group_size(self) -> int:
         """The largest group that the kernels take and that divides ours, or 0."""
         group_size = super().kernel_group_size
-        return next((size for size in _KERNEL_GROUP_SIZES if group_size % size == 0), 0)
+        return next((size for size in KERNEL_GROUP_SIZES if group_size % size == 0), 0)
 
 
 @dataclass(frozen=True)

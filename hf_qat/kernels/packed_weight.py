@@ -20,7 +20,7 @@ from hf_qat.kernels.layouts import ROW_TILE, Int8Layout, PlainLayout, choose_lay
 from hf_qat.kernels.products import linear
 from hf_qat.kernels.projection import WEIGHTS_EXPANDED_AT_ONCE
 
-_EXACT_LOGITS = 128
+EXACT_LOGITS = 128
 _MORE_ON_ACCELERATORS = 32
 
 
@@ -127,7 +127,7 @@ class PackedWeight(nn.Module):
 
     def _redo_largest(self, logits: Tensor, tokens: Tensor) -> None:
         """GPT-2's logits lie near -100, where bf16 has steps of 0.5. The likely tokens get exact ones."""
-        rows = logits.topk(min(_EXACT_LOGITS, self.rows), sorted=False).indices
+        rows = logits.topk(min(EXACT_LOGITS, self.rows), sorted=False).indices
         exact = (self.lookup(rows).float() * tokens.unsqueeze(1)).sum(-1)
         logits.scatter_(1, rows, exact.to(logits.dtype))
 

@@ -10,8 +10,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import QuantizedWeight, Scheme
 from hf_qat.integrations.private_names import assert_in_graph
 from hf_qat.kernels.layouts import ROW_TILE, CpuInt4Layout, choose_layout
-
-_EXACT_LOGITS = 128
+from hf_qat.kernels.packed_weight import EXACT_LOGITS
 
 
 class FloatWeight(nn.Module):
@@ -108,5 +107,5 @@ class LayoutGuard(nn.Module):
 
 def with_exact_largest(logits: Tensor, hidden: Tensor, head: FloatWeight | Int4Weight) -> Tensor:
     """Logits in bf16 have steps of up to 0.5, so the likely tokens' are worked out again in fp32."""
-    rows = logits.topk(min(_EXACT_LOGITS, len(logits)), sorted=False).indices
+    rows = logits.topk(min(EXACT_LOGITS, len(logits)), sorted=False).indices
     return logits.scatter(0, rows, (head.lookup(rows) * hidden).sum(-1))

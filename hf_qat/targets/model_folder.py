@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.integrations.private_names import meta_model
+from hf_qat.integrations.transformers.decoding import distinct_tokens
 from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 from hf_qat.serialization.atomic import atomic_folder
@@ -112,9 +113,8 @@ def generation_config(source: Source, config: PreTrainedConfig) -> GenerationCon
 
 def stop_tokens(source: Source, config: PreTrainedConfig) -> list[int]:
     """The tokens that end a reply. The tokenizer's counts too, since a chat's turn often ends with that."""
-    given = generation_config(source, config).eos_token_id
-    ids = [*(given if isinstance(given, list) else [given]), source.tokenizer().eos_token_id]
-    return [index for index in dict.fromkeys(ids) if index is not None and index < config.vocab_size]
+    stops = distinct_tokens(generation_config(source, config).eos_token_id, source.tokenizer().eos_token_id)
+    return [index for index in stops if index < config.vocab_size]
 
 
 def open_folder(

@@ -8,6 +8,7 @@ from gguf import Keys
 from transformers import GenerationConfig
 
 from hf_qat.errors import QATError
+from hf_qat.integrations.transformers.decoding import distinct_tokens
 
 # GGUF has no list of stop tokens. llama.cpp also stops at three of those for filling in the middle.
 _STOPS = (
@@ -25,9 +26,7 @@ _SAMPLING = {
 
 def stop_metadata(tokenizer_eos: int | None, generation: GenerationConfig, size: int) -> dict[str, int]:
     """The stop tokens under GGUF's keys, without ids beyond the model's vocabulary of `size` tokens."""
-    given = generation.eos_token_id
-    ids = dict.fromkeys([tokenizer_eos, *(given if isinstance(given, list) else [given])])
-    stops = [index for index in ids if index is not None and index < size]
+    stops = [index for index in distinct_tokens(tokenizer_eos, generation.eos_token_id) if index < size]
     if not stops:  # llama.cpp would take an ordinary token for it
         raise QATError("llama.cpp needs an end token: set the tokenizer's eos_token, and save it again.")
     if len(stops) > len(_STOPS):

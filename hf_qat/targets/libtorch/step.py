@@ -1,6 +1,5 @@
 """One step of decoding, for `torch.export` to trace: transformers' own model, on packed weights."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from transformers import DynamicCache
 
+from hf_qat.integrations.transformers.decoding import cache_keyword
 from hf_qat.kernels.traceable import FloatWeight, Int4Weight, LayoutGuard, with_exact_largest
 from hf_qat.layers.base import STOCK_TYPES
 from hf_qat.layers.packed import make_packed
@@ -47,9 +47,7 @@ class Step(nn.Module):
             del model.get_submodule(name).weight
             make_packed(model.get_submodule(name), weight)
         self.body, self.guard = model.base_model, LayoutGuard()
-        self.cache_name = (
-            "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
-        )
+        self.cache_name = cache_keyword(self.body)
         self.head = weights.get("lm_head")
 
     def forward(self, ids: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:

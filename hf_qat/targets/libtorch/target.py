@@ -19,6 +19,7 @@ from hf_qat.errors import QATError, first_line
 from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import Scheme
 from hf_qat.integrations.private_names import compile_error, compile_package, compiler_cache, load_package
+from hf_qat.kernels.layouts import KERNEL_GROUP_SIZES
 from hf_qat.kernels.traceable import LayoutGuard
 from hf_qat.layers.plan import TargetDefaults
 from hf_qat.log import logger
@@ -39,7 +40,6 @@ DECODERS = {
     **{f"{name}ForCausalLM": Decoder(CAUSAL) for name in _FAMILIES},
     "GPT2LMHeadModel": Decoder({"add_cross_attention": (False,)}),
 }
-_GROUP_SIZES = (32, 64, 128, 256)
 _EXAMPLE = Path(__file__).with_name("example")
 _LARGEST_KL = 0.02
 """Between the package and the traced module. It is not zero, since the two round to bf16 at other values."""
@@ -88,7 +88,7 @@ class LibTorch(ExportTarget):
     def check(self, model: PreTrainedModel, schemes: Mapping[str, Scheme], source: Source | None) -> None:
         require_decoder(self.title, model, DECODERS)
         super().check(model, schemes, source)
-        require_kernels(self, model, schemes, _GROUP_SIZES, zeros=False)
+        require_kernels(self, model, schemes, KERNEL_GROUP_SIZES, zeros=False)
 
     def check_tools(self, model: PreTrainedModel, source: Source | None) -> None:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")  # as Inductor's
