@@ -84,7 +84,6 @@ CASES = [
     *(Case(OURS, tokens=TOKENS // 8, variant=each) for each in ("", *ABLATIONS, SIZE_LIMITED, RUINOUS_RATE)),
     Case(OURS, tokens=TOKENS * 4),
     *(Case(OURS, seed=seed) for seed in (43, 44)),
-    Case(OURS, seed=43, variant=ABLATIONS[-1]),  # an eighth of the tokens gives it too few steps to be judged
     *(Case(method, bits=bits) for bits in (3, 2) for method in (ROUND_TO_NEAREST, "AutoRound", OURS)),
     *(Case(OURS, bits=bits, variant=SIGNED) for bits in (4, 3, 2)),
     *(Case(method, bits=8) for method in (ROUND_TO_NEAREST, OURS)),

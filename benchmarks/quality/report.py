@@ -68,7 +68,14 @@ def _table(model: str, bits: int, results: dict[Case, Any]) -> str:
             f"{marks[results[case]['machine']]}{figures['seconds']:,}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, *_spread(results, texts)]) + "\n"
+    return "\n".join([*lines, *_spread(results, texts), *_sizes(results)]) + "\n"
+
+
+def _sizes(results: dict[Case, Any]) -> Iterator[str]:
+    for case, result in results.items():
+        if case.is_plain and (size := result["stages"]["final"].get("bytes")):
+            yield f"\nOur saved weights take {size / 1e6:.1f} MB."
+            return
 
 
 def _machine_marks(results: dict[Case, Any]) -> dict[str, str]:
