@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from hf_qat.data.decoding import decoding_attention, decoding_bytes, preallocated_cache
 from hf_qat.data.openings import FREE
 from hf_qat.errors import QATError
-from hf_qat.integrations.transformers.decoding import cache_keyword
 from hf_qat.kernels.device import ambient_dtype, free_memory, working_memory
+from hf_qat.layers.decoding import cache_keyword
 from hf_qat.layers.head import HeadSplit
 from hf_qat.log import progress
 

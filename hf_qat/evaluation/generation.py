@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_qat.data.batching import group_by_length
 from hf_qat.evaluation.findings import Answer
 from hf_qat.evaluation.scoring import evaluating, shared_context
-from hf_qat.integrations.transformers.decoding import distinct_tokens
 from hf_qat.kernels.device import in_full_precision
+from hf_qat.layers.decoding import distinct_tokens
 from hf_qat.log import progress
 
 _OPENINGS = ("The capital of France is", "Once upon a time,", "Water boils when", "def mean(values):")

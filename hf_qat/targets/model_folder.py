@@ -13,7 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_qat.errors import QATError
 from hf_qat.integrations.private_names import meta_model
-from hf_qat.integrations.transformers.decoding import distinct_tokens
+from hf_qat.layers.decoding import distinct_tokens
 from hf_qat.layers.summary import fold_names
 from hf_qat.log import logger, progress
 from hf_qat.serialization.atomic import atomic_folder

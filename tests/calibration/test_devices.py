@@ -22,7 +22,7 @@ def statistics(folder):
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     peaks, weights = [], defaultdict(float)
-    smoothing, add = channel_scaling._smoothquant_factors, Hessian.add
+    smoothing, add = channel_scaling.smoothquant_factors, Hessian.add
 
     def watch_peaks(group, gathered):
         peaks.append(gathered.peaks[group[0]].tolist())
@@ -38,7 +38,7 @@ def statistics(folder):
         1, torch.tensor(0), 1
     )  # with one opening, no short sequences are added
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(channel_scaling, "_smoothquant_factors", watch_peaks)
+        patch.setattr(channel_scaling, "smoothquant_factors", watch_peaks)
         patch.setattr(Hessian, "add", watch_weights)
         calibrate(model, rows.split(2)[ranks.index() :: ranks.count()], reconstruction_passes=0)
     return torch.tensor(peaks), torch.tensor(list(weights.values()))

@@ -8,7 +8,7 @@ from gguf import Keys
 from transformers import GenerationConfig
 
 from hf_qat.errors import QATError
-from hf_qat.integrations.transformers.decoding import distinct_tokens
+from hf_qat.layers.decoding import distinct_tokens
 
 # GGUF has no list of stop tokens. llama.cpp also stops at three of those for filling in the middle.
 _STOPS = (

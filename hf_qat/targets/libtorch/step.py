@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from transformers import DynamicCache
 
-from hf_qat.integrations.transformers.decoding import cache_keyword
 from hf_qat.kernels.traceable import FloatWeight, Int4Weight, LayoutGuard, with_exact_largest
 from hf_qat.layers.base import STOCK_TYPES
+from hf_qat.layers.decoding import cache_keyword
 from hf_qat.layers.packed import make_packed
 from hf_qat.serialization.reader import SavedModel, float_values
 from hf_qat.targets.decoders import head_size, logit_cap
