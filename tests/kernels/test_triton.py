@@ -19,7 +19,12 @@ INTEGERS = [(2, 8), (3, 32, False), (4, 64, True, True), (5, 16), (6, 64), (8, -
 
 @pytest.mark.parametrize(
     ("grid", "batch", "width"),
-    [(IntegerGrid(3, 8, False), 2, 136), (NAMED_GRIDS["nvfp4"], 2, 32), (NAMED_GRIDS["q4_k"], 1, 256)],
+    [
+        (IntegerGrid(3, 8, False), 2, 136),
+        (IntegerGrid(4, 64, signed_scales=True), 1, 64),
+        (NAMED_GRIDS["nvfp4"], 2, 32),
+        (NAMED_GRIDS["q4_k"], 1, 256),
+    ],
     ids=str,
 )
 def test_rounding_gives_the_codes_of_the_reference(grid, batch, width, monkeypatch):

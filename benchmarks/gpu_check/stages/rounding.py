@@ -15,7 +15,7 @@ from hf_qat.grids.integer import IntegerGrid
 from hf_qat.grids.scheme import NAMED_GRIDS
 from hf_qat.kernels import compiling
 
-_INTEGERS = [(4, 64), (2, 8, False), (3, 32, True, True), (8, -1)]
+_INTEGERS = [(4, 64), (2, 8, False), (3, 64, True, True), (8, -1)]
 GRIDS: list[Grid] = [*(IntegerGrid(*fields) for fields in _INTEGERS), *NAMED_GRIDS.values()]  # type: ignore[arg-type]
 
 
