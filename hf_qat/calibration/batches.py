@@ -58,6 +58,11 @@ class Batch:
         return [sequence[real] for sequence, real in zip(ids, is_real, strict=True) if real.any()]
 
 
+def total_tokens(batches: Sequence[Batch]) -> int:
+    """Over all ranks, which must all call it."""
+    return sum(ranks.gathered(sum(batch.tokens for batch in batches)))
+
+
 def leading(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
     """The first batches, up to the one with which all ranks together reach this many tokens."""
     totals = accumulate(batch.tokens * ranks.count() for batch in batches)

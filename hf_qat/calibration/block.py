@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hf_qat import ranks
 from hf_qat.calibration.activation_cache import ActivationCache
-from hf_qat.calibration.batches import Batch, leading
+from hf_qat.calibration.batches import Batch, leading, total_tokens
 from hf_qat.calibration.block_fisher import BlockFishers
 from hf_qat.calibration.hessian import Gram, add_to
 from hf_qat.calibration.hooks import watching_inputs
@@ -77,7 +77,7 @@ class Block:
             if layer.scheme.activations and len(inputs):
                 peaks[layer] = inputs.float().abs().amax(0).clamp_min(peaks.get(layer, 0))
 
-        share = int(_STATISTICS_SHARE * sum(ranks.gathered(sum(batch.tokens for batch in self.batches))))
+        share = int(_STATISTICS_SHARE * total_tokens(self.batches))
         tokens = min(max(share, _FEWEST_STATISTICS_TOKENS), _MOST_STATISTICS_TOKENS)
         with standing_in(float_weights(self.layers)):
             for index in range(len(leading(self.batches, tokens))):

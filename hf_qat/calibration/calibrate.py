@@ -14,7 +14,7 @@ from hf_qat import ranks
 from hf_qat.calibration.activation_cache import Room
 from hf_qat.calibration.activation_ranges import OBSERVED_TOKENS, observe_ranges
 from hf_qat.calibration.attention_sinks import with_short_sequences
-from hf_qat.calibration.batches import Batch, collect, leading
+from hf_qat.calibration.batches import Batch, collect, leading, total_tokens
 from hf_qat.calibration.block import Block, Step, dense_modules, working_bytes
 from hf_qat.calibration.channel_scaling import scale_channels
 from hf_qat.calibration.dither import dither
@@ -121,7 +121,7 @@ def calibrate(
     ):
         data = collect(model, batches, max_tokens)
         if (passes := reconstruction_passes) is None:
-            passes = default_passes(grids, sum(ranks.gathered(sum(batch.tokens for batch in data))))
+            passes = default_passes(grids, total_tokens(data))
         steps = default_steps(passes) if steps is None else steps
         _calibrate_model(model, data, steps, checkpoints, host, any_first_token, objective)
     if twin:
@@ -269,7 +269,7 @@ def _calibrate_block(block: Block, steps: Sequence[Step], objective: str | None)
 
 
 def _warn_if_scarce(layers: list[TrainableLayer], data: Sequence[Batch]) -> None:
-    tokens = sum(ranks.gathered(sum(batch.tokens for batch in data)))
+    tokens = total_tokens(data)
     width = max(layer.matrix.shape[1] for layer in layers)
     if tokens < 2 * width:
         logger.warning(

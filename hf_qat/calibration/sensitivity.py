@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_qat import ranks
-from hf_qat.calibration.batches import Batch
+from hf_qat.calibration.batches import Batch, total_tokens
 from hf_qat.calibration.fisher import fisher_gradients, label_noise, output_width, sign_noise, trimmed
 from hf_qat.calibration.outside_blocks import input_feedbacks
 from hf_qat.calibration.scale_recovery import recover_factors
@@ -67,7 +67,7 @@ def measure_sensitivity(
     blocks = list(find_blocks(model).values())
     fisher_gradients(model, blocks, layers, batches, watch, sign_noise if changed else label_noise)
     ranks.add_up(sums.values())
-    tokens = sum(ranks.gathered(sum(batch.tokens for batch in batches)))
+    tokens = total_tokens(batches)
     return {layer: total.div_(2 * tokens) for layer, total in sums.items()}
 
 
@@ -80,7 +80,7 @@ def kl_of_schemes(
     The layers are projections, or the embedding of tokens. Give a tied pair as its head.
     """
     homes = {module: block for block in find_blocks(model).values() for module in block.modules()}
-    tokens = sum(ranks.gathered(sum(batch.tokens for batch in batches)))
+    tokens = total_tokens(batches)
     estimates = {layer: dict.fromkeys(schemes, 0.0) for layer, schemes in candidates.items()}
 
     def estimate(layer: TrainableLayer, row_costs: Tensor, column_costs: Tensor) -> None:

@@ -29,9 +29,7 @@ from hf_qat.recipe.budget import (
     default_tokens,
     teacher_cache_bytes,
 )
-from hf_qat.recipe.data import (
-    sequence_length,
-)
+from hf_qat.recipe.data import sequence_length
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import CHECKPOINTING
 from hf_qat.training.parallel.layout import ProcessLayout
