@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks.gpu_check.models import byte_tokenizer
+from benchmarks.quality.scoring import mean_kl
 from hf_qat.data.openings import FREE
 from hf_qat.data.sampler import Sampler
 from hf_qat.integrations.transformers.load import load_float
@@ -37,13 +38,9 @@ def write_training_file(cache: Path, tokens: int, file: Path) -> None:
         lines.writelines(json.dumps({"input_ids": each.tolist()}) + "\n" for each in sequences)
 
 
-@torch.no_grad()
 def proxy_kl(cache: Path, model: PreTrainedModel) -> float:
-    teacher, means = load_float(str(proxy_folder(cache))), []
-    for batch in _written(cache, _SCORED_SEQUENCES, _SCORING_SEED).split(4):
-        wanted, found = (each(batch[:, :-1]).logits.log_softmax(-1) for each in (teacher, model))
-        means.append((wanted.exp() * (wanted - found)).sum(-1).mean())
-    return float(torch.stack(means).mean())
+    rows = _written(cache, _SCORED_SEQUENCES, _SCORING_SEED)[:, :-1]
+    return mean_kl(load_float(str(proxy_folder(cache))), model, rows.split(4))
 
 
 def _written(cache: Path, count: int, seed: int) -> Tensor:

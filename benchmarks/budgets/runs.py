@@ -14,12 +14,12 @@ STAGES = "calibrated", "final"
 
 
 def run_recipe(flags: list[str], scratch: Path) -> dict[str, Any]:
-    """The recipe, with block reconstruction on every grid, so that training meets our best calibration."""
+    """The recipe with its defaults, which also saves the calibrated model."""
     os.environ["HF_QAT_CACHE"] = str(scratch / "cache")
     with Job(parse_settings([*flags, "--use_cpu", f"--output_dir={scratch / STAGES[1]}"])) as job:
         training, held_out = job.prepare_data()
         model = job.load_model()
-        job.calibrate(model, training, reconstruction_passes=1)
+        job.calibrate(model, training)
         model.save_pretrained(scratch / STAGES[0])
         job.train(model, training, held_out)
         job.finish()

@@ -26,7 +26,13 @@ PEER_VARIANTS: dict[str, dict[str, dict[str, object]]] = {
         "after AWQ": {"alg_configs": ["awq", "signround"]},
         "batch of 8": {"batch_size": 8},
     },
-    "GPTQ": {f"then QAD at {rate:g}": {"rate": rate} for rate in (2e-6, 5e-5, 2e-4, 1e-3)},
+    "GPTQ": {
+        "then QAD": {"qad": {}},
+        **{
+            f"then QAD at {rate:g} with fixed scales": {"qad": {"lr": rate, "reobserve_weights": False}}
+            for rate in (3e-4, 1e-3)
+        },
+    },
     "torchao QAT": {f"rate {rate:g}": {"rate": rate} for rate in (6e-5, 2e-4)},
 }
 """A case's variant is one of these names, or several with commas between them."""
@@ -81,6 +87,7 @@ class Case:
 
 CASES = [
     *(Case(method) for method in (ROUND_TO_NEAREST, *PEERS, OURS)),
+    Case("AutoRound", variant="batch of 8"),
     *(Case(OURS, tokens=TOKENS // 8, variant=each) for each in ("", *ABLATIONS, SIZE_LIMITED, RUINOUS_RATE)),
     Case(OURS, tokens=TOKENS * 4),
     *(Case(OURS, seed=seed) for seed in (43, 44)),

@@ -33,9 +33,9 @@ def auto_round(model: Any, tokenizer: Any, rows: Tensor, export: str | None = No
 
 
 def gptq(
-    model: Any, tokenizer: Any, rows: Tensor, preset: str | None = None, rate: float = 0, **weights: Any
+    model: Any, tokenizer: Any, rows: Tensor, preset: str | None = None, qad: Any = None, **weights: Any
 ) -> None:
-    """With a `rate`, each block is then distilled in one pass."""
+    """With the settings `qad`, each block is then distilled."""
     from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -52,7 +52,7 @@ def gptq(
         dataset=Dataset.from_dict(
             {"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()}
         ),
-        recipe=[*recipe, QADModifier(lr=rate)] if rate else recipe,
+        recipe=recipe if qad is None else [*recipe, QADModifier(**qad)],
         pipeline="sequential",
         max_seq_length=rows.shape[1],
         num_calibration_samples=len(rows),

@@ -1,8 +1,11 @@
-"""The float model's outputs on the scoring texts."""
+"""The float model's outputs on the scoring texts, and the KL from it on rows of tokens."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
-from transformers import AutoTokenizer
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_qat.evaluation.measure import Measure
 from hf_qat.evaluation.scoring import WINDOW_LENGTH, Reference
@@ -16,3 +19,13 @@ def references_of(name: str, texts: tuple[str, ...], length: int, count: int) ->
         files = Measure(tokenizer, [model], length, windows=count).read([path])
         references[label if length == WINDOW_LENGTH else f"{label} at {length:,}"] = Reference(model, files)
     return references
+
+
+@torch.no_grad()
+def mean_kl(teacher: PreTrainedModel, model: PreTrainedModel, batches: Iterable[Tensor]) -> float:
+    """The batches must be of one size."""
+    means = []
+    for batch in batches:
+        wanted, found = (each(batch).logits.log_softmax(-1) for each in (teacher, model))
+        means.append((wanted.exp() * (wanted - found)).sum(-1).mean())
+    return float(torch.stack(means).mean())

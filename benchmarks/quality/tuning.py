@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quality.cases import PEER_VARIANTS, SMOL, TOKENS, Case
 from benchmarks.quality.runs import run_peer
+from benchmarks.quality.scoring import mean_kl
 from benchmarks.quality.text import recorded_rows
 from hf_qat.recipe import as_command
 
@@ -34,12 +35,9 @@ def main() -> None:
             part.save_pretrained(short := f"{scratch}/model")
         torch.save(training.clone(), Path(scratch, "rows.pt"))
         for case in (case for case in cases if any(fnmatchcase(case.name, glob) for glob in globs)):
-            outcome, total = run_peer(replace(case, model=short), Path(scratch)), 0.0
-            with torch.no_grad():
-                for row in held_out.split(1):
-                    wanted, found = (each(row).logits.log_softmax(-1) for each in (teacher, outcome.model))
-                    total += float((wanted.exp() * (wanted - found)).sum(-1).mean())
-            print(f"{case.name}: KL {total / len(held_out):.4f} in {outcome.seconds:.0f} s", flush=True)
+            outcome = run_peer(replace(case, model=short), Path(scratch))
+            kl = mean_kl(teacher, outcome.model, held_out.split(1))
+            print(f"{case.name}: KL {kl:.4f} in {outcome.seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from hf_qat.kernels.device import in_full_precision
 from hf_qat.layers.trainable import TrainableLayer
 
 _LARGEST_FACTOR = 16
-_NORM = 8
+_SQUARINGS = 3
+_NORM = 2**_SQUARINGS
 """A group's step follows its largest weights, much as this norm of them does."""
 _ROUNDS, _RELAXATION = 4, 0.8
 
@@ -50,7 +51,9 @@ def _error_shares(
     sizes, costs = grouped((layer.matrix[rows] * factors).abs_(), count), grouped(costs, count)
     peaks = sizes.amax(-1, keepdim=True)
     # Without the floor the powers would be subnormal, which a CPU is slow at.
-    powers = sizes.div_(peaks).nan_to_num_(1).clamp_min_(0.01).square_().square_().square_()
+    powers = sizes.div_(peaks).nan_to_num_(1).clamp_min_(0.01)
+    for _ in range(_SQUARINGS):
+        powers.square_()
     totals = powers.sum(-1, keepdim=True)
     steps = (peaks * totals ** (1 / _NORM) / layer.grid.levels.reach).square() * row_costs[:, None, None]
     by_step = powers.mul_(steps / totals).sum(0) * costs.sum(-1, keepdim=True)
