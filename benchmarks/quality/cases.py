@@ -1,5 +1,6 @@
 """The cases of the quality benchmark: each is one method on one model, bit width and token budget."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -33,9 +34,15 @@ PEER_VARIANTS: dict[str, dict[str, dict[str, object]]] = {
             for rate in (3e-4, 1e-3)
         },
     },
-    "torchao QAT": {f"rate {rate:g}": {"rate": rate} for rate in (6e-5, 2e-4)},
+    "torchao QAT": {f"rate {rate:g}": {"rate": rate} for rate in (1e-4, 3e-4)},
 }
 """A case's variant is one of these names, or several with commas between them."""
+_ON_WHOLE_MODEL: dict[str, Iterable[str]] = {
+    "AutoRound": ["batch of 8"],
+    "GPTQ": [],
+    "torchao QAT": PEER_VARIANTS["torchao QAT"],
+}
+"""The variants that did best in `tuning`, and those that it cannot try."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +93,9 @@ class Case:
 
 
 CASES = [
-    *(Case(method) for method in (ROUND_TO_NEAREST, *PEERS, OURS)),
-    Case("AutoRound", variant="batch of 8"),
+    Case(ROUND_TO_NEAREST),
+    *(Case(peer, variant=each) for peer in PEERS for each in ("", *_ON_WHOLE_MODEL[peer])),
+    Case(OURS),
     *(Case(OURS, tokens=TOKENS // 8, variant=each) for each in ("", *ABLATIONS, SIZE_LIMITED, RUINOUS_RATE)),
     Case(OURS, tokens=TOKENS * 4),
     *(Case(OURS, seed=seed) for seed in (43, 44)),

@@ -1,6 +1,7 @@
 """Tries the peers' settings on the first blocks of SmolLM2-135M, since each takes hours on all of them.
 
 The score is the KL from those blocks in float, on eight of the recorded rows, which no peer is given.
+torchao is left out: it trains on the language-model loss, which means nothing in a model that is cut short.
 """
 
 import argparse
@@ -26,7 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality.tuning", description=__doc__)
     parser.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB", help="such as '*/GPTQ/*'")
     globs = parser.parse_args().cases
-    cases = [Case(peer, variant=each) for peer, names in PEER_VARIANTS.items() for each in ("", *names)]
+    cases = [
+        Case(peer, variant=each) for peer in ("AutoRound", "GPTQ") for each in ("", *PEER_VARIANTS[peer])
+    ]
     rows = torch.from_numpy(recorded_rows(cases[0]).astype(np.int64))
     training, held_out = rows.tensor_split([TOKENS // rows.shape[1]])
     teacher = AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=_BLOCKS, dtype=torch.float32)
