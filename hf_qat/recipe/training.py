@@ -56,6 +56,8 @@ _CALIBRATED = "calibrated"
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _TRAINING_PER_SAVING = 20
 _STEPS_OF_DIVERGENCE = 5
+_OPENING_STEPS, _OPENING_SHARE = 100, 0.1
+"""Adam's first updates move every weight at the full rate, and at 2 bits can double the loss for a while."""
 
 
 def load_model(
@@ -357,7 +359,8 @@ class Supervisor(TrainerCallback):
         # The held-out loss may count other tokens than training does.
         start = max(self._starting_loss, self._output.once("first_loss", lambda: loss))
         self._bad_steps = 0 if loss <= max(2 * start, start + 0.5) else self._bad_steps + 1
-        if not math.isfinite(loss) or self._bad_steps == _STEPS_OF_DIVERGENCE:
+        has_settled = state.global_step >= min(_OPENING_STEPS, _OPENING_SHARE * state.max_steps)
+        if not math.isfinite(loss) or (has_settled and self._bad_steps >= _STEPS_OF_DIVERGENCE):
             raise Diverged(state.global_step - self._bad_steps + 1, loss)
         self._is_wanted = control.should_save
         control.should_save |= bool(self._stop) or any(are_due)

@@ -133,6 +133,21 @@ def test_a_runaway_loss_goes_back_to_the_last_good_checkpoint(
     tiny.assert_same(tiny.logits(load_packed(tmp_path)), tiny.logits(load_packed(tmp_path / "checkpoint-4")))
 
 
+@pytest.mark.parametrize("is_passing", [True, False])
+def test_a_rise_in_the_first_steps_ends_the_run_only_if_it_lasts(
+    is_passing, source, tmp_path, during_training, caplog
+):
+    steps, factors = [], {1: 30, 8: 1 / 30 if is_passing else 1}
+    during_training(
+        lambda step, model: steps.append(step) or model.model.norm.weight.detach().mul_(factors.get(step, 1))
+    )
+    with Job(parse_settings(flags(source, tmp_path, "--max_steps", 100))) as job:
+        rows = job.prepare_data()
+        job.train(job.load_model(), *rows)
+    assert len(steps) == (100 if is_passing else 10)
+    assert ("ran away at step 2" in caplog.text) != is_passing
+
+
 def test_other_flags_keep_what_they_can_and_destroy_nothing(
     source, tmp_path, during_training, monkeypatch, capsys
 ):
