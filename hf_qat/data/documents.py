@@ -28,6 +28,7 @@ from hf_qat.serialization.cache import cache_root, private_folder
 
 _PASSAGE_CHARACTERS = 1 << 16
 _CHECK_FLAGS = "check --dataset_name, --dataset_config_name and --dataset_split"
+_READ_AGAIN = "run the same command again if the connection broke, or else repair the data set's files"
 _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -131,7 +132,7 @@ class _Table(Documents):
 
     def _documents(self, seed: int | None) -> Generator[Document, None, None]:
         reader = RowReader(self.reading, self.tally, self.learns, self.shares_flags)
-        records = tables.table_records(self._table, self.name, _CHECK_FLAGS, seed)
+        records = tables.table_records(self._table, self.name, _READ_AGAIN, seed)
         yield from reader.documents(records, self.name)
         if not self.shares_flags:
             reader.finish(self.name)

@@ -20,7 +20,6 @@ from hf_qat.layers.experts import expert_parts
 from hf_qat.layers.offloading import holding, is_offloaded
 from hf_qat.layers.trainable import TrainableLayer
 from hf_qat.layers.unquantized_parameters import is_rounded_on_saving
-from hf_qat.log import logger
 from hf_qat.serialization.ancestor import SOURCE_KEY
 from hf_qat.serialization.arrangement import Arrangement
 from hf_qat.serialization.compressed_tensors import compressed_tensors_config, compressed_tensors_obstacle
@@ -98,8 +97,6 @@ def _layout(model: PreTrainedModel, as_checkpoint: bool) -> FileFormat:
     """A finished model is compressed-tensors wherever stock transformers loads that exactly."""
     layers = find_layers(model, TrainableLayer).values()
     if as_checkpoint and layers and all(layer.adapter is None for layer in layers):
-        if not model.training:
-            logger.info("A folder named checkpoint-N gets latent weights; any other name gets packed ones.")
         return "checkpoint"
     if compressed_tensors_obstacle(model):
         return "packed"

@@ -1,5 +1,6 @@
 """A budget that is split between calibration and training, and a teacher that runs beside the student."""
 
+import gzip
 import json
 import shutil
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from hf_qat.cli import main
 from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
 from hf_qat.recipe import Job, budget, parse_settings
 from tests import tiny
+from tests.data.samples import jsonl
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -103,3 +105,20 @@ def test_the_teacher_runs_beside_the_student_where_the_disk_is_short(flags, monk
     with pytest.raises(SystemExit):
         main(["plan", *flags("out", "--train_tokens=1e7", "--cache_teacher=true")])
     assert "HF_QAT_CACHE" in capsys.readouterr().err
+
+
+def test_a_stream_that_breaks_is_read_again_and_a_short_one_is_used(flags, tmp_path, capsys, caplog):
+    (tmp_path / "set").mkdir()
+    whole = gzip.compress(jsonl([{"text": each} for each in tiny.sentences(100)]).encode())
+    words = flags("out", f"--dataset_name={tmp_path / 'set'}", "--streaming", "--train_tokens=1e6")
+    words += "--calibration_tokens=128", "--max_steps=4", "--eval_steps=2", "--load_best_model_at_end"
+    (tmp_path / "set/train-0.jsonl.gz").write_bytes(whole)
+    (tmp_path / "set/train-1.jsonl.gz").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(SystemExit):
+        main(["train", *words])
+    assert "run the same command again" in capsys.readouterr().err
+
+    (tmp_path / "set/train-1.jsonl.gz").write_bytes(whole)
+    main(["train", *words])
+    assert "of the 1000000 tokens" in caplog.text and "checkpoint-N" not in caplog.text
+    assert json.loads((tmp_path / "out/run.json").read_text())["results"][-1]["stage"] == "trained"

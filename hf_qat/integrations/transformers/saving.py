@@ -16,11 +16,13 @@ from hf_qat import ranks
 from hf_qat.errors import QATError
 from hf_qat.integrations.fsdp import GatheredModel
 from hf_qat.integrations.peft.lora import MERGE_FIRST, merged
+from hf_qat.integrations.transformers.call_stack import running_trainer
 from hf_qat.integrations.transformers.edits import follow_edits
 from hf_qat.layers.base import QuantizedLayer, find_blocks, find_layers
 from hf_qat.layers.offloading import holding
 from hf_qat.layers.shards import is_sharded
 from hf_qat.layers.states import calibrate_if_due, due_calibration
+from hf_qat.log import logger
 from hf_qat.serialization.atomic import atomic_folder
 from hf_qat.serialization.card import model_card, tagged
 from hf_qat.serialization.folder import CARD_NAME
@@ -135,6 +137,8 @@ def _write(model: PreTrainedModel, folder: Path, pushes: bool, options: dict[str
         if has_card and manifest.layout != "checkpoint":
             written[CARD_NAME] = card_of(model, draft, manifest).encode()
             (draft / CARD_NAME).write_bytes(written[CARD_NAME])
+    if manifest.layout == "checkpoint" and not model.training and running_trainer() is None:
+        logger.info("A folder named checkpoint-N gets latent weights; any other name gets packed ones.")
     if not pushes:
         return None
     tags = [*(model.model_tags or ()), *([given_tags] if isinstance(given_tags, str) else given_tags)]
