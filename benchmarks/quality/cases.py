@@ -29,6 +29,7 @@ PEER_VARIANTS: dict[str, dict[str, dict[str, object]]] = {
     },
     "GPTQ": {
         "then QAD": {"qad": {}},
+        "then QAD at 0.0002": {"qad": {"lr": 2e-4}},
         **{
             f"then QAD at {rate:g} with fixed scales": {"qad": {"lr": rate, "reobserve_weights": False}}
             for rate in (3e-4, 1e-3)
@@ -42,7 +43,7 @@ _ON_WHOLE_MODEL: dict[str, Iterable[str]] = {
     "GPTQ": [],
     "torchao QAT": PEER_VARIANTS["torchao QAT"],
 }
-"""The variants that did best in `tuning`, and those that it cannot try."""
+"""The variants that are run on all blocks. `tuning` tries the others on a few."""
 
 
 @dataclass(frozen=True)
