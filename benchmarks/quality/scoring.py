@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
 from hf_qat.evaluation.measure import Measure
-from hf_qat.evaluation.scoring import WINDOW_LENGTH, Reference
+from hf_qat.evaluation.scoring import WINDOW_LENGTH, Reference, token_kl
 from hf_qat.integrations.transformers.load import load_float
 
 
@@ -24,8 +24,7 @@ def references_of(name: str, texts: tuple[str, ...], length: int, count: int) ->
 @torch.no_grad()
 def mean_kl(teacher: PreTrainedModel, model: PreTrainedModel, batches: Iterable[Tensor]) -> float:
     """The batches must be of one size."""
-    means = []
-    for batch in batches:
-        wanted, found = (each(batch).logits.log_softmax(-1) for each in (teacher, model))
-        means.append((wanted.exp() * (wanted - found)).sum(-1).mean())
+    means = [
+        token_kl(*(each(batch).logits.flatten(0, 1) for each in (model, teacher))).mean() for batch in batches
+    ]
     return float(torch.stack(means).mean())
