@@ -24,7 +24,7 @@ from hf_qat.recipe.settings import Settings
 from hf_qat.reporting.run import Run
 from hf_qat.serialization.hub import Upload
 from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.sequence_trainer import trainer_class
+from hf_qat.training.sequence_trainer import AnyTrainer, trainer_class
 
 _OUT_OF_MEMORY = (
     "error: The device ran out of memory: lower --per_device_train_batch_size, add --gradient_checkpointing "
@@ -139,7 +139,7 @@ class Job:
     def quantizer_plugin(self) -> QuantizerPlugin:
         return training.quantizer_plugin(self.context)
 
-    def supervising(self, trainer: training.AnyTrainer) -> AbstractContextManager[str | None]:
+    def supervising(self, trainer: AnyTrainer) -> AbstractContextManager[str | None]:
         return training.supervising(self.context, self._selection, trainer, self._signals)
 
 

@@ -292,7 +292,10 @@ class ParallelTrainer:
         return sum(losses), norm
 
 
-def trainer_class(layout: ProcessLayout) -> Callable[..., SequenceTrainer | ParallelTrainer]:
+AnyTrainer = SequenceTrainer | ParallelTrainer
+
+
+def trainer_class(layout: ProcessLayout) -> Callable[..., AnyTrainer]:
     """The trainer for this launch. Call it with `SequenceTrainer`'s arguments."""
     return partial(ParallelTrainer, layout) if layout.is_split else SequenceTrainer
 

@@ -20,7 +20,7 @@ from hf_qat.calibration import calibrate
 from hf_qat.cli import main
 from hf_qat.errors import QATError
 from hf_qat.kernels.device import fastest_dtype
-from hf_qat.recipe import Job, parse_settings, training
+from hf_qat.recipe import Job, parse_settings, supervisor
 from tests import processes, tiny
 
 
@@ -32,7 +32,7 @@ def flags(source, folder, *more):
 def train(words, cache=None):
     if cache is not None:
         os.environ["HF_QAT_CACHE"] = str(cache)
-        training._SECONDS_BETWEEN_CHECKPOINTS = training._TRAINING_PER_SAVING = 0
+        supervisor._SECONDS_BETWEEN_CHECKPOINTS = supervisor._TRAINING_PER_SAVING = 0
     main(["train", *words])
 
 
