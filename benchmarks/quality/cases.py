@@ -1,13 +1,11 @@
 """The cases of the quality benchmark: each is one method on one model, bit width and token budget."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 TOKENS = 65_536
-PEERS = ("torchao QAT", "GPTQ", "AutoRound")
 ROUND_TO_NEAREST = "round-to-nearest"
 OURS = "hf_qat"
 ABLATIONS = (
@@ -37,13 +35,10 @@ PEER_VARIANTS: dict[str, dict[str, dict[str, object]]] = {
     },
     "torchao QAT": {f"rate {rate:g}": {"rate": rate} for rate in (1e-4, 3e-4)},
 }
-"""A case's variant is one of these names, or several with commas between them."""
-_ON_WHOLE_MODEL: dict[str, Iterable[str]] = {
-    "AutoRound": ["batch of 8"],
-    "GPTQ": [],
-    "torchao QAT": PEER_VARIANTS["torchao QAT"],
-}
-"""The variants that are run on all blocks. `tuning` tries the others on a few."""
+"""A case's variant is one of these names, or several with commas between them.
+
+`tuning` tries on a few blocks those that CASES leaves out.
+"""
 
 
 @dataclass(frozen=True)
@@ -95,7 +90,9 @@ class Case:
 
 CASES = [
     Case(ROUND_TO_NEAREST),
-    *(Case(peer, variant=each) for peer in PEERS for each in ("", *_ON_WHOLE_MODEL[peer])),
+    *(Case("torchao QAT", variant=each) for each in ("", *PEER_VARIANTS["torchao QAT"])),
+    Case("GPTQ"),
+    *(Case("AutoRound", variant=each) for each in ("", "batch of 8")),
     Case(OURS),
     *(Case(OURS, tokens=TOKENS // 8, variant=each) for each in ("", *ABLATIONS, SIZE_LIMITED, RUINOUS_RATE)),
     Case(OURS, tokens=TOKENS * 4),

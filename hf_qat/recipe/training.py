@@ -42,8 +42,9 @@ from hf_qat.reporting.table import TRAINED, TWIN
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.lineage import note_training
 from hf_qat.serialization.offloading import OffloadFolder
+from hf_qat.training.fresh_tokens import FreshTokens, learned_tables, warm_up
 from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.rates import distillation_rate, gradient_signal, level_decay, own_embedding
+from hf_qat.training.rates import distillation_rate
 from hf_qat.training.sequence_trainer import AnyTrainer, SequenceTrainer
 
 _CALIBRATED = "calibrated"
@@ -145,7 +146,7 @@ def _is_calibrated(model: nn.Module) -> bool:
 
 
 def begin_training(context: RunContext, selection: Selection, model: PreTrainedModel) -> bool:
-    """Whether `model` has yet to be trained. For distillation, it also sets the default learning rate."""
+    """Whether `model` has yet to be trained. For distillation, it also sets the default schedule."""
     options, given = context.settings.options, context.settings.training
     distils = options.objective == "distill"
     if distils and INPUT in selection.candidates and context.teacher is context.model:
@@ -166,9 +167,12 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
     if not context.is_float:
         note_training(model, learns_data=not distils, has_other_teacher=options.teacher is not None)
     if distils:
-        signal = _gradient_signal(context)
-        _freeze_float_embeddings(model, but=own_embedding(model) if signal else None)
-        context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model, signal)
+        fresh, bits = _fresh_tokens(context), context.settings.quantization.bits
+        _freeze_float_embeddings(model, but=learned_tables(model, bits) if fresh else [])
+        at_least = fresh.code_rate(bits) if fresh else 0
+        context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model, at_least)
+        if fresh:
+            context.arguments.warmup_steps = given.get("warmup_steps", warm_up(bits))
     return True
 
 
@@ -176,7 +180,8 @@ def quantizer_plugin(context: RunContext) -> QuantizerPlugin:
     """The callback that sets the scales' learning rate and monitors the grid. It does not calibrate."""
     options = context.settings.options
     plugin = QuantizerPlugin(calibration_tokens=0, scale_learning_rate=options.scale_learning_rate)
-    plugin.level_decay = level_decay(_gradient_signal(context))
+    if fresh := _fresh_tokens(context):
+        plugin.level_decay, plugin.pace = fresh.level_decay, fresh.pace
     plugin.only_distils = options.objective == "distill"
     return plugin
 
@@ -247,37 +252,28 @@ def compare_with_float(context: RunContext, selection: Selection, signals: Signa
         logger.warning("In float, the loss ran away at step %d, so the table has no such row.", error.step)
 
 
-def _gradient_signal(context: RunContext) -> float:
-    """0 where the codes have to move slowly: on tokens that calibration has seen, or through an adapter."""
+def _fresh_tokens(context: RunContext) -> FreshTokens | None:
+    """None where the codes must move slowly: on tokens that calibration has seen, or through an adapter."""
     if not context.set_aside or context.setup.train_mode != "full":
-        return 0
-    skeleton, setup, corpus, arguments = (
-        context.model.skeleton,
-        context.setup,
-        context.corpus,
-        context.arguments,
-    )
-    blocks = find_blocks(skeleton).values() or [skeleton]
-    weights = sum(each.numel() for block in blocks for each in block.parameters())
-    tokens = setup.batch_rows * setup.accumulation * context.layout.replicas * corpus.sequences.length
-    fresh = corpus.training_tokens - context.tokens_set_aside
-    steps = arguments.max_steps if arguments.max_steps > 0 else arguments.num_train_epochs * fresh / tokens
-    return gradient_signal(weights, tokens, steps)
+        return None
+    corpus, replicas = context.corpus, context.layout.replicas
+    tokens, length = corpus.training_tokens - context.tokens_set_aside, corpus.sequences.length
+    return FreshTokens.of(context.model.skeleton, context.arguments, tokens, length, replicas)
 
 
-def _distillation_rate(model: PreTrainedModel, signal: float) -> float:
+def _distillation_rate(model: PreTrainedModel, at_least: float) -> float:
     """The median of the learning rates that suit the blocks, which may be offloaded."""
     rates = []
     for block in find_blocks(model).values():
         if find_layers(block, QuantizedLayer):
             with holding(block):
-                rates.append(distillation_rate(block, signal))
-    return statistics.median(rates) if rates else distillation_rate(model, signal)
+                rates.append(distillation_rate(block, at_least))
+    return statistics.median(rates) if rates else distillation_rate(model, at_least)
 
 
-def _freeze_float_embeddings(model: PreTrainedModel, but: nn.Parameter | None) -> None:
+def _freeze_float_embeddings(model: PreTrainedModel, but: list[nn.Parameter]) -> None:
     """A float embedding or head equals the teacher's already, and has the largest gradient of a step."""
     for module in model.modules():
         is_table = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
-        if is_table and not isinstance(module, QuantizedLayer) and module.weight is not but:
+        if is_table and not isinstance(module, QuantizedLayer) and module.weight not in set(but):
             module.requires_grad_(False)

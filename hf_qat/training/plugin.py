@@ -72,6 +72,8 @@ class QuantizerPlugin(TrainerCallback):
             if value is not None and not 0 <= value < math.inf:
                 raise QATError(f"{name}={value} cannot work: use zero or a positive number.")
         self.only_distils = False
+        self.pace = 1.0
+        """A factor on the scales' default rate in distillation."""
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **context: Any
@@ -109,7 +111,7 @@ class QuantizerPlugin(TrainerCallback):
             if self.scale_learning_rate and not any(layer.gains for layer in self._layers):
                 logger.warning("This grid's scales cannot learn, so scale_learning_rate has no effect.")
         elif only_distils:
-            self._scale_rate.suit_distillation()
+            self._scale_rate.suit_distillation(self.pace)
         self._model, self._optimizer, self._has_ended = model, context["optimizer"], False
         self._start = (
             0 if only_distils and not self.calibration_start else self._planned_start(trainer, state)

@@ -19,13 +19,8 @@ CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 5: 5e-4, 6: 5e-4, 8: 5e-4}
 
 Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole sequences.
 """
-_FRESH_CODE_RATE, _LEVEL_DECAY = 0.015, 0.35
-"""On fresh tokens, for a model that has at most _WEIGHTS_PER_TOKEN for each token of an update."""
-_WEIGHTS_PER_TOKEN = 1200
-_STEPS_TO_AVERAGE = 256
-"""A shorter run would end before the noise of such updates has cancelled out."""
-_EMBEDDING_RATE = 0.04
-"""In typical entries of the embedding, over the grid's reach: finer grids leave less to make up for."""
+_TABLE_RATE = 0.04
+"""In typical entries, over the grid's reach: finer grids leave less to make up for."""
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
@@ -35,12 +30,10 @@ _LARGEST_SHARE = 1 / 3
 _WEIGHTS_PER_LAYER = 65_536
 
 
-def distillation_rate(model: nn.Module, signal: float = 0) -> float:
-    """The weights' learning rate. Where the tokens are fresh, `signal` is from `gradient_signal`."""
+def distillation_rate(model: nn.Module, at_least: float = 0) -> float:
+    """The weights' learning rate. `at_least` is in steps of the grid, as CODE_RATES are."""
     layers = trainable_layers(model).values()
-    rates = [
-        max(CODE_RATES[each.grid.bits], _FRESH_CODE_RATE * signal) * _typical_gap(each) for each in layers
-    ]
+    rates = [max(CODE_RATES[each.grid.bits], at_least) * _typical_gap(each) for each in layers]
     return float(torch.stack([rate.cpu() for rate in rates]).median())
 
 
@@ -49,47 +42,42 @@ def scale_rate(layer: TrainableLayer) -> float:
     return _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach
 
 
-def gradient_signal(weights: int, tokens: int, steps: float) -> float:
-    """Up to 1: how far one weight's gradient stands out from the noise that the others' errors add to it.
-
-    `tokens` are those of one update. The learning rate and the level decay are both in step with this.
-    """
-    return min(1, _WEIGHTS_PER_TOKEN * tokens / weights) ** 0.5 * min(1, steps / _STEPS_TO_AVERAGE)
-
-
-def level_decay(signal: float) -> float:
-    return _LEVEL_DECAY * signal
-
-
-def own_embedding(model: PreTrainedModel) -> nn.Parameter | None:
-    """The float input embedding, unless it is the head as well. Its gradient needs no matrix product."""
-    table = model.get_input_embeddings()
-    if (
-        not isinstance(table, nn.Embedding)
-        or isinstance(table, TrainableLayer)
-        or model.all_tied_weights_keys
-    ):
-        return None
-    return table.get_parameter("weight")
+def own_tables(model: PreTrainedModel) -> tuple[nn.Parameter | None, ...]:
+    """The weights of the input embedding and of the head. None stands for one that is quantized or tied."""
+    tables = (model.get_input_embeddings(), nn.Embedding), (model.get_output_embeddings(), nn.Linear)
+    return tuple(
+        table.get_parameter("weight")
+        if isinstance(table, kind) and not (isinstance(table, TrainableLayer) or model.all_tied_weights_keys)
+        else None
+        for table, kind in tables
+    )
 
 
-def embedding_rate(model: PreTrainedModel) -> float | None:
-    """For an `own_embedding` that is not frozen. A row makes up for the errors that its token meets."""
-    if (table := own_embedding(model)) is None or not table.requires_grad:
-        return None
-    reach = statistics.median(layer.grid.levels.reach for layer in trainable_layers(model).values())
-    rows = table.detach()[:: max(1, table.numel() // _WEIGHTS_PER_LAYER)]
-    return _EMBEDDING_RATE / reach * float(rows.abs().median())
+def table_rates(model: PreTrainedModel, pace: float = 1) -> list[float | None]:
+    """For each of `own_tables` that is not frozen. Its rows make up for errors in the blocks."""
+
+    def rate(table: Tensor, is_head: bool) -> float:
+        reach = statistics.median(layer.grid.levels.reach for layer in trainable_layers(model).values())
+        rows = table.detach()[:: max(1, table.numel() // _WEIGHTS_PER_LAYER)]
+        if is_head:  # its rows may share a large offset, which the softmax ignores
+            rows = rows - rows.mean(0)
+        return pace * _TABLE_RATE / reach * float(rows.abs().median())
+
+    return [
+        rate(table, is_head) if table is not None and table.requires_grad else None
+        for table, is_head in zip(own_tables(model), (False, True), strict=True)
+    ]
 
 
-def give_own_rate(
-    optimizer: torch.optim.Optimizer, parameter: nn.Parameter | None, rate: float | None
+def give_table_rates(
+    optimizer: torch.optim.Optimizer, model: PreTrainedModel, rates: Iterable[float | None]
 ) -> None:
-    """Moves a parameter into a group of its own, if the optimizer has it. No scheduler may exist yet."""
-    for group in list(optimizer.param_groups) if rate is not None else ():
-        if len(others := [each for each in group["params"] if each is not parameter]) < len(group["params"]):
-            group["params"] = others
-            optimizer.add_param_group({"params": [parameter], "lr": rate, "weight_decay": 0.0})
+    """Moves each table that the optimizer has into a group of its own. No scheduler may exist yet."""
+    for table, rate in zip(own_tables(model), rates, strict=False):
+        for group in list(optimizer.param_groups) if rate is not None else ():
+            if len(others := [each for each in group["params"] if each is not table]) < len(group["params"]):
+                group["params"] = others
+                optimizer.add_param_group({"params": [table], "lr": rate, "weight_decay": 0.0})
 
 
 class ScaleRate:
@@ -115,8 +103,8 @@ class ScaleRate:
     def set(self, rate: float) -> None:
         self._set(self._peaks, lambda layer, peak: rate)
 
-    def suit_distillation(self) -> None:
-        self._set(self._in_shared_groups, lambda layer, peak: scale_rate(layer))
+    def suit_distillation(self, pace: float = 1) -> None:
+        self._set(self._in_shared_groups, lambda layer, peak: pace * scale_rate(layer))
 
     def measure_share(self, steps: int) -> float:
         return scales_share(((self._layers[gain], peak) for gain, peak in self._peaks.items()), steps)

@@ -43,9 +43,10 @@ from hf_qat.serialization.folder import weight_files
 from hf_qat.serialization.offloading import OffloadFolder
 from hf_qat.serialization.weight_files import WeightFiles
 from hf_qat.training.arguments import CHECKPOINTING, compute_dtype, data_seed, skip_warmup_of_single_step
+from hf_qat.training.fresh_tokens import FreshTokens
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.layout import ProcessLayout
-from hf_qat.training.rates import embedding_rate, give_own_rate, own_embedding
+from hf_qat.training.rates import give_table_rates, table_rates
 from hf_qat.training.trainer import ObjectiveTrainer
 
 _LOADER_OPTIONS = (
@@ -74,7 +75,7 @@ class SequenceTrainer(ObjectiveTrainer):
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         super().__init__(model, args, train_dataset=train_dataset, **options)
         self.use_objective(objective)
-        self._embedding_rate = embedding_rate(model) if distill_weight == 1 else None
+        self._table_rates = _table_rates(model, args, train_dataset, args.world_size, distill_weight)
         self.accelerator.ddp_handler.gradient_as_bucket_view = True  # spares a copy of all gradients
         self.report_loss: Callable[[float], None] = lambda loss: None
         """Is given each micro-batch's part of a step's loss."""
@@ -123,7 +124,7 @@ class SequenceTrainer(ObjectiveTrainer):
         is_ours = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_ours:
-            give_own_rate(optimizer, own_embedding(self.model), self._embedding_rate)
+            give_table_rates(optimizer, self.model, self._table_rates)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +184,7 @@ class ParallelTrainer:
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         batch_size, micro_batches = args.per_device_train_batch_size, args.gradient_accumulation_steps
         positions = batch_size * train_dataset.length, int(train_dataset.sizes.max())
-        table_rate = embedding_rate(model) if distill_weight == 1 else None  # while the table is whole
+        rates = _table_rates(model, args, train_dataset, layout.replicas, distill_weight)  # before any split
         self.placement = (
             Sharded(objective)
             if layout.is_sharded
@@ -202,7 +203,7 @@ class ParallelTrainer:
         ]
         kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
         self.optimizer = kind(groups, **options)
-        give_own_rate(self.optimizer, own_embedding(model), table_rate)
+        give_table_rates(self.optimizer, model, rates)
         warmup = args.get_warmup_steps(self._steps)
         self._scheduler = get_scheduler(
             args.lr_scheduler_type, self.optimizer, warmup, self._steps, args.lr_scheduler_kwargs
@@ -321,6 +322,15 @@ class _EpochSampler(Sampler[int]):
 
 def _total_steps(args: TrainingArguments, steps_per_epoch: int) -> int:
     return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
+
+
+def _table_rates(
+    model: PreTrainedModel, args: TrainingArguments, data: Sequences, replicas: int, distill_weight: float
+) -> list[float | None]:
+    """The recipe's distillation leaves a float table unfrozen only on fresh tokens."""
+    if distill_weight < 1:
+        return []
+    return table_rates(model, FreshTokens.of(model, args, len(data.tokens), data.length, replicas).pace)
 
 
 def _objective(

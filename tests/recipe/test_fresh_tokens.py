@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 from hf_qat.cli import main
 from hf_qat.data.sequences import TEACHER_HIDDEN_STATES
+from hf_qat.layers.trainable import trainable_layers
 from hf_qat.recipe import Job, budget, parse_settings
 from tests import tiny
 from tests.data.samples import jsonl
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @pytest.fixture
@@ -48,6 +50,47 @@ def test_training_gets_the_tokens_that_calibration_does_not(architecture, flags,
     assert (record["kept"], record["settings"]["calibration_tokens"]) == ("trained", 512)
     saved, original = load_file(tmp_path / "out/model.safetensors"), tiny.build(architecture).state_dict()
     assert torch.equal(saved[EMBEDDING], original[EMBEDDING]) == (architecture == "llama")
+
+
+class FirstRates(TrainerCallback):
+    """Notes each parameter's peak rate and the rate of the first update, and ends the run after two."""
+
+    def on_train_begin(self, args, state, control, model, optimizer, **context):
+        groups = {each: group for group in optimizer.param_groups for each in group["params"]}
+        self.peaks = {
+            name: groups[each]["initial_lr"] for name, each in model.named_parameters() if each in groups
+        }
+        self.first = optimizer.param_groups[0]["lr"]
+
+    def on_step_end(self, args, state, control, **context):
+        control.should_training_stop = state.global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("bits", "steps", "more", "code_rate", "table_rate", "warms_up"),
+    [
+        (3, 256, [], 0.015, 0.01, False),
+        (3, 128, [], 0.015 * 0.5 * 0.75, 0.01 * 0.75, False),
+        (2, 256, [], 0.0075, 0.02, True),
+        (2, 256, ["--warmup_steps=0"], 0.0075, 0.02, False),
+    ],
+)
+def test_the_rates_follow_the_bits_and_the_budget(bits, steps, more, code_rate, table_rate, warms_up, flags):
+    more = *more, f"--bits={bits}", f"--max_steps={steps}", "--train_tokens=1024", "--calibration_tokens=64"
+    with Job(parse_settings(flags("out", *more))) as job:
+        training, held_out = job.prepare_data()
+        model = job.load_model()
+        gaps = torch.stack([each.base_scale.abs().median() for each in trainable_layers(model).values()])
+        head = model.lm_head.weight.data.add_(1).clone()
+        job.train(model, training, held_out, [seen := FirstRates()])
+    weights = seen.peaks["model.layers.0.mlp.up_proj.weight"]
+    assert weights == pytest.approx(code_rate * float(gaps.median()), rel=0.1)
+    assert seen.first == (0 if warms_up else weights)
+    typical = float(tiny.build("llama-untied").state_dict()[EMBEDDING].abs().median())
+    assert seen.peaks[EMBEDDING] == pytest.approx(table_rate * typical, rel=0.05)
+    typical = float((head - 1).abs().median())
+    assert seen.peaks.get(HEAD) == (pytest.approx(table_rate * typical, rel=0.05) if bits == 2 else None)
+    assert torch.equal(model.lm_head.weight, head) == (bits > 2)
 
 
 @pytest.mark.parametrize(
