@@ -32,8 +32,8 @@ from hf_qat.recipe.budget import (
 from hf_qat.recipe.data import sequence_length
 from hf_qat.recipe.settings import Settings
 from hf_qat.training.arguments import CHECKPOINTING
-from hf_qat.training.fresh_tokens import learned_tables
 from hf_qat.training.parallel.layout import ProcessLayout
+from hf_qat.training.rates import own_embedding
 from hf_qat.training.sequence_trainer import beyond_text
 
 _HOST_RUNTIME = 3_000_000_000
@@ -136,9 +136,8 @@ class Footprint:
         taught = self._tokens if self._distils else data.learned if data and options.distill_weight else 0
         self.teacher_cache_bytes = teacher_cache_bytes(taught, self._hidden)
         self.written_bytes = self._writes_text * _BYTES_PER_WRITTEN_TOKEN * self._tokens
-        may_split = bool(calibrated < self._tokens or options.max_minutes)
-        tables = learned_tables(skeleton, settings.quantization.bits)
-        self._learned_tables = may_split * sum(table.numel() for table in tables)
+        table, may_split = own_embedding(skeleton), calibrated < self._tokens or options.max_minutes
+        self._learned_embedding = table.numel() if table is not None and may_split else 0
         timed = 1 if settings.training.get("save_strategy") == "no" else 2  # a signal always writes one
         self._checkpoints = timed + (settings.training.get("save_total_limit") or 0)
 
@@ -314,7 +313,9 @@ class Footprint:
 
     def _trainable(self, setup: Setup) -> int:
         if setup.train_mode == "full":
-            frozen = self._beyond_text + max(0, self._float_embeddings - self._learned_tables) * self._distils
+            frozen = (
+                self._beyond_text + max(0, self._float_embeddings - self._learned_embedding) * self._distils
+            )
             return self._learned_scales + self._quantized + self._floats - frozen
         return self._learned_scales + (
             self._lora_rank * self._lora_per_rank if setup.train_mode == "lora" else 0

@@ -42,9 +42,9 @@ from hf_qat.reporting.table import TRAINED, TWIN
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.lineage import note_training
 from hf_qat.serialization.offloading import OffloadFolder
-from hf_qat.training.fresh_tokens import FreshTokens, learned_tables, warm_up
+from hf_qat.training.fresh_tokens import FreshTokens, warm_up
 from hf_qat.training.plugin import QuantizerPlugin
-from hf_qat.training.rates import distillation_rate
+from hf_qat.training.rates import distillation_rate, own_embedding
 from hf_qat.training.sequence_trainer import AnyTrainer, SequenceTrainer
 
 _CALIBRATED = "calibrated"
@@ -168,7 +168,7 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
         note_training(model, learns_data=not distils, has_other_teacher=options.teacher is not None)
     if distils:
         fresh, bits = _fresh_tokens(context), context.settings.quantization.bits
-        _freeze_float_embeddings(model, but=learned_tables(model, bits) if fresh else [])
+        _freeze_float_embeddings(model, but=own_embedding(model) if fresh else None)
         at_least = fresh.code_rate(bits) if fresh else 0
         context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model, at_least)
         if fresh:
@@ -271,9 +271,9 @@ def _distillation_rate(model: PreTrainedModel, at_least: float) -> float:
     return statistics.median(rates) if rates else distillation_rate(model, at_least)
 
 
-def _freeze_float_embeddings(model: PreTrainedModel, but: list[nn.Parameter]) -> None:
+def _freeze_float_embeddings(model: PreTrainedModel, but: nn.Parameter | None) -> None:
     """A float embedding or head equals the teacher's already, and has the largest gradient of a step."""
     for module in model.modules():
         is_table = isinstance(module, nn.Embedding) or module is model.get_output_embeddings()
-        if is_table and not isinstance(module, QuantizedLayer) and module.weight not in set(but):
+        if is_table and not isinstance(module, QuantizedLayer) and module.weight is not but:
             module.requires_grad_(False)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torch import nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import TrainingArguments
 
 from hf_qat.grids.latent import LatentState
 from hf_qat.layers.base import find_blocks
-from hf_qat.training.rates import own_tables
 
 _CODE_RATE, _LEVEL_DECAY = 0.015, 0.35
 """For a model that has at most _WEIGHTS_PER_TOKEN for each token of an update."""
@@ -42,7 +41,7 @@ class FreshTokens:
 
     @property
     def pace(self) -> float:
-        """A factor on the learning rates of codes, scales and tables."""
+        """A factor on the learning rates of codes, scales and the embedding."""
         return (1 + self.signal) / 2
 
     @property
@@ -57,9 +56,3 @@ class FreshTokens:
 def warm_up(bits: int) -> float:
     """As a share of the run."""
     return _COARSE_WARM_UP if bits <= _COARSE_BITS else 0
-
-
-def learned_tables(model: PreTrainedModel, bits: int) -> list[nn.Parameter]:
-    """The embedding's gradient is nearly free. The head's is a product, which a coarse grid repays."""
-    embedding, head = own_tables(model)
-    return [each for each in (embedding, head if bits <= _COARSE_BITS else None) if each is not None]

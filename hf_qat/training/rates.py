@@ -19,8 +19,8 @@ CODE_RATES = {2: 5e-4, 3: 1e-3, 4: 5e-4, 5: 5e-4, 6: 5e-4, 8: 5e-4}
 
 Three bits leave more for training to mend than four. At two, a few wrong codes can ruin whole sequences.
 """
-_TABLE_RATE = 0.04
-"""In typical entries, over the grid's reach: finer grids leave less to make up for."""
+_EMBEDDING_RATE = 0.04
+"""In typical entries of the embedding, over the grid's reach: finer grids leave less to make up for."""
 _OUTERMOST_LEVEL_RATE = 4e-3
 _STEPS_THAT_MOVE_CODES = 500
 _LARGEST_BOOST = 16
@@ -42,42 +42,35 @@ def scale_rate(layer: TrainableLayer) -> float:
     return _OUTERMOST_LEVEL_RATE / layer.grid.levels.reach
 
 
-def own_tables(model: PreTrainedModel) -> tuple[nn.Parameter | None, ...]:
-    """The weights of the input embedding and of the head. None stands for one that is quantized or tied."""
-    tables = (model.get_input_embeddings(), nn.Embedding), (model.get_output_embeddings(), nn.Linear)
-    return tuple(
-        table.get_parameter("weight")
-        if isinstance(table, kind) and not (isinstance(table, TrainableLayer) or model.all_tied_weights_keys)
-        else None
-        for table, kind in tables
-    )
+def own_embedding(model: PreTrainedModel) -> nn.Parameter | None:
+    """The float input embedding, unless it is the head as well. Its gradient needs no matrix product."""
+    table = model.get_input_embeddings()
+    if (
+        not isinstance(table, nn.Embedding)
+        or isinstance(table, TrainableLayer)
+        or model.all_tied_weights_keys
+    ):
+        return None
+    return table.get_parameter("weight")
 
 
-def table_rates(model: PreTrainedModel, pace: float = 1) -> list[float | None]:
-    """For each of `own_tables` that is not frozen. Its rows make up for errors in the blocks."""
-
-    def rate(table: Tensor, is_head: bool) -> float:
-        reach = statistics.median(layer.grid.levels.reach for layer in trainable_layers(model).values())
-        rows = table.detach()[:: max(1, table.numel() // _WEIGHTS_PER_LAYER)]
-        if is_head:  # its rows may share a large offset, which the softmax ignores
-            rows = rows - rows.mean(0)
-        return pace * _TABLE_RATE / reach * float(rows.abs().median())
-
-    return [
-        rate(table, is_head) if table is not None and table.requires_grad else None
-        for table, is_head in zip(own_tables(model), (False, True), strict=True)
-    ]
+def embedding_rate(model: PreTrainedModel, pace: float = 1) -> float | None:
+    """For an `own_embedding` that is not frozen. A row makes up for the errors that its token meets."""
+    if (table := own_embedding(model)) is None or not table.requires_grad:
+        return None
+    reach = statistics.median(layer.grid.levels.reach for layer in trainable_layers(model).values())
+    rows = table.detach()[:: max(1, table.numel() // _WEIGHTS_PER_LAYER)]
+    return pace * _EMBEDDING_RATE / reach * float(rows.abs().median())
 
 
-def give_table_rates(
-    optimizer: torch.optim.Optimizer, model: PreTrainedModel, rates: Iterable[float | None]
+def give_own_rate(
+    optimizer: torch.optim.Optimizer, parameter: nn.Parameter | None, rate: float | None
 ) -> None:
-    """Moves each table that the optimizer has into a group of its own. No scheduler may exist yet."""
-    for table, rate in zip(own_tables(model), rates, strict=False):
-        for group in list(optimizer.param_groups) if rate is not None else ():
-            if len(others := [each for each in group["params"] if each is not table]) < len(group["params"]):
-                group["params"] = others
-                optimizer.add_param_group({"params": [table], "lr": rate, "weight_decay": 0.0})
+    """Moves a parameter into a group of its own, if the optimizer has it. No scheduler may exist yet."""
+    for group in list(optimizer.param_groups) if rate is not None else ():
+        if len(others := [each for each in group["params"] if each is not parameter]) < len(group["params"]):
+            group["params"] = others
+            optimizer.add_param_group({"params": [parameter], "lr": rate, "weight_decay": 0.0})
 
 
 class ScaleRate:

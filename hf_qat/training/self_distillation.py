@@ -22,7 +22,7 @@ from hf_qat.layers.head import Head, HeadSplit
 from hf_qat.layers.trainable import TrainableLayer, trainable_layers
 from hf_qat.log import logger, progress
 from hf_qat.training.kl import kl_term, summed_loss
-from hf_qat.training.rates import own_tables, scale_rate, table_rates
+from hf_qat.training.rates import embedding_rate, own_embedding, scale_rate
 
 LONGEST_PASS = 3
 """In multiples of calibration's tokens."""
@@ -83,8 +83,8 @@ def _descend(model: PreTrainedModel, losses: Sequence[Callable[[], Tensor]]) -> 
     }
     for layer in trainable_layers(model).values():
         rates |= dict.fromkeys(layer.gains, _SCALE_BOOST * scale_rate(layer))
-    if rate := table_rates(model)[0]:
-        rates[own_tables(model)[0]] = rate
+    if rate := embedding_rate(model):
+        rates[own_embedding(model)] = rate
     if not (learned := [each for each in rates if each.requires_grad]):
         return
     originals = [each.to("cpu", copy=True) for each in learned]

@@ -46,7 +46,7 @@ from hf_qat.training.arguments import CHECKPOINTING, compute_dtype, data_seed, s
 from hf_qat.training.fresh_tokens import FreshTokens
 from hf_qat.training.objective import Objective
 from hf_qat.training.parallel.layout import ProcessLayout
-from hf_qat.training.rates import give_table_rates, table_rates
+from hf_qat.training.rates import embedding_rate, give_own_rate, own_embedding
 from hf_qat.training.trainer import ObjectiveTrainer
 
 _LOADER_OPTIONS = (
@@ -75,7 +75,7 @@ class SequenceTrainer(ObjectiveTrainer):
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         super().__init__(model, args, train_dataset=train_dataset, **options)
         self.use_objective(objective)
-        self._table_rates = _table_rates(model, args, train_dataset, args.world_size, distill_weight)
+        self._embedding_rate = _embedding_rate(model, args, train_dataset, args.world_size, distill_weight)
         self.accelerator.ddp_handler.gradient_as_bucket_view = True  # spares a copy of all gradients
         self.report_loss: Callable[[float], None] = lambda loss: None
         """Is given each micro-batch's part of a step's loss."""
@@ -124,7 +124,7 @@ class SequenceTrainer(ObjectiveTrainer):
         is_ours = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_ours:
-            give_table_rates(optimizer, self.model, self._table_rates)
+            give_own_rate(optimizer, own_embedding(self.model), self._embedding_rate)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +184,8 @@ class ParallelTrainer:
         objective = _objective(model, args, train_dataset, teacher_head, distill_weight)
         batch_size, micro_batches = args.per_device_train_batch_size, args.gradient_accumulation_steps
         positions = batch_size * train_dataset.length, int(train_dataset.sizes.max())
-        rates = _table_rates(model, args, train_dataset, layout.replicas, distill_weight)  # before any split
+        # The table is still whole here.
+        table_rate = _embedding_rate(model, args, train_dataset, layout.replicas, distill_weight)
         self.placement = (
             Sharded(objective)
             if layout.is_sharded
@@ -203,7 +204,7 @@ class ParallelTrainer:
         ]
         kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
         self.optimizer = kind(groups, **options)
-        give_table_rates(self.optimizer, model, rates)
+        give_own_rate(self.optimizer, own_embedding(model), table_rate)
         warmup = args.get_warmup_steps(self._steps)
         self._scheduler = get_scheduler(
             args.lr_scheduler_type, self.optimizer, warmup, self._steps, args.lr_scheduler_kwargs
@@ -324,13 +325,13 @@ def _total_steps(args: TrainingArguments, steps_per_epoch: int) -> int:
     return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
 
 
-def _table_rates(
+def _embedding_rate(
     model: PreTrainedModel, args: TrainingArguments, data: Sequences, replicas: int, distill_weight: float
-) -> list[float | None]:
-    """The recipe's distillation leaves a float table unfrozen only on fresh tokens."""
+) -> float | None:
+    """The recipe's distillation leaves a float embedding unfrozen only on fresh tokens."""
     if distill_weight < 1:
-        return []
-    return table_rates(model, FreshTokens.of(model, args, len(data.tokens), data.length, replicas).pace)
+        return None
+    return embedding_rate(model, FreshTokens.of(model, args, len(data.tokens), data.length, replicas).pace)
 
 
 def _objective(

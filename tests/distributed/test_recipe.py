@@ -141,7 +141,6 @@ def last_weights(words):
 def test_fresh_tokens_and_a_live_teacher_give_the_weights_of_one_process(source, tmp_path):
     model, expected = source("gpt2", num_hidden_layers=4, tie_word_embeddings=False), None
     more = "--train_tokens 384 --calibration_tokens 128 --cache_teacher false --max_steps 8 --optim sgd"
-    more += " --bits 2"  # so that the head learns too
     for layout in "one", "fsdp", "2x2":
         for weights in processes.run(
             LAYOUTS[layout][0], last_weights, flags(model, tmp_path / layout, layout, more)

@@ -81,16 +81,13 @@ def test_the_rates_follow_the_bits_and_the_budget(bits, steps, more, code_rate, 
         training, held_out = job.prepare_data()
         model = job.load_model()
         gaps = torch.stack([each.base_scale.abs().median() for each in trainable_layers(model).values()])
-        head = model.lm_head.weight.data.add_(1).clone()
         job.train(model, training, held_out, [seen := FirstRates()])
     weights = seen.peaks["model.layers.0.mlp.up_proj.weight"]
     assert weights == pytest.approx(code_rate * float(gaps.median()), rel=0.1)
     assert seen.first == (0 if warms_up else weights)
     typical = float(tiny.build("llama-untied").state_dict()[EMBEDDING].abs().median())
     assert seen.peaks[EMBEDDING] == pytest.approx(table_rate * typical, rel=0.05)
-    typical = float((head - 1).abs().median())
-    assert seen.peaks.get(HEAD) == (pytest.approx(table_rate * typical, rel=0.05) if bits == 2 else None)
-    assert torch.equal(model.lm_head.weight, head) == (bits > 2)
+    assert HEAD not in seen.peaks
 
 
 @pytest.mark.parametrize(
