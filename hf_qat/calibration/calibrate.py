@@ -93,7 +93,7 @@ def calibrate(
         batches: What the model's forward pass takes, or tensors of token ids. They are read once.
         max_tokens: Reading stops at the batch that reaches this many tokens, over all ranks.
         reconstruction_passes: How often block reconstruction goes over the data; 0 stops after GPTQ.
-            By default that is 3 at 2 bits, 2 for MXFP4, and 1 at 3 bits, or at 4 from 65,536 tokens on.
+            By default that is 6 at 2 bits, 3 at 3 bits, 2 for MXFP4, and 1 at 4 bits from 65,536 tokens on.
         steps: What to run on each block instead of `default_steps(reconstruction_passes)`.
         checkpoints: Keeps each finished block, so that an interrupted call can be resumed. Not under FSDP.
         any_first_token: Whether inputs may open with any token, even if all of `batches` open with the same.

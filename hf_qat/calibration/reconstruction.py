@@ -23,16 +23,21 @@ from hf_qat.kernels.device import ambient_dtype
 from hf_qat.layers.states import standing_in
 from hf_qat.layers.trainable import TrainableLayer
 
-_CODE_RATE = 0.003
+_CODE_RATE = 0.02
 """The codes' learning rate, in positions: from one level of the grid to the next is 1."""
+_CODE_BETAS = 0.5, 0.99
+"""With little momentum, a code that has changed for the worse changes back at once."""
+_LEVEL_DECAY = 0.15
+"""Times the rate, how much of its offset from its level a position loses in each update."""
 _OUTERMOST_LEVEL_RATE = 0.008
 """For the scales, by how many positions they move the outermost level."""
+_LARGEST_BOOST = 2.0
 _CHECKED_BATCHES = 4
 
 
 def default_passes(grids: Iterable[Grid], tokens: int) -> int:
-    """A pass adds about half to the time, so the grids that lose the most get the most."""
-    by_bits = {2: 3, 3: 1, 4: int(tokens >= AMPLE_TOKENS)}
+    """A pass adds a third to a half to the time, so the grids that lose the most get the most."""
+    by_bits = {2: 6, 3: 3, 4: int(tokens >= AMPLE_TOKENS)}
     return max(2 if grid.has_coarse_scales else by_bits.get(grid.bits, 0) for grid in grids)
 
 
@@ -61,7 +66,7 @@ def reconstruct(block: Block, passes: int) -> None:
     gain_rates = {each: _OUTERMOST_LEVEL_RATE / each.grid.levels.reach for each in weights}
     optimizer = torch.optim.Adam(
         [
-            {"params": [each.positions for each in weights], "lr": _CODE_RATE},
+            {"params": [each.positions for each in weights], "lr": _CODE_RATE, "betas": _CODE_BETAS},
             *({"params": [gain], "lr": rate} for each, rate in gain_rates.items() for gain in each.gains),
             *({"params": [v], "lr": max(gain_rates.values()) * float(v.abs().median())} for v in vectors),
         ],
@@ -69,15 +74,16 @@ def reconstruct(block: Block, passes: int) -> None:
         eps=1e-12,
         fused=True,
     )
-    boost = ranks.count() ** 0.5  # for fewer steps on larger batches
+    boost = min(ranks.count() ** 0.5, _LARGEST_BOOST)  # for fewer steps on larger batches
     order = torch.cat([torch.randperm(len(block.batches), generator=block.generator) for _ in range(passes)])
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: boost * (1 - step / len(order)))
     for index in order.tolist():
         if not take_step(optimizer, partial(error, index)):  # a reversible block keeps no graph
             return
+        decay = _LEVEL_DECAY * optimizer.param_groups[0]["lr"]
         schedule.step()
         for each in weights:
-            each.positions.clamp_(*each.limits)
+            each.positions.lerp_(each.positions.round(), decay).clamp_(*each.limits)
 
     if checked_error() < before:
         for each in weights:

@@ -115,7 +115,7 @@ def test_a_diverging_reconstruction_is_undone(prepare, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("bits", "is_enough", "passes"), [(2, False, 3), (3, False, 1), (4, False, 0), (4, True, 1), (5, True, 0)]
+    ("bits", "is_enough", "passes"), [(2, False, 6), (3, False, 3), (4, False, 0), (4, True, 1), (5, True, 0)]
 )
 def test_reconstruction_follows_the_bits_and_the_tokens_read(bits, is_enough, passes, prepare, monkeypatch):
     tokens = sum(batch["input_ids"].numel() for batch in tiny.batches(2))
