@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from hf_qat.data.batching import Batches
 from hf_qat.data.preview import describe_batches, describe_documents, describe_overlap, describe_sequences
 from hf_qat.evaluation.measure import Measure
@@ -12,10 +14,11 @@ from hf_qat.evaluation.scoring import shared_context
 from hf_qat.integrations.transformers.offloaded import Offloading, load_teacher
 from hf_qat.kernels.device import computing_in
 from hf_qat.log import say
-from hf_qat.recipe.arguments import training_arguments
+from hf_qat.recipe.arguments import has_own_precision, training_arguments
 from hf_qat.recipe.budget import token_budget, without_idle_training
 from hf_qat.recipe.data import announce_corpus, held_out_sequences, read_corpus, unused_data
 from hf_qat.recipe.memory import MemoryPlan
+from hf_qat.recipe.precision import needs_fp32
 from hf_qat.recipe.preflight import open_models
 from hf_qat.recipe.settings import parse_settings
 from hf_qat.serialization.cache import cache_root
@@ -42,12 +45,12 @@ def main(argv: Sequence[str]) -> None:
         settings = without_idle_training(settings, model.source, ONE_PROCESS, arguments.device)
         plan = MemoryPlan(settings, model.skeleton, has_saved_teacher=teacher.source.manifest is not None)
         setup = plan.choose()  # the recipe's, so that it finds this text in the cache
-        streaming = plan.streaming(setup)
+        streaming, dtype = plan.streaming(setup), compute_dtype(arguments)
+        is_tried = not (has_own_precision(settings) or streaming.teacher)
+        if is_tried and needs_fp32(teacher, setup.train_mode, arguments.device, dtype, length):
+            dtype = torch.float32
         cache_root().mkdir(parents=True, exist_ok=True)
-        with (
-            TemporaryDirectory(dir=cache_root()) as scratch,
-            computing_in(compute_dtype(arguments), arguments.device),
-        ):
+        with TemporaryDirectory(dir=cache_root()) as scratch, computing_in(dtype, arguments.device):
             offloading = Offloading(Path(scratch) if streaming.on_disk else None, streaming.rounds)
             writer = load_teacher(
                 teacher.source, setup.train_mode, arguments.device, offloading if streaming.teacher else None

@@ -82,6 +82,12 @@ def device_of(settings: Settings) -> torch.device:
     return torch.device("cpu") if settings.training.get("use_cpu") else default_device()
 
 
+def has_own_precision(settings: Settings) -> bool:
+    """Whether the user or the launcher has chosen the compute dtype."""
+    by_launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    return by_launcher or bool(settings.training.keys() & {"bf16", "fp16"})
+
+
 def training_arguments(
     settings: Settings,
     sequence_length: int,
@@ -191,7 +197,7 @@ def _defaults(
     if "load_best_model_at_end" in given:  # Trainer needs its saves to fall on evaluations
         interval = settings.training.get("eval_steps") or settings.training.get("save_steps") or 0.25
         defaults |= {"eval_steps": interval, "save_steps": interval}
-    if not given & {"bf16", "fp16"} and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
+    if not has_own_precision(settings):
         dtype = fastest_dtype(device)
         defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16 and not layout.is_split}
     return defaults

@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = (
 class Job:
     """A run of the recipe, step by step. A step that an earlier run of the command finished is skipped.
 
-    Making a job checks all that can be checked without weights, and entering it locks the output folder.
+    Making a job checks the flags, the models and the data, and entering it locks the output folder.
     `recipes/int4.py` shows the steps in full. `script` is the command that the model card names.
     """
 

@@ -1,4 +1,4 @@
-"""All that a run checks and decides before it reads any weights, gathered in a `RunContext`."""
+"""All that a run checks and decides before its work begins, gathered in a `RunContext`."""
 
 import hashlib
 import inspect
@@ -33,7 +33,13 @@ from hf_qat.layers.plan import make_plan
 from hf_qat.layers.resuming import with_positive_scales
 from hf_qat.layers.summary import gibibytes
 from hf_qat.log import logger, silenced
-from hf_qat.recipe.arguments import DDP_TIMEOUT_SECONDS, device_of, process_layout, training_arguments
+from hf_qat.recipe.arguments import (
+    DDP_TIMEOUT_SECONDS,
+    device_of,
+    has_own_precision,
+    process_layout,
+    training_arguments,
+)
 from hf_qat.recipe.budget import token_budget, without_idle_training
 from hf_qat.recipe.data import (
     Corpus,
@@ -44,6 +50,7 @@ from hf_qat.recipe.data import (
 from hf_qat.recipe.footprint import Setup, Streaming
 from hf_qat.recipe.memory import MemoryPlan
 from hf_qat.recipe.output import Identity, OutputFolder
+from hf_qat.recipe.precision import needs_fp32
 from hf_qat.recipe.settings import RecipeOptions, Settings
 from hf_qat.serialization.folder import read_json
 from hf_qat.serialization.hub import HubRepository
@@ -127,8 +134,26 @@ def preflight(settings: Settings, is_float: bool = False) -> RunContext:
 
     A run that is resumed keeps what it chose the first time by the free memory and by the clock.
     """
-    options = settings.options
     layout, settings = process_layout(settings)
+    context = _context_for(settings, layout, is_float)
+    if _must_leave_autocast(context):  # it comes last, since it reads weights
+        in_fp32 = replace(settings, training={**settings.training, "bf16": False})
+        return _context_for(in_fp32, layout, is_float)
+    return context
+
+
+def _must_leave_autocast(context: RunContext) -> bool:
+    device, dtype = context.arguments.device, compute_dtype(context.arguments)
+    if dtype == torch.float32 or has_own_precision(context.settings) or context.streaming.teacher:
+        return False
+    if (begun := context.output.begun(_machine(context.layout, device))) is not None:
+        return bool(begun.get("in_fp32"))
+    mode, length = context.setup.train_mode, context.corpus.sequences.length
+    return ranks.first_does(partial(needs_fp32, context.teacher, mode, device, dtype, length))
+
+
+def _context_for(settings: Settings, layout: ProcessLayout, is_float: bool) -> RunContext:
+    options = settings.options
     model, teacher, length = open_models(options)
     mixer = None
     if is_float:
@@ -244,6 +269,7 @@ def open_output(context: RunContext) -> dict[str, Any] | None:
     machine, dtype = _machine(context.layout, arguments.device), compute_dtype(arguments)
     chosen = {"setup": asdict(context.setup), "tokens": context.corpus.budget, "machine": machine}
     chosen |= {"device_memory": context.settings.options.memory_limit, "set_aside": context.set_aside}
+    chosen["in_fp32"] = dtype == torch.float32
     if (record := output.open(_identity(context), **chosen)) is not None:
         logger.info("%s holds the result of this run already.", output.path)
         return record
