@@ -42,7 +42,7 @@ from hf_qat.reporting.table import TRAINED, TWIN
 from hf_qat.serialization.folder import weight_bytes
 from hf_qat.serialization.lineage import note_training
 from hf_qat.serialization.offloading import OffloadFolder
-from hf_qat.training.fresh_tokens import FreshTokens, warm_up
+from hf_qat.training.fresh_tokens import MOMENTUM, FreshTokens, warm_up
 from hf_qat.training.plugin import QuantizerPlugin
 from hf_qat.training.rates import distillation_rate, own_embedding
 from hf_qat.training.sequence_trainer import AnyTrainer, SequenceTrainer
@@ -169,10 +169,11 @@ def begin_training(context: RunContext, selection: Selection, model: PreTrainedM
     if distils:
         fresh, bits = _fresh_tokens(context), context.settings.quantization.bits
         _freeze_float_embeddings(model, but=own_embedding(model) if fresh else None)
-        at_least = fresh.code_rate(bits) if fresh else 0
+        at_least = fresh.code_rate if fresh else 0
         context.arguments.learning_rate = given.get("learning_rate") or _distillation_rate(model, at_least)
         if fresh:
             context.arguments.warmup_steps = given.get("warmup_steps", warm_up(bits))
+            context.arguments.adam_beta1 = given.get("adam_beta1", MOMENTUM)
     return True
 
 

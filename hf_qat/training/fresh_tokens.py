@@ -9,7 +9,9 @@ from transformers import TrainingArguments
 from hf_qat.grids.latent import LatentState
 from hf_qat.layers.base import find_blocks
 
-_CODE_RATE, _LEVEL_DECAY = 0.015, 0.35
+MOMENTUM = 0.0
+"""Adam's first beta. Under momentum, a code that has changed for the worse is slow to change back."""
+_CODE_RATE, _LEVEL_DECAY = 0.006, 0.35
 """For a model that has at most _WEIGHTS_PER_TOKEN for each token of an update."""
 _WEIGHTS_PER_TOKEN = 1200
 _STEPS_TO_AVERAGE = 256
@@ -48,9 +50,10 @@ class FreshTokens:
     def level_decay(self) -> float:
         return _LEVEL_DECAY * self.signal
 
-    def code_rate(self, bits: int) -> float:
+    @property
+    def code_rate(self) -> float:
         """In steps of the grid."""
-        return self.pace * self.signal * _CODE_RATE / (2 if bits <= _COARSE_BITS else 1)
+        return self.pace * self.signal * _CODE_RATE
 
 
 def warm_up(bits: int) -> float:

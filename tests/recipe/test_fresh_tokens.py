@@ -61,6 +61,7 @@ class FirstRates(TrainerCallback):
             name: groups[each]["initial_lr"] for name, each in model.named_parameters() if each in groups
         }
         self.first = optimizer.param_groups[0]["lr"]
+        self.momenta = {group["betas"][0] for group in optimizer.param_groups}
 
     def on_step_end(self, args, state, control, **context):
         control.should_training_stop = state.global_step == 2
@@ -69,10 +70,10 @@ class FirstRates(TrainerCallback):
 @pytest.mark.parametrize(
     ("bits", "steps", "more", "code_rate", "table_rate", "warms_up"),
     [
-        (3, 256, [], 0.015, 0.01, False),
-        (3, 128, [], 0.015 * 0.5 * 0.75, 0.01 * 0.75, False),
-        (2, 256, [], 0.0075, 0.02, True),
-        (2, 256, ["--warmup_steps=0"], 0.0075, 0.02, False),
+        (3, 256, [], 0.006, 0.01, False),
+        (3, 128, [], 0.006 * 0.5 * 0.75, 0.01 * 0.75, False),
+        (2, 256, [], 0.006, 0.02, True),
+        (2, 256, ["--warmup_steps=0"], 0.006, 0.02, False),
     ],
 )
 def test_the_rates_follow_the_bits_and_the_budget(bits, steps, more, code_rate, table_rate, warms_up, flags):
@@ -88,6 +89,17 @@ def test_the_rates_follow_the_bits_and_the_budget(bits, steps, more, code_rate, 
     typical = float(tiny.build("llama-untied").state_dict()[EMBEDDING].abs().median())
     assert seen.peaks[EMBEDDING] == pytest.approx(table_rate * typical, rel=0.05)
     assert HEAD not in seen.peaks
+
+
+@pytest.mark.parametrize(
+    ("more", "momentum"),
+    [([], 0.9), (["--calibration_tokens=64"], 0), (["--calibration_tokens=64", "--adam_beta1=0.5"], 0.5)],
+)
+def test_only_fresh_tokens_go_without_momentum(more, momentum, flags):
+    with Job(parse_settings(flags("out", "--train_tokens=256", *more))) as job:
+        training, held_out = job.prepare_data()
+        job.train(job.load_model(), training, held_out, [seen := FirstRates()])
+    assert seen.momenta == {momentum}
 
 
 @pytest.mark.parametrize(
