@@ -112,12 +112,13 @@ class _Quantizer(HfQuantizer):
     def _take_inventory(self, model: PreTrainedModel) -> None:
         self.inventory = take_inventory(model, self.source, self._conversions, with_values=ranks.is_first())
         if carried := list(self.inventory.carried):
+            model.register_load_state_dict_pre_hook(_skip_carried)
+        if carried and self.source.manifest is None:  # said once, and not for each saved model that is scored
             logger.info(
                 "%d tensors that the class does not model, such as %s, are carried over.",
                 len(carried),
                 carried[0],
             )
-            model.register_load_state_dict_pre_hook(_skip_carried)
         for reason in dict.fromkeys(self.inventory.dropped.values()):
             keys = [key for key, each in self.inventory.dropped.items() if each == reason]
             logger.info("%d tensors, such as %s, will not be saved: each is %s.", len(keys), keys[0], reason)
