@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.model.rpartition('/')[2]}/{self.grid}/{self.fresh_tokens}"
+        return f"{self.model.rpartition('/')[2]}/{self.grid}/{self.calibration_tokens}+{self.fresh_tokens}"
 
     @property
     def flags(self) -> list[str]:
@@ -96,16 +96,14 @@ def _measure(case: Case, cache: Path, texts: tuple[str, ...]) -> dict[str, Any]:
 def _tables(results: dict[str, Any]) -> str:
     tables = []
     for model, title in (_PROXY, "The proxy"), (_REAL, _REAL):
-        rows = [
-            ["Grid", "Fresh tokens", "Scored on", "KL, calibrated", "KL, trained", "Ratio", "Peak", "Cache"]
-        ]
+        rows = [["Grid", "Tokens", "Scored on", "KL, calibrated", "KL, trained", "Ratio", "Peak", "Cache"]]
         for case in (case for case in CASES if case.model == model and case.name in results):
-            result = results[case.name]
+            result, tokens = results[case.name], f"{case.calibration_tokens:,} + {case.fresh_tokens:,}"
             sizes = [f"{result[key] / 1e6:,.0f} MB" for key in ("peak", "cached")]
             for text, before in result["calibrated"].items():
                 after = result["final"][text]
                 kls = [f"{before:.4f}", f"{after:.4f}", f"{after / before:.2f}"]
-                rows.append([case.grid, f"{case.fresh_tokens:,}", text, *kls, *sizes])
+                rows.append([case.grid, tokens, text, *kls, *sizes])
         tables += [f"### {title}\n\n{markdown_table(rows)}\n"] * (len(rows) > 1)
     missing = ", ".join(f"`{case.name}`" for case in CASES if case.name not in results)
     return "\n".join([*tables, *[f"Not run: {missing}.\n"] * bool(missing)])
