@@ -142,9 +142,13 @@ def is_causal_lm(model: PreTrainedModel) -> bool:
 
 
 def without_cache(model: PreTrainedModel) -> dict[str, bool]:
-    """The argument that turns the model's cache off, if it has one."""
-    has_cache = "use_cache" in inspect.signature(type(model).forward).parameters
-    return {"use_cache": False} if has_cache or getattr(model.config, "use_cache", False) else {}
+    """The argument that turns the model's cache off. A block that is run again would attend to stale keys."""
+    parameters = inspect.signature(type(model).forward).parameters
+    # A multimodal model hands it on to its language model, whose config alone tells of the cache.
+    hands_on = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)] if hands_on else [model]
+    has_cache = "use_cache" in parameters or any(getattr(each.config, "use_cache", False) for each in parts)
+    return {"use_cache": False} if has_cache else {}
 
 
 def _split(inputs: dict[str, Any], main_name: str, limit: int) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import AutoConfig, Trainer
 
-from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, load_packed
+from hf_qat import QATConfig, QATTrainer, QuantizerPlugin, calibrate, load_packed
 from tests import tiny
 
 BERT = {**tiny.ARCHITECTURES["bert"][1], "num_labels": 3}
@@ -85,6 +85,16 @@ def test_only_the_language_part_is_quantized_unless_asked(tmp_path):
     assert "outside the language model" in manifest.left_in_float["model.multi_modal_projector.linear_1"]
     asked = start("ImageTextToText", tmp_path, overrides={"vision_tower.*.mlp": {"bits": 8}})[2]
     assert len(asked.hf_quantizer.manifest.schemes) == 14 + 4
+
+
+def test_the_cache_of_an_inner_language_model_has_no_say_in_calibration(tmp_path):
+    def calibrated(use_cache):
+        *_, model, rows = start("ImageTextToText", tmp_path)
+        model.config.text_config.use_cache = use_cache
+        calibrate(model, [transformers.default_data_collator(rows[:8])])
+        return model.state_dict()
+
+    tiny.assert_same(calibrated(True), calibrated(False))
 
 
 def test_a_fresh_head_stays_in_float_and_learns(source, tmp_path):
